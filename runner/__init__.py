@@ -1,0 +1,1 @@
+"""Train generative models from one TOML manifest."""

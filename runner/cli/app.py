@@ -1,0 +1,53 @@
+"""The `runner` command. Nothing that it imports may import torch."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from runner.cli import check, runs, training, weights
+from runner.cli.options import Runs
+from runner.errors import Exit, RunnerError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+for command in (
+    *(training.launch, training.resume, check.check),
+    *(runs.ls, runs.status, runs.logs, runs.stop, runs.wait, runs.rm, runs.metrics),
+    *(weights.sample, weights.export),
+):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"runner {version('runner')}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    store: Runs = None,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Train generative models from one TOML manifest.
+
+    Exit codes: 0 finished, 1 failed, 2 bad input, 75 stopped and resumable.
+    """
+    if store:
+        os.environ["RUNNER_RUNS"] = store
+
+
+def main() -> None:
+    try:
+        app(prog_name="runner")
+    except RunnerError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
+    except OSError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        wrong_place = (PermissionError, FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError)
+        sys.exit(Exit.BAD_INPUT if isinstance(error, wrong_place) else Exit.FAILED)

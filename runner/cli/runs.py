@@ -1,0 +1,119 @@
+"""The commands that look at stored runs, stop them or remove them."""
+
+import json
+import sys
+import time
+from typing import Annotated, Any
+
+import typer
+
+from runner.cli.follow import conclude, follow
+from runner.cli.options import Json, RunName, Runs
+from runner.errors import UserError
+from runner.runs.journal import JournalReader
+from runner.runs.run import Run
+from runner.runs.store import Store
+
+
+def ls(as_json: Json = False, store: Runs = None) -> None:
+    """List the runs, oldest first."""
+    statuses = []
+    for run in Store(store).runs():
+        try:
+            statuses.append(run.status())
+        except UserError as error:
+            print(f"{run.id} cannot be read: {error}", file=sys.stderr)
+    statuses.sort(key=lambda status: status["created"])
+    if as_json:
+        print(json.dumps(statuses, indent=2))
+        return
+    rows = [("ID", "STATE", "STEP", "LOSS", "CREATED")]
+    rows += [(s["id"], s["state"], _steps(s), _loss(s), s["created"]) for s in statuses]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def status(run: RunName, as_json: Json = False, store: Runs = None) -> None:
+    """Show a run's state, step and checkpoints, and why it ended."""
+    found = Store(store).find(run).status()
+    if as_json:
+        print(json.dumps(found, indent=2))
+        return
+    lines = {
+        **{key: found[key] for key in ("id", "state", "message")},
+        "step": _steps(found),
+        "loss": _loss(found),
+        "checkpoints": ", ".join(map(str, found["checkpoints"])),
+        "trains with": ", ".join(f"{key} {str(value).lower()}" for key, value in found.get("choices", {}).items()),
+        **{key: found[key] for key in ("attempt", "samples", "created", "uri")},
+    }
+    for label, value in lines.items():
+        if value:
+            print(f"{label:12} {value}")
+
+
+def logs(
+    run: RunName,
+    keep_following: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends.")] = False,
+    store: Runs = None,
+) -> None:
+    """Print the output of all of a run's attempts."""
+    attempts = Store(store).find(run).attempts()
+    for attempt in attempts:
+        if len(attempts) > 1:
+            print(f"--- attempt {attempt.number} ---")
+        if keep_following and attempt is attempts[-1]:
+            follow(attempt, bar=False)
+        else:
+            for line in JournalReader(attempt.folder / "logs").new_lines():
+                print(line)
+
+
+def stop(run: RunName, store: Runs = None) -> None:
+    """Have a run finish its step, save and stop, and wait for that. It stays stopped until `runner resume`."""
+    found = Store(store).find(run)
+    attempt = found.latest()
+    if not (health := attempt.health()).live:
+        print(f"{found.id} is not running: it is {health.state}.")
+        return
+    attempt.request_stop()
+    _until_ended(found)
+    conclude(found)
+    raise typer.Exit(0 if attempt.health().state in ("stopped", "finished") else 1)
+
+
+def wait(run: RunName, store: Runs = None) -> None:
+    """Wait until a run ends, and exit with its code. Ctrl-C leaves the run alone."""
+    found = Store(store).find(run)
+    if sys.stdout.isatty() and found.latest().health().live:
+        follow(found.latest())
+    _until_ended(found)
+    raise typer.Exit(conclude(found))
+
+
+def rm(run: RunName, store: Runs = None) -> None:
+    """Delete a run that is not live, with its checkpoints."""
+    found = Store(store).find(run)
+    found.remove()
+    print(f"Removed {found.id}.")
+
+
+def metrics(run: RunName, store: Runs = None) -> None:
+    """Print each logged step once, as JSON Lines."""
+    for record in Store(store).find(run).metrics():
+        print(json.dumps(record))
+
+
+def _until_ended(run: Run) -> None:
+    while run.latest().health().live:
+        time.sleep(0.1 if run.folder.is_local else 1)
+
+
+def _steps(status: dict[str, Any]) -> str:
+    return f"{status['step']}/{status['steps'] or '?'}"
+
+
+def _loss(status: dict[str, Any]) -> str:
+    loss = status["metrics"].get("loss")
+    return "" if loss is None else f"{loss:.4f}"

@@ -1,0 +1,1 @@
+"""Sources, their index, the order of samples and the feature cache."""

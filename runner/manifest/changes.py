@@ -1,0 +1,63 @@
+"""Which settings may change on resume, and when two runs count as the same stage."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from runner.errors import UserError, listing
+from runner.manifest.schema import Manifest
+from runner.manifest.spec import Change, settings
+
+_LENGTHS = ("train.steps", "train.epochs")
+_PLACES = ("data.uri", "init.from")
+
+
+@dataclass(frozen=True)
+class Difference:
+    key: str
+    old: Any
+    new: Any
+    change: Change
+
+    def __str__(self) -> str:
+        old, new = ("unset" if value is None else json.dumps(value) for value in (self.old, self.new))
+        return f"{self.key}: {old} -> {new}"
+
+
+def differences(old: Manifest, new: Manifest) -> list[Difference]:
+    before, after = ({".".join(key): (value, change) for key, value, change in settings(m)} for m in (old, new))
+    found = []
+    for key in before | after:
+        was, now = (side[key][0] if key in side else None for side in (before, after))
+        if was != now:
+            change = (after.get(key) or before[key])[1]
+            if key in _LENGTHS and was and now and now > was:
+                change = Change.OPERATIONAL
+            # The checkpoint holds an EMA or it does not.
+            if key.startswith("ema.") and None in (old.ema, new.ema):
+                change = Change.STRUCTURAL
+            found.append(Difference(key, was, now, change))
+    return found
+
+
+def refuse_unless_allowed(found: list[Difference], run_id: str, *, allow_change: bool) -> None:
+    structural = [str(d) for d in found if d.change is Change.STRUCTURAL]
+    bending = [str(d) for d in found if d.change is Change.TRAJECTORY and not allow_change]
+    messages = []
+    if structural:
+        messages.append(
+            f"These settings shape what the checkpoint holds, so they cannot change on resume:\n{listing(structural)}\n"
+            f'To go on from these weights, launch a new run with init.from = "{run_id}".'
+        )
+    if bending:
+        messages.append(f"These settings change what the run learns:\n{listing(bending)}\nAdd --allow-change to go on.")
+    if messages:
+        raise UserError("\n".join(messages))
+
+
+def defining_settings(manifest: Manifest) -> dict[str, Any]:
+    """What decides a run's result, apart from its data and parent, which count by content and not by place."""
+    found = {".".join(key): value for key, value, change in settings(manifest) if change is not Change.OPERATIONAL}
+    return {key: value for key, value in found.items() if key not in _PLACES and value is not None}

@@ -1,0 +1,212 @@
+"""The kinds of component. Each base class holds the keys that all its types share and says what they must build.
+
+A spec imports its heavy code inside the methods that build, never at the top of its module.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from runner.errors import suggest
+from runner.manifest.spec import (
+    BelowOne,
+    Component,
+    Conflicts,
+    Count,
+    Natural,
+    NonNegative,
+    Operational,
+    Positive,
+    Spec,
+    Uri,
+)
+
+if TYPE_CHECKING:
+    import torch
+
+    from runner.data.index import Index
+    from runner.data.interfaces import Assets, Order, RowEncoder
+    from runner.manifest.schema import Manifest
+    from runner.parallel.engine import Engine
+    from runner.parallel.world import World
+    from runner.storage import Location
+    from runner.train.interfaces import Objective, Sampler
+
+MAIN = "model"
+"""The name of the network that `[model]` describes."""
+
+Weights = Literal["auto", "ema", "live"]
+
+
+@dataclass(frozen=True)
+class Column:
+    """Something that a model needs from each row of the data."""
+
+    default_name: str
+    is_file: bool = False
+    required: bool = True
+
+
+class ModelSpec(Component):
+    kind: ClassVar[str] = "model"
+    default_sampler: ClassVar[str | None] = None
+
+    @abstractmethod
+    def build(self) -> torch.nn.Module:
+        """The main network, with fresh weights, on torch's default device."""
+
+    @abstractmethod
+    def columns(self) -> dict[str, Column]:
+        """What each row of the data must give, by role."""
+
+    @abstractmethod
+    def row_encoder(self, assets: Assets, device: torch.device) -> RowEncoder:
+        """`assets` are those of the run that this one resumes or starts from; a first run has none."""
+
+    def repeated_blocks(self, network: torch.nn.Module) -> list[torch.nn.Module]:
+        """The repeated units that are compiled and recomputed one by one."""
+        return []
+
+    def converts_to_fp8(self, name: str, module: torch.nn.Module) -> bool:
+        return False
+
+    def conflicts_with_parent(self, parent: ModelSpec) -> Conflicts:
+        """Reasons, known without building either, why this model cannot take the parent's weights."""
+        yield from ()
+
+
+class ObjectiveSpec(Component):
+    kind: ClassVar[str] = "objective"
+
+    @abstractmethod
+    def build(self, manifest: Manifest) -> Objective[Any]: ...
+
+    def further_networks(self) -> tuple[str, ...]:
+        """The networks that this objective trains beside the main one."""
+        return ()
+
+    def build_network(self, name: str, manifest: Manifest) -> torch.nn.Module:
+        raise KeyError(name)
+
+
+class SamplerSpec(Component):
+    """The keys that a type adds to these are its inputs, which `runner sample --input` sets."""
+
+    kind: ClassVar[str] = "sampler"
+
+    every: Count | None = None
+    """Steps between samples. They are always written at the end."""
+    prompts: list[str] = Field(default_factory=list)
+    """Without any, `count` prompts are taken from the data."""
+    count: Count = 8
+    seed: Natural = 0
+    weights: Weights = "auto"
+
+    @abstractmethod
+    def build(self, manifest: Manifest, assets: Assets, device: torch.device) -> Sampler: ...
+
+
+class OrderSpec(Component):
+    kind: ClassVar[str] = "order"
+    default_type = "shuffle"
+
+    @abstractmethod
+    def build(self, size: int, seed: int) -> Order: ...
+
+
+class SourceSpec(Component):
+    kind: ClassVar[str] = "source"
+    default_type = "folder"
+
+    uri: Uri
+    columns: dict[str, str] = Field(default_factory=dict)
+    """The table's column for each role, where it is not the usual one."""
+    held_out: BelowOne = 0.0
+    """The share of rows kept out of training, for `[eval]`."""
+    order: OrderSpec = Field(default_factory=OrderSpec.of)
+    max_unreadable: Natural = 0
+    """How many rows that cannot be decoded may be left out."""
+    workers: Operational[Annotated[int, Field(ge=0, le=256)]] = 0
+    """Loader processes for each rank; with 0 the rank prepares its own batches."""
+
+    @abstractmethod
+    def index(self, columns: Mapping[str, Column]) -> Index:
+        """List the rows, without torch and without reading their files."""
+
+    def check_roles(self, manifest: Manifest) -> Conflicts:
+        roles = manifest.model.columns()
+        for role in self.columns:
+            if role not in roles:
+                yield f"columns.{role}", f"this model reads no such column. {suggest(role, roles)}"
+
+
+class Group(Spec):
+    """Parameters with a rate or decay of their own."""
+
+    match: Annotated[list[str], Field(min_length=1)]
+    """Patterns of parameter names; `*` stands for any text."""
+    lr: NonNegative | None = None
+    weight_decay: NonNegative | None = None
+
+
+class OptimizerSpec(Component):
+    kind: ClassVar[str] = "optimizer"
+    default_type = "adamw"
+
+    lr: NonNegative
+    weight_decay: NonNegative = 0.0
+    clip_norm: Positive | None = None
+    groups: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")], Group] = Field(default_factory=dict)
+
+    @abstractmethod
+    def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer: ...
+
+
+class ScheduleSpec(Component):
+    kind: ClassVar[str] = "schedule"
+    default_type = "constant"
+
+    warmup_steps: Natural = 0
+
+    def factor(self, done: int, total: int) -> float:
+        """What multiplies the rates in the step that follows `done` of `total` steps."""
+        if done < self.warmup_steps:
+            return done / self.warmup_steps
+        return self.decay((done - self.warmup_steps) / max(1, total - self.warmup_steps))
+
+    @abstractmethod
+    def decay(self, progress: float) -> float:
+        """The factor after the warm-up, as `progress` runs from 0 to 1."""
+
+
+class ParallelSpec(Component):
+    kind: ClassVar[str] = "parallel"
+    default_type = "ddp"
+
+    nodes: Count = 1
+    processes_per_node: Annotated[int, Field(ge=1, le=1024)] = 1
+    sequence: Literal[1] = 1
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    threads: Literal["auto"] | Annotated[int, Field(ge=1, le=1024)] = "auto"
+    """CPU threads for each process. Results repeat bit for bit only at the same count."""
+    timeout_minutes: Positive = 30.0
+    """How long a rank waits for the others in a collective."""
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.processes_per_node
+
+    @abstractmethod
+    def build(self, network: torch.nn.Module, world: World) -> Engine: ...
+
+
+class ExporterSpec(Component):
+    kind: ClassVar[str] = "exporter"
+
+    @abstractmethod
+    def write(self, weights: dict[str, torch.Tensor], manifest: Manifest, assets: Assets, out: Location) -> None: ...

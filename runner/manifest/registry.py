@@ -1,0 +1,28 @@
+"""Finds a component's spec by its kind and `type`, through the entry-point groups `runner.<kind>`."""
+
+from functools import cache
+from importlib.metadata import EntryPoint, EntryPoints, entry_points
+from typing import Any
+
+from runner.errors import UserError, suggest
+
+
+@cache
+def _installed() -> EntryPoints:
+    return entry_points()  # type: ignore[return-value]
+
+
+@cache
+def registered(kind: str) -> dict[str, EntryPoint]:
+    return {entry.name: entry for entry in _installed().select(group=f"runner.{kind}")}
+
+
+def lookup(kind: str, name: str) -> Any:
+    """The spec class registered under this name."""
+    known = registered(kind)
+    if name not in known:
+        raise UserError(f'"{name}" is no known {kind.replace("_", " ")}. {suggest(name, known)}')
+    try:
+        return known[name].load()
+    except ImportError as error:
+        raise UserError(f'The {kind} "{name}" is installed but cannot be imported: {error}') from error

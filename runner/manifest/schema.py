@@ -1,0 +1,189 @@
+"""The manifest's tables that are no components, and the manifest itself."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from runner.errors import UserError, suggest
+from runner.manifest import registry
+from runner.manifest.kinds import (
+    MAIN,
+    ModelSpec,
+    ObjectiveSpec,
+    OptimizerSpec,
+    ParallelSpec,
+    SamplerSpec,
+    ScheduleSpec,
+    SourceSpec,
+    Weights,
+)
+from runner.manifest.spec import (
+    BelowOne,
+    Conflicts,
+    Count,
+    NameOrUri,
+    Natural,
+    Operational,
+    Positive,
+    Share,
+    Spec,
+    Structural,
+)
+from runner.storage import holds_credentials
+
+VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|PRIVATE|ACCOUNT)_?KEY)(_|$)", re.IGNORECASE)
+
+
+def looks_secret(variable: str) -> bool:
+    return _SECRET_NAME.search(variable) is not None
+
+
+class Init(Spec):
+    source: NameOrUri = Field(alias="from")
+    """A manifest (an earlier stage), a run, or a .safetensors file."""
+    weights: Literal["both", "ema", "live"] = "both"
+    """With "both", the weights start from the weights and the EMA from the EMA."""
+    allow_missing: list[str] = Field(default_factory=list)
+    """Patterns of the tensors that the source may lack."""
+    allow_unused: list[str] = Field(default_factory=list)
+    """Patterns of the source's tensors that this model may lack."""
+
+    @property
+    def is_stage(self) -> bool:
+        return self.source.endswith(".toml")
+
+
+class Train(Spec):
+    steps: Count | None = None
+    epochs: Positive | None = None
+    global_batch: Annotated[int, Field(ge=1, le=2**20)]
+    micro_batch: Operational[Count]
+    compile: Operational[bool] = False
+    activation_checkpointing: Operational[bool | Share] = False
+    """True for every block, or the share of the blocks."""
+    deterministic: Operational[bool] = False
+    max_nonfinite: Operational[Count] = 5
+    """This many non-finite steps in a row fail the run."""
+
+    @property
+    def slots(self) -> int:
+        return self.global_batch // self.micro_batch
+
+    def check_length(self, manifest: Manifest) -> Conflicts:
+        if self.steps is None and self.epochs is None:
+            yield "steps", "is missing. Give train.steps or train.epochs."
+        if self.steps is not None and self.epochs is not None:
+            yield "epochs", f'train.steps is set too ({self.steps}). Keep one, as with unset = ["train.steps"].'
+
+    def check_batches(self, manifest: Manifest) -> Conflicts:
+        if self.global_batch % self.micro_batch:
+            divisors = [n for n in range(1, self.global_batch + 1) if self.global_batch % n == 0]
+            nearest = sorted(sorted(divisors, key=lambda n: abs(n - self.micro_batch))[:4])
+            message = f"found {self.micro_batch}, which does not divide train.global_batch = {self.global_batch}."
+            yield "micro_batch", f"{message} These would: {', '.join(map(str, nearest))}."
+
+
+class Network(Spec):
+    optimizer: OptimizerSpec
+    schedule: ScheduleSpec = Field(default_factory=ScheduleSpec.of)
+
+
+class Ema(Spec):
+    decay: BelowOne = 0.9999
+    warmup: bool = True
+    """Cap the decay at (1 + n) / (10 + n) after n steps, so that short runs forget their first weights."""
+
+
+class Precision(Spec):
+    compute: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    fp8: bool | Literal["auto"] = False
+
+
+class Checkpoint(Spec):
+    every: Count = 1000
+    every_minutes: Positive | None = None
+    keep: Count = 3
+
+
+class Log(Spec):
+    every: Count = 10
+
+
+class Eval(Spec):
+    every: Count | None = None
+    """Steps between evaluations. There is always one at the end."""
+    weights: Weights = "auto"
+
+    def check_data(self, manifest: Manifest) -> Conflicts:
+        if not manifest.data.held_out:
+            yield "/data.held_out", 'is 0, so [eval] has no data. Give a share such as 0.05, or unset = ["eval"].'
+
+
+class Launch(Spec):
+    on: str = "local"
+    max_restarts: Natural = 0
+    """How often the workers start again from the last checkpoint after one of them is lost."""
+    grace_seconds: Count = 300
+    """How long a stopping run may take to finish its step and save."""
+    env: dict[VariableName, str] = Field(default_factory=dict)
+    secrets: list[VariableName] = Field(default_factory=list)
+    """Names of environment variables whose values reach the workers but are never stored."""
+
+    def check_launcher(self, manifest: Manifest) -> Conflicts:
+        try:
+            registry.lookup("launcher", self.on)().check(manifest)
+        except UserError as error:
+            yield "on", str(error)
+
+    def check_no_secrets(self, manifest: Manifest) -> Conflicts:
+        for name, value in self.env.items():
+            if looks_secret(name) or holds_credentials(value):
+                yield f"env.{name}", "looks secret, and launch.env is stored. Export it and name it in launch.secrets."
+
+
+class Manifest(Spec):
+    name: Operational[Annotated[str, Field(min_length=1, max_length=200)]]
+    seed: Natural = 0
+    init: Structural[Init | None] = None
+    model: Structural[ModelSpec]
+    objective: ObjectiveSpec
+    data: SourceSpec
+    train: Train
+    optimizer: OptimizerSpec
+    schedule: ScheduleSpec = Field(default_factory=ScheduleSpec.of)
+    networks: dict[str, Network] = Field(default_factory=dict)
+    ema: Ema | None = None
+    precision: Precision = Field(default_factory=Precision)
+    parallel: Operational[ParallelSpec] = Field(default_factory=ParallelSpec.of)
+    checkpoint: Operational[Checkpoint] = Field(default_factory=Checkpoint)
+    log: Operational[Log] = Field(default_factory=Log)
+    eval: Operational[Eval | None] = None
+    sample: Operational[SamplerSpec | None] = None
+    launch: Operational[Launch] = Field(default_factory=Launch)
+
+    def trained_networks(self) -> dict[str, Network]:
+        """The optimiser and schedule of every network, the main one first."""
+        further = {name: self.networks[name] for name in self.objective.further_networks()}
+        return {MAIN: Network(optimizer=self.optimizer, schedule=self.schedule), **further}
+
+    def uses_ema(self, weights: Weights) -> bool:
+        return weights == "ema" or (weights == "auto" and self.ema is not None)
+
+    def check_networks(self, manifest: Manifest) -> Conflicts:
+        needed = self.objective.further_networks()
+        for name in needed:
+            if name not in self.networks:
+                yield f"networks.{name}.optimizer", f"is missing. The objective trains a {name}, so give its lr."
+        for name in self.networks:
+            if name not in needed:
+                way_out = suggest(name, needed) if needed else f'Remove it, as with unset = ["networks.{name}"].'
+                yield f"networks.{name}", f"the objective trains no such network. {way_out}"
+
+    def check_ema_exists(self, manifest: Manifest) -> Conflicts:
+        for key, table in (("eval", self.eval), ("sample", self.sample)):
+            if table and table.weights == "ema" and self.ema is None:
+                yield f"{key}.weights", 'found "ema", but there is no [ema] table. Add one, or use "live".'

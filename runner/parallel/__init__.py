@@ -1,0 +1,1 @@
+"""Process groups, and the strategies that spread a network over them."""

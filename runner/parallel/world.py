@@ -1,0 +1,96 @@
+"""This process's place among the ranks, and the few collectives that the loop needs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from runner.errors import UserError
+from runner.manifest.kinds import ParallelSpec
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    host_group: dist.ProcessGroup | None = None
+    """Always gloo, so that agreeing on the host never waits for a GPU."""
+
+    @classmethod
+    def join(cls, spec: ParallelSpec) -> World:
+        """Read torchrun's environment, choose the device and meet the other ranks."""
+        names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+        rank, size, local_rank, local_size = (int(os.environ[name]) for name in names)
+        device = choose_device(spec.device, local_rank, local_size)
+        if size == 1:
+            return cls(device)
+        timeout = timedelta(minutes=spec.timeout_minutes)
+        if device.type == "cuda":
+            dist.init_process_group("nccl", timeout=timeout, device_id=device)
+        else:
+            dist.init_process_group("gloo", timeout=timeout)
+        return cls(device, rank, size, local_rank, local_size, dist.new_group(backend="gloo", timeout=timeout))
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def say(self, text: str) -> None:
+        if self.is_main:
+            print(text)
+
+    def share(self, items: Sequence[T]) -> Iterator[T | None]:
+        """This rank's items. All ranks get equally many turns; None fills a turn with no item left."""
+        for start in range(0, len(items), self.size):
+            yield items[start + self.rank] if start + self.rank < len(items) else None
+
+    def sum_on_host(self, values: list[float]) -> list[float]:
+        if self.size == 1:
+            return values
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, group=self.host_group)
+        return tensor.tolist()
+
+    def sum_on_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def any(self, flag: bool) -> bool:
+        return self.sum_on_host([float(flag)])[0] > 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def barrier(self) -> None:
+        self.any(False)
+
+
+def choose_device(wanted: str, local_rank: int = 0, local_size: int = 1) -> torch.device:
+    gpus = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
+    if not gpus:
+        if wanted == "cuda":
+            raise UserError('parallel.device is "cuda", but torch finds no GPU here. Check the driver, or use "cpu".')
+        return torch.device("cpu")
+    if local_size > gpus:
+        raise UserError(
+            f"parallel.processes_per_node is {local_size}, but this machine has {gpus} GPUs. "
+            'Lower it, or set parallel.device = "cpu".'
+        )
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)

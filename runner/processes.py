@@ -1,0 +1,105 @@
+"""Knowing whether a process lives, leaving no orphans, and turning signals into a flag."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import TypedDict
+
+import psutil
+
+PARENT_VARIABLE = "RUNNER_PARENT_PID"
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+class Process(TypedDict):
+    machine: str
+    pid: int
+    started: float
+
+
+@cache
+def _machine() -> str:
+    """Equal for two processes only if they see the same process ids: containers may share a host name."""
+    parts = [socket.gethostname()]
+    with contextlib.suppress(OSError):
+        parts += [Path("/proc/sys/kernel/random/boot_id").read_text().strip(), os.readlink("/proc/self/ns/pid")]
+    return " ".join(parts)
+
+
+def _started(process: psutil.Process) -> float:
+    # Measured from boot, so that setting the clock does not move it.
+    return process.create_time() - psutil.boot_time()
+
+
+def this_process() -> Process:
+    return {"machine": _machine(), "pid": os.getpid(), "started": _started(psutil.Process())}
+
+
+def known_dead(process: Process) -> bool:
+    """False for a process on another machine, of which only a heartbeat can tell."""
+    if process["machine"] != _machine():
+        return False
+    try:
+        found = psutil.Process(process["pid"])
+        return found.status() == psutil.STATUS_ZOMBIE or abs(_started(found) - process["started"]) > 2
+    except psutil.NoSuchProcess:
+        return True
+    except psutil.AccessDenied:
+        return False
+
+
+def die_with_parent() -> None:
+    """End this process when the one that started it ends, even by kill -9, and ask the same of its children."""
+    parent = os.environ.get(PARENT_VARIABLE)
+    os.environ[PARENT_VARIABLE] = str(os.getpid())
+
+    def watch() -> None:
+        while str(os.getppid()) == parent:
+            time.sleep(0.05)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    if parent:
+        threading.Thread(target=watch, name="lifeline", daemon=True).start()
+
+
+class StopFlag:
+    """Set by a signal or by anyone else, and read at a safe point. It takes no lock, as a handler must not."""
+
+    requested = False
+
+    def request(self, *_: object) -> None:
+        self.requested = True
+
+    def listen(self) -> StopFlag:
+        for number in STOP_SIGNALS:
+            # Under nohup a hang-up is ignored, and must stay so.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self.request)
+        return self
+
+
+@contextlib.contextmanager
+def repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
+    """Call `action` from a thread while the block runs. A failure, such as a store that is away, is tried again."""
+    done = threading.Event()
+
+    def repeat() -> None:
+        while not done.wait(seconds):
+            with contextlib.suppress(Exception):
+                action()
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

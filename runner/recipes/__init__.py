@@ -1,0 +1,1 @@
+"""One folder a recipe. Only the registry imports these."""

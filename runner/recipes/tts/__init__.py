@@ -1,0 +1,1 @@
+"""Text to speech by flow matching with span infilling."""

@@ -1,0 +1,241 @@
+"""The recipe's replaceable parts: text encoders, codecs and speaker encoders."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import TYPE_CHECKING, Annotated, ClassVar
+
+from pydantic import Field
+
+from runner.manifest.spec import Component, Conflicts, Count, NameOrUri, Natural, NonNegative, Positive, Spec
+
+if TYPE_CHECKING:
+    import torch
+
+    from runner.data.pretrained import Pins
+    from runner.manifest.schema import Manifest
+    from runner.recipes.tts.encoders import Codec, SpeakerEncoder
+
+BYTE_VOCABULARY = 259
+
+
+class TextEncoderSpec(Component):
+    kind: ClassVar[str] = "text_encoder"
+    default_type = "transformer"
+
+    width: Count
+    layers: Count
+    heads: Count
+    mlp_width: Count
+    max_tokens: Annotated[int, Field(ge=3, le=1 << 16)] = 512
+    tokenizer: NameOrUri | None = None
+    """A hub name or a folder with tokenizer.json. Without one the tokens are the text's UTF-8 bytes."""
+    revision: str | None = None
+    vocabulary: Count = BYTE_VOCABULARY
+    pad_id: Natural = 1
+
+    @abstractmethod
+    def build(self) -> torch.nn.Module:
+        """Maps ids and a mask, both [B, N], to [B, N, width]. Its `layers` are its repeated blocks."""
+
+    def check_heads(self, manifest: Manifest) -> Conflicts:
+        if self.width % (2 * self.heads):
+            yield "heads", f"found {self.heads}; the width, {self.width}, must split into heads of an even size."
+
+    def check_vocabulary(self, manifest: Manifest) -> Conflicts:
+        if self.tokenizer is None and self.vocabulary < BYTE_VOCABULARY:
+            yield "vocabulary", f"found {self.vocabulary}; byte tokens need at least {BYTE_VOCABULARY}."
+        if self.pad_id >= self.vocabulary:
+            yield "pad_id", f"found {self.pad_id}; expected less than the vocabulary, {self.vocabulary}."
+        if self.tokenizer is None and self.revision is not None:
+            yield "revision", "pins a tokenizer, but none is named."
+
+
+class TransformerText(TextEncoderSpec):
+    """A plain bidirectional encoder with sinusoidal positions."""
+
+    def build(self) -> torch.nn.Module:
+        from runner.recipes.tts.text_encoders import PlainEncoder
+
+        return PlainEncoder(self)
+
+
+class ModernBertText(TextEncoderSpec):
+    """transformers' ModernBERT, from random weights."""
+
+    def build(self) -> torch.nn.Module:
+        from runner.recipes.tts.text_encoders import ModernBert
+
+        return ModernBert(self)
+
+
+class Pretrained(Spec):
+    pretrained: NameOrUri
+    """A hub name or a local path."""
+    revision: str | None = None
+    """By default the newest at the run's first start. Either way the run keeps to that commit."""
+
+
+class MelBands(Spec):
+    sample_rate: Count = 8000
+    window: Annotated[int, Field(ge=16)] = 256
+    hop: Count = 128
+    bands: Count = 32
+
+    def check_analysis(self, manifest: Manifest) -> Conflicts:
+        if self.hop > self.window // 2:
+            yield "hop", f"found {self.hop}; expected at most half the window, {self.window // 2}."
+        if self.bands > self.window // 2:
+            yield "bands", f"found {self.bands}; expected at most half the window, {self.window // 2}."
+
+
+class CodecSpec(Component):
+    kind: ClassVar[str] = "codec"
+    default_type = "mel"
+    reads: ClassVar[str] = "audio"
+    """The role of the column that it encodes."""
+
+    standardize: bool = True
+    """Give each channel mean 0 and deviation 1 over the training set."""
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """D, the values in one latent frame."""
+
+    @abstractmethod
+    def build(self, pins: Pins, device: torch.device) -> Codec: ...
+
+
+class MelCodec(CodecSpec, MelBands):
+    """Log-mel frames, decoded by Griffin-Lim. It has no weights."""
+
+    stack: Count = 2
+    """Mel frames in one latent frame."""
+    griffin_lim_rounds: Natural = 16
+
+    @property
+    def size(self) -> int:
+        return self.bands * self.stack
+
+    def build(self, pins: Pins, device: torch.device) -> Codec:
+        from runner.recipes.tts.mel import Mel
+
+        return Mel(self)
+
+
+class PrecomputedCodec(CodecSpec):
+    """Latents [frames, dim] from the files in the `latents` column. Samples are then latents too."""
+
+    reads = "latents"
+
+    dim: Count
+    frame_rate: Positive
+    standardize: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.dim
+
+    def build(self, pins: Pins, device: torch.device) -> Codec:
+        from runner.recipes.tts.encoders import StoredLatents
+
+        return StoredLatents(self)
+
+
+class TransformersCodec(CodecSpec, Pretrained):
+    """EnCodec, DAC or Mimi. The latents are the quantised vectors that its decoder reads."""
+
+    dim: Count
+
+    @property
+    def size(self) -> int:
+        return self.dim
+
+    def build(self, pins: Pins, device: torch.device) -> Codec:
+        from runner.recipes.tts.pretrained import NeuralCodec
+
+        return NeuralCodec(self, pins, device)
+
+
+class SpeakerEncoderSpec(Component):
+    kind: ClassVar[str] = "speaker_encoder"
+    default_type = "mel_statistics"
+    reads: ClassVar[str] = "audio"
+
+    standardize: bool = False
+    per_speaker: bool = False
+    """Give each clip the mean vector of its speaker, so that the vector cannot tell the words."""
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """E, the values in one vector."""
+
+    @abstractmethod
+    def build(self, pins: Pins, device: torch.device) -> SpeakerEncoder: ...
+
+
+class MelStatistics(SpeakerEncoderSpec, MelBands):
+    """The mean and deviation over time of each log-mel band. It has no weights."""
+
+    standardize: bool = True
+    per_speaker: bool = True
+    min_seconds: NonNegative = 0.0
+
+    @property
+    def size(self) -> int:
+        return 2 * self.bands
+
+    def build(self, pins: Pins, device: torch.device) -> SpeakerEncoder:
+        from runner.recipes.tts.mel import BandStatistics
+
+        return BandStatistics(self)
+
+
+class PrecomputedSpeaker(SpeakerEncoderSpec):
+    """Vectors [dim] from the files in the `speaker_vector` column."""
+
+    reads = "speaker_vector"
+
+    dim: Count
+
+    @property
+    def size(self) -> int:
+        return self.dim
+
+    def build(self, pins: Pins, device: torch.device) -> SpeakerEncoder:
+        from runner.recipes.tts.encoders import StoredVectors
+
+        return StoredVectors(self)
+
+
+class PretrainedSpeaker(SpeakerEncoderSpec, Pretrained):
+    dim: Count
+    min_seconds: NonNegative = 0.5
+    """Shorter clips get no vector, and are counted."""
+
+    @property
+    def size(self) -> int:
+        return self.dim
+
+
+class XVector(PretrainedSpeaker):
+    """Any transformers model for `AutoModelForAudioXVector`, such as WavLM."""
+
+    def build(self, pins: Pins, device: torch.device) -> SpeakerEncoder:
+        from runner.recipes.tts.pretrained import XVectorEncoder
+
+        return XVectorEncoder(self, pins, device)
+
+
+class TitaNet(PretrainedSpeaker):
+    """A NeMo speaker model, from the hub or a .nemo file. It needs the `titanet` extra."""
+
+    pretrained: NameOrUri = "nvidia/speakerverification_en_titanet_large"
+    dim: Count = 192
+
+    def build(self, pins: Pins, device: torch.device) -> SpeakerEncoder:
+        from runner.recipes.tts.pretrained import TitaNetEncoder
+
+        return TitaNetEncoder(self, pins, device)

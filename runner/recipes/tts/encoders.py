@@ -1,0 +1,78 @@
+"""What a codec and a speaker encoder are, and the two that only read stored arrays."""
+
+import io
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+from runner.data.decode import Audio, read_array, read_audio
+from runner.data.interfaces import Unreadable
+from runner.recipes.tts.encoder_specs import PrecomputedCodec, PrecomputedSpeaker
+from runner.storage import Location
+from runner.train.interfaces import Sample
+
+
+@dataclass
+class Clip:
+    """A file, decoded at most once however many encoders read it."""
+
+    file: Location
+    max_seconds: float
+    too_long: str
+
+    @cached_property
+    def audio(self) -> Audio:
+        return read_audio(self.file, self.max_seconds, self.too_long)
+
+
+class Codec(Protocol):
+    @property
+    def frame_rate(self) -> float:
+        """Latent frames a second."""
+
+    @property
+    def channels(self) -> int:
+        """D, or a divisor of it where a frame joins several of the same kind. Standardisation is by channel."""
+
+    def encode(self, clip: Clip) -> Tensor:
+        """[frames, D], float32, on the CPU."""
+
+    def decode(self, latents: Tensor) -> Sample: ...
+
+
+class SpeakerEncoder(Protocol):
+    def encode(self, clip: Clip) -> Tensor | None:
+        """[E], float32, on the CPU. None for a clip that is too short."""
+
+
+class StoredLatents:
+    def __init__(self, spec: PrecomputedCodec) -> None:
+        self.frame_rate, self.channels = spec.frame_rate, spec.dim
+
+    def encode(self, clip: Clip) -> Tensor:
+        stored = read_array(clip.file)
+        latents = stored[0] if stored.ndim == 3 and len(stored) == 1 else stored
+        if latents.ndim != 2 or latents.shape[1] != self.channels or not len(latents):
+            raise Unreadable(
+                f"has shape {list(stored.shape)}, where model.codec.dim asks for [frames, {self.channels}]"
+            )
+        return latents
+
+    def decode(self, latents: Tensor) -> Sample:
+        file = io.BytesIO()
+        np.save(file, latents.numpy())
+        return Sample(".npy", file.getvalue())
+
+
+class StoredVectors:
+    def __init__(self, spec: PrecomputedSpeaker) -> None:
+        self._size = spec.dim
+
+    def encode(self, clip: Clip) -> Tensor | None:
+        stored = read_array(clip.file)
+        if stored.numel() != self._size or stored.squeeze().ndim > 1:
+            raise Unreadable(f"has shape {list(stored.shape)}, where model.speaker.encoder.dim asks for [{self._size}]")
+        return stored.flatten() if stored.any() else None

@@ -1,0 +1,50 @@
+"""Small layers that the generator, the text encoder and the critic share."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+EPS = 1e-6
+
+
+def rms(x: Tensor) -> Tensor:
+    """x / sqrt(mean x² + 1e-6) over the last axis, in float32."""
+    x = x.float()
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + EPS)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, *gain_shape: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(gain_shape))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms(x) * self.weight
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+
+    def forward(self, x: Tensor, visible: Tensor) -> Tensor:
+        """x is [B, T, width]; `visible` is [B, T], false on padding."""
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(q, k, v, attn_mask=visible[:, None, None])
+        return self.out(attended.transpose(1, 2).flatten(2))
+
+
+def feed_forward(width: int, hidden: int) -> nn.Module:
+    return nn.Sequential(nn.LayerNorm(width), nn.Linear(width, hidden), nn.SiLU(), nn.Linear(hidden, width))
+
+
+def sinusoids(positions: Tensor, size: int) -> Tensor:
+    """[..., size]: the cosines, then the sines, of position * 10000^(-j / (size / 2))."""
+    angles = positions[..., None].float() * frequencies(size // 2, positions.device)
+    return torch.cat([angles.cos(), angles.sin()], -1)
+
+
+def frequencies(count: int, device: torch.device) -> Tensor:
+    return 10000 ** (-torch.arange(count, device=device, dtype=torch.float32) / count)

@@ -1,0 +1,96 @@
+"""`[model]` with type = "tts"."""
+
+from __future__ import annotations
+
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+from pydantic import Field
+
+from runner.manifest.kinds import Column, ModelSpec
+from runner.manifest.spec import Conflicts, Count, Spec, Trajectory, settings
+from runner.recipes.tts.encoder_specs import CodecSpec, SpeakerEncoderSpec, TextEncoderSpec
+
+if TYPE_CHECKING:
+    import torch
+
+    from runner.data.interfaces import Assets, RowEncoder
+    from runner.manifest.schema import Manifest
+
+_FP8_SKIP = (
+    *("input_proj", "context_proj", "span_proj", "valid_proj", "output_proj"),
+    *("time_mlp.*", "speaker_film.*", "speaker_head.*"),
+)
+_FREE_BETWEEN_STAGES = ("max_frames", "fp8_skip", "max_tokens", "griffin_lim_rounds", "per_speaker", "min_seconds")
+
+
+class Speaker(Spec):
+    encoder: SpeakerEncoderSpec = Field(default_factory=SpeakerEncoderSpec.of)
+    film_width: Count = 1024
+
+
+class TTSModel(ModelSpec):
+    default_sampler = "tts_euler"
+
+    width: Count
+    blocks: Count
+    heads: Count
+    mlp_width: Count
+    time_features: Count = 512
+    modulation_rank: Count = 256
+    max_frames: Trajectory[Count] = 376
+    """Longer rows are skipped and counted, never cropped."""
+    text: TextEncoderSpec
+    codec: CodecSpec = Field(default_factory=CodecSpec.of)
+    speaker: Speaker | None = None
+    """Adds the FiLM network and the speaker head."""
+    fp8_skip: Trajectory[list[str]] = Field(default_factory=lambda: list(_FP8_SKIP))
+    """Patterns of the layers that stay out of FP8."""
+
+    def build(self) -> torch.nn.Module:
+        from runner.recipes.tts.generator import Generator
+
+        return Generator(self)
+
+    def columns(self) -> dict[str, Column]:
+        encoder = self.speaker.encoder if self.speaker else None
+        files = [self.codec.reads, *([encoder.reads] if encoder else [])]
+        columns = {role: Column("file_name" if role == "audio" else role, is_file=True) for role in files}
+        columns["text"] = Column("text")
+        # Stage 1 reads the speaker's column only so that one `data.columns` serves both stages.
+        columns["speaker"] = Column("speaker", required=bool(encoder and encoder.per_speaker))
+        return columns
+
+    def row_encoder(self, assets: Assets, device: torch.device) -> RowEncoder:
+        from runner.recipes.tts.dataset import SpeechEncoder
+
+        return SpeechEncoder(self, assets, device)
+
+    def repeated_blocks(self, network: torch.nn.Module) -> list[torch.nn.Module]:
+        return [*network.get_submodule("blocks").children(), *network.text_encoder.layers]  # type: ignore[union-attr,misc]
+
+    def converts_to_fp8(self, name: str, module: torch.nn.Module) -> bool:
+        import torch
+
+        return (
+            isinstance(module, torch.nn.Linear)
+            and all(size >= 256 and size % 16 == 0 for size in (module.in_features, module.out_features))
+            and not any(fnmatchcase(name, pattern) for pattern in self.fp8_skip)
+        )
+
+    def conflicts_with_parent(self, parent: ModelSpec) -> Conflicts:
+        # Some of these, such as the head count or the codec's rate, change no tensor's shape and would load silently.
+        theirs = {key: value for key, value, _ in settings(parent)}
+        for key, value, _ in settings(self):
+            if key in theirs and theirs[key] != value and key != ("speaker",) and key[-1] not in _FREE_BETWEEN_STAGES:
+                message = f"found {value}, but the weights of init.from were trained with {theirs[key]}."
+                yield ".".join(key), f"{message} Make them equal; --set-all reaches every stage."
+
+    def check_heads(self, manifest: Manifest) -> Conflicts:
+        if self.heads % 2 or self.width % (2 * self.heads):
+            message = f"found {self.heads}; expected an even count that splits model.width = {self.width}"
+            yield "heads", f"{message} into heads of an even size."
+
+    def check_time_features(self, manifest: Manifest) -> Conflicts:
+        if self.time_features % 2:
+            yield "time_features", f"found {self.time_features}; expected an even number."

@@ -1,0 +1,147 @@
+"""Codecs and speaker encoders with published weights. Each loads them on first use, so a full cache needs none."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from runner.data.decode import Audio
+from runner.data.interfaces import Unreadable
+from runner.data.pretrained import Pins, fetch
+from runner.errors import UserError
+from runner.recipes.tts.encoder_specs import Pretrained, PretrainedSpeaker, TransformersCodec
+from runner.recipes.tts.encoders import Clip
+from runner.train.interfaces import Sample
+
+
+def _load(loader: str, spec: Pretrained, revision: str | None, **options: Any) -> Any:
+    import transformers
+
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        return getattr(transformers, loader).from_pretrained(spec.pretrained, revision=revision, **options)
+    except (OSError, ValueError) as error:
+        raise UserError(f"{spec.pretrained} cannot be loaded: {str(error).strip().splitlines()[0]}") from error
+
+
+def _load_model(loader: str, spec: Pretrained, revision: str | None, device: torch.device) -> Any:
+    model, report = _load(loader, spec, revision, output_loading_info=True, dtype=torch.float32)
+    # transformers fills what a file lacks with random values. These two are used only in training.
+    if missing := sorted(
+        key for key in report["missing_keys"] if not key.endswith(("masked_spec_embed", "objective.weight"))
+    ):
+        raise UserError(
+            f"{spec.pretrained} lacks {len(missing)} weights of a {type(model).__name__}, such as {missing[0]}."
+        )
+    return model.to(device).eval().requires_grad_(False)
+
+
+def _require_size(found: int, stated: int, key: str, spec: Pretrained) -> None:
+    if found != stated:
+        raise UserError(f"{key} is {stated}, but {spec.pretrained} gives {found} values. Set it to {found}.")
+
+
+class NeuralCodec:
+    def __init__(self, spec: TransformersCodec, pins: Pins, device: torch.device) -> None:
+        self._spec, self._device = spec, device
+        self._revision = pins.pin(spec.pretrained, spec.revision, "config.json")
+        config = self._config = _load("AutoConfig", spec, self._revision)
+        if config.model_type not in ("encodec", "dac", "mimi"):
+            raise UserError(
+                f'{spec.pretrained} is a "{config.model_type}" model. The codec must be encodec, dac or mimi.'
+            )
+        if config.model_type == "encodec" and (config.normalize or config.chunk_length_s or config.audio_channels > 1):
+            raise UserError(
+                f"{spec.pretrained} codes stereo or scaled chunks. Use a mono EnCodec, such as the 24 kHz one."
+            )
+        self._hop = config.frame_size if config.model_type == "mimi" else config.hop_length
+        self.frame_rate, self.channels = config.sampling_rate / self._hop, spec.dim
+
+    @cached_property
+    def _model(self) -> Any:
+        return _load_model("AutoModel", self._spec, self._revision, self._device)
+
+    def encode(self, clip: Clip) -> Tensor:
+        model, wave = self._model, clip.audio.at(self._config.sampling_rate)
+        wave = F.pad(wave, (0, -len(wave) % self._hop if len(wave) else self._hop)).to(self._device)[None, None]
+        if self._config.model_type == "encodec":
+            codes = model.encode(wave, bandwidth=max(self._config.target_bandwidths)).audio_codes
+            latents = model.quantizer.decode(codes[0].transpose(0, 1))
+        elif self._config.model_type == "mimi":
+            latents = model.quantizer.decode(model.encode(wave).audio_codes)
+        else:
+            latents = model.encode(wave).quantized_representation
+        _require_size(latents.shape[1], self.channels, "model.codec.dim", self._spec)
+        return latents[0].T.cpu()
+
+    def decode(self, latents: Tensor) -> Sample:
+        with torch.autocast(self._device.type, enabled=False):
+            decoded = self._model.decoder(latents.T[None].to(self._device))
+        wave = decoded if isinstance(decoded, Tensor) else decoded.audio_values
+        return Sample(".wav", Audio(wave.flatten().nan_to_num().cpu(), self._config.sampling_rate).wav())
+
+
+class _SpeakerModel:
+    def __init__(self, spec: PretrainedSpeaker, pins: Pins, device: torch.device) -> None:
+        self._spec, self._device = spec, device
+        self._revision = pins.pin(spec.pretrained, spec.revision, self._file())
+
+    def _file(self) -> str:
+        return "config.json"
+
+    def _embed(self, audio: Audio) -> Tensor:
+        raise NotImplementedError
+
+    def encode(self, clip: Clip) -> Tensor | None:
+        if clip.audio.seconds < self._spec.min_seconds:
+            return None
+        vector = self._embed(clip.audio).flatten().cpu()
+        _require_size(len(vector), self._spec.dim, "model.speaker.encoder.dim", self._spec)
+        if not vector.isfinite().all():
+            raise _too_short(clip.audio)
+        return vector
+
+
+def _too_short(audio: Audio) -> Unreadable:
+    return Unreadable(f"at {audio.seconds:.2f} s is too short for the speaker encoder: raise its min_seconds")
+
+
+class XVectorEncoder(_SpeakerModel):
+    @cached_property
+    def _parts(self) -> tuple[Any, Any]:
+        model = _load_model("AutoModelForAudioXVector", self._spec, self._revision, self._device)
+        return _load("AutoFeatureExtractor", self._spec, self._revision), model
+
+    def _embed(self, audio: Audio) -> Tensor:
+        extractor, model = self._parts
+        rate = extractor.sampling_rate
+        inputs = extractor(audio.at(rate).numpy(), sampling_rate=rate, return_tensors="pt").to(self._device)
+        try:
+            return model(**inputs).embeddings
+        except RuntimeError as error:
+            if "ernel size" in str(error):
+                raise _too_short(audio) from error
+            raise
+
+
+class TitaNetEncoder(_SpeakerModel):
+    def _file(self) -> str:
+        return f"{self._spec.pretrained.rpartition('/')[2]}.nemo"
+
+    @cached_property
+    def _model(self) -> Any:
+        try:
+            from nemo.collections.asr.models import EncDecSpeakerLabelModel
+        except ImportError as error:
+            raise UserError(f"TitaNet needs NeMo: install runner with its titanet extra. ({error})") from error
+        file = fetch(self._spec.pretrained, self._revision, self._file())
+        return EncDecSpeakerLabelModel.restore_from(str(file), map_location=self._device).eval().requires_grad_(False)
+
+    def _embed(self, audio: Audio) -> Tensor:
+        wave = audio.at(self._model.cfg.preprocessor.sample_rate).to(self._device)[None]
+        length = torch.tensor([wave.shape[1]], device=self._device)
+        return self._model(input_signal=wave, input_signal_length=length)[1]

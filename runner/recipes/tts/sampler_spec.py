@@ -1,0 +1,61 @@
+"""`[sample]` with type = "tts_euler". Its own keys are what `runner sample --input` sets."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field
+
+from runner.manifest.kinds import SamplerSpec
+from runner.manifest.spec import Conflicts, NonNegative, Positive, Uri
+from runner.recipes.tts.model_spec import TTSModel
+from runner.recipes.tts.objective_spec import FlowObjective, tts_model
+
+if TYPE_CHECKING:
+    import torch
+
+    from runner.data.interfaces import Assets
+    from runner.manifest.schema import Manifest
+    from runner.train.interfaces import Sampler
+
+
+class EulerSampler(SamplerSpec):
+    steps: Annotated[int, Field(ge=1, le=10_000)] = 32
+    guidance: NonNegative = 2.0
+    speaker_guidance: NonNegative | None = None
+    seconds: Positive | None = None
+    """The length of the new speech. By default it is estimated from the training set."""
+    speaker: str | None = None
+    """A name from the data's speaker column."""
+    voice: Uri | None = None
+    """A file to take the speaker vector from, in place of a name."""
+    audio: Uri | None = None
+    """A clip to continue."""
+    audio_text: str | None = None
+    """What that clip says."""
+
+    def build(self, manifest: Manifest, assets: Assets, device: torch.device) -> Sampler:
+        from runner.recipes.tts.sampler import Speech
+
+        return Speech(self, tts_model(manifest), assets, device)
+
+    def check_model(self, manifest: Manifest) -> Conflicts:
+        if not isinstance(manifest.model, TTSModel):
+            yield "type", f'"{self.type}" samples from a "tts" model, not a "{manifest.model.type}" one.'
+        elif manifest.model.speaker is None:
+            for key in ("speaker", "voice", "speaker_guidance"):
+                if getattr(self, key) is not None:
+                    yield key, "would do nothing: this model has no [model.speaker] table, as in stage 1."
+
+    def check_voice(self, manifest: Manifest) -> Conflicts:
+        if self.speaker is not None and self.voice is not None:
+            yield "voice", f'speaker is set too ("{self.speaker}"). Give one; --input speaker= clears it.'
+
+    def check_audio(self, manifest: Manifest) -> Conflicts:
+        if (self.audio is None) != (self.audio_text is None):
+            yield "audio_text" if self.audio else "audio", "is missing. An audio prompt needs audio and audio_text."
+
+    def check_speaker_guidance(self, manifest: Manifest) -> Conflicts:
+        objective = manifest.objective
+        if self.speaker_guidance is not None and isinstance(objective, FlowObjective) and not objective.drop_speaker:
+            yield "speaker_guidance", "needs a model that was trained with objective.drop_speaker above 0."

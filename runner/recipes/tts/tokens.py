@@ -1,0 +1,36 @@
+"""Text to token ids, between a begin and an end token."""
+
+import unicodedata
+from collections.abc import Callable
+
+from runner.data.pretrained import Pins, fetch
+from runner.errors import UserError
+from runner.recipes.tts.encoder_specs import TextEncoderSpec
+
+_BEGIN, _END, _FIRST_BYTE = 0, 2, 3
+
+
+def normalized(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def build_tokenizer(spec: TextEncoderSpec, pins: Pins) -> Callable[[str], list[int]]:
+    """The result is not yet cut to `max_tokens`."""
+    if spec.tokenizer is None:
+        return lambda text: [_BEGIN, *(_FIRST_BYTE + b for b in normalized(text).encode(errors="replace")), _END]
+
+    from transformers import AutoTokenizer
+
+    revision = pins.pin(spec.tokenizer, spec.revision, "tokenizer.json")
+    if not fetch(spec.tokenizer, revision, "tokenizer.json").is_file():
+        raise UserError(f"model.text.tokenizer: {spec.tokenizer} holds no tokenizer.json.")
+    tokenizer = AutoTokenizer.from_pretrained(spec.tokenizer, revision=revision)
+    begin = tokenizer.cls_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+    if begin is None or end is None:
+        raise UserError(f"model.text.tokenizer: {spec.tokenizer} lacks a begin or an end token.")
+    if len(tokenizer) > spec.vocabulary:
+        raise UserError(
+            f"model.text.vocabulary is {spec.vocabulary}, but {spec.tokenizer} has {len(tokenizer)} tokens."
+        )
+    return lambda text: [begin, *tokenizer.encode(normalized(text), add_special_tokens=False, verbose=False), end]

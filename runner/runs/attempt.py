@@ -1,0 +1,143 @@
+"""One start of a run: the folder `attempts/N`. Each file in it has one writer.
+
+attempt.json   the submitter, once: format version, spec, package versions
+status.json    the supervisor: state and heartbeat
+inputs.json    the supervisor: the data's fingerprint, the parent's weights, the stage's key
+choices.json   rank 0: what each "auto" chose, and the workers' package versions
+progress.json  rank 0: the last finished step and its metrics
+stop.json      `runner stop`
+logs/ metrics/ journals
+"""
+
+from __future__ import annotations
+
+import platform
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import metadata
+from typing import Any, Literal
+
+from runner.errors import Exit, RunnerError, UserError
+from runner.manifest.runspec import RunSpec
+from runner.processes import known_dead, this_process
+from runner.storage import Location
+
+FORMAT = 1
+STALE_SECONDS = 60
+
+State = Literal["pending", "running", "stopped", "failed", "lost", "finished"]
+
+
+class Superseded(RunnerError):
+    """A later attempt owns the run now."""
+
+
+@dataclass(frozen=True)
+class Health:
+    state: State
+    message: str = ""
+    exit_code: int | None = None
+    earlier_stage: str | None = None
+    """The run that this one is waiting for."""
+
+    @property
+    def live(self) -> bool:
+        return self.state in ("pending", "running")
+
+
+def package_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in ("runner", "torch", "numpy", "safetensors", "soundfile", "soxr", "torchao", "transformers"):
+        for distribution in metadata.distributions(name=name):
+            versions.setdefault(name, distribution.version)
+    return versions
+
+
+def require_known_format(stored: dict[str, Any], newest: int, where: Location) -> None:
+    if stored["format"] > newest:
+        raise UserError(f"{where} has format {stored['format']}, and this runner reads up to {newest}. Upgrade runner.")
+
+
+class Attempt:
+    def __init__(self, run_folder: Location, number: int) -> None:
+        self.run_folder, self.number = run_folder, number
+        self.folder = run_folder / "attempts" / str(number)
+
+    def create(self, spec: RunSpec, *, allow_change: bool = False) -> bool:
+        """False if someone else created this attempt first."""
+        return (self.folder / "attempt.json").create_json(
+            {
+                "format": FORMAT,
+                "created": time.time(),
+                "submitter": this_process(),
+                "packages": package_versions(),
+                "image": None,
+                "allow_change": allow_change,
+                "spec": spec.dump(),
+            }
+        )
+
+    def exists(self) -> bool:
+        return (self.folder / "attempt.json").exists()
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        record = self.read("attempt")
+        if "format" not in record:
+            raise UserError(f"{self.folder}/attempt.json is missing or is not one of ours.")
+        require_known_format(record, FORMAT, self.run_folder)
+        return record
+
+    @cached_property
+    def spec(self) -> RunSpec:
+        return RunSpec.load(self.record["spec"])
+
+    def read(self, name: str) -> dict[str, Any]:
+        file = self.folder / f"{name}.json"
+        try:
+            return file.read_json() or {}
+        except ValueError as error:
+            # These two are rewritten all the time without a sync, so a power cut may leave them empty.
+            if name in ("status", "progress"):
+                return {}
+            raise UserError(f"{file} is damaged: {error}") from error
+
+    def write(self, name: str, value: dict[str, Any], *, durable: bool = True) -> None:
+        (self.folder / f"{name}.json").write_json(value, durable=durable)
+
+    def owns_run(self) -> bool:
+        return self.exists() and not Attempt(self.run_folder, self.number + 1).exists()
+
+    def require_ownership(self) -> None:
+        if not self.owns_run():
+            raise Superseded(f"Attempt {self.number} no longer owns the run, so it saves nothing more.")
+
+    def report(self, health: Health) -> None:
+        status = {**vars(health), "heartbeat": time.time(), "supervisor": this_process()}
+        self.write("status", status, durable=not health.live)
+
+    def health(self) -> Health:
+        health, reason_lost = self._health()
+        if reason_lost:
+            # It may have ended properly between our reading its status and our looking for its process.
+            health, reason_lost = self._health()
+        return Health("lost", reason_lost, Exit.FAILED) if reason_lost else health
+
+    def _health(self) -> tuple[Health, str | None]:
+        if status := self.read("status"):
+            health = Health(status["state"], status["message"], status["exit_code"], status["earlier_stage"])
+            process, heartbeat = status["supervisor"], status["heartbeat"]
+        else:
+            health, process, heartbeat = Health("pending"), self.record["submitter"], self.record["created"]
+        if health.live and known_dead(process):
+            return health, "Its process ended without a word, as after kill -9."
+        if health.live and time.time() - heartbeat > STALE_SECONDS:
+            return health, f"It has sent no heartbeat for {time.time() - heartbeat:.0f} seconds."
+        return health, None
+
+    def request_stop(self) -> None:
+        self.write("stop", {"time": time.time()})
+
+    def stop_requested(self) -> bool:
+        return (self.folder / "stop.json").exists()

@@ -1,0 +1,130 @@
+"""Checkpoints as files: committing, verifying, listing and pruning. Tensors are the worker half's business.
+
+A checkpoint is the folder `checkpoints/step-N`. It exists once commit.json does, which is written last and gives
+each file's size and SHA-256. Files carry their attempt's number, so a superseded attempt that is still writing
+cannot overwrite those of the owner.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from runner.errors import RunnerError
+from runner.runs.attempt import Attempt, require_known_format
+from runner.storage import Location, digest
+
+FORMAT = 1
+COMMIT = "commit.json"
+_FOLDER = re.compile(r"step-(\d+)")
+
+
+class Damaged(RunnerError):
+    """A committed checkpoint is no longer what was written."""
+
+
+def step_folder(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Location
+    step: int
+
+    @cached_property
+    def files(self) -> dict[str, dict[str, Any]]:
+        try:
+            commit = json.loads((self.folder / COMMIT).read())
+            require_known_format(commit, FORMAT, self.folder)
+            if commit["step"] == self.step and commit["checksum"] == digest(commit["files"]):
+                return commit["files"]
+        except FileNotFoundError:
+            raise Damaged(f"{self.folder / COMMIT} is missing") from None
+        except (ValueError, KeyError, TypeError):
+            pass
+        raise Damaged(f"{self.folder / COMMIT} is damaged")
+
+    def has(self, part: str) -> bool:
+        return any(entry["part"] == part for entry in self.files.values())
+
+    def check_sizes(self) -> None:
+        """The check that costs no reading."""
+        present = self.folder.entries()
+        for name, entry in self.files.items():
+            self._require_size(name, entry, present[name]["size"] if name in present else None)
+
+    def read(self, part: str) -> Iterator[bytes]:
+        """The verified contents of each file of a part."""
+        for name, entry in self.files.items():
+            if entry["part"] == part:
+                try:
+                    data = (self.folder / name).read()
+                except FileNotFoundError:
+                    raise Damaged(f"{self.folder / name} is missing") from None
+                self._require_size(name, entry, len(data))
+                if hashlib.sha256(data).hexdigest() != entry["sha256"]:
+                    raise Damaged(f"{self.folder / name} was altered: its checksum does not match")
+                yield data
+
+    def state(self) -> dict[str, Any]:
+        (data,) = self.read("state")
+        return json.loads(data)
+
+    def _require_size(self, name: str, entry: dict[str, Any], size: int | None) -> None:
+        if size != entry["size"]:
+            found = "is missing" if size is None else f"has {size} bytes, not {entry['size']}"
+            raise Damaged(f"{self.folder / name} {found}")
+
+
+class Checkpoints:
+    def __init__(self, run_folder: Location) -> None:
+        self.folder = run_folder / "checkpoints"
+
+    def at(self, step: int) -> Checkpoint:
+        return Checkpoint(self.folder / step_folder(step), step)
+
+    def _started(self) -> list[Checkpoint]:
+        steps = sorted({int(match[1]) for name in self.folder.names() if (match := _FOLDER.fullmatch(name))})
+        return [self.at(step) for step in reversed(steps)]
+
+    def committed(self) -> list[Checkpoint]:
+        """Newest first."""
+        return [checkpoint for checkpoint in self._started() if (checkpoint.folder / COMMIT).exists()]
+
+    def commit(self, owner: Attempt, step: int, files: Iterable[tuple[str, str, bytes]]) -> None:
+        """Write (part, suffix, contents) files, then the commit."""
+        owner.require_ownership()
+        folder = self.at(step).folder
+        listed: dict[str, dict[str, Any]] = {}
+        for part, suffix, data in files:
+            number = sum(entry["part"] == part for entry in listed.values())
+            name = f"{part}-{number}.attempt{owner.number}{suffix}"
+            (folder / name).write(data, durable=True)
+            listed[name] = {"part": part, "size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+        owner.require_ownership()
+        commit = {"format": FORMAT, "step": step, "files": listed, "checksum": digest(listed)}
+        (folder / COMMIT).write_json(commit, durable=True)
+        for leftover in set(folder.names()) - {COMMIT, *listed}:
+            (folder / leftover).remove()
+
+    def prune(self, owner: Attempt, newest: int, keep: int, damaged: Collection[int]) -> None:
+        """Keep `keep` sound checkpoints up to the one just committed. Later steps are never touched."""
+        earlier = [checkpoint for checkpoint in self._started() if checkpoint.step < newest]
+        kept = 1
+        for checkpoint in earlier:
+            if kept < keep and checkpoint.step not in damaged:
+                with contextlib.suppress(Damaged):
+                    checkpoint.check_sizes()
+                    kept += 1
+                    continue
+            owner.require_ownership()
+            # The commit goes first, so that a half-deleted folder is no checkpoint.
+            (checkpoint.folder / COMMIT).remove()
+            checkpoint.folder.remove()

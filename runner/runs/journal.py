@@ -1,0 +1,56 @@
+"""Text that grows, on stores that cannot append: numbered parts, of which only the last is ever rewritten."""
+
+import threading
+
+from runner.storage import Location
+
+PART_BYTES = 64 << 10
+
+
+def _parts(folder: Location) -> list[str]:
+    return [name for name in folder.names() if name.partition(".")[0].isdecimal()]
+
+
+class Journal:
+    """One writer. It goes on after the parts that earlier writers left."""
+
+    def __init__(self, folder: Location, suffix: str) -> None:
+        self._folder, self._suffix = folder, suffix
+        self._part = len(_parts(folder)) + 1
+        self._text = bytearray()
+        self._written = 0
+        self._appending, self._flushing = threading.Lock(), threading.Lock()
+
+    def append(self, line: str) -> None:
+        with self._appending:
+            self._text += line.encode(errors="replace") + b"\n"
+
+    def flush(self, *, durable: bool = False) -> None:
+        with self._flushing:
+            with self._appending:
+                text = bytes(self._text)
+            if len(text) == self._written and not (durable and text):
+                return
+            full = len(text) >= PART_BYTES
+            (self._folder / f"{self._part:08d}{self._suffix}").write(text, durable=durable or full)
+            self._written = len(text)
+            if full:
+                with self._appending:
+                    del self._text[: len(text)]
+                self._part, self._written = self._part + 1, 0
+
+
+class JournalReader:
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
+        self._part, self._offset = "", 0
+
+    def new_lines(self) -> list[str]:
+        """What was written since the last call."""
+        lines: list[str] = []
+        for part in _parts(self._folder):
+            if part >= self._part:
+                text = (self._folder / part).read()
+                lines += text[self._offset if part == self._part else 0 :].decode(errors="replace").split("\n")[:-1]
+                self._part, self._offset = part, len(text)
+        return lines

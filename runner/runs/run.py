@@ -1,0 +1,147 @@
+"""One run in the store."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+from runner.errors import UserError, listing
+from runner.manifest.runspec import RunSpec
+from runner.runs.attempt import Attempt
+from runner.runs.checkpoints import Checkpoint, Checkpoints, Damaged
+from runner.runs.journal import JournalReader
+from runner.storage import Location
+
+T = TypeVar("T")
+
+CACHE = ".cache"
+"""The store's folder for what can be computed again: fingerprints and features."""
+
+START_MARK = "starts_after"
+"""Key of the record that opens each start's metrics. It supersedes what was logged for later steps."""
+
+
+class RunIsLive(UserError):
+    """Only one attempt runs at a time."""
+
+
+class Run:
+    def __init__(self, folder: Location) -> None:
+        self.folder, self.id = folder, folder.name
+        self.checkpoints = Checkpoints(folder)
+        self.samples = folder / "samples"
+        self.cache = folder.parent / CACHE
+
+    def attempts(self) -> list[Attempt]:
+        """Earliest first."""
+        numbers = sorted(int(name) for name in (self.folder / "attempts").names() if name.isdecimal())
+        attempts = [Attempt(self.folder, number) for number in numbers]
+        # On a disk, an attempt's folder appears a moment before the file that creates it.
+        return attempts if not attempts or attempts[-1].exists() else attempts[:-1]
+
+    def latest(self) -> Attempt:
+        if not (attempts := self.attempts()):
+            raise UserError(f"There is no run at {self.folder}.")
+        return attempts[-1]
+
+    def last_written(self, name: str) -> dict[str, Any]:
+        """A file of the latest attempt that got far enough to write it."""
+        return next(filter(None, (attempt.read(name) for attempt in reversed(self.attempts()))), {})
+
+    def require_not_live(self, attempt: Attempt) -> None:
+        if (health := attempt.health()).live:
+            raise RunIsLive(f"{self.id} is {health.state}. Stop it first: runner stop {self.id}")
+
+    def attempt_after(self, previous: Attempt | None) -> Attempt:
+        return Attempt(self.folder, previous.number + 1 if previous else 1)
+
+    def start_after(self, previous: Attempt | None, spec: RunSpec, *, allow_change: bool = False) -> Attempt:
+        """Take the run over from `previous`; with None, create it."""
+        if previous:
+            self.require_not_live(previous)
+        attempt = self.attempt_after(previous)
+        if not attempt.create(spec, allow_change=allow_change):
+            raise RunIsLive(f"Someone else has just started {self.id}.")
+        return attempt
+
+    def newest_sound(self, load: Callable[[Checkpoint], T]) -> tuple[T | None, dict[int, str]]:
+        """Load the newest checkpoint that `load` finds undamaged, and say what was wrong with the later ones.
+
+        Gives None only for a run that never had a checkpoint.
+        """
+        candidates = self.checkpoints.committed()
+        last_saved = self.last_written("progress").get("checkpoint")
+        if last_saved is not None and all(checkpoint.step < last_saved for checkpoint in candidates):
+            candidates.insert(0, self.checkpoints.at(last_saved))
+        damaged: dict[int, str] = {}
+        for checkpoint in candidates:
+            try:
+                return load(checkpoint), damaged
+            except Damaged as error:
+                damaged[checkpoint.step] = str(error)
+        if damaged:
+            raise UserError(
+                f"{self.id} has no sound checkpoint:\n{listing(list(damaged.values()))}\n"
+                "Restore the files, or launch a new run. A run never starts over by itself."
+            )
+        return None, damaged
+
+    def checkpoint(self, step: int | None = None) -> Checkpoint:
+        """The one at this step, or the newest."""
+        committed = self.checkpoints.committed()
+        if not committed:
+            raise UserError(f"{self.id} has no checkpoint.")
+        for checkpoint in committed:
+            if step in (None, checkpoint.step):
+                return checkpoint
+        steps = ", ".join(str(checkpoint.step) for checkpoint in reversed(committed))
+        raise UserError(f"{self.id} has no checkpoint at step {step}. It has: {steps}.")
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """Each logged step once, in order."""
+        steps: list[dict[str, Any]] = []
+        for attempt in self.attempts():
+            for record in map(json.loads, JournalReader(attempt.folder / "metrics").new_lines()):
+                if START_MARK in record:
+                    while steps and steps[-1]["step"] > record[START_MARK]:
+                        steps.pop()
+                elif steps and steps[-1]["step"] == record["step"]:
+                    steps[-1].update(record)
+                elif "loss" in record:
+                    steps.append(record)
+        return steps
+
+    def status(self) -> dict[str, Any]:
+        attempt = self.latest()
+        health = attempt.health()
+        progress = self.last_written("progress")
+        manifest = attempt.record["spec"]["manifest"]
+        saved = [checkpoint.step for checkpoint in self.checkpoints.committed()]
+        samples = self.samples.names()
+        inputs = self.last_written("inputs")
+        created = datetime.fromtimestamp(Attempt(self.folder, 1).record["created"], UTC)
+        return {
+            "id": self.id,
+            "name": manifest["name"],
+            **vars(health),
+            "step": max([progress.get("step", 0), *([] if progress else saved)]),
+            "steps": manifest["train"]["steps"] or progress.get("steps"),
+            "metrics": progress.get("metrics", {}),
+            "checkpoints": saved[::-1],
+            "samples": (self.samples / samples[-1]).uri if samples else None,
+            "attempt": attempt.number,
+            "created": created.isoformat(timespec="seconds"),
+            "uri": self.folder.uri,
+            "data": inputs.get("data"),
+            "parent": inputs.get("parent"),
+            **({"packages": attempt.record["packages"]} | self.last_written("choices")),
+        }
+
+    def remove(self) -> None:
+        self.require_not_live(self.latest())
+        # The attempts go last: until they do this is still a run, which `rm` can finish removing.
+        for name in sorted(self.folder.names(), key=lambda name: name == "attempts"):
+            (self.folder / name).remove()
+        self.folder.remove()

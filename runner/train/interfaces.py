@@ -1,0 +1,59 @@
+"""What the loop asks of a recipe."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from torch import Tensor, nn
+
+from runner.manifest.kinds import MAIN
+from runner.train.draws import Draws, Slot
+
+Inputs = TypeVar("Inputs")
+
+EMA = f"{MAIN}.ema"
+"""The name of the main network's averaged copy, where there is an `[ema]` table."""
+
+Networks = Mapping[str, nn.Module]
+
+
+class Prepared(NamedTuple, Generic[Inputs]):
+    inputs: Inputs
+    """CPU tensors in named tuples, lists and dicts. The loop moves them to the device."""
+    counts: dict[str, float]
+    """For every term of every phase, how many elements this slot adds to its sum."""
+
+
+class Term(NamedTuple):
+    """The loop divides the sum by the count over the whole step. A count of 0 gives a term of 0."""
+
+    sum: Tensor
+    weight: float = 1.0
+
+
+class Objective(Protocol[Inputs]):
+    phases: Mapping[str, tuple[str, ...]]
+    """In order, each phase with the networks that it trains. The first phase's total is logged as `loss`."""
+
+    def prepare(self, batch: Sequence[Any], slot: Slot, draws: Draws) -> Prepared[Inputs]:
+        """Collate and draw. This may run in a loader process."""
+
+    def loss(self, phase: str, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> dict[str, Term]:
+        """`carry` passes detached tensors to the slot's later phases.
+
+        Which networks are called, and in which order, must not depend on the data.
+        """
+
+
+class Sample(NamedTuple):
+    suffix: str
+    contents: bytes
+    note: str = ""
+    """What the sampler chose where the inputs were silent."""
+
+
+class Sampler(Protocol):
+    def check(self, prompt: str) -> None:
+        """Raise UserError for a prompt that `generate` would refuse. This runs before any training."""
+
+    def generate(self, network: nn.Module, prompt: str, noise_key: tuple[int, ...]) -> Sample:
+        """All randomness comes from `draws.normal(shape, noise_key, ...)` or torch's generators, which are seeded."""

@@ -1,0 +1,96 @@
+"""This rank's slots, step after step, prepared ahead of the loop."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader
+
+from runner.data.interfaces import Dataset, Order
+from runner.manifest.schema import Manifest
+from runner.parallel.world import World
+from runner.processes import STOP_SIGNALS, die_with_parent
+from runner.train.draws import Draws, Slot
+from runner.train.interfaces import Objective
+
+
+class Work(NamedTuple):
+    slot: Slot
+    inputs: Any
+    counts: dict[str, float]
+    weight: float
+    """0 for the filler that a rank runs when it is short of slots, so that all ranks call the networks alike."""
+
+    def inputs_on(self, device: torch.device) -> Any:
+        if device.type == "cpu":
+            return self.inputs
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, non_blocking=True), self.inputs)
+
+
+@dataclass(frozen=True)
+class Loader:
+    manifest: Manifest
+    objective: Objective[Any]
+    dataset: Dataset
+    order: Order
+    training: Sequence[int]
+    held_out: Sequence[int]
+    steps: int
+    world: World
+
+    def __getitem__(self, step: int) -> list[Work]:
+        """The work of the step that follows `step` finished ones."""
+        train = self.manifest.train
+        work = []
+        for number in self.world.share(range(train.slots)):
+            slot = self._slot(step, number or 0, train.global_batch, training=True)
+            samples = self.order.samples(step, slot.positions, train.global_batch)
+            work.append(self._prepare(slot, [self.training[sample] for sample in samples], number))
+        return work
+
+    def held_out_work(self, step: int) -> Iterator[Work]:
+        for number in self.world.share(range(-(-len(self.held_out) // self.manifest.train.micro_batch))):
+            slot = self._slot(step, number or 0, len(self.held_out), training=False)
+            yield self._prepare(slot, [self.held_out[position] for position in slot.positions], number)
+
+    def from_step(self, start: int) -> Iterator[list[Work]]:
+        workers, pin = self.manifest.data.workers, self.world.device.type == "cuda"
+        if not workers and not pin:
+            return map(self.__getitem__, range(start, self.steps))
+        loader: DataLoader[list[Work]] = DataLoader(
+            self,  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=range(start, self.steps),
+            collate_fn=lambda work: work,
+            num_workers=workers,
+            pin_memory=pin,
+            worker_init_fn=lambda _: die_with_parent(),
+            multiprocessing_context="fork" if workers else None,
+        )
+        # Loader processes inherit this mask. A signal to the whole group must not end them before the rank has saved.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            return iter(loader)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _slot(self, step: int, number: int, size: int, *, training: bool) -> Slot:
+        first = number * self.manifest.train.micro_batch
+        return Slot(
+            step, self.steps, number, range(first, min(size, first + self.manifest.train.micro_batch)), training
+        )
+
+    def _prepare(self, slot: Slot, rows: list[int], number: int | None) -> Work:
+        batch = [self.dataset[row] for row in rows]
+        inputs, counts = self.objective.prepare(batch, slot, Draws(self.manifest.seed, slot))
+        return Work(slot, inputs, counts, weight=float(number is not None))
+
+
+def counts_of(work: Sequence[Work]) -> dict[str, float]:
+    """This rank's part of each term's count."""
+    return {term: sum(item.weight * item.counts[term] for item in work) for term in work[0].counts}

@@ -1,0 +1,127 @@
+"""What happens between steps: logging, saving, evaluation and samples."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from runner.data.interfaces import Assets
+from runner.manifest.kinds import MAIN
+from runner.manifest.schema import Manifest
+from runner.processes import StopFlag
+from runner.runs.checkpoints import step_folder
+from runner.storage import Location
+from runner.train.evaluation import evaluate, loss_names
+from runner.train.interfaces import EMA
+from runner.train.loop import Loop, StepResult
+from runner.train.reporting import Reporter
+from runner.train.sampling import Request
+from runner.train.saving import Saver
+
+
+@dataclass
+class Duties:
+    manifest: Manifest
+    loop: Loop
+    assets: Assets
+    requests: list[Request]
+    samples: Location
+    stop: StopFlag
+    reporter: Reporter | None
+    saver: Saver | None
+    """Like the reporter, on rank 0 only."""
+    saved_step: int
+    saved_time: float = field(default_factory=time.monotonic)
+    cut_short: bool = False
+    """Whether a stop interrupted the last step's evaluation or samples."""
+
+    def wants_save(self) -> bool:
+        minutes = self.manifest.checkpoint.every_minutes
+        return minutes is not None and time.monotonic() - self.saved_time >= 60 * minutes
+
+    def after_step(self, done: int, result: StepResult, *, save: bool) -> None:
+        manifest = self.manifest
+        if self.reporter and self.saver:
+            self.reporter.stepped(done)
+            self.saver.raise_if_failed()
+        if self._due(manifest.log.every) or (manifest.eval and self._due(manifest.eval.every)):
+            if self.reporter:
+                self.reporter.log_step(done, self._metrics(result))
+            self.loop.guard.healthy(done)
+        # Among non-finite steps nothing is saved, so that the last good checkpoint is not pruned.
+        if done == self.loop.loader.steps or ((save or self._due(manifest.checkpoint.every)) and self._healthy()):
+            self.save()
+        self.inspect()
+
+    def save(self) -> None:
+        if self.loop.done == self.saved_step:
+            return
+        healthy = self._healthy()
+        self.saved_step, self.saved_time = self.loop.done, time.monotonic()
+        if self.saver:
+            state = {"guard": self.loop.guard.state(), "assets": self.assets}
+            self.saver.save(self.loop.done, self.loop.networks.state(), state, prune=healthy)
+
+    def inspect(self) -> None:
+        """Evaluate and sample if either is due. They follow the save, so a resume repeats them for its first step."""
+        manifest, loop = self.manifest, self.loop
+        if manifest.eval and self._due(manifest.eval.every):
+            with self._inference():
+                metrics = evaluate(loop, use_ema=manifest.uses_ema(manifest.eval.weights), interrupted=self._stopping)
+            if metrics and self.reporter:
+                self.reporter.log_evaluation(loop.done, metrics)
+        if manifest.sample and self._due(manifest.sample.every):
+            with self._inference():
+                self._sample(loop.networks.modules[EMA if manifest.uses_ema(manifest.sample.weights) else MAIN])
+
+    def _sample(self, network: torch.nn.Module) -> None:
+        world, folder = self.loop.world, self.samples / step_folder(self.loop.done)
+        written = []
+        for request in world.share(self.requests):
+            if self._stopping():
+                return
+            if request:
+                written.append((request.number, request.write(network, self.loop.formats, folder)))
+        everyone = sorted(entry for entries in world.gather(written) for entry in entries)
+        if world.is_main:
+            (folder / "index.json").write_json([entry for _, entry in everyone])
+
+    def _due(self, every: int | None) -> bool:
+        return self.loop.done == self.loop.loader.steps or (every is not None and self.loop.done % every == 0)
+
+    def _healthy(self) -> bool:
+        return self.loop.guard.healthy(self.loop.done)
+
+    def _stopping(self) -> bool:
+        self.cut_short = self.loop.world.any(self.stop.requested)
+        return self.cut_short
+
+    @contextlib.contextmanager
+    def _inference(self) -> Iterator[None]:
+        # Eagerly, so that these shapes have no say in which kernels training gets.
+        eager = torch.compiler.set_stance("force_eager") if self.manifest.train.compile else contextlib.nullcontext()
+        self.loop.networks.set_training_mode(False)
+        with eager:
+            yield
+        self.loop.networks.set_training_mode(True)
+
+    def _metrics(self, result: StepResult) -> dict[str, Any]:
+        loop = self.loop
+        losses = {key: float(value) for key, value in result.losses.items()}
+        metrics: dict[str, Any] = loss_names(losses, next(iter(loop.objective.phases)))
+        for name, network in loop.networks.trained.items():
+            suffix = "" if name == MAIN else f"/{name}"
+            rates = network.optimizer.rates(loop.done - 1, loop.loader.steps)
+            metrics[f"lr{suffix}"] = next(iter(rates.values()))
+            metrics |= {f"lr{suffix}/{group}": rate for group, rate in rates.items() if group}
+            metrics[f"grad_norm{suffix}"] = float(result.gradient_norms[name])
+        if loop.formats.compute == "fp16":
+            metrics["loss_scale"] = float(loop.guard.scale)
+        metrics["skipped_steps"] = int(loop.guard.skipped)
+        metrics["epoch"] = loop.done * self.manifest.train.global_batch / len(loop.loader.training)
+        return metrics

@@ -1,0 +1,56 @@
+"""Rank 0's account of the run: metrics, progress and log lines. A thread does the writing."""
+
+from __future__ import annotations
+
+import json
+import math
+import threading
+import time
+from typing import Any
+
+from runner.runs.attempt import Attempt
+from runner.runs.journal import Journal
+from runner.runs.progress import step_line
+from runner.runs.run import START_MARK
+
+
+class Reporter:
+    def __init__(self, attempt: Attempt, done: int, steps: int, earlier_metrics: dict[str, Any]) -> None:
+        self._attempt = attempt
+        self._journal = Journal(attempt.folder / "metrics", ".jsonl")
+        self._journal.append(json.dumps({START_MARK: done}))
+        self._progress = {"step": done, "steps": steps, "checkpoint": done or None, "metrics": earlier_metrics}
+        self._written: dict[str, Any] = {}
+        self._flushing = threading.Lock()
+        self._last_log = done, time.monotonic()
+
+    def stepped(self, done: int) -> None:
+        self._progress["step"] = done
+
+    def log_step(self, done: int, metrics: dict[str, float]) -> None:
+        (last_done, last_time), now = self._last_log, time.monotonic()
+        self._last_log = done, now
+        record = self._record(done, {**metrics, "steps_per_second": (done - last_done) / (now - last_time)})
+        self._progress["metrics"] = record
+        print(step_line(self._progress))
+
+    def log_evaluation(self, done: int, metrics: dict[str, float]) -> None:
+        self._record(done, metrics)
+        print(f"Held-out loss at step {done}: {metrics['eval/loss']:.4f}")
+
+    def saved(self, step: int) -> None:
+        self._progress["checkpoint"] = step
+        self.flush()
+
+    def flush(self, *, durable: bool = False) -> None:
+        with self._flushing:
+            self._journal.flush(durable=durable)
+            if (progress := dict(self._progress)) != self._written:
+                self._attempt.write("progress", progress, durable=False)
+                self._written = progress
+
+    def _record(self, done: int, metrics: dict[str, float]) -> dict[str, Any]:
+        # JSON has no NaN.
+        record = {"step": done, **{key: value if math.isfinite(value) else None for key, value in metrics.items()}}
+        self._journal.append(json.dumps(record))
+        return record

@@ -1,0 +1,61 @@
+"""Runs a recipe's sampler over prompts, during training and for `runner sample`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from runner.data.interfaces import Assets, Dataset
+from runner.manifest.kinds import SamplerSpec
+from runner.manifest.schema import Manifest
+from runner.storage import Location, digest
+from runner.train.draws import seed_torch
+from runner.train.interfaces import Sampler
+from runner.train.precision import Formats
+
+
+@dataclass(frozen=True)
+class Request:
+    number: int
+    prompt: str
+    seed: int
+    sampler: Sampler
+
+    @torch.no_grad()
+    def write(self, network: torch.nn.Module, formats: Formats, folder: Location) -> dict[str, Any]:
+        """The file is named by the prompt's number, never by its text."""
+        seed_torch(formats.device, self.seed, "sample", self.number)
+        with formats.autocast():
+            sample = self.sampler.generate(network, self.prompt, (self.seed, self.number))
+        name = f"{self.number}{sample.suffix}"
+        (folder / name).write(sample.contents)
+        return {"file": name, "prompt": self.prompt, "note": sample.note}
+
+
+def requests(
+    spec: SamplerSpec,
+    prompts: Sequence[tuple[str, dict[str, Any]]],
+    manifest: Manifest,
+    assets: Assets,
+    device: torch.device,
+) -> list[Request]:
+    """A prompt's own inputs fill those that the spec leaves empty. All are checked now, before any work."""
+    samplers: dict[str, Sampler] = {}
+    found = []
+    for number, (prompt, inputs) in enumerate(prompts):
+        own = {key: value for key, value in inputs.items() if getattr(spec, key) is None}
+        if (key := digest(own)) not in samplers:
+            samplers[key] = spec.model_copy(update=own).build(manifest, assets, device)
+        samplers[key].check(prompt)
+        found.append(Request(number, prompt, spec.seed, samplers[key]))
+    return found
+
+
+def training_requests(manifest: Manifest, dataset: Dataset, device: torch.device) -> list[Request]:
+    if (spec := manifest.sample) is None:
+        return []
+    prompts = [(prompt, {}) for prompt in spec.prompts] if spec.prompts else dataset.examples(spec.count)
+    return requests(spec, prompts, manifest, dataset.assets, device)

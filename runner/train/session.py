@@ -1,0 +1,174 @@
+"""One start of one rank: sets everything up from the stored spec, runs the loop and saves."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from typing import Any
+
+import torch
+
+from runner.data.features import FeatureCache
+from runner.data.interfaces import Assets
+from runner.data.order import split
+from runner.errors import Exit, UserError
+from runner.manifest.schema import Manifest
+from runner.parallel.world import World
+from runner.processes import StopFlag, repeating
+from runner.runs.attempt import Attempt, package_versions
+from runner.runs.checkpoints import Checkpoint, Damaged
+from runner.runs.run import Run
+from runner.runs.scratch import Scratch
+from runner.train.loader import Loader, counts_of
+from runner.train.loop import Loop
+from runner.train.networks import NetworkSet
+from runner.train.periodic import Duties
+from runner.train.precision import Formats, Guard
+from runner.train.reporting import Reporter
+from runner.train.sampling import training_requests
+from runner.train.saving import Saver, read_tensors
+from runner.train.weights import Start
+
+
+class Session:
+    def __init__(self, attempt: Attempt, scratch: Scratch, world: World) -> None:
+        self.attempt, self.scratch, self.world = attempt, scratch, world
+        self.run, self.manifest, self.inputs = Run(attempt.run_folder), attempt.spec.manifest, attempt.read("inputs")
+        self.formats = Formats.choose(self.manifest.precision, world.device)
+        _configure_torch(self.manifest)
+        self._record_choices()
+        self.networks = NetworkSet(self.manifest, self.formats, world)
+        self.guard = Guard(self.formats, self.manifest.train.max_nonfinite)
+
+        self.first_step, assets, self.damaged = self._restore()
+        loader = self._load_data(assets)
+        if self.first_step > loader.steps:
+            raise UserError(f"The run is at step {self.first_step}, past the {loader.steps} steps that it is to have.")
+        self.requests = training_requests(self.manifest, loader.dataset, world.device)
+        self.loop = Loop(self.manifest.seed, loader.objective, self.networks, loader, self.formats, self.guard, world)
+        if self.manifest.train.compile and 0 < self.first_step < loader.steps:
+            self._compile_as_the_first_step_did()
+        self.loop.done = self.first_step
+
+    def train(self, stop: StopFlag) -> Exit:
+        loop, world = self.loop, self.world
+        with contextlib.ExitStack() as cleanup:
+            reporter = saver = None
+            if world.is_main:
+                earlier = self.run.metrics()
+                last = next((record for record in reversed(earlier) if record["step"] <= loop.done), {})
+                reporter = Reporter(self.attempt, loop.done, loop.loader.steps, last)
+                saver = Saver(self.attempt, reporter, self.damaged, self.scratch.mark_saving)
+                reporter.flush()
+                cleanup.callback(reporter.flush, durable=True)
+                cleanup.enter_context(repeating(reporter.flush, 0.25 if self.run.folder.is_local else 2))
+                # Also after a failure: a checkpoint that is on its way is worth finishing.
+                cleanup.callback(saver.wait)
+            assets = loop.loader.dataset.assets
+            duties = Duties(
+                self.manifest, loop, assets, self.requests, self.run.samples, stop, reporter, saver, loop.done
+            )
+            if loop.done:
+                duties.inspect()
+            loop.run(duties, stop)
+            duties.save()
+        # torchrun ends all ranks as soon as one exits with 75.
+        world.barrier()
+        return Exit.FINISHED if loop.done == loop.loader.steps and not duties.cut_short else Exit.STOPPED
+
+    def _record_choices(self) -> None:
+        device = self.world.device
+        choices = {
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+            "processes": self.world.size,
+            "threads": torch.get_num_threads(),
+            "compute": self.formats.compute,
+            "fp8": self.formats.fp8,
+            "optimizer": self.manifest.optimizer.type,
+        }
+        if not self.world.is_main:
+            return
+        print(f"Training with {', '.join(f'{key} {str(value).lower()}' for key, value in choices.items())}.")
+        now = {"choices": choices, "packages": package_versions()}
+        if before := self.run.last_written("choices"):
+            changed = [
+                f"{key} {before[table].get(key)} -> {value}"
+                for table in now
+                for key, value in now[table].items()
+                if before[table].get(key) != value
+            ]
+            if changed:
+                print(f"Results may differ by rounding from an unbroken run's: {', '.join(changed)}.")
+        self.attempt.write("choices", now)
+
+    def _restore(self) -> tuple[int, Assets, dict[int, str]]:
+        """Load the newest sound checkpoint, else `init.from`. Gives the step, the assets and the damaged steps."""
+        restored, damaged = self.run.newest_sound(self._load_everywhere)
+        for step, reason in damaged.items():
+            self.world.say(f"The checkpoint of step {step} is damaged and is passed over: {reason}.")
+        if restored:
+            self.world.say(f"Resuming from step {restored[0]}.")
+            return *restored, damaged
+        if self.attempt.number > 1:
+            self.world.say("This run has never saved a checkpoint, so it begins at step 0.")
+        if self.manifest.init is None:
+            return 0, {}, damaged
+        start = Start.read(self.inputs["parent"], self.manifest.init)
+        self.world.say(" ".join(start.apply(self.networks, self.manifest.init)))
+        return 0, start.assets, damaged
+
+    def _load_everywhere(self, checkpoint: Checkpoint) -> tuple[int, Assets]:
+        state: dict[str, Any] = {}
+        damage = None
+        try:
+            state = checkpoint.state()
+            for part in ("weights", "ema", "optimizer"):
+                self.networks.load(part, read_tensors(checkpoint, part))
+        except Damaged as error:
+            damage = str(error)
+        for step, reason in self.world.gather((checkpoint.step, damage)):
+            if reason:
+                raise Damaged(reason)
+            if step != checkpoint.step:
+                raise RuntimeError(f"Ranks see different newest checkpoints: steps {step} and {checkpoint.step}.")
+        self.guard.load(state["guard"])
+        return checkpoint.step, state["assets"]
+
+    def _load_data(self, assets: Assets) -> Loader:
+        manifest, world = self.manifest, self.world
+        index = manifest.data.index(manifest.model.columns())
+        fingerprint = index.fingerprint(self.run.cache)
+        if fingerprint != self.inputs["data"]["fingerprint"]:
+            raise UserError(f"The data in {index.root} changed while the run was under way.")
+        encoder = manifest.model.row_encoder(assets, world.device)
+        features = FeatureCache(index, fingerprint, encoder, self.run.cache, self.scratch.folder, world)
+        usable = features.left_out.usable(index, manifest.data.max_unreadable)
+        training, held_out = split(usable, [index.label(row) for row in usable], manifest.data.held_out)
+        dataset = encoder.dataset(index, features, training)
+        summary = f"{len(training)} rows for training, {len(held_out)} held out."
+        world.say("\n".join([summary, *features.left_out.notes(index), *dataset.notes]))
+
+        train = manifest.train
+        steps = train.steps or math.ceil((train.epochs or 0) * len(training) / train.global_batch)
+        order = manifest.data.order.build(len(training), manifest.seed)
+        return Loader(manifest, manifest.objective.build(manifest), dataset, order, training, held_out, steps, world)
+
+    def _compile_as_the_first_step_did(self) -> None:
+        """The compiler tunes its kernels to the first shapes that it sees, so show it those of an unbroken run."""
+        buffers = [buffer for network in self.networks.trained.values() for buffer in network.module.buffers()]
+        kept = [buffer.clone() for buffer in buffers]
+        work = self.loop.loader[0]
+        self.loop.accumulate(work, counts_of(work))
+        for network in self.networks.trained.values():
+            network.optimizer.discard_gradients()
+        for buffer, value in zip(buffers, kept, strict=True):
+            buffer.copy_(value)
+
+
+def _configure_torch(manifest: Manifest) -> None:
+    torch.backends.cuda.matmul.allow_tf32 = manifest.precision.compute != "fp32"
+    torch.backends.cudnn.allow_tf32 = manifest.precision.compute != "fp32"
+    if manifest.train.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)

@@ -1,0 +1,56 @@
+"""The built-in optimisers, schedules and exporters."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field
+
+from runner.manifest.kinds import ExporterSpec, OptimizerSpec, ScheduleSpec
+from runner.manifest.spec import BelowOne, Positive, Share
+
+if TYPE_CHECKING:
+    import torch
+
+    from runner.data.interfaces import Assets
+    from runner.manifest.schema import Manifest
+    from runner.storage import Location
+
+
+class AdamW(OptimizerSpec):
+    betas: Annotated[list[BelowOne], Field(min_length=2, max_length=2)] = Field(default_factory=lambda: [0.9, 0.999])
+    eps: Positive = 1e-8
+
+    def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        import torch
+
+        return torch.optim.AdamW(groups, betas=(self.betas[0], self.betas[1]), eps=self.eps, fused=True)
+
+
+class Constant(ScheduleSpec):
+    def decay(self, progress: float) -> float:
+        return 1.0
+
+
+class Cosine(ScheduleSpec):
+    final_factor: Share = 0.0
+
+    def decay(self, progress: float) -> float:
+        return self.final_factor + (1 - self.final_factor) * (1 + math.cos(math.pi * progress)) / 2
+
+
+class Linear(ScheduleSpec):
+    final_factor: Share = 0.0
+
+    def decay(self, progress: float) -> float:
+        return self.final_factor + (1 - self.final_factor) * (1 - progress)
+
+
+class Safetensors(ExporterSpec):
+    """One file, which `init.from` takes too."""
+
+    def write(self, weights: dict[str, torch.Tensor], manifest: Manifest, assets: Assets, out: Location) -> None:
+        from runner.train.weights import write_weights_file
+
+        write_weights_file(weights, manifest, assets, out)
