@@ -40,7 +40,8 @@ class World:
             dist.init_process_group("nccl", timeout=timeout, device_id=device)
         else:
             dist.init_process_group("gloo", timeout=timeout)
-        return cls(device, rank, size, local_rank, local_size, dist.new_group(backend="gloo", timeout=timeout))
+        host_group: Any = dist.new_group(backend="gloo", timeout=timeout)
+        return cls(device, rank, size, local_rank, local_size, host_group)
 
     @property
     def is_main(self) -> bool:

@@ -56,9 +56,8 @@ class Session:
         with contextlib.ExitStack() as cleanup:
             reporter = saver = None
             if world.is_main:
-                earlier = self.run.metrics()
-                last = next((record for record in reversed(earlier) if record["step"] <= loop.done), {})
-                reporter = Reporter(self.attempt, loop.done, loop.loader.steps, last)
+                logged = [record for record in self.run.metrics() if record["step"] <= loop.done]
+                reporter = Reporter(self.attempt, loop.done, loop.loader.steps, logged[-1] if logged else {})
                 saver = Saver(self.attempt, reporter, self.damaged, self.scratch.mark_saving)
                 reporter.flush()
                 cleanup.callback(reporter.flush, durable=True)
@@ -90,7 +89,7 @@ class Session:
         if not self.world.is_main:
             return
         print(f"Training with {', '.join(f'{key} {str(value).lower()}' for key, value in choices.items())}.")
-        now = {"choices": choices, "packages": package_versions()}
+        now: dict[str, Any] = {"choices": choices, "packages": package_versions()}
         if before := self.run.last_written("choices"):
             changed = [
                 f"{key} {before[table].get(key)} -> {value}"

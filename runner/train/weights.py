@@ -79,7 +79,7 @@ class Start:
         except safetensors.SafetensorError as error:
             raise UserError(f"init.from: {file} is no sound safetensors file: {error}") from error
         metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
-        header = json.loads(metadata[_METADATA_KEY]) if _METADATA_KEY in metadata else {"format": FORMAT, "assets": {}}
+        header = {"format": FORMAT, "assets": {}} | json.loads(metadata.get(_METADATA_KEY, "{}"))
         require_known_format(header, FORMAT, file)
         return cls(file.uri, under(MAIN, weights), {}, header["assets"])
 

@@ -39,7 +39,7 @@ class Scale:
     """Standardises each channel. Without statistics it does nothing."""
 
     def __init__(self, stored: dict[str, list[float]] | None) -> None:
-        self._mean, self._std = (torch.tensor(stored[key]) for key in ("mean", "std")) if stored else (None, None)
+        self._mean, self._std = torch.tensor([stored["mean"], stored["std"]] if stored else [[0.0], [1.0]])
 
     @staticmethod
     def fit(rows: Iterable[Tensor], channels: int) -> dict[str, list[float]]:
@@ -52,13 +52,9 @@ class Scale:
         return {"mean": mean.float().tolist(), "std": torch.where(std < 1e-4, 1, std).float().tolist()}
 
     def apply(self, x: Tensor) -> Tensor:
-        if self._mean is None or self._std is None:
-            return x
         return ((x.reshape(-1, len(self._mean)) - self._mean) / self._std).view(x.shape)
 
     def undo(self, x: Tensor) -> Tensor:
-        if self._mean is None or self._std is None:
-            return x
         return (x.reshape(-1, len(self._mean)) * self._std + self._mean).view(x.shape)
 
 

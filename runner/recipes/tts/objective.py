@@ -6,7 +6,7 @@ The critic's phase then scores that fake beside the real latents, through the ge
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -48,9 +48,9 @@ class Inputs(NamedTuple):
 class SpanInfilling:
     def __init__(self, spec: FlowObjective, pad_id: int) -> None:
         self._spec, self._pad_id = spec, pad_id
-        self.phases: dict[str, tuple[str, ...]] = {GENERATOR: (MAIN,)}
+        self.phases: Mapping[str, tuple[str, ...]] = {GENERATOR: (MAIN,)}
         if spec.adversarial:
-            self.phases[CRITIC] = (CRITIC,)
+            self.phases = {**self.phases, CRITIC: (CRITIC,)}
 
     def prepare(self, batch: Sequence[Utterance], slot: Slot, draws: Draws) -> Prepared[Inputs]:
         spec = self._spec

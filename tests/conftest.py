@@ -1,0 +1,43 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+PLUGIN = str(Path(__file__).parent / "plugin")
+sys.path.insert(0, PLUGIN)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (PLUGIN, os.environ.get("PYTHONPATH"))))
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", OMP_NUM_THREADS="1", WANDB_MODE="offline")
+os.environ.pop("RUNNER_RUNS", None)
+
+from helpers import ROOT, TOY, unavailable  # noqa: E402
+
+from runner.runs.store import Store  # noqa: E402
+
+
+def pytest_collection_modifyitems(items):
+    # The longest tests go first, so that the parallel workers end together.
+    items.sort(key=lambda item: item.get_closest_marker("long") is None)
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.setenv("RUNNER_RUNS", str(tmp_path / "runs"))
+    return Store()
+
+
+@pytest.fixture
+def toy(tmp_path):
+    """The manifest of a run of the toy recipe."""
+    (tmp_path / "numbers").mkdir()
+    (tmp_path / "numbers/metadata.csv").write_text("x\n" + "".join(f"{n / 10 - 2}\n" for n in range(41)))
+    (tmp_path / "toy.toml").write_text(TOY)
+    return tmp_path / "toy.toml"
+
+
+@pytest.fixture(scope="session")
+def real_speech():
+    folder = ROOT.parent / "shared/data/speech"
+    if not folder.is_dir():
+        unavailable(f"the recorded digits are not at {folder}")
+    return folder

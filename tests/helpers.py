@@ -1,0 +1,187 @@
+import contextlib
+import csv
+import io
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from runner.cli import app
+from runner.errors import Exit, RunnerError
+from runner.launch import job
+from runner.launch.submit import plan_launch, plan_resume
+from runner.manifest.resolve import resolve
+from runner.processes import StopFlag
+from runner.runs.scratch import Outcome, Scratch
+
+ROOT = Path(__file__).parents[1]
+STAGE1, STAGE2 = ROOT / "manifests/tts_stage1.toml", ROOT / "manifests/tts_stage2.toml"
+DEMO = ROOT / "runner/demo/speech"
+RUNNER = [sys.executable, "-m", "runner"]
+
+TOY = """
+[model]
+type = "toy"
+[objective]
+type = "toy"
+[data]
+uri = "numbers"
+[train]
+steps = 10
+global_batch = 12
+micro_batch = 3
+[optimizer]
+lr = 0.01
+[ema]
+decay = 0.9
+[checkpoint]
+every = 4
+[log]
+every = 1
+"""
+
+SHORT = ("train.steps=3", "train.global_batch=4", "train.micro_batch=4", "schedule.warmup_steps=0", "log.every=1")
+SHORT += ("sample.count=1", "sample.steps=2", "data.held_out=0.02")
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def options(flag, settings):
+    return [part for setting in settings for part in (flag, setting)]
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+
+def cli(*arguments):
+    """The command, in this process. Any exception that a user would see as a traceback fails the test."""
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", ["runner", *map(str, arguments)]),
+        mock.patch.dict(os.environ),
+        mock.patch.object(StopFlag, "listen", lambda self: self),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        pytest.raises(SystemExit) as ended,
+    ):
+        app.main()
+    return Result(ended.value.code or 0, out.getvalue(), err.getvalue())
+
+
+def spawn(*arguments, **keywords):
+    """The command as a user runs it, in a process group of its own."""
+    command = [*RUNNER, *map(str, arguments)]
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, start_new_session=True, **output, **keywords)
+
+
+def finish(process, code=0, timeout=420):
+    try:
+        output = process.communicate(timeout=timeout)[0]
+    finally:
+        process.kill()
+    assert process.returncode == code, output
+    return output
+
+
+def until(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+def reaches(run, step):
+    until(lambda: run.last_written("progress").get("step", -1) >= step)
+
+
+def supervise(submission, stop_after=None):
+    """A real attempt with its one rank in this process, which saves the seconds that torchrun takes to start."""
+    import torch
+
+    from runner.parallel.world import World
+    from runner.train.periodic import Duties
+    from runner.train.session import Session
+
+    after_step = Duties.after_step
+
+    def stop_in_time(duties, done, *arguments, **keywords):
+        if done == stop_after:
+            duties.stop.request()
+        after_step(duties, done, *arguments, **keywords)
+
+    def in_process(attempt, stop, say):
+        output = io.StringIO()
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(output):
+            try:
+                code = Session(attempt, Scratch(Path(folder)), World(torch.device("cpu"))).train(stop)
+                return Outcome(0, code, 0)
+            except RunnerError as error:
+                return Outcome(0, error.exit_code, 0, str(error))
+            finally:
+                say(output.getvalue())
+
+    attempt = submission.run.start_after(submission.previous, submission.spec, allow_change=submission.allow_change)
+    with mock.patch.object(job, "run_workers", in_process), mock.patch.object(Duties, "after_step", stop_in_time):
+        job.Supervisor(attempt, StopFlag()).supervise()
+    return submission.run
+
+
+def train(store, manifest, *sets, set_all=(), run_id=None, stop_after=None, expect=None):
+    run = supervise(plan_launch(resolve(manifest, sets, set_all), store, run_id), stop_after)
+    return _expect(run, expect, stop_after)
+
+
+def resume(run, *sets, allow_change=False, stop_after=None, expect=None):
+    return _expect(supervise(plan_resume(run, sets, allow_change=allow_change), stop_after), expect, stop_after)
+
+
+def _expect(run, code, stop_after):
+    usual = Exit.FINISHED if stop_after is None else Exit.STOPPED
+    assert run.latest().health().exit_code == (usual if code is None else code), log_of(run)
+    return run
+
+
+def log_of(run):
+    return cli("logs", run.folder.uri).out
+
+
+def tensors(run, part="weights", step=None):
+    from runner.train.saving import read_tensors
+
+    return read_tensors(run.checkpoint(step), part)
+
+
+def results(run):
+    """All that a resume must reproduce: the last checkpoint's contents, and the metrics but for the speed."""
+    files = sorted((entry["part"], entry["sha256"]) for entry in run.checkpoint().files.values())
+    return files, [{k: v for k, v in record.items() if k != "steps_per_second"} for record in run.metrics()]
+
+
+def column(run, key):
+    return [record[key] for record in run.metrics()]
+
+
+def few_clips(folder, count=12):
+    """A small copy of the demo data."""
+    with (DEMO / "metadata.csv").open() as table:
+        rows = list(csv.reader(table))
+    rows = [rows[0], *rows[1 :: 360 // count][:count]]
+    (folder / "clips").mkdir(parents=True)
+    for name, *_ in rows[1:]:
+        (folder / name).write_bytes((DEMO / name).read_bytes())
+    (folder / "metadata.csv").write_text("".join(",".join(row) + "\n" for row in rows))
+    return folder

@@ -1,0 +1,64 @@
+import os
+import time
+
+import torch
+from torch import nn
+
+from runner.train.interfaces import Prepared, Term
+
+
+class Network(nn.Module):
+    def __init__(self, spec):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(1, spec.width), nn.Tanh(), nn.Dropout(spec.dropout))
+        self.head = nn.Linear(spec.width, 1)
+        self.late = nn.Parameter(torch.zeros(1))
+        self.never_used = nn.Parameter(torch.ones(1))
+
+    def forward(self, x, *, late):
+        y = self.head(self.body(x))
+        return y + self.late if late else y
+
+
+class Numbers:
+    identity = "toy"
+
+    def encode(self, row, root):
+        return {"x": torch.tensor([float(row["x"])])}
+
+    def dataset(self, index, features, training):
+        return Dataset(features)
+
+
+class Dataset:
+    def __init__(self, features):
+        self.features, self.assets, self.notes = features, {}, []
+
+    def __getitem__(self, row):
+        return self.features(row)["x"]
+
+
+class Regression:
+    def __init__(self, spec, global_batch):
+        self.spec, self.last = spec, global_batch - 1
+        self.phases = {"fit": ("model",)}
+
+    def prepare(self, batch, slot, draws):
+        x = torch.stack(batch)
+        target = x.sin() + 0.1 * torch.stack(draws.normal("noise", [(1,)] * len(batch)))
+        # Slots differ in how many elements count, so a mean of means would be wrong.
+        scored = draws.uniform("scored") < 0.7
+        faulty = slot.training and self.last in slot.positions
+        if faulty and slot.step + 1 in self.spec.nonfinite_steps:
+            target[-1] = float("nan")
+        crash = faulty and slot.step + 1 == self.spec.crash_step
+        return Prepared((x, target, scored, slot.step >= 3, crash), {"error": float(scored.sum())})
+
+    def loss(self, phase, networks, inputs, carry):
+        x, target, scored, late, crash = inputs
+        if crash:
+            raise ZeroDivisionError("the toy broke")
+        if self.spec.say:
+            print("said", os.environ[self.spec.say])
+        time.sleep(self.spec.pause)
+        return {"error": Term(((networks["model"](x, late=late).float() - target).square()[:, 0] * scored).sum())}

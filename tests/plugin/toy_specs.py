@@ -1,0 +1,48 @@
+"""A recipe from outside the package, found by entry point: regression on numbers, with faults on demand."""
+
+from pydantic import Field
+
+from runner.manifest.kinds import Column, ModelSpec, ObjectiveSpec, OptimizerSpec
+from runner.manifest.spec import Operational
+
+
+class ToyModel(ModelSpec):
+    width: int = 8
+    dropout: float = 0.0
+
+    def build(self):
+        from toy import Network
+
+        return Network(self)
+
+    def columns(self):
+        return {"x": Column("x")}
+
+    def row_encoder(self, assets, device):
+        from toy import Numbers
+
+        return Numbers()
+
+
+class ToyObjective(ObjectiveSpec):
+    nonfinite_steps: list[int] = Field(default_factory=list)
+    """In these steps, counted from 1, the last position's loss is NaN."""
+    crash_step: Operational[int | None] = None
+    """In this step the rank that has the last position raises."""
+    pause: Operational[float] = 0.0
+    say: Operational[str | None] = None
+    """An environment variable to print."""
+
+    def build(self, manifest):
+        from toy import Regression
+
+        return Regression(self, manifest.train.global_batch)
+
+
+class SGD(OptimizerSpec):
+    momentum: float = 0.0
+
+    def build(self, groups):
+        import torch
+
+        return torch.optim.SGD(groups, momentum=self.momentum)

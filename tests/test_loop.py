@@ -1,0 +1,166 @@
+"""The loop, on the toy recipe and in this process."""
+
+import math
+
+import pytest
+import torch
+from helpers import column, log_of, results, resume, tensors, train
+
+from runner.data.order import Shuffled, split
+from runner.errors import Exit
+from runner.manifest.resolve import resolve
+from runner.train.draws import Draws, Slot
+from runner.train.networks import build_network, of_network
+from runner.train.precision import Formats, Guard
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+def test_the_loop_equals_a_plain_one(store, toy, optimizer):
+    settings = [f"optimizer.type={optimizer}", "optimizer.clip_norm=0.5", "optimizer.weight_decay=0.1"]
+    settings += ['optimizer.groups.head={match=["head.*"], lr=0.05, weight_decay=0}']
+    settings += ["schedule.type=cosine", "schedule.warmup_steps=2"]
+    run, manifest = train(store, toy, *settings), resolve(toy, settings).manifest
+
+    network, objective, order = build_network(manifest, "model"), manifest.objective.build(manifest), Shuffled(41, 0)
+    rest = [p for name, p in network.named_parameters() if not name.startswith("head.")]
+    groups = [
+        {"params": rest, "weight_decay": 0.1},
+        {"params": network.head.parameters(), "lr": 0.05, "weight_decay": 0},
+    ]
+    plain = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[optimizer](groups, lr=0.01)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        plain, lambda n: n / 2 if n < 2 else (1 + math.cos(math.pi * (n - 2) / 8)) / 2
+    )
+    average = {name: value.clone() for name, value in network.state_dict().items()}
+    expected = []
+    for step in range(10):
+        slot = Slot(step, 10, 0, range(12))
+        batch = [torch.tensor([row / 10 - 2]) for row in order.samples(step, slot.positions, 12)]
+        inputs, counts = objective.prepare(batch, slot, Draws(0, slot))
+        loss = objective.loss("fit", {"model": network}, inputs, {})["error"].sum / counts["error"]
+        plain.zero_grad()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(network.parameters(), 0.5)
+        expected.append([loss.item(), norm.item(), *schedule.get_last_lr()])
+        plain.step()
+        schedule.step()
+        decay = min(0.9, (1 + step) / (10 + step))
+        average = {name: decay * average[name] + (1 - decay) * value for name, value in network.state_dict().items()}
+
+    assert max(norm for _, norm, *_ in expected) > 0.5
+    logged = [[record[key] for key in ("loss", "grad_norm", "lr", "lr/head")] for record in run.metrics()]
+    torch.testing.assert_close(logged, expected, atol=1e-6, rtol=1e-5)
+    torch.testing.assert_close(of_network("model", tensors(run)), network.state_dict())
+    torch.testing.assert_close(of_network("model", tensors(run, "ema")), average)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [(), ("precision.compute=fp16",), ("precision.compute=bf16",), ("optimizer.type=sgd", "optimizer.momentum=0.9")],
+)
+def test_a_run_stopped_at_every_other_step_equals_an_unbroken_one(store, toy, settings):
+    settings += ("model.dropout=0.3", "data.held_out=0.2", "eval.every=2", "objective.nonfinite_steps=[6, 7]")
+    broken = train(store, toy, *settings, stop_after=2)
+    for step in (4, 6, 8):
+        assert resume(broken, stop_after=step).checkpoint().step == broken.status()["step"] == step
+    assert results(resume(broken)) == results(train(store, toy, *settings))
+
+
+def test_loader_processes_and_evaluation_disturb_nothing(store, toy):
+    base = ("model.dropout=0.3", "data.held_out=0.2")
+    plain, busy = train(store, toy, *base), train(store, toy, *base, "data.workers=2", "eval.every=1")
+    assert results(plain)[0] == results(busy)[0]
+    assert column(plain, "loss") == column(busy, "loss")
+
+
+def test_evaluation_is_the_mean_over_all_held_out_rows_whatever_the_micro_batch(store, toy):
+    base = ("data.held_out=0.2", "eval.every=5", "optimizer.lr=0", "model.dropout=0.5")
+    losses = [
+        record["eval/loss"]
+        for size in (3, 12)
+        for record in train(store, toy, *base, f"train.micro_batch={size}").metrics()
+        if "eval/loss" in record
+    ]
+    assert len(losses) == 4 and losses[0] > 0
+    assert losses == pytest.approx([losses[0]] * 4, rel=1e-6)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+def test_a_nonfinite_step_changes_nothing(store, toy, optimizer):
+    settings = ("checkpoint.every=1", "checkpoint.keep=10", f"optimizer.type={optimizer}")
+    run = train(store, toy, "objective.nonfinite_steps=[5]", *settings, stop_after=5)
+    for part in ("weights", "ema", "optimizer"):
+        torch.testing.assert_close(tensors(run, part, 5), tensors(run, part, 4), atol=0, rtol=0)
+    assert column(resume(run), "skipped_steps") == [0] * 4 + [1] * 6
+    assert [loss is None for loss in column(run, "loss")] == [step == 5 for step in range(1, 11)]
+
+
+@pytest.mark.parametrize("log_every", [1, 100])
+def test_nonfinite_steps_in_a_row_fail_the_run_and_keep_the_good_checkpoint(store, toy, log_every):
+    settings = ("checkpoint.every=1", "checkpoint.keep=1", "train.max_nonfinite=3", f"log.every={log_every}")
+    status = train(store, toy, "objective.nonfinite_steps=[4, 5, 6]", *settings, expect=Exit.FAILED).status()
+    assert (status["state"], status["checkpoints"]) == ("failed", [3])
+    assert "not finite in 3 steps in a row" in status["message"]
+
+
+def test_fp16_overflow_lowers_the_scale_and_is_no_fault_until_none_is_left():
+    guard, fine, overflow = Guard(Formats("fp16", False, torch.device("cpu")), 2), torch.ones(1), torch.ones(1) / 0
+    for _ in range(16):
+        assert guard.judge(fine, overflow) == 1 and guard.healthy(0)
+    assert guard.scale == 1
+    assert guard.judge(fine, overflow) == 1 and not guard.healthy(0)
+    for _ in range(2000):
+        assert guard.judge(fine, fine) == 0
+    assert guard.scale == 2 and guard.healthy(0)
+
+
+def test_fp16_follows_fp32(store, toy):
+    half, full = (train(store, toy, f"precision.compute={c}", "optimizer.lr=0") for c in ("fp16", "fp32"))
+    pairs = [(a, b) for a, b in zip(column(half, "grad_norm"), column(full, "grad_norm"), strict=True) if a]
+    assert len(pairs) >= 7 and all(a == pytest.approx(b, rel=0.01) and a != b for a, b in pairs)
+
+
+def test_checkpoints_follow_steps_or_minutes_and_one_is_written_at_the_end(store, toy):
+    assert train(store, toy, "checkpoint.keep=2").status()["checkpoints"] == [8, 10]
+    timed = train(store, toy, "checkpoint.every=1000", "checkpoint.every_minutes=1e-9")
+    assert timed.status()["checkpoints"] == [8, 9, 10]
+
+
+def test_epochs_decide_the_steps(store, toy):
+    status = train(store, toy, "unset=train.steps", "train.epochs=2").status()
+    assert status["step"] == status["steps"] == math.ceil(2 * 41 / 12)
+
+
+@pytest.mark.parametrize(
+    ("groups", "message"),
+    [
+        ('{a={match=["haed.*"]}}', 'Did you mean "head.*"'),
+        ('{a={match=["head.*"]}, b={match=["*.bias"]}}', "both a and b"),
+    ],
+)
+def test_a_group_must_match_and_must_not_overlap(store, toy, groups, message):
+    assert message in log_of(train(store, toy, f"optimizer.groups={groups}", expect=Exit.BAD_INPUT))
+
+
+def test_an_epoch_holds_each_sample_once_in_a_new_order():
+    order = Shuffled(10, seed=3)
+    stream = [sample for step in range(5) for sample in order.samples(step, range(4), 4)]
+    assert sorted(stream[:10]) == sorted(stream[10:]) == list(range(10)) and stream[:10] != stream[10:]
+    assert Shuffled(10, seed=3).samples(4, range(2, 4), 4) == stream[18:]
+
+
+def test_the_held_out_rows_do_not_depend_on_the_order_of_the_table():
+    labels = [f"{n}.wav" for n in range(50)]
+    (training, held_out), (_, reversed_held_out) = (split(range(50), names, 0.1) for names in (labels, labels[::-1]))
+    assert len(held_out) == 5 and sorted(training + held_out) == list(range(50))
+    assert held_out == sorted(49 - row for row in reversed_held_out)
+
+
+def test_draws_belong_to_the_position_not_to_the_slot():
+    whole, half = Draws(1, Slot(5, 9, 0, range(4))), Draws(1, Slot(5, 9, 1, range(2, 4)))
+    assert torch.equal(whole.uniform("a")[2:], half.uniform("a"))
+    assert torch.equal(whole.normal("a", [(3,)] * 4)[3], half.normal("a", [(5,), (3,)])[1])
+    others = (Draws(2, Slot(5, 9, 0, range(4))), Draws(1, Slot(6, 9, 0, range(4))))
+    values = torch.cat([whole.uniform("a"), whole.uniform("b"), *(other.uniform("a") for other in others)])
+    assert len(values.unique()) == 16
+    assert whole.joint_uniform("a") != half.joint_uniform("a")

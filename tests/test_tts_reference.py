@@ -1,0 +1,210 @@
+"""The values that the original implementation gives with every draw fixed, reached through our own objective."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import STAGE1
+from torch import nn
+
+from runner.manifest.kinds import ObjectiveSpec, OptimizerSpec, ScheduleSpec
+from runner.manifest.resolve import resolve
+from runner.manifest.schema import Ema, Network
+from runner.recipes.tts import flow
+from runner.recipes.tts.dataset import Utterance
+from runner.train.draws import Slot
+from runner.train.ema import Average
+from runner.train.interfaces import EMA
+from runner.train.optimizer import Optimizer
+
+REFERENCE = json.loads((Path(__file__).parent / "reference/tts_flow.json").read_text())
+CHECKED = set()
+
+
+def cases(section):
+    CHECKED.add(section)
+    return pytest.mark.parametrize(
+        ("given", "expected"), [(c["inputs"], c["expected"]) for c in REFERENCE[section]["cases"]]
+    )
+
+
+def close(got, expected, tolerance=REFERENCE["tolerance"]):
+    torch.testing.assert_close(torch.as_tensor(got).double(), torch.tensor(expected, dtype=torch.float64), **tolerance)
+
+
+class FixedDraws:
+    def __init__(self, given):
+        rows = len(given["lengths"])
+        self.values = {
+            "span fraction": [(fraction - 0.7) / 0.3 for fraction in given["fraction"]],
+            "span start": given["start_uniform"],
+            "dropout": given.get("drop_uniform", [0.9] * rows),
+            "time offset": given["offset"],
+            "time shift": (given["shift"] + 0.5) / rows,
+            "flow noise": given["x0"],
+        }
+        for ours, time, noise in (
+            ("fake", "t_gen", "x0_gen"),
+            ("judged", "t_feat_gen", "noise_feat_gen"),
+            ("critic", "t_feat_disc", "noise_feat_disc"),
+        ):
+            self.values |= {f"{ours} time": given.get(time), f"{ours} noise": given.get(noise)}
+
+    def uniform(self, name):
+        return torch.tensor(self.values[name])
+
+    def joint_uniform(self, name):
+        return self.values[name]
+
+    def normal(self, name, shapes):
+        return [torch.tensor(row)[: shape[0]] for row, shape in zip(self.values[name], shapes, strict=True)]
+
+
+def prepared(given, **settings):
+    objective = ObjectiveSpec.of("tts_flow", **settings).build(resolve(STAGE1).manifest)
+    speakers = torch.tensor(given["speaker_emb"]) if "speaker_emb" in given else [None] * len(given["lengths"])
+    rows = zip(given["latents"], given["lengths"], speakers, strict=True)
+    batch = [Utterance(torch.tensor(row)[:length], torch.tensor([0, 2]), speaker) for row, length, speaker in rows]
+    return objective, *objective.prepare(batch, Slot(0, 1, 0, range(len(batch))), FixedDraws(given))
+
+
+def means(terms, counts):
+    found = {name: term.sum / (counts[name] or 1) for name, term in terms.items()}
+    return found, sum(terms[name].weight * mean for name, mean in found.items())
+
+
+class Stub:
+    def encode_text(self, ids, mask):
+        return ids[..., None].float()
+
+
+@cases("t_sampler")
+def test_times(given, expected):
+    close(flow.stratified_times(given["batch_size"], given["offset"], given["shift"]), expected["t"])
+
+
+@cases("span_mask")
+def test_spans(given, expected):
+    lengths, fraction, start = (torch.tensor(given[key]) for key in ("lengths", "fraction", "start_uniform"))
+    spans = [row.nonzero().flatten().tolist() for row in flow.span_mask(lengths, fraction, start, int(lengths.max()))]
+    assert spans == [
+        list(range(s, s + n)) for s, n in zip(expected["span_start"], expected["span_length"], strict=True)
+    ]
+
+
+@cases("flow_loss")
+def test_flow_loss(given, expected):
+    velocity, seen = torch.tensor(given["v_pred"], requires_grad=True), {}
+
+    class Constant(Stub):
+        def __call__(self, x, context, t, span, valid, conditioning):
+            seen.update(x=x, context=context, t=t, span=span, conditioning=conditioning)
+            return velocity, [x]
+
+        def predict_speaker(self, hidden, valid):
+            return torch.tensor(given["speaker_pred"])
+
+    objective, inputs, counts = prepared(given, speaker_weight=given.get("speaker_aux_weight"))
+    losses, total = means(objective.loss("generator", {"model": Constant()}, inputs, {}), counts)
+    total.backward()
+
+    close(seen["t"], expected["t"])
+    assert seen["span"].int().tolist() == expected["span_mask"]
+    close(seen["x"], expected["model_input"])
+    close(seen["context"], expected["cond"])
+    span = seen["span"]
+    close((inputs.latents - inputs.noising["flow"].noise)[span], torch.tensor(expected["target"])[span].tolist())
+    assert (~seen["conditioning"].text_visible.any(1)).int().tolist() == expected["drop_text"]
+    close(losses["flow"], expected["fm_loss"])
+    close(total, expected["total_loss"])
+    close(velocity.grad, expected["grad_v_pred"])
+    if "speaker_emb" in given:
+        kept = 1 - torch.tensor(expected["drop_speaker"])
+        assert torch.equal(seen["conditioning"].speaker, torch.tensor(given["speaker_emb"]) * kept[:, None])
+        close(losses["speaker"], expected["speaker_aux_loss"])
+
+
+@pytest.mark.parametrize("features", ["live", "frozen"])
+@pytest.mark.parametrize("estimate", ["posterior", "noise_plus_velocity"])
+@cases("adversarial_step")
+def test_adversarial_step(given, expected, estimate, features):
+    class Toy(Stub):
+        def __init__(self, p):
+            self.p = p
+
+        def __call__(self, x, context, t, span, valid, conditioning):
+            p = self.p
+            first = torch.tanh(p[0] * x + p[1] * context + p[2] * t[:, None, None] + p[3] * span[..., None])
+            second = first + p[4] * x
+            return p[5] * second, [first, second]
+
+    p, w = torch.tensor(given["p"], requires_grad=True), torch.tensor(given["w"], requires_grad=True)
+    networks = {"model": Toy(p), EMA: Toy(p.detach()), "critic": lambda hidden, valid: (hidden @ w, valid)}
+    adversarial = {"weight": given["adv_lambda"], "estimate": estimate, "features": features}
+    objective, inputs, counts = prepared(given, adversarial=adversarial)
+    # The toy critic scores every frame, where ours scores one in four.
+    counts |= dict.fromkeys(("adversarial", "critic"), sum(given["lengths"]))
+    carry, expected = {}, expected[estimate]
+    losses, total = means(objective.loss("generator", networks, inputs, carry), counts)
+    _, critic_loss = means(objective.loss("critic", networks, inputs, carry), counts)
+
+    close(carry["fake"], expected["x1_hat"])
+    close(losses["flow"], expected["fm_loss"])
+    close(losses["adversarial"], expected["gen_adv_loss"])
+    close(total, expected["total_loss"])
+    close(critic_loss, expected["disc_loss"])
+    close(torch.autograd.grad(total, p)[0], expected[f"grad_p_{features}_features"])
+    to_generator, to_critic = torch.autograd.grad(critic_loss, (p, w), allow_unused=True)
+    assert to_generator is None
+    close(to_critic, expected["grad_w"])
+
+
+@cases("lsgan")
+def test_least_squares(given, expected):
+    fake, real = torch.tensor(given["fake_score"]), torch.tensor(given["real_score"])
+    valid = torch.ones_like(fake, dtype=torch.bool)
+    close(flow.least_squares(fake, 1, valid) / valid.sum(), expected["gen_adv_loss"])
+    close(
+        (flow.least_squares(fake, 0, valid) + flow.least_squares(real, 1, valid)) / valid.sum(), expected["disc_loss"]
+    )
+
+
+@cases("ema")
+def test_ema(given, expected):
+    network = nn.Module()
+    network.weight = nn.Parameter(torch.tensor(given["ema_param"]))
+    network.register_buffer("buffer", torch.tensor(given["ema_buffer"]))
+    average = Average(network, Ema(decay=given["decay"], warmup=False))
+    for done, (weight, buffer) in enumerate(zip(given["param_per_step"], given["buffer_per_step"], strict=True)):
+        network.load_state_dict({"weight": torch.tensor(weight), "buffer": torch.tensor(buffer)})
+        average.update(done, skip=torch.tensor(0.0))
+        close(average.module.weight, expected["ema_param_per_step"][done])
+    close(average.module.buffer, expected["ema_buffer"])
+
+
+@cases("fp8_filter")
+def test_fp8_filter(given, expected):
+    original_names = ["in_proj", "out_proj", "cond_proj", "span_mask_proj", "valid_audio_proj", "*.mamba.*"]
+    original_names += ["cond_module.*", "speaker_film_adapter.*", "speaker_reg_head.*", "reference_proj.*"]
+    model = resolve(STAGE1, [f"model.fp8_skip={json.dumps(original_names)}"]).manifest.model
+    layer = {"linear": nn.Linear, "embedding": nn.Embedding}[given["kind"]]
+    module = layer(given["in_features"], given["out_features"], device="meta")
+    assert model.converts_to_fp8(given["name"], module) is expected
+
+
+@cases("schedule")
+def test_schedule(given, expected):
+    first, *others = given["base_lr"]
+    groups = {f"g{n}": {"match": ["bias"], "lr": rate} for n, rate in enumerate(others)}
+    spec = Network(
+        optimizer=OptimizerSpec.of("adamw", lr=first, groups=groups),
+        schedule=ScheduleSpec.of("cosine", warmup_steps=given["warmup_steps"]),
+    )
+    optimizer = Optimizer("model", nn.Linear(1, 1), spec)
+    rates = [list(optimizer.rates(done, given["max_steps"]).values()) for done in given["completed_steps"]]
+    close(torch.tensor(rates, dtype=torch.float64), expected["lr"], REFERENCE["schedule"]["tolerance"])
+
+
+def test_no_section_is_left_out():
+    assert REFERENCE.keys() - {"tolerance"} == CHECKED
