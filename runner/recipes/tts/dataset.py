@@ -126,7 +126,7 @@ class Utterances:
         speakers = list(self.assets["speakers"]) if self._model.speaker else []
         return [
             (texts[number % len(texts)], {"speaker": speakers[number % len(speakers)]} if speakers else {})
-            for number in range(count)
+            for number in range(count if texts else 0)
         ]
 
     def _speaker_of(self, row: int) -> str:
@@ -134,11 +134,14 @@ class Utterances:
 
     def _survey_lengths(self) -> dict[str, Any]:
         frames: dict[str, list[int]] = defaultdict(list)
-        tokens = cut = 0
+        total = tokens = cut = 0
         for row in self._training:
             features = self._features(row)
-            frames[normalized(self._rows[row]["text"])].append(len(features["latents"]))
             tokens, cut = tokens + len(features["tokens"]), cut + int(features["cut"])
+            total += len(features["latents"])
+            # Sampling refuses a text that is too long, so such a one is no example.
+            if not features["cut"]:
+                frames[normalized(self._rows[row]["text"])].append(len(features["latents"]))
         if cut:
             self.notes.append(
                 f"The text of {cut} rows is cut at model.text.max_tokens = {self._model.text.max_tokens}."
@@ -146,7 +149,7 @@ class Utterances:
         common = Counter({text: len(found) for text, found in frames.items()}).most_common(MOST_NAMED)
         return {
             "by_text": {text: statistics.median_high(frames[text]) for text, _ in common},
-            "per_token": sum(map(sum, frames.values())) / tokens,
+            "per_token": total / tokens,
         }
 
     def _survey_speakers(self) -> dict[str, Tensor]:

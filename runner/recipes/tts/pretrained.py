@@ -136,8 +136,8 @@ class TitaNetEncoder(_SpeakerModel):
     def _model(self) -> Any:
         try:
             from nemo.collections.asr.models import EncDecSpeakerLabelModel
-        except ImportError as error:
-            raise UserError(f"TitaNet needs NeMo: install runner with its titanet extra. ({error})") from error
+        except (ImportError, AttributeError) as error:
+            raise UserError(f"TitaNet needs NeMo and its torch: install the titanet extra. ({error})") from error
         file = fetch(self._spec.pretrained, self._revision, self._file())
         return EncDecSpeakerLabelModel.restore_from(str(file), map_location=self._device).eval().requires_grad_(False)
 

@@ -1,0 +1,83 @@
+"""The run store and the data on a real S3 server, MinIO, which the tests start on the loopback address."""
+
+import secrets
+import shutil
+import socket
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from helpers import SHORT, STAGE2, cli, few_clips, finish, options, reaches, results, spawn, train, unavailable, until
+
+from runner.runs.store import Store
+from runner.storage import Location
+
+
+@pytest.fixture(scope="module")
+def bucket(tmp_path_factory):
+    if not shutil.which("minio"):
+        unavailable("there is no minio on the PATH")
+    import s3fs
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    password, folder = secrets.token_hex(12), tmp_path_factory.mktemp("s3")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("AWS_ACCESS_KEY_ID", "MINIO_ROOT_USER"):
+            patch.setenv(name, "test")
+        for name in ("AWS_SECRET_ACCESS_KEY", "MINIO_ROOT_PASSWORD"):
+            patch.setenv(name, password)
+        for name in ("MINIO_UPDATE", "MINIO_BROWSER"):
+            patch.setenv(name, "off")
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
+        s3fs.S3FileSystem.clear_instance_cache()
+        command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{port}", "--certs-dir", folder / "certs"]
+        server = subprocess.Popen([*command, folder / "data"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+        def listening():
+            with socket.socket() as client:
+                return client.connect_ex(("127.0.0.1", port)) == 0
+
+        try:
+            until(listening)
+            Location.of("s3://bucket").fs.mkdir("bucket")
+            yield Location.of("s3://bucket")
+        finally:
+            server.kill()
+            server.wait()
+            s3fs.S3FileSystem.clear_instance_cache()
+
+
+def test_of_simultaneous_creations_exactly_one_wins(bucket):
+    barrier = threading.Barrier(8)
+
+    def create(number):
+        barrier.wait()
+        return (bucket / "race.json").create_json(number)
+
+    with ThreadPoolExecutor(8) as pool:
+        won = list(pool.map(create, range(8)))
+    assert won.count(True) == 1 and (bucket / "race.json").read_json() == won.index(True)
+
+
+def test_a_run_on_s3_equals_one_on_disk(bucket, store, tmp_path):
+    data = few_clips(tmp_path / "data")
+    for file in filter(lambda path: path.is_file(), data.rglob("*")):
+        (bucket / f"data [1]/{file.relative_to(data)}").write(file.read_bytes())
+    remote, last = Store(f"{bucket}/runs"), ["train.steps=60", "checkpoint.every=20", "checkpoint.keep=2"]
+    settings = [
+        *options("--set-all", [*SHORT, f"data.uri={bucket}/data [1]", "data.workers=1"]),
+        *options("--set", last),
+    ]
+
+    process, run = spawn("launch", STAGE2, "--runs", remote.folder, "--run-id", "r", *settings), remote.run("r")
+    reaches(run, 1)
+    assert cli("stop", run.folder).code == 0
+    finish(process, 75)
+    assert f"{run.samples}/step-00000060" in finish(spawn("resume", run.folder))
+
+    assert results(run) == results(train(store, STAGE2, *last, set_all=[*SHORT, f"data.uri={data}"]))
+    assert run.checkpoints.folder.names() == ["step-00000040", "step-00000060"]
+    assert cli("rm", "r", "--runs", remote.folder).code == 0
+    assert [other.status()["name"] for other in remote.runs()] == ["tts-stage1"]
