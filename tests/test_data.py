@@ -70,6 +70,7 @@ def test_a_table_as_people_save_it(index, table):
         (CLEAN.replace("clips/", "lost/"), "line 3: lost/é.wav does not exist"),
         (CLEAN.replace("clips/", "clips/../../"), "outside the folder"),
         ("file_name,text\n", "no rows"),
+        (CLEAN.replace("007", "007\0"), "line 2 holds control characters"),
         ("", "is empty"),
     ],
 )
@@ -150,3 +151,9 @@ def test_columns_can_be_renamed(store, tmp_path):
     usual = train(store, STAGE1, *settings)
     table.write_text(table.read_text().replace("file_name,text", "Path,Sentence"))
     assert results(train(store, STAGE1, *settings, 'data.columns={audio="path", text="sentence"}')) == results(usual)
+
+
+def test_speakers_that_differ_only_in_spelling_are_pointed_out(store, tmp_path):
+    table = few_clips(tmp_path / "data") / "metadata.csv"
+    table.write_text(table.read_text().replace(",bass", ",Bass.", 1))
+    assert 'look alike: "Bass.", "bass"' in log_of(train(store, STAGE2, set_all=[*SHORT, f"data.uri={table}"]))

@@ -6,6 +6,7 @@ import pytest
 from helpers import ROOT, STAGE1, STAGE2, TOY, cli
 
 from runner.errors import UserError
+from runner.manifest.changes import defining_settings
 from runner.manifest.layers import ManifestError
 from runner.manifest.resolve import resolve
 from runner.manifest.runspec import RunSpec
@@ -82,7 +83,7 @@ def test_a_manifest_saved_on_windows_reads_the_same(toy, tmp_path):
         (b"#" * (2 << 20), "larger than 1 MiB"),
         (TOY.encode() + b'[init]\nfrom = "bad.toml"', "the stages loop"),
         (TOY.encode() + b'[init]\nfrom = "gone.toml"', "gone.toml does not exist"),
-        (b"", "Add a [model] table"),
+        (b"", "Add the table [model]"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -142,6 +143,7 @@ def test_a_bad_manifest_starts_nothing(store):
     ("setting", "key"),
     [
         ("model.heads=2", "model.heads"),
+        ("model.type=TTS", "model.type"),
         ("model.codec.sample_rate=16000", "model.codec.sample_rate"),
         ("unset=ema", "objective.adversarial.features"),
         ("unset=networks.critic", "networks.critic.optimizer"),
@@ -215,6 +217,8 @@ def test_a_stored_spec_never_gains_a_new_default(toy, monkeypatch):
         RunSpec.load(stored)
     monkeypatch.setattr(type(spec.manifest.ema).model_fields["warmup"], "metadata", [Formerly(False)])
     assert spec.manifest.ema.warmup and not RunSpec.load(stored).manifest.ema.warmup
+    assert RunSpec.load(stored).dump() == stored
+    assert "ema.warmup" in defining_settings(spec.manifest).keys() - defining_settings(RunSpec.load(stored).manifest)
 
 
 @pytest.mark.parametrize("command", [["check", STAGE2], ["launch", STAGE2, "--dry-run"], ["ls"]])

@@ -208,7 +208,7 @@ def test_what_may_change_on_resume(store, toy):
     for setting in ("optimizer.lr=1", "train.global_batch=6", "seed=1", "train.steps=8"):
         result = cli("resume", run.id, "--set", setting)
         assert result.code == 2 and "--allow-change" in result.err and setting.partition("=")[0] in result.err
-    for setting in ("model.width=4", "unset=ema"):
+    for setting in ("model.width=4", "unset=ema", "optimizer.type=sgd"):
         result = cli("resume", run.id, "--set", setting, "--allow-change")
         assert result.code == 2 and "init.from" in result.err
     assert "at step 5 already" in cli("resume", run.id, "--set", "train.steps=3", "--allow-change").err

@@ -1,5 +1,6 @@
 """The `runner` command. Nothing that it imports may import torch."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -42,6 +43,8 @@ def root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         app(prog_name="runner")
     except RunnerError as error:

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 from collections.abc import Iterator, Mapping
 
 from runner.errors import UserError, listing, suggest
@@ -11,6 +12,7 @@ from runner.storage import Location
 
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 20
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 
 
 def read_table(file: Location, columns: Mapping[str, Column]) -> list[tuple[int, dict[str, str]]]:
@@ -35,6 +37,8 @@ def read_table(file: Location, columns: Mapping[str, Column]) -> list[tuple[int,
         row = {role: cells[place] if place < len(cells) else "" for role, place in places.items()}
         empty = [columns[role].default_name for role in row if columns[role].required and not row[role]]
         mistakes += [f'line {line} has no "{name}"' for name in empty]
+        if any(_CONTROL.search(cell) for cell in row.values()):
+            mistakes.append(f"line {line} holds control characters")
         rows.append((line, row))
     if mistakes:
         raise UserError(f"{file} cannot be used:\n{listing(mistakes)}")

@@ -26,7 +26,11 @@ def worker_environment(manifest: Manifest) -> dict[str, str]:
     if parallel.nodes == 1:
         # gloo would otherwise use whatever the host's name resolves to, if it does.
         defaults["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    ours = {"PYTHONUNBUFFERED": "1", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(manifest.launch.grace_seconds)}
+    ours = {
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONIOENCODING": "utf-8:backslashreplace",
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(manifest.launch.grace_seconds),
+    }
     if parallel.threads != "auto":
         ours |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(parallel.threads))
     return {**defaults, **os.environ, **manifest.launch.env, **ours}

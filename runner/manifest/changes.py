@@ -8,7 +8,7 @@ from typing import Any
 
 from runner.errors import UserError, listing
 from runner.manifest.schema import Manifest
-from runner.manifest.spec import Change, settings
+from runner.manifest.spec import Change, Key, settings
 
 _LENGTHS = ("train.steps", "train.epochs")
 _PLACES = ("data.uri", "init.from")
@@ -35,8 +35,8 @@ def differences(old: Manifest, new: Manifest) -> list[Difference]:
             change = (after.get(key) or before[key])[1]
             if key in _LENGTHS and was and now and now > was:
                 change = Change.OPERATIONAL
-            # The checkpoint holds an EMA or it does not.
-            if key.startswith("ema.") and None in (old.ema, new.ema):
+            # The checkpoint holds an EMA or it does not, and its optimiser state is of one type.
+            if (key.startswith("ema.") and None in (old.ema, new.ema)) or key.endswith("optimizer.type"):
                 change = Change.STRUCTURAL
             found.append(Difference(key, was, now, change))
     return found
@@ -59,5 +59,13 @@ def refuse_unless_allowed(found: list[Difference], run_id: str, *, allow_change:
 
 def defining_settings(manifest: Manifest) -> dict[str, Any]:
     """What decides a run's result, apart from its data and parent, which count by content and not by place."""
-    found = {".".join(key): value for key, value, change in settings(manifest) if change is not Change.OPERATIONAL}
-    return {key: value for key, value in found.items() if key not in _PLACES and value is not None}
+    stored, found = manifest.dump(stored=True), {}
+    for key, value, change in settings(manifest):
+        # A key that a later release adds must not make a finished stage look different.
+        if change is not Change.OPERATIONAL and value is not None and _holds(stored, key):
+            found[".".join(key)] = value
+    return {key: value for key, value in found.items() if key not in _PLACES}
+
+
+def _holds(table: dict[str, Any], key: Key) -> bool:
+    return not key or (key[0] in table and _holds(table[key[0]], key[1:]))

@@ -89,9 +89,12 @@ def resolve_sampler(manifest: Manifest, inputs: Sequence[str]) -> SamplerSpec:
 
 def _validated(merged: Merged, problems: list[Problem]) -> Manifest:
     sample, model = merged.table.get("sample"), merged.table.get("model")
-    if isinstance(sample, dict) and isinstance(model, dict):
-        with contextlib.suppress(UserError):
-            sample.setdefault("type", ModelSpec.concrete(model).default_sampler)
+    if isinstance(sample, dict) and "type" not in sample:
+        try:
+            sample["type"] = ModelSpec.concrete(model if isinstance(model, dict) else {}).default_sampler
+        except UserError:
+            # The model's own mistake is reported, and without a model there is no telling what its sampler takes.
+            del merged.table["sample"]
     manifest, found = validate(Manifest, merged)
     problems.extend(found)
     return manifest

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from runner.errors import UserError
 from runner.manifest.schema import Manifest
-from runner.manifest.spec import Formerly, Key, Named, Shape, shape_under
+from runner.manifest.spec import Key, Named, Shape, shape_under
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class RunSpec:
         return [*(self.parent.stages() if self.parent else []), self]
 
     def dump(self) -> dict[str, Any]:
-        return {"manifest": self.manifest.dump(), "parent": self.parent and self.parent.dump()}
+        return {"manifest": self.manifest.dump(stored=True), "parent": self.parent and self.parent.dump()}
 
     @classmethod
     def load(cls, stored: dict[str, Any]) -> RunSpec:
@@ -43,8 +43,7 @@ def _as_it_was(shape: Shape, table: Any, key: Key) -> Any:
         spec = shape.concrete(table)
         for child, name in spec.keys_to_fields().items():
             if child not in table:
-                former = [mark for mark in spec.model_fields[name].metadata if isinstance(mark, Formerly)]
-                if not former:
+                if (former := spec.formerly(name)) is None:
                     raise UserError(f"they lack {'.'.join((*key, child))}, which is not marked with `Formerly`.")
-                table[child] = former[0].value
+                table[child] = former.value
     return {child: _as_it_was(shape_under(shape, table, child), value, (*key, child)) for child, value in table.items()}

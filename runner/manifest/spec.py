@@ -114,9 +114,21 @@ class Spec(BaseModel):
         """The class that describes this table."""
         return cls
 
-    def dump(self) -> dict[str, Any]:
-        """Plain JSON data, defaults included."""
-        return {key: _dump(getattr(self, name)) for key, name in self.keys_to_fields().items()}
+    @classmethod
+    def formerly(cls, name: str) -> Formerly | None:
+        return next((mark for mark in cls.model_fields[name].metadata if isinstance(mark, Formerly)), None)
+
+    def dump(self, *, stored: bool = False) -> dict[str, Any]:
+        """Plain JSON data, defaults included.
+
+        The `stored` form leaves out the keys that are at their `Formerly` value, so that the older code in a run's
+        image can read it.
+        """
+        table = {key: _dump(getattr(self, name), stored) for key, name in self.keys_to_fields().items()}
+        for key, name in self.keys_to_fields().items():
+            if stored and self.formerly(name) == Formerly(table[key]):
+                del table[key]
+        return table
 
 
 class Component(Spec):
@@ -204,9 +216,32 @@ def settings(value: Any, change: Change = Change.TRAJECTORY, key: Key = ()) -> I
         yield key, value, change
 
 
-def _dump(value: Any) -> Any:
+def places(value: Any, key: Key = ()) -> Iterator[tuple[Key, str]]:
+    """Every setting under a spec that names a file or folder."""
     if isinstance(value, Spec):
-        return value.dump()
+        for child, name in value.keys_to_fields().items():
+            field, entry = type(value).model_fields[name], getattr(value, name)
+            if isinstance(entry, str) and _is_place((field.annotation, *field.metadata)):
+                if entry.startswith("/") or "://" in entry:
+                    yield (*key, child), entry
+            else:
+                yield from places(entry, (*key, child))
+    elif isinstance(value, dict):
+        for child, entry in value.items():
+            yield from places(entry, (*key, child))
+
+
+def _is_place(annotations: tuple[Any, ...]) -> bool:
+    validators = (getattr(annotation, "func", None) for annotation in annotations)
+    nested = (_is_place(typing.get_args(annotation)) for annotation in annotations)
+    return any(validator in (_absolute, _absolute_if_path) for validator in validators) or any(nested)
+
+
+def _dump(value: Any, stored: bool) -> Any:
+    if isinstance(value, Spec):
+        return value.dump(stored=stored)
     if isinstance(value, dict):
-        return {key: _dump(entry) for key, entry in value.items()}
+        return {key: _dump(entry, stored) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [_dump(entry, stored) for entry in value]
     return value

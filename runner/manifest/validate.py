@@ -127,7 +127,7 @@ def _message(key: Key, errors: list[ErrorDetails], merged: Merged) -> str:
         return first["msg"]
     *_, (table, shape) = merged.tables_along(key)
     if first["type"] == "missing":
-        return f"is missing. Add a [{'.'.join(key)}] table." if shape_under(shape, table, key[-1]) else "is missing."
+        return f"is missing. Add the table [{'.'.join(key)}]." if shape_under(shape, table, key[-1]) else "is missing."
     if first["type"] == "extra_forbidden":
         assert isinstance(shape, type)
         return f"unknown key. {_unknown_key_hint(key[-1], described_by(shape, table), merged)}"

@@ -8,6 +8,7 @@ assets: `latent_scale` and `vector_scale`, which a resumed run or a later stage 
 from __future__ import annotations
 
 import statistics
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -173,6 +174,13 @@ class Utterances:
             if name := self._speaker_of(row):
                 sums[name] += self._vector_scale.apply(self._features(row)["vector"])
                 clips[name] += 1
+        spellings = Counter(map(_bare, clips))
+        if alike := [f'"{name}"' for name in clips if spellings[_bare(name)] > 1]:
+            self.notes.append(f"These count as different speakers, though they look alike: {', '.join(alike[:20])}.")
         means = {name: (sums[name] / count).float() for name, count in clips.items()}
         self.assets["speakers"] = {name: means[name].tolist() for name, _ in clips.most_common(MOST_NAMED)}
         return means
+
+
+def _bare(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
