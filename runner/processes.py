@@ -74,15 +74,19 @@ class StopFlag:
     """Set by a signal or by anyone else, and read at a safe point. It takes no lock, as a handler must not."""
 
     requested = False
+    signalled = False
 
-    def request(self, *_: object) -> None:
+    def request(self) -> None:
         self.requested = True
+
+    def _handle(self, *_: object) -> None:
+        self.requested = self.signalled = True
 
     def listen(self) -> StopFlag:
         for number in STOP_SIGNALS:
             # Under nohup a hang-up is ignored, and must stay so.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, self.request)
+                signal.signal(number, self._handle)
         return self
 
 

@@ -14,9 +14,11 @@ import pytest
 
 from runner.cli import app
 from runner.errors import Exit, RunnerError
-from runner.launch import job
+from runner.launch import rounds
+from runner.launch.node import Node
 from runner.launch.submit import plan_launch, plan_resume
-from runner.manifest.resolve import resolve
+from runner.launch.supervisor import Supervisor
+from runner.manifest.resolve import amend, resolve
 from runner.processes import StopFlag
 from runner.runs.scratch import Outcome, Scratch
 
@@ -100,12 +102,12 @@ def until(condition, timeout=120):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+        time.sleep(0.05)
     return result
 
 
-def reaches(run, step):
-    until(lambda: run.last_written("progress").get("step", -1) >= step)
+def reaches(run, step, timeout=120):
+    until(lambda: run.last_written("progress").get("step", -1) >= step, timeout)
 
 
 def supervise(submission, stop_after=None):
@@ -123,7 +125,7 @@ def supervise(submission, stop_after=None):
             duties.stop.request()
         after_step(duties, done, *arguments, **keywords)
 
-    def in_process(attempt, stop, say):
+    def in_process(attempt, stop, say, meeting, abort):
         output = io.StringIO()
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(output):
             try:
@@ -135,8 +137,8 @@ def supervise(submission, stop_after=None):
                 say(output.getvalue())
 
     attempt = submission.run.start_after(submission.previous, submission.spec, allow_change=submission.allow_change)
-    with mock.patch.object(job, "run_workers", in_process), mock.patch.object(Duties, "after_step", stop_in_time):
-        job.Supervisor(attempt, StopFlag()).supervise()
+    with mock.patch.object(rounds, "run_workers", in_process), mock.patch.object(Duties, "after_step", stop_in_time):
+        Supervisor(attempt, StopFlag(), Node()).supervise()
     return submission.run
 
 
@@ -146,7 +148,11 @@ def train(store, manifest, *sets, set_all=(), run_id=None, stop_after=None, expe
 
 
 def resume(run, *sets, allow_change=False, stop_after=None, expect=None):
-    return _expect(supervise(plan_resume(run, sets, allow_change=allow_change), stop_after), expect, stop_after)
+    return _expect(
+        supervise(plan_resume(run, amend(run.latest().spec, sets), allow_change=allow_change), stop_after),
+        expect,
+        stop_after,
+    )
 
 
 def _expect(run, code, stop_after):

@@ -156,7 +156,7 @@ def test_a_bad_manifest_starts_nothing(store):
         ("optimizer.lr=nan", "optimizer.lr"),
         ("optimizer.betas=[0.9]", "optimizer.betas"),
         ("optimizer.betas=[0.9, 2]", "optimizer.betas"),
-        ("parallel.nodes=2", "launch.on"),
+        ("parallel.nodes=2", "parallel.nodes"),
         ("launch.on=moon", "launch.on"),
         ("sample.speaker_guidance=1", "sample.speaker_guidance"),
         ("sample.audio=a.wav", "sample.audio_text"),

@@ -13,7 +13,7 @@ from helpers import cli, column, log_of, results, resume, tensors, train, until
 
 from runner.errors import Exit, UserError
 from runner.launch.submit import plan_resume
-from runner.manifest.resolve import resolve
+from runner.manifest.resolve import amend, resolve
 from runner.runs import journal
 from runner.runs.attempt import Health, Superseded
 from runner.runs.checkpoints import Checkpoints
@@ -214,7 +214,7 @@ def test_what_may_change_on_resume(store, toy):
     assert "at step 5 already" in cli("resume", run.id, "--set", "train.steps=3", "--allow-change").err
     assert len(run.attempts()) == 1
 
-    notes = plan_resume(run, ["train.steps=20", "train.micro_batch=6", "parallel.processes_per_node=2"]).notes
+    notes = plan_resume(run, amend(run.latest().spec, ["train.steps=20", "train.micro_batch=6"])).notes
     assert "the rate at step 5 goes from 0.005 to 0.00854" in " ".join(notes)
     resume(run, "optimizer.lr=1", "schedule.type=constant", allow_change=True)
     assert column(run, "lr")[5:] == [1] * 5

@@ -9,10 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 from runner.errors import Exit
+from runner.launch.observe import clean_up, health_of, poll_seconds, status_of
 from runner.manifest.layers import shown
 from runner.processes import StopFlag
 from runner.runs.attempt import Attempt
-from runner.runs.journal import JournalReader
+from runner.runs.journal import LogReader
 from runner.runs.progress import STEP_LINE, figures
 from runner.runs.run import Run
 
@@ -64,43 +65,56 @@ class _Tail:
 
     def __init__(self, attempt: Attempt, display: _PlainLines) -> None:
         self._attempt, self._display = attempt, display
-        self._log = JournalReader(attempt.folder / "logs")
+        self._log = LogReader(attempt)
         self._earlier: _Tail | None = None
+        self._message = ""
 
     def show(self) -> bool:
-        """Show what is new. False once the attempt has ended."""
-        health = self._attempt.health()
+        """Show what is new. False once the job has ended."""
+        health = health_of(self._attempt)
+        superseded = not self._attempt.owns_run()
         if self._earlier:
             self._earlier.show()
         for line in self._log.new_lines():
             self._display.line(line)
         self._display.progress(self._attempt)
-        earlier = Run(self._attempt.run_folder.parent / health.earlier_stage).latest() if health.earlier_stage else None
-        if earlier is None:
+        if health.live and health.message != self._message and not health.earlier_stage and not health.interrupted:
+            self._message = health.message
+            if health.message:
+                self._display.line(f"Pending: {health.message}")
+
+        earlier = health.earlier_stage and Run(self._attempt.run_folder.parent / health.earlier_stage).latest()
+        if not earlier:
             self._earlier = None
-        elif self._earlier is None or self._earlier._attempt.folder != earlier.folder:
+        elif self._earlier is None or self._earlier._attempt.run_folder != earlier.run_folder:
             self._earlier = _Tail(earlier, self._display)
+        if superseded and (successor := Attempt(self._attempt.run_folder, self._attempt.number + 1)).exists():
+            self._attempt, self._log = successor, LogReader(successor)
+            return True
         return health.live
 
 
 def follow(
     attempt: Attempt, *, bar: bool = True, stop: StopFlag | None = None, on_stop: Callable[[], None] | None = None
 ) -> None:
-    """Until the attempt ends. `on_stop` is called once, when `stop` is set."""
+    """Until the run ends, through any attempts that take over. Once `stop` is set, `on_stop` is called each turn."""
     display = _Bar() if bar and sys.stdout.isatty() else _PlainLines()
-    tail = _Tail(attempt, display)
+    tail, told = _Tail(attempt, display), False
     with contextlib.closing(display):
         while tail.show():
             if stop and stop.requested and on_stop:
                 on_stop()
-                on_stop = None
-                display.line("Stopping: the workers finish their step and save.")
-            time.sleep(0.1 if attempt.folder.is_local else 1)
+                if not told:
+                    display.line("Stopping: the workers finish their step and save.")
+                told = True
+            time.sleep(poll_seconds(attempt))
 
 
 def conclude(run: Run) -> int:
     """Say how the run ended. Gives the exit code."""
-    status = run.status()
+    status = status_of(run)
+    if note := clean_up(run.latest(), entirely=False):
+        print(note, file=sys.stderr)
     state, saved = status["state"], status["checkpoints"]
     if state == "finished":
         print(f"{run.id} finished at step {status['step']}.")

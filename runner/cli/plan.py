@@ -16,7 +16,7 @@ def describe(manifest: Manifest) -> list[str]:
     lines = [
         f"{manifest.name}: {length} of {manifest.objective.type} on {shown(manifest.data.uri)}{start}",
         f"  batch {train.global_batch} = {train.slots} x {train.micro_batch}, processes {parallel.world_size} "
-        f"({parallel.type}, {manifest.launch.on}), accumulation {turns}",
+        f"({parallel.type}, {manifest.launch.on}), accumulation {turns}, restarts {manifest.launch.restarts}",
         *(
             f"  {name}: {network.optimizer.type} at {network.optimizer.lr:g}, {network.schedule.type} schedule"
             for name, network in manifest.trained_networks().items()

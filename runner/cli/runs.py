@@ -2,16 +2,15 @@
 
 import json
 import sys
-import time
 from typing import Annotated, Any
 
 import typer
 
 from runner.cli.follow import conclude, follow
 from runner.cli.options import Json, RunName, Runs
-from runner.errors import UserError
-from runner.runs.journal import JournalReader
-from runner.runs.run import Run
+from runner.errors import Exit, UserError
+from runner.launch import observe
+from runner.runs.journal import LogReader
 from runner.runs.store import Store
 
 
@@ -20,7 +19,7 @@ def ls(as_json: Json = False, store: Runs = None) -> None:
     statuses = []
     for run in Store(store).runs():
         try:
-            statuses.append(run.status())
+            statuses.append(observe.status_of(run))
         except UserError as error:
             print(f"{run.id} cannot be read: {error}", file=sys.stderr)
     statuses.sort(key=lambda status: status["created"])
@@ -36,7 +35,7 @@ def ls(as_json: Json = False, store: Runs = None) -> None:
 
 def status(run: RunName, as_json: Json = False, store: Runs = None) -> None:
     """Show a run's state, step and checkpoints, and why it ended."""
-    found = Store(store).find(run).status()
+    found = observe.status_of(Store(store).find(run))
     if as_json:
         print(json.dumps(found, indent=2))
         return
@@ -46,7 +45,9 @@ def status(run: RunName, as_json: Json = False, store: Runs = None) -> None:
         "loss": _loss(found),
         "checkpoints": ", ".join(map(str, found["checkpoints"])),
         "trains with": ", ".join(f"{key} {str(value).lower()}" for key, value in found.get("choices", {}).items()),
-        **{key: found[key] for key in ("attempt", "samples", "created", "uri")},
+        "job": found["job"] and f"{found['job']['id']} ({found['job']['on']})",
+        "image": found["image"] and (found["image"]["digest"] or found["image"]["name"]),
+        **{key: found[key] for key in ("attempt", "restarts", "samples", "created", "uri")},
     }
     for label, value in lines.items():
         if value:
@@ -66,35 +67,35 @@ def logs(
         if keep_following and attempt is attempts[-1]:
             follow(attempt, bar=False)
         else:
-            for line in JournalReader(attempt.folder / "logs").new_lines():
+            for line in LogReader(attempt).new_lines():
                 print(line)
 
 
 def stop(run: RunName, store: Runs = None) -> None:
     """Have a run finish its step, save and stop, and wait for that. It stays stopped until `runner resume`."""
     found = Store(store).find(run)
-    attempt = found.latest()
-    if not (health := attempt.health()).live:
+    if not (health := observe.health_of(found.latest())).live:
         print(f"{found.id} is not running: it is {health.state}.")
         return
-    attempt.request_stop()
-    _until_ended(found)
-    conclude(found)
-    raise typer.Exit(0 if attempt.health().state in ("stopped", "finished") else 1)
+    observe.wait_for_end(found, stopping=True)
+    raise typer.Exit(0 if conclude(found) in (Exit.FINISHED, Exit.STOPPED) else Exit.FAILED)
 
 
 def wait(run: RunName, store: Runs = None) -> None:
     """Wait until a run ends, and exit with its code. Ctrl-C leaves the run alone."""
     found = Store(store).find(run)
-    if sys.stdout.isatty() and found.latest().health().live:
+    if sys.stdout.isatty() and observe.health_of(found.latest()).live:
         follow(found.latest())
-    _until_ended(found)
+    observe.wait_for_end(found)
     raise typer.Exit(conclude(found))
 
 
 def rm(run: RunName, store: Runs = None) -> None:
     """Delete a run that is not live, with its checkpoints."""
     found = Store(store).find(run)
+    observe.require_ended(found, found.latest())
+    if note := observe.clean_up(found.latest(), entirely=True):
+        print(note, file=sys.stderr)
     found.remove()
     print(f"Removed {found.id}.")
 
@@ -103,11 +104,6 @@ def metrics(run: RunName, store: Runs = None) -> None:
     """Print each logged step once, as JSON Lines."""
     for record in Store(store).find(run).metrics():
         print(json.dumps(record))
-
-
-def _until_ended(run: Run) -> None:
-    while run.latest().health().live:
-        time.sleep(0.1 if run.folder.is_local else 1)
 
 
 def _steps(status: dict[str, Any]) -> str:

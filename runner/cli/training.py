@@ -1,5 +1,7 @@
-"""`launch` and `resume`."""
+"""`launch`, `resume`, `job` and `image`."""
 
+import os
+import secrets
 import sys
 from typing import Annotated
 
@@ -8,8 +10,13 @@ import typer
 from runner.cli.follow import conclude, follow
 from runner.cli.options import Detach, ManifestPath, On, RunName, Runs, Set, SetAll
 from runner.cli.plan import describe
+from runner.errors import UserError
+from runner.launch import observe
+from runner.launch.image import in_engine, in_registry, wanted_image
+from runner.launch.node import Node
 from runner.launch.submit import Submission, plan_launch, plan_resume
-from runner.manifest.resolve import resolve
+from runner.launch.takeover import enter
+from runner.manifest.resolve import amend, resolve, resolve_launch
 from runner.processes import StopFlag
 from runner.runs.store import Store
 
@@ -37,16 +44,20 @@ def launch(
 def resume(
     run: RunName,
     sets: Set = None,
+    set_all: SetAll = None,
     on: On = None,
     detach: Detach = False,
     allow_change: Annotated[
         bool, typer.Option("--allow-change", help="Accept changes to what the run learns: rate, batch, data.")
     ] = False,
+    upgrade: Annotated[bool, typer.Option("--upgrade", help="Leave the run's image for one of today's code.")] = False,
     store: Runs = None,
 ) -> None:
     """Go on from the newest sound checkpoint. The manifest is not needed."""
     found = Store(store).find(run)
-    submission = plan_resume(found, _with_launcher(sets, on), allow_change=allow_change)
+    stages = not found.checkpoints.committed()
+    spec = amend(found.latest().spec, _with_launcher(sets, on), set_all or [], stages=stages)
+    submission = plan_resume(found, spec, allow_change=allow_change, upgrade=upgrade)
     if submission:
         _start(submission, detach)
         return
@@ -55,17 +66,53 @@ def resume(
         print(found.id)
 
 
+def job(
+    manifest: ManifestPath,
+    run_id: Annotated[str, typer.Option("--run-id", metavar="ID")],
+    sets: Set = None,
+    set_all: SetAll = None,
+    store: Runs = None,
+) -> None:
+    """Be one node of a run, in a container that you have started yourself. Creates the run, or goes on with it."""
+    stop, node = StopFlag().listen(), Node.from_environment()
+    spec = resolve(manifest, _with_launcher(sets, "external"), set_all or [])
+    job_id = os.environ.get("RUNNER_JOB_ID")
+    several = node.replaced or any(stage.manifest.parallel.nodes > 1 for stage in spec.stages())
+    if several and not (job_id and os.environ.get("RUNNER_MASTER_ADDR")):
+        raise UserError("Nodes need RUNNER_JOB_ID and RUNNER_MASTER_ADDR to find each other. See k8s/example.yaml.")
+    raise typer.Exit(enter(spec, Store(store), run_id, job_id or secrets.token_hex(8), node, stop))
+
+
+def image(
+    manifest: Annotated[str | None, typer.Argument(metavar="[MANIFEST]", help="Whose [launch] table to use.")] = None,
+    sets: Set = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the name, and build nothing.")] = False,
+) -> None:
+    """Build the image unless it exists, push it if launch.registry is set, and print its name."""
+    settings = resolve(manifest, sets or []).manifest.launch if manifest else resolve_launch(sets or [])
+    if dry_run:
+        print(wanted_image(settings).name)
+    else:
+        print(in_registry(settings).for_pods if settings.registry else in_engine(settings).name)
+
+
 def _with_launcher(sets: list[str] | None, on: str | None) -> list[str]:
     return [*(sets or []), *([f"launch.on={on}"] if on else [])]
 
 
 def _start(submission: Submission, detach: bool) -> None:
     run = submission.run
+    submission.prepare()
     print(*submission.notes, f"Run {run.id}, in {run.folder}", sep="\n", file=sys.stderr if detach else sys.stdout)
     stop = StopFlag().listen()
     attempt = submission.submit(detach=detach)
     if detach:
         print(run.id)
         return
-    follow(attempt, stop=stop, on_stop=lambda: submission.launcher.interrupt(attempt))
+
+    def pass_on() -> None:
+        if not submission.launcher.interrupt():
+            observe.ask_to_stop(run)
+
+    follow(attempt, stop=stop, on_stop=pass_on)
     raise typer.Exit(conclude(run))

@@ -2,8 +2,21 @@
 
 import os
 import sys
+from dataclasses import dataclass
 
 from runner.manifest.schema import Manifest
+
+MOST_THREADS = 8
+"""More slow the small operations down, and beside a GPU they only wait."""
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """Where the nodes' torchruns meet. A single node needs none."""
+
+    node_rank: int = 0
+    master: str = "127.0.0.1"
+    port: int = 0
 
 
 def module_command(module: str, *arguments: str) -> list[str]:
@@ -11,18 +24,24 @@ def module_command(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
-def torchrun_command(manifest: Manifest, scratch: str) -> list[str]:
+def torchrun_command(manifest: Manifest, scratch: str, meeting: Meeting) -> list[str]:
     """The worker's own command line follows this."""
-    processes = f"--nproc-per-node={manifest.parallel.processes_per_node}"
-    options = ["--standalone", "--local-addr=127.0.0.1", processes, "--no-python"]
-    return module_command("runner.launch.torchrun", scratch, *options)
+    parallel = manifest.parallel
+    options = ["--standalone", "--local-addr=127.0.0.1"]
+    if parallel.nodes > 1:
+        options = [f"--nnodes={parallel.nodes}", f"--node-rank={meeting.node_rank}"]
+        options += [f"--master-addr={meeting.master}", f"--master-port={meeting.port}"]
+        options += [f"--rdzv-conf=timeout={round(60 * manifest.launch.join_minutes) + 120}"]
+    processes = f"--nproc-per-node={parallel.processes_per_node}"
+    return module_command("runner.launch.torchrun", scratch, *options, processes, "--no-python")
 
 
 def worker_environment(manifest: Manifest) -> dict[str, str]:
     parallel = manifest.parallel
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # More threads than this slow the small operations down, and on a GPU they only wait.
-    defaults = {"OMP_NUM_THREADS": str(max(1, min(8, cores // parallel.processes_per_node)))}
+    # A container sees all of its host's cores, so its launcher says how many are its own.
+    cores = int(float(os.environ.get("RUNNER_CPUS", cores)))
+    defaults = {"OMP_NUM_THREADS": str(max(1, min(MOST_THREADS, cores // parallel.processes_per_node)))}
     if parallel.nodes == 1:
         # gloo would otherwise use whatever the host's name resolves to, if it does.
         defaults["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"

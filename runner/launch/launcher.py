@@ -1,28 +1,78 @@
-"""What a launcher does: it gets a job, `python -m runner.launch.job`, running somewhere. The job does the rest."""
+"""What a launcher does: it gets `python -m runner.launch.job` running on each node. The job does the rest."""
 
 from __future__ import annotations
 
-from typing import Protocol
+import secrets
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
-from runner.manifest import registry
-from runner.manifest.runspec import RunSpec
+from runner.launch.image import Image
 from runner.manifest.schema import Manifest
 from runner.runs.attempt import Attempt
+from runner.runs.store import slug
+
+Handle = dict[str, Any]
+"""JSON, stored with the attempt, by which any machine finds a submitted job again."""
+
+
+@dataclass(frozen=True)
+class Job:
+    attempt: Attempt
+    stages: list[Manifest]
+    """Those that may have to run, the run's own last. Its `[launch]` and `[resources]` hold for all of them."""
+    has_checkpoint: bool = False
+    token: str = field(default_factory=lambda: secrets.token_hex(3))
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.stages[-1]
+
+    @property
+    def name(self) -> str:
+        """Unique, and valid as a DNS label with a node's number after it."""
+        return f"runner-{slug(self.attempt.run_folder.name)}-{self.token}"
+
+    @property
+    def nodes(self) -> int:
+        return max(stage.parallel.nodes for stage in self.stages)
+
+    @property
+    def arguments(self) -> list[str]:
+        return [self.attempt.run_folder.uri, str(self.attempt.number)]
+
+
+@dataclass(frozen=True)
+class JobState:
+    alive: bool
+    reason: str = ""
+    """Why its nodes are waiting, or why they died."""
+    exists: bool = True
 
 
 class Launcher(Protocol):
-    def check(self, manifest: Manifest) -> None:
-        """Raise UserError for settings that this launcher cannot honour, without looking at any machine."""
+    def check(self, job: Job) -> list[str]:
+        """Raise UserError for what this job could not do there, without asking any engine. Gives notes to print."""
 
-    def render(self, attempt: Attempt, spec: RunSpec) -> str:
-        """What `submit` would start. It changes nothing."""
+    def nodes_alone_see(self, uri: str) -> bool:
+        """Whether the nodes may have this path though the submitting machine does not."""
 
-    def submit(self, attempt: Attempt, *, detach: bool) -> None:
-        """Start the job. Unless detached it may end with this process."""
+    def render(self, job: Job, kept: Image | None) -> str:
+        """What `submit` would send, without secrets. It asks no engine and builds nothing."""
 
-    def interrupt(self, attempt: Attempt) -> None:
-        """Have the job that this launcher has just submitted save and stop."""
+    def prepare(self, job: Job, kept: Image | None) -> tuple[Handle, Image | None]:
+        """Reach the engine and ready the image; `kept` is the one that the run has pinned. Nothing starts yet."""
 
+    def submit(self, job: Job, handle: Handle, image: Image | None, *, detach: bool) -> None:
+        """Unless detached, the job may end with this process."""
 
-def launcher_for(manifest: Manifest) -> Launcher:
-    return registry.lookup("launcher", manifest.launch.on)()
+    def interrupt(self) -> bool:
+        """Signal the job that `submit` started. False if it must be told through the run store."""
+
+    def inspect(self, handle: Handle) -> JobState | None:
+        """None if the run store knows all there is to know. Raises Unreachable if the engine cannot be asked."""
+
+    def release(self, handle: Handle) -> None:
+        """Free what a job holds after it has ended."""
+
+    def remove(self, handle: Handle) -> None:
+        """End the job and delete all that belongs to it in the engine."""

@@ -1,4 +1,4 @@
-"""Runs the job on this machine."""
+"""Runs the job on this machine, in the installation that submits it."""
 
 from __future__ import annotations
 
@@ -8,46 +8,60 @@ import subprocess
 import time
 
 from runner.errors import RunnerError, UserError
-from runner.launch.commands import module_command, torchrun_command
-from runner.manifest.runspec import RunSpec
-from runner.manifest.schema import Manifest
+from runner.launch.commands import Meeting, module_command, torchrun_command
+from runner.launch.image import Image
+from runner.launch.launcher import Handle, Job, JobState
 from runner.processes import PARENT_VARIABLE
-from runner.runs.attempt import Attempt
 
 
-class Local:
-    _job: subprocess.Popen[bytes]
+class LocalLauncher:
+    _process: subprocess.Popen[bytes]
 
-    def check(self, manifest: Manifest) -> None:
-        if manifest.parallel.nodes > 1:
-            raise UserError(
-                f'"local" has one node, but parallel.nodes is {manifest.parallel.nodes}. '
-                "For several processes on this machine, set parallel.processes_per_node."
-            )
+    def check(self, job: Job) -> list[str]:
+        return []
 
-    def render(self, attempt: Attempt, spec: RunSpec) -> str:
-        stages = [f"# {s.manifest.name}: {shlex.join(torchrun_command(s.manifest, 'SCRATCH'))}" for s in spec.stages()]
-        return "\n".join([shlex.join(self._command(attempt)), "# The job starts torchrun for each stage:", *stages])
+    def nodes_alone_see(self, uri: str) -> bool:
+        return False
 
-    def submit(self, attempt: Attempt, *, detach: bool) -> None:
-        environment = {**os.environ, PARENT_VARIABLE: "" if detach else str(os.getpid())}
-        with open(os.devnull, "r+b") as nowhere:
-            self._job = subprocess.Popen(
-                self._command(attempt),
-                env=environment,
-                stdin=nowhere,
-                stdout=nowhere,
-                stderr=nowhere if detach else None,
-                start_new_session=True,
-            )
+    def render(self, job: Job, kept: Image | None) -> str:
+        stages = [f"# {s.name}: {shlex.join(torchrun_command(s, 'SCRATCH', Meeting()))}" for s in job.stages]
+        command = shlex.join(module_command("runner.launch.job", *job.arguments))
+        return "\n".join([command, "# The job starts torchrun for each stage:", *stages])
+
+    def prepare(self, job: Job, kept: Image | None) -> tuple[Handle, Image | None]:
+        return {}, None
+
+    def submit(self, job: Job, handle: Handle, image: Image | None, *, detach: bool) -> None:
+        self._process = subprocess.Popen(
+            module_command("runner.launch.job", *job.arguments),
+            env={**os.environ, PARENT_VARIABLE: "" if detach else str(os.getpid())},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL if detach else None,
+            start_new_session=True,
+        )
         # Until the job reports, the attempt counts as live only while this process is.
-        while not attempt.read("status"):
-            if self._job.poll() is not None and not attempt.read("status"):
-                raise RunnerError(f"The job ended with code {self._job.returncode} before it could report.")
+        while not job.attempt.read("status"):
+            if self._process.poll() is not None and not job.attempt.read("status"):
+                raise RunnerError(f"The job ended with code {self._process.returncode} before it could report.")
             time.sleep(0.02)
 
-    def interrupt(self, attempt: Attempt) -> None:
-        self._job.terminate()
+    def interrupt(self) -> bool:
+        self._process.terminate()
+        return True
 
-    def _command(self, attempt: Attempt) -> list[str]:
-        return module_command("runner.launch.job", attempt.run_folder.uri, str(attempt.number))
+    def inspect(self, handle: Handle) -> JobState | None:
+        return None
+
+    def release(self, handle: Handle) -> None:
+        """Its processes end with it."""
+
+    def remove(self, handle: Handle) -> None:
+        """Its processes end with it."""
+
+
+class ExternalLauncher(LocalLauncher):
+    """The nodes exist already. As for a local job, the run store alone tells of them."""
+
+    def prepare(self, job: Job, kept: Image | None) -> tuple[Handle, Image | None]:
+        raise UserError("This run's nodes were started by hand. Start them again, or choose a launcher with --on.")

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from runner.errors import Exit
-from runner.launch.commands import module_command, torchrun_command, worker_environment
+from runner.launch.commands import Meeting, module_command, torchrun_command, worker_environment
 from runner.processes import StopFlag
 from runner.runs.attempt import Attempt
 from runner.runs.scratch import Outcome, Scratch
@@ -22,23 +22,27 @@ from runner.runs.scratch import Outcome, Scratch
 STRAGGLER_SECONDS = 5
 """After one rank fails, the others get this long to notice. Under NCCL they never do."""
 
-_ORDERLY = (Exit.FINISHED, Exit.STOPPED)
+ORDERLY = (Exit.FINISHED, Exit.STOPPED)
 _TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
 
 
-def run_workers(attempt: Attempt, stop: StopFlag, say: Callable[[str], None]) -> Outcome:
+def run_workers(
+    attempt: Attempt, stop: StopFlag, say: Callable[[str], None], meeting: Meeting, abort: StopFlag
+) -> Outcome:
+    """`stop` has the workers save. `abort` says that another node's have ended, so these can do no more."""
     with tempfile.TemporaryDirectory(prefix="runner-") as folder:
-        return _Workers(attempt, Scratch(Path(folder)), say).watch(stop)
+        return _Workers(attempt, Scratch(Path(folder)), say, meeting).watch(stop, abort)
 
 
 class _Workers:
-    def __init__(self, attempt: Attempt, scratch: Scratch, say: Callable[[str], None]) -> None:
+    def __init__(self, attempt: Attempt, scratch: Scratch, say: Callable[[str], None], meeting: Meeting) -> None:
         self._manifest, self._scratch = attempt.spec.manifest, scratch
+        self._memory_kills = _memory_kills()
         self._killed: set[int] = set()
-        self._overdue = False
+        self._overdue = self._gave_up = False
         worker = module_command("runner.train.worker", attempt.run_folder.uri, str(attempt.number), str(scratch.folder))
         self._torchrun = subprocess.Popen(
-            [*torchrun_command(self._manifest, str(scratch.folder)), *worker],
+            [*torchrun_command(self._manifest, str(scratch.folder), meeting), *worker],
             env=worker_environment(self._manifest),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -50,34 +54,47 @@ class _Workers:
         self._reader = threading.Thread(target=self._pass_on_output, args=(say,), daemon=True)
         self._reader.start()
 
-    def watch(self, stop: StopFlag) -> Outcome:
+    def watch(self, stop: StopFlag, abort: StopFlag) -> Outcome:
         grace = self._manifest.launch.grace_seconds
-        stopped_at = failed_at = None
+        stopped_at = ending_at = None
         while self._torchrun.poll() is None:
             now = time.monotonic()
             if stop.requested and stopped_at is None:
                 stopped_at = now
-                self._ask_to_stop()
-            if failed_at is None and self._any_failed():
-                failed_at = now
+                ending_at = ending_at or (None if self._ask_to_stop() else now)
+            if ending_at is None and (abort.requested or self._any_gone()):
+                ending_at = now
             self._overdue = self._overdue or (stopped_at is not None and now - stopped_at > grace)
             patience = grace if self._scratch.is_saving() else STRAGGLER_SECONDS
-            if self._overdue or (failed_at is not None and now - failed_at > patience):
-                self._killed |= self._signal_ranks(signal.SIGKILL)
+            if self._overdue or (ending_at is not None and now - ending_at > patience):
+                self._end()
             time.sleep(0.05)
         self._reader.join(timeout=5)
         return self._verdict(stop.requested)
+
+    def _end(self) -> None:
+        self._killed |= self._signal_ranks(signal.SIGKILL)
+        try:
+            self._torchrun.wait(timeout=2)
+        except subprocess.TimeoutExpired:
+            # It is waiting for other nodes, at its start or its end.
+            self._torchrun.kill()
+            self._torchrun.wait()
+            self._gave_up = True
 
     def _pass_on_output(self, say: Callable[[str], None]) -> None:
         for line in self._torchrun.stdout or ():
             say(line.rstrip("\n"))
 
-    def _ask_to_stop(self) -> None:
+    def _ask_to_stop(self) -> bool:
+        """False if the workers have not all started, and so have nothing to save."""
+        started = len(self._scratch.pids()) == self._manifest.parallel.processes_per_node
         # Straight to the workers where they all exist: older torchruns give them only 30 seconds.
-        if len(self._scratch.pids()) == self._manifest.parallel.processes_per_node:
+        if started:
             self._signal_ranks(signal.SIGTERM)
         else:
             self._torchrun.terminate()
+        return started
 
     def _living(self) -> dict[int, psutil.Process]:
         living = {}
@@ -95,17 +112,22 @@ class _Workers:
                 process.send_signal(number)
         return set(living)
 
-    def _any_failed(self) -> bool:
-        gone = self._scratch.pids().keys() - self._living().keys()
-        outcomes = self._scratch.outcomes() if gone else {}
-        return any(rank not in outcomes or outcomes[rank].exit_code not in _ORDERLY for rank in gone)
+    def _any_gone(self) -> bool:
+        """Ranks that end in order do so together, after a barrier. So once one has gone, all are about to."""
+        return bool(self._scratch.pids().keys() - self._living().keys())
 
     def _verdict(self, stop_requested: bool) -> Outcome:
         outcomes, now = self._scratch.outcomes(), time.time()
-        ended = sorted(outcomes.values(), key=lambda outcome: outcome.time)
-        errors = [outcome for outcome in ended if outcome.exit_code not in _ORDERLY]
+        ended = sorted(outcomes.values(), key=lambda outcome: (outcome.echo, outcome.time))
+        errors = [outcome for outcome in ended if outcome.exit_code not in ORDERLY]
         if len(outcomes) == self._manifest.parallel.processes_per_node and not errors:
             return ended[0]
+        if _memory_kills() > self._memory_kills and -signal.SIGKILL in (
+            *self._scratch.exit_codes().values(),
+            self._torchrun.returncode,
+        ):
+            advice = "Raise resources.memory, or lower train.micro_batch or data.workers."
+            return Outcome(0, Exit.FAILED, now, f"A worker ran out of memory and was killed. {advice}")
         # A rank that died without a word is the cause, and the others' errors are its echo.
         for rank, code in self._scratch.exit_codes().items():
             if rank not in outcomes and rank not in self._killed and code != -signal.SIGTERM:
@@ -119,7 +141,19 @@ class _Workers:
             return Outcome(0, Exit.STOPPED, now)
         if errors:
             return errors[0]
+        if self._killed or self._gave_up:
+            return Outcome(
+                0, Exit.FAILED, now, "The workers were ended, as their peers had gone.", retry=True, echo=True
+            )
         return Outcome(0, Exit.FAILED, now, f"torchrun {_ending(self._torchrun.returncode)}", retry=True)
+
+
+def _memory_kills() -> int:
+    """How many processes the kernel has killed in this container for lack of memory."""
+    for file in ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"):
+        with contextlib.suppress(OSError, KeyError):
+            return int(dict(line.split() for line in Path(file).read_text().splitlines())["oom_kill"])
+    return 0
 
 
 def _ending(code: int) -> str:

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
     from runner.data.index import Index
     from runner.data.interfaces import Assets, Order, RowEncoder
+    from runner.launch.launcher import Launcher
     from runner.manifest.schema import Manifest
     from runner.parallel.engine import Engine
     from runner.parallel.world import World
@@ -203,6 +204,19 @@ class ParallelSpec(Component):
 
     @abstractmethod
     def build(self, network: torch.nn.Module, world: World) -> Engine: ...
+
+
+class LauncherSpec(Spec):
+    """The table `[launch.NAME]` of the launcher that `launch.on` names."""
+
+    usual_restarts: ClassVar[int] = 0
+
+    @abstractmethod
+    def build(self) -> Launcher: ...
+
+    def conflicts(self, manifest: Manifest) -> Conflicts:
+        """Settings that this launcher cannot honour. Unlike a `check_*` rule, this runs only when it is chosen."""
+        yield from ()
 
 
 class ExporterSpec(Component):

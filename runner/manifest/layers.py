@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -111,7 +112,7 @@ def option_layer(flag: str, options: Sequence[str], problems: list[Problem]) -> 
     layer = Layer(flag, os.getcwd(), {})
     for option in options:
         name, equals, text = (part.strip() for part in option.partition("="))
-        key = tuple(part.strip() for part in name.split("."))
+        key = tuple(quoted or bare.strip() for quoted, bare in re.findall(r'(?:"([^"]+)"|([^.]*))\.', f"{name}."))
         if not equals or not all(key):
             problems.append(Problem(flag, name, "expected KEY=VALUE, such as train.steps=500"))
             continue

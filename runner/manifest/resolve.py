@@ -7,11 +7,15 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from pydantic import Field
+
 from runner.errors import UserError
 from runner.manifest.kinds import ModelSpec, SamplerSpec
 from runner.manifest.layers import Layer, ManifestError, Merged, Problem, option_layer, read_layers, shown
+from runner.manifest.placement import Launch
 from runner.manifest.runspec import RunSpec
 from runner.manifest.schema import Manifest
+from runner.manifest.spec import Spec
 from runner.manifest.validate import validate
 
 MAX_STAGES = 16
@@ -22,8 +26,7 @@ def resolve(path: str | os.PathLike[str], sets: Sequence[str] = (), set_all: Seq
     problems: list[Problem] = []
     everywhere = option_layer("--set-all", set_all, problems)
     last = option_layer("--set", sets, problems)
-    launch_only = {key: table for key, table in last.table.items() if key == "launch"}
-    earlier = [everywhere, Layer(last.source, last.folder, launch_only, last.typed)]
+    earlier = [everywhere, _launch_only(last)]
 
     def stage(file: str, options: list[Layer], later: tuple[str, ...]) -> RunSpec:
         merged = Merged(Manifest, [*read_layers(file), *options])
@@ -56,14 +59,39 @@ def resolve(path: str | os.PathLike[str], sets: Sequence[str] = (), set_all: Seq
     return spec
 
 
-def amend(spec: RunSpec, sets: Sequence[str]) -> RunSpec:
-    """A stored run's spec with `--set` options laid over it."""
+def amend(spec: RunSpec, sets: Sequence[str], set_all: Sequence[str] = (), *, stages: bool = False) -> RunSpec:
+    """A stored run's spec with options laid over it, and with `stages` over the earlier stages that are yet to run."""
     problems: list[Problem] = []
-    stored = Layer("the run's settings", "", spec.manifest.dump())
-    manifest = _validated(Merged(Manifest, [stored, option_layer("--set", sets, problems)]), problems)
+    everywhere, last = option_layer("--set-all", set_all, problems), option_layer("--set", sets, problems)
+
+    def amended(stage: RunSpec, options: list[Layer]) -> RunSpec:
+        stored = Layer(f"the settings of {stage.manifest.name}", "", stage.manifest.dump())
+        manifest = _validated(Merged(Manifest, [stored, *options]), problems)
+        parent = amended(stage.parent, [everywhere, _launch_only(last)]) if stage.parent and stages else stage.parent
+        return RunSpec(manifest, parent)
+
+    result = amended(spec, [everywhere, last])
     if problems:
         raise ManifestError(problems)
-    return RunSpec(manifest, spec.parent)
+    return result
+
+
+class _LaunchAlone(Spec):
+    launch: Launch = Field(default_factory=Launch)
+
+
+def resolve_launch(sets: Sequence[str]) -> Launch:
+    """A `[launch]` table from options alone, for building an image without a manifest."""
+    problems: list[Problem] = []
+    alone, found = validate(_LaunchAlone, Merged(_LaunchAlone, [option_layer("--set", sets, problems)]))
+    if problems or found:
+        raise ManifestError([*problems, *found])
+    return alone.launch
+
+
+def _launch_only(options: Layer) -> Layer:
+    table = {key: table for key, table in options.table.items() if key == "launch"}
+    return Layer(options.source, options.folder, table, options.typed)
 
 
 def resolve_sampler(manifest: Manifest, inputs: Sequence[str]) -> SamplerSpec:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from runner.errors import UserError, suggest
-from runner.manifest import registry
+from runner.errors import suggest
 from runner.manifest.kinds import (
     MAIN,
     ModelSpec,
@@ -20,6 +18,7 @@ from runner.manifest.kinds import (
     SourceSpec,
     Weights,
 )
+from runner.manifest.placement import Launch, Resources
 from runner.manifest.spec import (
     BelowOne,
     Conflicts,
@@ -32,14 +31,6 @@ from runner.manifest.spec import (
     Spec,
     Structural,
 )
-from runner.storage import holds_credentials
-
-VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|PRIVATE|ACCOUNT)_?KEY)(_|$)", re.IGNORECASE)
-
-
-def looks_secret(variable: str) -> bool:
-    return _SECRET_NAME.search(variable) is not None
 
 
 class Init(Spec):
@@ -123,28 +114,6 @@ class Eval(Spec):
             yield "/data.held_out", 'is 0, so [eval] has no data. Give a share such as 0.05, or unset = ["eval"].'
 
 
-class Launch(Spec):
-    on: str = "local"
-    max_restarts: Natural = 0
-    """How often the workers start again from the last checkpoint after one of them is lost."""
-    grace_seconds: Count = 300
-    """How long a stopping run may take to finish its step and save."""
-    env: dict[VariableName, str] = Field(default_factory=dict)
-    secrets: list[VariableName] = Field(default_factory=list)
-    """Names of environment variables whose values reach the workers but are never stored."""
-
-    def check_launcher(self, manifest: Manifest) -> Conflicts:
-        try:
-            registry.lookup("launcher", self.on)().check(manifest)
-        except UserError as error:
-            yield "on", str(error)
-
-    def check_no_secrets(self, manifest: Manifest) -> Conflicts:
-        for name, value in self.env.items():
-            if looks_secret(name) or holds_credentials(value):
-                yield f"env.{name}", "looks secret, and launch.env is stored. Export it and name it in launch.secrets."
-
-
 class Manifest(Spec):
     name: Operational[Annotated[str, Field(min_length=1, max_length=200)]]
     seed: Natural = 0
@@ -163,6 +132,7 @@ class Manifest(Spec):
     log: Operational[Log] = Field(default_factory=Log)
     eval: Operational[Eval | None] = None
     sample: Operational[SamplerSpec | None] = None
+    resources: Operational[Resources] = Field(default_factory=Resources)
     launch: Operational[Launch] = Field(default_factory=Launch)
 
     def trained_networks(self) -> dict[str, Network]:

@@ -180,6 +180,8 @@ def shape_of(annotation: Any) -> Shape:
     """Which kind of table a field holds; None for a plain value."""
     if isinstance(annotation, type) and issubclass(annotation, Spec):
         return annotation
+    if typing.get_origin(annotation) is list:
+        return None
     if typing.get_origin(annotation) is dict:
         return Named(shape_of(typing.get_args(annotation)[1]))
     return next(filter(None, map(shape_of, typing.get_args(annotation))), None)

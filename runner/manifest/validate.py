@@ -14,7 +14,7 @@ from pydantic_core import ErrorDetails
 
 from runner.errors import UserError, suggest
 from runner.manifest.layers import Merged, Problem
-from runner.manifest.schema import looks_secret
+from runner.manifest.placement import looks_secret
 from runner.manifest.spec import Component, Key, Named, Shape, Spec, described_by, shape_of, shape_under
 from runner.storage import holds_credentials
 
@@ -126,6 +126,10 @@ def _message(key: Key, errors: list[ErrorDetails], merged: Merged) -> str:
     if first["type"] == "component_type":
         return first["msg"]
     *_, (table, shape) = merged.tables_along(key)
+    inner = first["loc"][len(key) :]
+    if inner and first["type"] in ("missing", "extra_forbidden"):
+        fault = "lacks the" if first["type"] == "missing" else "has the unknown"
+        return f'entry {int(inner[0]) + 1} {fault} key "{inner[-1]}".'
     if first["type"] == "missing":
         return f"is missing. Add the table [{'.'.join(key)}]." if shape_under(shape, table, key[-1]) else "is missing."
     if first["type"] == "extra_forbidden":

@@ -1,19 +1,21 @@
 """One start of a run: the folder `attempts/N`. Each file in it has one writer.
 
-attempt.json   the submitter, once: format version, spec, package versions
+attempt.json   the submitter, once: format version, spec, package versions, the job and its image
 status.json    the supervisor: state and heartbeat
 inputs.json    the supervisor: the data's fingerprint, the parent's weights, the stage's key
 choices.json   rank 0: what each "auto" chose, and the workers' package versions
 progress.json  rank 0: the last finished step and its metrics
 stop.json      `runner stop`
-logs/ metrics/ journals
+round.json     the supervisor, and node-K.json each other node: see launch/rounds.py
+logs/K/        node K's journal
+metrics/       rank 0's journal
 """
 
 from __future__ import annotations
 
 import platform
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from importlib import metadata
 from typing import Any, Literal
@@ -24,6 +26,7 @@ from runner.processes import known_dead, this_process
 from runner.storage import Location
 
 FORMAT = 1
+HEARTBEAT_SECONDS = 5
 STALE_SECONDS = 60
 
 State = Literal["pending", "running", "stopped", "failed", "lost", "finished"]
@@ -40,6 +43,9 @@ class Health:
     exit_code: int | None = None
     earlier_stage: str | None = None
     """The run that this one is waiting for."""
+    restarts: int = 0
+    interrupted: bool = False
+    """Node 0 has saved and left on a scheduler's signal, so its successor costs no restart."""
 
     @property
     def live(self) -> bool:
@@ -59,24 +65,39 @@ def require_known_format(stored: dict[str, Any], newest: int, where: Location) -
         raise UserError(f"{where} has format {stored['format']}, and this runner reads up to {newest}. Upgrade runner.")
 
 
+def _status(health: Health) -> dict[str, Any]:
+    return {**vars(health), "heartbeat": time.time(), "supervisor": this_process()}
+
+
 class Attempt:
     def __init__(self, run_folder: Location, number: int) -> None:
         self.run_folder, self.number = run_folder, number
         self.folder = run_folder / "attempts" / str(number)
 
-    def create(self, spec: RunSpec, *, allow_change: bool = False) -> bool:
+    def create(
+        self,
+        spec: RunSpec,
+        *,
+        job: dict[str, Any] | None = None,
+        image: dict[str, Any] | None = None,
+        allow_change: bool = False,
+    ) -> bool:
         """False if someone else created this attempt first."""
-        return (self.folder / "attempt.json").create_json(
-            {
-                "format": FORMAT,
-                "created": time.time(),
-                "submitter": this_process(),
-                "packages": package_versions(),
-                "image": None,
-                "allow_change": allow_change,
-                "spec": spec.dump(),
-            }
-        )
+        record = {"format": FORMAT, "created": time.time(), "submitter": this_process(), "packages": package_versions()}
+        record |= {"job": job, "image": image, "allow_change": allow_change, "spec": spec.dump()}
+        return (self.folder / "attempt.json").create_json(record)
+
+    def hand_on(self) -> Attempt | None:
+        """Create the next attempt, in the same job. None if someone else created it first."""
+        successor = Attempt(self.run_folder, self.number + 1)
+        kept = {key: self.record[key] for key in ("job", "image", "allow_change")}
+        return successor if successor.create(self.spec, **kept) else None
+
+    def in_job_of(self, other: Attempt) -> bool:
+        return self.record["job"] is not None and self.record["job"] == other.record["job"]
+
+    def log_folder(self, node: int) -> Location:
+        return self.folder / "logs" / str(node)
 
     def exists(self) -> bool:
         return (self.folder / "attempt.json").exists()
@@ -113,9 +134,15 @@ class Attempt:
         if not self.owns_run():
             raise Superseded(f"Attempt {self.number} no longer owns the run, so it saves nothing more.")
 
+    def claim(self) -> bool:
+        """Write the first status. False if this attempt has had a supervisor before, or was given up."""
+        return (self.folder / "status.json").create_json(_status(Health("pending")))
+
     def report(self, health: Health) -> None:
-        status = {**vars(health), "heartbeat": time.time(), "supervisor": this_process()}
-        self.write("status", status, durable=not health.live)
+        self.write("status", _status(health), durable=not health.live)
+
+    def has_concluded(self) -> bool:
+        return self.read("status").get("state", "pending") not in ("pending", "running")
 
     def health(self) -> Health:
         health, reason_lost = self._health()
@@ -126,11 +153,12 @@ class Attempt:
 
     def _health(self) -> tuple[Health, str | None]:
         if status := self.read("status"):
-            health = Health(status["state"], status["message"], status["exit_code"], status["earlier_stage"])
+            health = Health(**{field.name: status[field.name] for field in fields(Health)})
             process, heartbeat = status["supervisor"], status["heartbeat"]
         else:
             health, process, heartbeat = Health("pending"), self.record["submitter"], self.record["created"]
-        if health.live and known_dead(process):
+        # Neither the submitter of a container nor a node that has left in order is expected to live on.
+        if health.live and known_dead(process) and not health.interrupted and (status or not self.record["image"]):
             return health, "Its process ended without a word, as after kill -9."
         if health.live and time.time() - heartbeat > STALE_SECONDS:
             return health, f"It has sent no heartbeat for {time.time() - heartbeat:.0f} seconds."

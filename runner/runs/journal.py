@@ -2,6 +2,7 @@
 
 import threading
 
+from runner.runs.attempt import Attempt
 from runner.storage import Location
 
 PART_BYTES = 64 << 10
@@ -54,3 +55,17 @@ class JournalReader:
                 lines += text[self._offset if part == self._part else 0 :].decode(errors="replace").split("\n")[:-1]
                 self._part, self._offset = part, len(text)
         return lines
+
+
+class LogReader:
+    """The output of all of an attempt's nodes."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._folder = attempt.folder / "logs"
+        self._nodes: dict[int, JournalReader] = {}
+
+    def new_lines(self) -> list[str]:
+        for node in filter(str.isdecimal, self._folder.names()):
+            self._nodes.setdefault(int(node), JournalReader(self._folder / node))
+        readers = sorted(self._nodes.items())
+        return [f"[node {node}] {line}" if node else line for node, reader in readers for line in reader.new_lines()]

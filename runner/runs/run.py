@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from runner.errors import UserError, listing
 from runner.manifest.runspec import RunSpec
-from runner.runs.attempt import Attempt
+from runner.runs.attempt import Attempt, Health
 from runner.runs.checkpoints import Checkpoint, Checkpoints, Damaged
 from runner.runs.journal import JournalReader
 from runner.storage import Location
@@ -50,19 +50,19 @@ class Run:
         """A file of the latest attempt that got far enough to write it."""
         return next(filter(None, (attempt.read(name) for attempt in reversed(self.attempts()))), {})
 
-    def require_not_live(self, attempt: Attempt) -> None:
-        if (health := attempt.health()).live:
+    def require_not_live(self, health: Health) -> None:
+        if health.live:
             raise RunIsLive(f"{self.id} is {health.state}. Stop it first: runner stop {self.id}")
 
     def attempt_after(self, previous: Attempt | None) -> Attempt:
         return Attempt(self.folder, previous.number + 1 if previous else 1)
 
-    def start_after(self, previous: Attempt | None, spec: RunSpec, *, allow_change: bool = False) -> Attempt:
+    def start_after(self, previous: Attempt | None, spec: RunSpec, **record: Any) -> Attempt:
         """Take the run over from `previous`; with None, create it."""
         if previous:
-            self.require_not_live(previous)
+            self.require_not_live(previous.health())
         attempt = self.attempt_after(previous)
-        if not attempt.create(spec, allow_change=allow_change):
+        if not attempt.create(spec, **record):
             raise RunIsLive(f"Someone else has just started {self.id}.")
         return attempt
 
@@ -113,9 +113,10 @@ class Run:
                     steps.append(record)
         return steps
 
-    def status(self) -> dict[str, Any]:
-        attempt = self.latest()
-        health = attempt.health()
+    def status(self, attempt: Attempt | None = None, health: Health | None = None) -> dict[str, Any]:
+        """By default, of the latest attempt as the store alone knows it."""
+        attempt = attempt or self.latest()
+        health = health or attempt.health()
         progress = self.last_written("progress")
         manifest = attempt.record["spec"]["manifest"]
         saved = [checkpoint.step for checkpoint in self.checkpoints.committed()]
@@ -132,6 +133,8 @@ class Run:
             "checkpoints": saved[::-1],
             "samples": (self.samples / samples[-1]).uri if samples else None,
             "attempt": attempt.number,
+            "job": attempt.record["job"],
+            "image": attempt.record["image"],
             "created": created.isoformat(timespec="seconds"),
             "uri": self.folder.uri,
             "data": inputs.get("data"),
@@ -140,7 +143,7 @@ class Run:
         }
 
     def remove(self) -> None:
-        self.require_not_live(self.latest())
+        self.require_not_live(self.latest().health())
         # The attempts go last: until they do this is still a run, which `rm` can finish removing.
         for name in sorted(self.folder.names(), key=lambda name: name == "attempts"):
             (self.folder / name).remove()

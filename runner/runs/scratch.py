@@ -20,6 +20,8 @@ class Outcome:
     """Whether starting the workers again might help."""
     unsaved: bool = False
     """Whether this rank had finished steps since it started."""
+    echo: bool = False
+    """Whether it only noticed that another rank had failed."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What torchrun starts for each rank: python -m runner.train.worker RUN ATTEMPT SCRATCH."""
 
 import os
+import re
 import sys
 import time
 import traceback
@@ -12,6 +13,7 @@ from runner.runs.attempt import Attempt
 from runner.runs.scratch import Outcome, Scratch
 from runner.storage import Location
 
+_BROKEN_COLLECTIVE = re.compile(r"gloo|NCCL|Dist\w*Error|Connection (closed|reset)", re.IGNORECASE)
 _OUT_OF_MEMORY = "Lower train.micro_batch or turn on train.activation_checkpointing; runner resume --set takes both."
 
 
@@ -31,7 +33,8 @@ def work(attempt: Attempt, scratch: Scratch, rank: int) -> Outcome:
         out_of_memory = type(error).__name__ == "OutOfMemoryError"
         cause = f"Rank {rank} failed: {type(error).__name__}: {str(error).strip()}"
         cause += f"\n{_OUT_OF_MEMORY}" if out_of_memory else ""
-        return Outcome(rank, Exit.FAILED, time.time(), cause, traceback.format_exc(), not out_of_memory, unsaved)
+        echo = isinstance(error, RuntimeError) and bool(_BROKEN_COLLECTIVE.search(cause))
+        return Outcome(rank, Exit.FAILED, time.time(), cause, traceback.format_exc(), not out_of_memory, unsaved, echo)
 
 
 def main(run: str, attempt: str, scratch_folder: str) -> None:

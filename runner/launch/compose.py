@@ -1,0 +1,171 @@
+"""Runs the job under docker compose, one service a node."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+from runner.errors import UserError
+from runner.launch import containers
+from runner.launch.containers import literal
+from runner.launch.docker import Refused, Unreachable, docker
+from runner.launch.image import Image, in_engine, wanted_image
+from runner.launch.launcher import Handle, Job, JobState
+from runner.launch.specs import Compose
+from runner.manifest.placement import size_in_bytes
+
+
+class ComposeLauncher:
+    def __init__(self, spec: Compose) -> None:
+        self._spec = spec
+
+    def check(self, job: Job) -> list[str]:
+        if not self._spec.host_network:
+            containers.refuse_loopback_endpoint(job, "Set launch.compose.host_network = true.")
+        store = job.attempt.run_folder.parent.uri
+        # Docker would make a missing folder, empty and owned by root.
+        if missing := [path for path in self._mounts(job) if path != store and not os.path.exists(path)]:
+            raise UserError(f"{missing[0]} does not exist, so it cannot be mounted.")
+        return containers.credential_notes(job)
+
+    def nodes_alone_see(self, uri: str) -> bool:
+        return False
+
+    def render(self, job: Job, kept: Image | None) -> str:
+        return containers.as_yaml(self._project(job, kept or wanted_image(job.manifest.launch), _usual_handle()))
+
+    def prepare(self, job: Job, kept: Image | None) -> tuple[Handle, Image | None]:
+        engine = _engine()
+        try:
+            docker("compose", "version")
+        except Refused:
+            raise Unreachable(
+                "Docker Compose is not installed: `docker compose` needs its plugin, version 2 or later."
+            ) from None
+        rootless = any("rootless" in option for option in engine["SecurityOptions"] or [])
+        # A rootless engine maps its root to the calling user.
+        handle = (
+            _usual_handle()
+            | {"engine": engine["ID"], "cores": engine["NCPU"]}
+            | ({"user": "0:0", "groups": []} if rootless else {})
+        )
+        return handle, in_engine(job.manifest.launch, kept)
+
+    def submit(self, job: Job, handle: Handle, image: Image | None, *, detach: bool) -> None:
+        assert image
+        project = containers.as_yaml(self._project(job, image, handle)).encode()
+        try:
+            docker("compose", "--env-file", os.devnull, "--file", "-", "up", "--detach", stdin=project)
+        except Refused as error:
+            self.remove(handle)
+            if "could not select device driver" in str(error):
+                raise UserError("Docker cannot give GPUs here: install the NVIDIA Container Toolkit.") from error
+            raise
+
+    def interrupt(self) -> bool:
+        return False
+
+    def inspect(self, handle: Handle) -> JobState | None:
+        found = self._containers(handle)
+        if not found:
+            return JobState(False, "Its containers are gone.", exists=False)
+        states = [container["State"] for container in found]
+        reasons = [_reason(container) for container in found if container["State"]["Status"] in ("exited", "dead")]
+        alive = any(state["Status"] in ("created", "running", "paused", "restarting") for state in states)
+        return JobState(alive, " ".join(filter(None, reasons)))
+
+    def release(self, handle: Handle) -> None:
+        self.remove(handle)
+
+    def remove(self, handle: Handle) -> None:
+        if self._containers(handle) or docker("network", "ls", "--quiet", "--filter", _label(handle)):
+            docker("compose", "--env-file", os.devnull, "--project-name", handle["id"], "down")
+
+    def _containers(self, handle: Handle) -> list[dict[str, Any]]:
+        if _engine()["ID"] != handle["engine"]:
+            raise Unreachable("The run's containers are in another Docker engine.")
+        ids = docker("ps", "--all", "--quiet", "--filter", _label(handle)).split()
+        try:
+            return json.loads(docker("inspect", *ids)) if ids else []
+        except Refused:
+            # Someone removed one between the two calls.
+            return self._containers(handle)
+
+    def _mounts(self, job: Job) -> dict[str, bool]:
+        """Whether each is read-only."""
+        stated = {mount.path: mount.read_only for mount in job.manifest.launch.mounts}
+        needed = {uri: key != containers.STORE for key, uri in reversed(containers.needed_places(job)) if uri[0] == "/"}
+        return stated | needed
+
+    def _project(self, job: Job, image: Image, handle: Handle) -> dict[str, Any]:
+        services = {f"node{rank}": self._service(job, rank, image, handle) for rank in range(job.nodes)}
+        return {"name": job.name, "services": services}
+
+    def _service(self, job: Job, rank: int, image: Image, handle: Handle) -> dict[str, Any]:
+        resources, host_network = job.manifest.resources, self._spec.host_network
+        variables = {
+            **containers.plain_variables(job),
+            "RUNNER_NODE_RANK": str(rank),
+            "RUNNER_MASTER_ADDR": "127.0.0.1" if host_network else "node0",
+            "RUNNER_CPUS": str(resources.cpus or handle["cores"] / job.nodes),
+        }
+        service: dict[str, Any] = {
+            "image": image.for_engine,
+            "pull_policy": "never",
+            "entrypoint": containers.JOB_COMMAND,
+            "command": [literal(argument) for argument in job.arguments],
+            "user": handle["user"],
+            "group_add": handle["groups"],
+            # A name without a value is taken from the environment of `docker compose`.
+            "environment": {k: literal(v) for k, v in variables.items()} | dict.fromkeys(containers.secret_names(job)),
+            "volumes": [
+                {
+                    "type": "bind",
+                    "source": literal(os.path.realpath(path)),
+                    "target": literal(path),
+                    "read_only": read_only,
+                }
+                for path, read_only in self._mounts(job).items()
+            ],
+            "shm_size": size_in_bytes(resources.shared_memory),
+            "stop_grace_period": f"{job.manifest.launch.grace_seconds + containers.GRACE_MARGIN_SECONDS}s",
+        }
+        if host_network or job.nodes == 1:
+            # An engine has only some 30 networks to give out, and a single node needs none of its own.
+            service["network_mode"] = "host" if host_network else "bridge"
+        if resources.cpus:
+            service["cpus"] = resources.cpus
+        if resources.memory:
+            service["mem_limit"] = service["memswap_limit"] = size_in_bytes(resources.memory)
+        if gpus := resources.gpu_count(job.manifest):
+            # All nodes share one machine, so a mere count would give each the same GPUs.
+            ids = [str(number) for number in range(rank * gpus, (rank + 1) * gpus)]
+            devices = [{"driver": "nvidia", "device_ids": ids, "capabilities": ["gpu"]}]
+            service["deploy"] = {"resources": {"reservations": {"devices": devices}}}
+        return service
+
+
+def _usual_handle() -> Handle:
+    groups = [str(group) for group in os.getgroups()]
+    return {"user": f"{os.getuid()}:{os.getgid()}", "groups": groups, "cores": os.cpu_count() or 1}
+
+
+def _engine() -> dict[str, Any]:
+    # `docker info` prints its template even when no engine answers, so ask something that fails plainly first.
+    docker("version", "--format", "{{.Server.Version}}")
+    return json.loads(docker("info", "--format", "{{json .}}"))
+
+
+def _label(handle: Handle) -> str:
+    return f"label=com.docker.compose.project={handle['id']}"
+
+
+def _reason(container: dict[str, Any]) -> str:
+    node, state = container["Config"]["Labels"]["com.docker.compose.service"], container["State"]
+    if state["OOMKilled"]:
+        return f"The container {node} ran out of memory: raise resources.memory."
+    if not state["ExitCode"]:
+        return ""
+    said = state["Error"] or docker("logs", "--tail", "1", container["Id"])
+    return f"The container {node} ended with code {state['ExitCode']}{f': {said}' if said else '.'}"

@@ -1,0 +1,84 @@
+"""What every container of a job needs, whichever engine runs it: files, variables and secrets."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+import yaml
+
+from runner.errors import UserError
+from runner.launch.launcher import Job
+from runner.manifest.spec import places
+from runner.storage import DEMO_SCHEME, Location, holds_credentials
+
+JOB_COMMAND = ["python", "-P", "-m", "runner.launch.job"]
+STORE = "the run store"
+GRACE_MARGIN_SECONDS = 30
+"""What the job needs, after its workers' grace, to report how they ended."""
+
+_ENDPOINTS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "FSSPEC_S3_ENDPOINT_URL")
+_S3_SETTINGS = (*_ENDPOINTS, "AWS_REGION", "AWS_DEFAULT_REGION", "AWS_EC2_METADATA_DISABLED")
+_S3_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "FSSPEC_S3_KEY", "FSSPEC_S3_SECRET")
+
+
+def needed_places(job: Job) -> list[tuple[str, str]]:
+    """(setting, path or URI) of all that the job reads or writes, but for what ships in the image."""
+    store = job.attempt.run_folder.parent
+    found = [(STORE, store.uri)]
+    for stage in job.stages:
+        for key, uri in places(stage):
+            if key[0] == "init" and (job.has_checkpoint or uri.endswith(".toml")):
+                continue
+            if key[0] != "launch" and not uri.startswith(DEMO_SCHEME):
+                # A table's files lie beside it.
+                folder = uri.rpartition("/")[0] if uri.lower().endswith((".csv", ".tsv")) else uri
+                found.append((".".join(key), Location.of(folder).uri))
+    return list(dict.fromkeys(found))
+
+
+def is_under(path: str, folders: Iterable[str]) -> bool:
+    return any(f"{path}/".startswith(f"{folder.rstrip('/')}/") for folder in folders)
+
+
+def _uses_s3(job: Job) -> bool:
+    return any(uri.startswith(("s3://", "s3a://")) for _, uri in needed_places(job))
+
+
+def plain_variables(job: Job) -> dict[str, str]:
+    forwarded = {name: os.environ[name] for name in _S3_SETTINGS if name in os.environ} if _uses_s3(job) else {}
+    if secret := [name for name, value in forwarded.items() if holds_credentials(value)]:
+        raise UserError(f"{secret[0]} holds a password. Give keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
+    return forwarded | job.manifest.launch.env
+
+
+def secret_names(job: Job) -> list[str]:
+    keys = _S3_KEYS if _uses_s3(job) and job.manifest.launch.forward_credentials else ()
+    named = [name for stage in job.stages for name in stage.launch.secrets]
+    return sorted({*named, *(name for name in keys if name in os.environ)})
+
+
+def credential_notes(job: Job) -> list[str]:
+    if _uses_s3(job) and job.manifest.launch.forward_credentials and not set(secret_names(job)) & set(_S3_KEYS):
+        return ["Note: AWS_ACCESS_KEY_ID is not set here, so the containers need their own access to S3."]
+    return []
+
+
+def refuse_loopback_endpoint(job: Job, way_out: str) -> None:
+    for name, value in plain_variables(job).items():
+        host = urlsplit(value).hostname or "" if name in _ENDPOINTS else ""
+        if host in ("localhost", "::1") or host.startswith("127."):
+            raise UserError(f"{name} is {value}, which in a container is the container itself. {way_out}")
+
+
+def literal(text: str) -> str:
+    """Compose and Kubernetes both expand variables in commands and values, and both read $$ as one $."""
+    return text.replace("$", "$$")
+
+
+def as_yaml(*documents: Mapping[str, Any]) -> str:
+    # By way of JSON, so that nothing is a subclass or is written as an alias.
+    return yaml.safe_dump_all(json.loads(json.dumps(documents)), sort_keys=False, width=120).rstrip()

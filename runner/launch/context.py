@@ -1,0 +1,116 @@
+"""What goes into the image: the Dockerfile, the pins, `launch.packages`, and this very installation of runner."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import os
+import tarfile
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from runner.errors import UserError
+from runner.manifest.placement import Launch
+from runner.storage import digest
+
+PACKAGE = Path(__file__).parents[1]
+MAX_PACKAGE_BYTES = 256 << 20
+_NOT_SOURCE = ("__pycache__", "runs", "build", "dist", "venv", "node_modules")
+
+
+@dataclass(frozen=True)
+class BuildContext:
+    files: dict[str, bytes]
+    arguments: dict[str, str]
+    platform: str | None
+
+    @classmethod
+    def of(cls, launch: Launch) -> BuildContext:
+        installed = metadata.distribution("runner")
+        info = f"code/runner-{installed.version}.dist-info"
+        files = {
+            "Dockerfile": _shipped("docker/Dockerfile"),
+            "ca-bundle.pem": _read(launch.build.ca_bundle, "launch.build.ca_bundle") if launch.build.ca_bundle else b"",
+            "dependencies/pins.txt": _shipped("requirements.txt"),
+            "dependencies/names.txt": _lines(_dependencies(installed)),
+            "packages/excluded.txt": b"runner\n",
+            **_packages(launch.packages),
+            f"{info}/METADATA": _lines(["Metadata-Version: 2.1", "Name: runner", f"Version: {installed.version}"]),
+            f"{info}/entry_points.txt": (installed.read_text("entry_points.txt") or "").encode(),
+            **{f"code/runner/{name}": file.read_bytes() for name, file in _tree(PACKAGE, ()).items()},
+        }
+        arguments = {"BASE_IMAGE": launch.base_image, "INDEX_URL": launch.build.index_url or ""}
+        return cls(files, arguments, launch.build.platform)
+
+    def tag(self) -> str:
+        contents = {name: hashlib.sha256(data).hexdigest() for name, data in self.files.items()}
+        return digest([contents, self.arguments, self.platform])[:16]
+
+    def tar(self) -> bytes:
+        """With fixed times, owners and modes, so that the engine's layer cache sees only the contents."""
+        stream = io.BytesIO()
+        with tarfile.open(fileobj=stream, mode="w") as archive:
+            for name, data in sorted(self.files.items()):
+                entry = tarfile.TarInfo(name)
+                # Zip files cannot hold times before 1980, and a package is built into one.
+                entry.size, entry.mode, entry.mtime = len(data), 0o644, 10**9
+                archive.addfile(entry, io.BytesIO(data))
+        return stream.getvalue()
+
+
+def _shipped(path: str) -> bytes:
+    """A checkout has these files beside the package, and a wheel among its metadata."""
+    if (PACKAGE.parent / "docker/Dockerfile").exists():
+        return (PACKAGE.parent / path).read_bytes()
+    text = metadata.distribution("runner").read_text(f"extra_metadata/{Path(path).name}")
+    if text is None:
+        raise UserError("This installation of runner cannot build images. Name an existing one in launch.image.")
+    return text.encode()
+
+
+def _dependencies(installed: metadata.Distribution) -> list[str]:
+    required = [line for line in installed.requires or [] if "extra ==" not in line]
+    return [*sorted(required), "s3fs"]
+
+
+def _packages(packages: list[str]) -> dict[str, bytes]:
+    files: dict[str, bytes] = {}
+    names = []
+    for number, package in enumerate(packages):
+        path = Path(package)
+        if not package.startswith("/"):
+            names.append(package)
+        elif path.is_dir():
+            tree = _tree(path, _NOT_SOURCE)
+            if not tree.keys() & {"pyproject.toml", "setup.py"}:
+                raise UserError(f"launch.packages: {path} holds no pyproject.toml.")
+            if sum(file.stat().st_size for file in tree.values()) > MAX_PACKAGE_BYTES:
+                raise UserError(f"launch.packages: {path} holds more than 256 MiB. Build a wheel, and name that.")
+            files |= {f"packages/{number}/{name}": file.read_bytes() for name, file in tree.items()}
+            names.append(f"./{number}")
+        else:
+            files[f"packages/{number}/{path.name}"] = _read(package, "launch.packages")
+            names.append(f"./{number}/{path.name}")
+    return {**files, "packages/names.txt": _lines(names)}
+
+
+def _tree(root: Path, left_out_at_top: tuple[str, ...]) -> dict[str, Path]:
+    """Hidden files are left out: that is where .env and .git are."""
+    files = {}
+    for folder, folders, names in os.walk(root):
+        left_out = ("__pycache__", *(left_out_at_top if folder == str(root) else ()))
+        folders[:] = [f for f in folders if f not in left_out and not f.startswith(".") and not f.endswith(".egg-info")]
+        for file in (Path(folder, name) for name in names if not name.startswith(".")):
+            files[file.relative_to(root).as_posix()] = file
+    return files
+
+
+def _read(path: str, key: str) -> bytes:
+    if not os.path.isfile(path):
+        raise UserError(f"{key}: {path} does not exist.")
+    return Path(path).read_bytes()
+
+
+def _lines(lines: list[str]) -> bytes:
+    return "".join(f"{line}\n" for line in lines).encode()

@@ -1,0 +1,60 @@
+"""Reads from a Job and its pods why it is waiting, or why it died."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from runner.launch.kubernetes.objects import CONTAINER, Object
+from runner.launch.launcher import JobState
+
+_PULLING = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+
+
+def diagnose(job: Object | None, pods: list[Object], last_warning: Callable[[str], str]) -> JobState:
+    active = [pod for pod in pods if pod["status"].get("phase") not in ("Succeeded", "Failed")]
+    if job is None:
+        return JobState(bool(active), "Its Job was deleted.", exists=bool(active))
+    conditions = _true_conditions(job)
+    if "Suspended" in conditions:
+        return JobState(True, "Its Job is suspended, as while it waits in a queue.")
+    ended = conditions.keys() & {"Complete", "Failed"}
+    # For each node the newest pod, which is the one that matters.
+    newest = {_node(pod): pod for pod in sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])}
+    reasons = [f"Node {node} {why}" for node, pod in sorted(newest.items()) if (why := _trouble(pod, last_warning))]
+    if not pods and not ended and (warning := last_warning(job["metadata"]["name"])):
+        reasons = [f"Its pods cannot be created: {warning}"]
+    if not reasons and "Failed" in conditions:
+        reasons = [f"Its Job failed: {conditions['Failed'].get('message')}"]
+    more = [f"{len(reasons) - 2} more nodes are not running either."] if len(reasons) > 2 else []
+    return JobState(not ended or bool(active), " ".join([*(f"{reason.rstrip('.')}." for reason in reasons[:2]), *more]))
+
+
+def _node(pod: Object) -> int:
+    return int(pod["metadata"]["annotations"]["batch.kubernetes.io/job-completion-index"])
+
+
+def _true_conditions(thing: Object) -> dict[str, Any]:
+    return {c["type"]: c for c in thing["status"].get("conditions", []) if c["status"] == "True"}
+
+
+def _trouble(pod: Object, last_warning: Callable[[str], str]) -> str:
+    status = pod["status"]
+    for condition in status.get("conditions", []):
+        if condition["type"] == "PodScheduled" and condition["status"] == "False":
+            return f"is unschedulable: {condition.get('message', condition.get('reason'))}"
+    if disruption := _true_conditions(pod).get("DisruptionTarget"):
+        return f"was evicted: {disruption.get('message')}"
+    own = [entry["state"] for entry in status.get("containerStatuses", []) if entry["name"] == CONTAINER]
+    if waiting := own and own[0].get("waiting"):
+        if waiting.get("reason") in _PULLING:
+            return f"cannot pull its image: {waiting.get('message')}"
+        cause = waiting.get("message") or last_warning(pod["metadata"]["name"])
+        return f"cannot start yet: {cause}" if cause else "is starting, and may have to pull its image"
+    if ended := own and own[0].get("terminated"):
+        if ended.get("reason") == "OOMKilled":
+            return "ran out of memory: raise resources.memory"
+        if ended["exitCode"]:
+            said = ended.get("message", "").strip().rpartition("\n")[2]
+            return f"ended with code {ended['exitCode']}{f': {said}' if said else ''}"
+    return f"failed: {status.get('message')}" if status.get("phase") == "Failed" and not own else ""

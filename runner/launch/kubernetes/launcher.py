@@ -1,0 +1,105 @@
+"""Submits the objects, and finds them again."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+
+from runner.errors import RunnerError, UserError, listing
+from runner.launch import containers
+from runner.launch.docker import Unreachable
+from runner.launch.image import Image, in_registry, wanted_image
+from runner.launch.kubernetes.cluster import Cluster
+from runner.launch.kubernetes.diagnosis import diagnose
+from runner.launch.kubernetes.objects import JOB_LABEL, objects
+from runner.launch.launcher import Handle, Job, JobState
+from runner.launch.specs import Kubernetes
+
+_connect = cache(lambda context, namespace, _kubeconfig: Cluster(context, namespace))
+
+
+def _cluster(context: str | None, namespace: str | None) -> Cluster:
+    return _connect(context, namespace, os.environ.get("KUBECONFIG"))
+
+
+class KubernetesLauncher:
+    def __init__(self, spec: Kubernetes) -> None:
+        self._spec = spec
+        self._mounted = [volume.path for volume in spec.volumes]
+
+    def check(self, job: Job) -> list[str]:
+        mounts = job.manifest.launch.mounts
+        read_only = {v.path: v.read_only for v in self._spec.volumes} | {m.path: m.read_only for m in mounts}
+        self._mounted, writable = list(read_only), [path for path in read_only if not read_only[path]]
+        hidden = [
+            f"{key}: {uri}"
+            for key, uri in containers.needed_places(job)
+            if uri[0] == "/" and not containers.is_under(uri, writable if key == containers.STORE else self._mounted)
+        ]
+        if hidden:
+            raise UserError(
+                f"Pods cannot see these paths of this machine:\n{listing(hidden)}\n"
+                'Move them to an object store (--runs s3://..., data.uri = "s3://..."), mount a volume that holds '
+                "them at the same path (launch.kubernetes.volumes), or run --on compose."
+            )
+        containers.refuse_loopback_endpoint(job, "Give pods another address for it in launch.env.")
+        host_paths = ['Note: launch.mounts become hostPath volumes, which "restricted" namespaces refuse.']
+        return [*containers.credential_notes(job), *(host_paths if mounts else [])]
+
+    def nodes_alone_see(self, uri: str) -> bool:
+        return containers.is_under(uri, self._mounted) and not os.path.exists(uri)
+
+    def render(self, job: Job, kept: Image | None) -> str:
+        image = (kept or wanted_image(job.manifest.launch)).for_pods
+        secrets = dict.fromkeys(containers.secret_names(job), "[secret]")
+        return containers.as_yaml(*objects(job, self._spec, image, secrets))
+
+    def prepare(self, job: Job, kept: Image | None) -> tuple[Handle, Image | None]:
+        cluster = _cluster(self._spec.context, self._spec.namespace)
+        # A missing permission or a wrong field should not wait for a build.
+        for body in objects(job, self._spec, "runner", dict.fromkeys(containers.secret_names(job), "")):
+            cluster.create(body, dry_run=True)
+        handle = {"context": cluster.context, "namespace": cluster.namespace, "server": cluster.server}
+        return handle, in_registry(job.manifest.launch, kept)
+
+    def submit(self, job: Job, handle: Handle, image: Image | None, *, detach: bool) -> None:
+        assert image
+        cluster = _cluster(self._spec.context, self._spec.namespace)
+        secrets = {name: os.environ[name] for name in containers.secret_names(job)}
+        first, *owned = objects(job, self._spec, image.for_pods, secrets)
+        owner = {
+            "apiVersion": "batch/v1",
+            "kind": "Job",
+            "name": job.name,
+            "uid": cluster.create(first)["metadata"]["uid"],
+        }
+        try:
+            for body in owned:
+                cluster.create(body | {"metadata": body["metadata"] | {"ownerReferences": [owner]}})
+        except RunnerError:
+            cluster.delete_job(job.name)
+            raise
+
+    def interrupt(self) -> bool:
+        return False
+
+    def inspect(self, handle: Handle) -> JobState | None:
+        cluster = _cluster_of(handle)
+        return diagnose(cluster.job(handle["id"]), cluster.pods(f"{JOB_LABEL}={handle['id']}"), cluster.last_warning)
+
+    def release(self, handle: Handle) -> None:
+        """Ended pods hold nothing, and the cluster deletes the Job after `keep_hours`."""
+
+    def remove(self, handle: Handle) -> None:
+        _cluster_of(handle).delete_job(handle["id"])
+
+
+def _cluster_of(handle: Handle) -> Cluster:
+    """The same cluster may have another context name on this machine, and the same name may mean another cluster."""
+    try:
+        cluster = _cluster(handle["context"], handle["namespace"])
+    except Unreachable:
+        cluster = _cluster(None, handle["namespace"])
+    if cluster.server != handle["server"]:
+        raise Unreachable(f"The run is on the cluster at {handle['server']}, for which there is no context here.")
+    return cluster

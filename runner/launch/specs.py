@@ -1,0 +1,91 @@
+"""The built-in launchers' tables."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field, JsonValue
+
+from runner.manifest.kinds import LauncherSpec
+from runner.manifest.spec import Conflicts, Count, Natural, Spec
+
+if TYPE_CHECKING:
+    from runner.launch.launcher import Launcher
+    from runner.manifest.schema import Manifest
+
+ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?$")]
+Fragment = dict[str, JsonValue]
+"""A piece of a Kubernetes object, under Kubernetes' own key names. The API server checks it, strictly."""
+
+
+class Local(LauncherSpec):
+    def build(self) -> Launcher:
+        from runner.launch.local import LocalLauncher
+
+        return LocalLauncher()
+
+    def conflicts(self, manifest: Manifest) -> Conflicts:
+        if manifest.parallel.nodes > 1:
+            ways = "Use --on compose or --on kubernetes, or set parallel.processes_per_node."
+            yield "/parallel.nodes", f"found {manifest.parallel.nodes}, but a local run has one node. {ways}"
+
+
+class External(LauncherSpec):
+    """For nodes that something else has started, each running `runner job`."""
+
+    usual_restarts = 3
+
+    def build(self) -> Launcher:
+        from runner.launch.local import ExternalLauncher
+
+        return ExternalLauncher()
+
+
+class Compose(LauncherSpec):
+    usual_restarts = 3
+
+    host_network: bool = False
+    """For a store that listens only on this machine's loopback address."""
+
+    def build(self) -> Launcher:
+        from runner.launch.compose import ComposeLauncher
+
+        return ComposeLauncher(self)
+
+
+class Volume(Spec):
+    path: Annotated[str, Field(pattern=r"^/")]
+    source: Fragment
+    """Such as { persistentVolumeClaim = { claimName = "data" } }."""
+    read_only: bool = False
+
+
+class Kubernetes(LauncherSpec):
+    usual_restarts = 3
+
+    context: str | None = None
+    namespace: ObjectName | None = None
+    service_account: ObjectName | None = None
+    node_selector: dict[str, str] = Field(default_factory=dict)
+    tolerations: list[Fragment] = Field(default_factory=list)
+    priority_class: ObjectName | None = None
+    queue: ObjectName | None = None
+    """A Kueue LocalQueue."""
+    pull_secrets: list[ObjectName] = Field(default_factory=list)
+    env_from_secrets: list[ObjectName] = Field(default_factory=list)
+    volumes: list[Volume] = Field(default_factory=list)
+    user: Count = 10001
+    gpu_resource: str = "nvidia.com/gpu"
+    keep_hours: Natural = 24
+    """How long an ended Job stays in the cluster."""
+    pod_patch: Fragment = Field(default_factory=dict)
+
+    def build(self) -> Launcher:
+        from runner.launch.kubernetes.launcher import KubernetesLauncher
+
+        return KubernetesLauncher(self)
+
+    def conflicts(self, manifest: Manifest) -> Conflicts:
+        if manifest.launch.registry is None and manifest.launch.image is None:
+            way = "Name a registry that you can push to and the cluster can pull from, or an existing launch.image."
+            yield "/launch.registry", f"is missing, and pods must pull their image from somewhere. {way}"

@@ -1,0 +1,170 @@
+"""`[launch]` and `[resources]`: where a run runs, in which image, and with how much."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, create_model
+
+from runner.errors import UserError
+from runner.manifest import registry
+from runner.manifest.kinds import LauncherSpec
+from runner.manifest.spec import Conflicts, Count, Formerly, Natural, Positive, Spec, Stated, Uri
+from runner.storage import holds_credentials
+
+if TYPE_CHECKING:
+    from runner.manifest.schema import Manifest
+
+DEFAULT_BASE_IMAGE = "nvidia/cuda:13.0.2-base-ubuntu24.04"
+
+_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|PRIVATE|ACCOUNT)_?KEY)(_|$)", re.IGNORECASE)
+_SIZE = re.compile(r"([1-9]\d{0,8})([MGT])(i?)")
+
+
+def looks_secret(variable: str) -> bool:
+    return _SECRET_NAME.search(variable) is not None
+
+
+def size_in_bytes(size: str) -> int:
+    if not (match := _SIZE.fullmatch(size)):
+        raise ValueError('expected a size such as "512Mi" or "64Gi"')
+    return int(match[1]) * (1024 if match[3] else 1000) ** ("MGT".index(match[2]) + 2)
+
+
+def _size(size: str) -> str:
+    size_in_bytes(size)
+    return size
+
+
+def _no_password(url: str) -> str:
+    if "@" in url.partition("://")[2].partition("/")[0] and not url.partition("://")[2].startswith("git@"):
+        raise ValueError("a URL here must not hold credentials, since it is stored and goes into the image")
+    return url
+
+
+def _package(value: Any) -> Any:
+    if isinstance(value, Stated) and (value.startswith((".", "/", "~")) or re.fullmatch(r"[^:]*\.whl", value)):
+        return os.path.normpath(os.path.join(value.folder, os.path.expanduser(value.replace("\\", "/"))))
+    return value
+
+
+VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+Size = Annotated[str, AfterValidator(_size)]
+ImageName = Annotated[str, Field(pattern=r"^[a-z0-9][A-Za-z0-9._/:-]*(@sha256:[0-9a-f]{64})?$")]
+Package = Annotated[str, BeforeValidator(_package), AfterValidator(_no_password)]
+
+
+class Resources(Spec):
+    """For each node. The launchers that start containers reserve these; a local run uses its machine."""
+
+    gpus: Natural | Literal["auto"] = "auto"
+    cpus: Positive | None = None
+    memory: Size | None = None
+    shared_memory: Size = "2Gi"
+
+    def gpu_count(self, manifest: Manifest) -> int:
+        usual = manifest.parallel.processes_per_node if manifest.parallel.device == "cuda" else 0
+        return usual if self.gpus == "auto" else self.gpus
+
+    def check_gpus(self, manifest: Manifest) -> Conflicts:
+        gpus, parallel = self.gpu_count(manifest), manifest.parallel
+        if gpus and parallel.device == "cpu":
+            yield "gpus", f'found {gpus}, which parallel.device = "cpu" would leave idle.'
+        elif (gpus or parallel.device == "cuda") and gpus != parallel.processes_per_node:
+            yield (
+                "gpus",
+                f"found {gpus}; expected {parallel.processes_per_node}, as parallel.processes_per_node.",
+            )
+
+
+class Mount(Spec):
+    """A folder of the host, which appears in the container at the same path."""
+
+    path: Uri
+    read_only: bool = True
+
+
+class Build(Spec):
+    network: Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]*$")] | None = None
+    ca_bundle: Uri | None = None
+    index_url: Annotated[str, AfterValidator(_no_password)] | None = None
+    platform: Annotated[str, Field(pattern=r"^linux/[a-z0-9/]+$")] | None = None
+
+
+class _Launch(Spec):
+    on: str = "local"
+    max_restarts: Natural | Literal["auto"] = "auto"
+    """How often the workers start again from the last checkpoint after one of them is lost."""
+    grace_seconds: Count = 300
+    """How long a stopping run may take to finish its step and save."""
+    join_minutes: Positive = 15.0
+    """How long the nodes wait for each other."""
+    env: dict[VariableName, str] = Field(default_factory=dict)
+    secrets: list[VariableName] = Field(default_factory=list)
+    """Names of environment variables whose values reach the workers but are never stored."""
+    forward_credentials: bool = True
+    """Whether containers get this environment's keys for the S3 locations that the run uses."""
+    mounts: list[Mount] = Field(default_factory=list)
+    image: ImageName | None = None
+    base_image: ImageName = DEFAULT_BASE_IMAGE
+    registry: ImageName | None = None
+    packages: list[Package] = Field(default_factory=list)
+    build: Build = Field(default_factory=Build)
+
+    @property
+    def launcher(self) -> LauncherSpec:
+        spec = registry.lookup("launcher", self.on)
+        return getattr(self, self.on) or spec()
+
+    @property
+    def restarts(self) -> int:
+        return self.launcher.usual_restarts if self.max_restarts == "auto" else self.max_restarts
+
+    def check_launcher(self, manifest: Manifest) -> Conflicts:
+        try:
+            launcher = self.launcher
+            # `runner image` takes this table without a manifest around it.
+            yield from launcher.conflicts(manifest) if hasattr(manifest, "parallel") else ()
+        except UserError as error:
+            yield "on", str(error)
+
+    def check_no_secrets(self, manifest: Manifest) -> Conflicts:
+        for name, value in self.env.items():
+            if looks_secret(name) or holds_credentials(value):
+                yield f"env.{name}", "looks secret, and launch.env is stored. Export it and name it in launch.secrets."
+
+    def check_packages(self, manifest: Manifest) -> Conflicts:
+        if self.packages and self.image:
+            yield "packages", "would do nothing, since launch.image is used as it is."
+        for package in self.packages:
+            from packaging.requirements import InvalidRequirement, Requirement
+
+            try:
+                if not package.isprintable():
+                    raise InvalidRequirement
+                if not package.startswith("/") and Requirement(package).name.lower() == "runner":
+                    yield "packages", "must not name runner: the image gets the one that is installed here."
+            except InvalidRequirement:
+                yield (
+                    "packages",
+                    f'found {package!r}; expected a requirement such as "einops==0.8", or a path such as "./mine".',
+                )
+
+
+def _launcher_tables() -> dict[str, Any]:
+    """One optional table for each installed launcher. One that is not given is not stored either."""
+    tables = {}
+    for name in registry.registered("launcher"):
+        # A plugin that cannot be imported is an error only for those who choose it.
+        with contextlib.suppress(UserError):
+            tables[name] = (Annotated[registry.lookup("launcher", name) | None, Formerly(None)], None)
+    return tables
+
+
+if TYPE_CHECKING:
+    Launch = _Launch
+else:
+    Launch = create_model("Launch", __base__=_Launch, __module__=__name__, **_launcher_tables())

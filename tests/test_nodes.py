@@ -1,0 +1,65 @@
+"""Several nodes as `runner job` processes on this machine, with the test in the scheduler's place."""
+
+import os
+import signal
+
+import pytest
+from helpers import cli, column, finish, log_of, options, reaches, spawn, train, until
+
+SETTINGS = ("train.steps=60", "objective.pause=0.02", "model.dropout=0.2")
+
+
+@pytest.fixture
+def node(store, toy):
+    started = []
+
+    def start(rank, *settings):
+        variables = {"RUNNER_MASTER_ADDR": "127.0.0.1", "RUNNER_JOB_ID": "one", "RUNNER_REPLACED": "1"}
+        variables |= {"RUNNER_NODE_RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"}
+        arguments = options("--set", [*SETTINGS, "parallel.nodes=2", *settings])
+        started.append(spawn("job", toy, "--run-id", "r", *arguments, env=os.environ | variables))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+@pytest.mark.long
+def test_a_run_outlives_each_node_being_evicted_and_lost(node, store, toy):
+    run, nodes = store.run("r"), [node(0, "launch.max_restarts=2"), node(1)]
+    step = 0
+    for rank, how in ((1, signal.SIGTERM), (0, signal.SIGTERM), (1, signal.SIGKILL), (0, signal.SIGKILL)):
+        reaches(run, step + 5)
+        nodes[rank].send_signal(how)
+        finish(nodes[rank], 75 if how == signal.SIGTERM else -how)
+        step = run.status()["step"]
+        if how == signal.SIGTERM:
+            assert run.checkpoint().step == step and run.status()["restarts"] == 0
+            until(lambda: run.status()["state"] == "pending")
+        nodes[rank] = node(rank)
+    for process in nodes:
+        finish(process)
+    assert (run.status()["state"], run.status()["restarts"]) == ("finished", 2)
+    assert column(run, "loss") == pytest.approx(column(train(store, toy, *SETTINGS), "loss"), rel=1e-4)
+
+
+def test_another_nodes_failure_is_named_and_ends_all_nodes(node, store):
+    nodes = [node(rank, "objective.crash_step=3", "launch.max_restarts=0") for rank in (0, 1)]
+    for process in nodes:
+        finish(process, 1)
+    assert store.run("r").status()["message"] == "Rank 1 failed: ZeroDivisionError: the toy broke"
+    assert "toy.py" in log_of(store.run("r"))
+
+
+def test_a_node_that_never_joins_fails_the_run_and_a_stop_holds(node, store):
+    assert "Node 1 never joined" in finish(node(0, "launch.join_minutes=0.02"), 1)
+    assert cli("rm", "r").code == 0
+
+    process = node(0)
+    until(lambda: "Waiting for node 1" in cli("status", "r").out)
+    assert cli("stop", "r").code == 0
+    # Exit 0, or the scheduler would start them again.
+    for each in (process, node(0), node(1)):
+        finish(each, 0)
+    assert store.run("r").status()["state"] == "stopped" and len(store.run("r").attempts()) == 1
