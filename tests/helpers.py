@@ -20,6 +20,7 @@ from runner.launch.submit import plan_launch, plan_resume
 from runner.launch.supervisor import Supervisor
 from runner.manifest.resolve import amend, resolve
 from runner.processes import StopFlag
+from runner.runs.journal import LogReader
 from runner.runs.scratch import Outcome, Scratch
 
 ROOT = Path(__file__).parents[1]
@@ -108,6 +109,17 @@ def until(condition, timeout=120):
 
 def reaches(run, step, timeout=120):
     until(lambda: run.last_written("progress").get("step", -1) >= step, timeout)
+
+
+def trains_after_resumes(run, resumes, timeout=120):
+    """Until the workers have started again so many times, and have then logged two steps."""
+
+    def trains():
+        lines = [line for attempt in run.attempts() for line in LogReader(attempt).new_lines()]
+        parts = "\n".join(lines).split("Resuming from step")
+        return len(parts) > resumes and parts[-1].count("\nstep ") >= 2
+
+    until(trains, timeout)
 
 
 def supervise(submission, stop_after=None):

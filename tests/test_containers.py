@@ -30,6 +30,7 @@ from helpers import (
     reaches,
     results,
     spawn,
+    trains_after_resumes,
     unavailable,
     until,
 )
@@ -225,9 +226,9 @@ def test_kubernetes_trains_both_stages_as_two_pods_and_stores_no_secret(cluster,
 
 
 def test_deleting_either_pod_politely_or_by_force_changes_nothing(cluster, unbroken):
-    run, step = cluster.detach("broken", *TWO_PODS), 0
-    for node, force in ((1, False), (0, False), (1, True), (0, True)):
-        reaches(run, step + 3, timeout=400)
+    run = cluster.detach("broken", *TWO_PODS)
+    for number, (node, force) in enumerate(((1, False), (0, False), (1, True), (0, True))):
+        trains_after_resumes(run, number, timeout=400)
         pod = cluster.running_pod(run, node)
         if force:
             # Even a forced deletion sends SIGTERM first. Frozen workers cannot use it, as on a machine that died.

@@ -4,9 +4,9 @@ import os
 import signal
 
 import pytest
-from helpers import cli, column, finish, log_of, options, reaches, spawn, train, until
+from helpers import cli, column, finish, log_of, options, spawn, train, trains_after_resumes, until
 
-SETTINGS = ("train.steps=60", "objective.pause=0.02", "model.dropout=0.2")
+SETTINGS = ("train.steps=100", "objective.pause=0.02", "model.dropout=0.2")
 
 
 @pytest.fixture
@@ -28,9 +28,9 @@ def node(store, toy):
 @pytest.mark.long
 def test_a_run_outlives_each_node_being_evicted_and_lost(node, store, toy):
     run, nodes = store.run("r"), [node(0, "launch.max_restarts=2"), node(1)]
-    step = 0
-    for rank, how in ((1, signal.SIGTERM), (0, signal.SIGTERM), (1, signal.SIGKILL), (0, signal.SIGKILL)):
-        reaches(run, step + 5)
+    faults = ((1, signal.SIGTERM), (0, signal.SIGTERM), (1, signal.SIGKILL), (0, signal.SIGKILL))
+    for number, (rank, how) in enumerate(faults):
+        trains_after_resumes(run, number)
         nodes[rank].send_signal(how)
         finish(nodes[rank], 75 if how == signal.SIGTERM else -how)
         step = run.status()["step"]

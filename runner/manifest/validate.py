@@ -16,7 +16,6 @@ from runner.errors import UserError, suggest
 from runner.manifest.layers import Merged, Problem
 from runner.manifest.placement import looks_secret
 from runner.manifest.spec import Component, Key, Named, Shape, Spec, described_by, shape_of, shape_under
-from runner.storage import holds_credentials
 
 _EXPECTED = {
     "int_type": "a whole number",
@@ -176,6 +175,6 @@ def _quoted(key: Key, value: Any) -> str:
     if isinstance(value, dict):
         return "a table"
     text = json.dumps(value, default=str, ensure_ascii=False)
-    if holds_credentials(text) or (key[-2:-1] == ("env",) and looks_secret(key[-1])) or key[-1] == "secrets":
+    if re.search(r"://[^/]*@", text) or (key[-2:-1] == ("env",) and looks_secret(key[-1])) or key[-1] == "secrets":
         return "(not shown)"
     return text if len(text) <= 80 else f"{text[:77]}..."
