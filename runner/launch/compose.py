@@ -24,7 +24,6 @@ class ComposeLauncher:
         if not self._spec.host_network:
             containers.refuse_loopback_endpoint(job, "Set launch.compose.host_network = true.")
         store = job.attempt.run_folder.parent.uri
-        # Docker would make a missing folder, empty and owned by root.
         if missing := [path for path in self._mounts(job) if path != store and not os.path.exists(path)]:
             raise UserError(f"{missing[0]} does not exist, so it cannot be mounted.")
         return containers.credential_notes(job)
@@ -125,6 +124,8 @@ class ComposeLauncher:
                     "source": literal(os.path.realpath(path)),
                     "target": literal(path),
                     "read_only": read_only,
+                    # Otherwise compose joins these with colons, which a path may hold.
+                    "bind": {"create_host_path": False},
                 }
                 for path, read_only in self._mounts(job).items()
             ],
