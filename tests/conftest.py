@@ -6,7 +6,9 @@ import pytest
 
 PLUGIN = str(Path(__file__).parent / "plugin")
 sys.path.insert(0, PLUGIN)
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (PLUGIN, os.environ.get("PYTHONPATH"))))
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, (PLUGIN, str(Path(__file__).parent), os.environ.get("PYTHONPATH")))
+)
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", OMP_NUM_THREADS="1", WANDB_MODE="offline")
 os.environ.pop("RUNNER_RUNS", None)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from ranks import run_ranks, stopping_after
 
 from runner.cli import app
 from runner.errors import Exit, RunnerError
@@ -122,49 +123,47 @@ def trains_after_resumes(run, resumes, timeout=120):
     until(trains, timeout)
 
 
-def supervise(submission, stop_after=None):
-    """A real attempt with its one rank in this process, which saves the seconds that torchrun takes to start."""
-    import torch
+def supervise(submission, stop_after=None, around=None):
+    """A real attempt without the seconds that torchrun takes to start. A rank that is alone runs in this process."""
 
-    from runner.parallel.world import World
-    from runner.train.periodic import Duties
-    from runner.train.session import Session
-
-    after_step = Duties.after_step
-
-    def stop_in_time(duties, done, *arguments, **keywords):
-        if done == stop_after:
-            duties.stop.request()
-        after_step(duties, done, *arguments, **keywords)
-
-    def in_process(attempt, stop, say, meeting, abort):
-        output = io.StringIO()
-        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(output):
-            try:
-                code = Session(attempt, Scratch(Path(folder)), World(torch.device("cpu"))).train(stop)
-                return Outcome(0, code, 0)
-            except RunnerError as error:
-                return Outcome(0, error.exit_code, 0, str(error))
-            finally:
-                say(output.getvalue())
+    def work(attempt, stop, say, meeting, abort):
+        parallel = attempt.spec.manifest.parallel
+        if parallel.world_size > 1 or parallel.needs_process_group:
+            outcome, output = run_ranks(attempt, stop_after, around)
+        else:
+            outcome, output = _in_this_process(attempt, stop, stop_after)
+        say(output)
+        return outcome
 
     attempt = submission.run.start_after(submission.previous, submission.spec, allow_change=submission.allow_change)
-    with mock.patch.object(rounds, "run_workers", in_process), mock.patch.object(Duties, "after_step", stop_in_time):
+    with mock.patch.object(rounds, "run_workers", work):
         Supervisor(attempt, StopFlag(), Node()).supervise()
     return submission.run
 
 
-def train(store, manifest, *sets, set_all=(), run_id=None, stop_after=None, expect=None):
-    run = supervise(plan_launch(resolve(manifest, sets, set_all), store, run_id), stop_after)
+def _in_this_process(attempt, stop, stop_after):
+    import torch
+
+    from runner.parallel.world import World
+    from runner.train.session import Session
+
+    output = io.StringIO()
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(output), stopping_after(stop_after):
+        try:
+            outcome = Outcome(0, Session(attempt, Scratch(Path(folder)), World(torch.device("cpu"))).train(stop), 0)
+        except RunnerError as error:
+            outcome = Outcome(0, error.exit_code, 0, str(error))
+    return outcome, output.getvalue()
+
+
+def train(store, manifest, *sets, set_all=(), run_id=None, stop_after=None, expect=None, around=None):
+    run = supervise(plan_launch(resolve(manifest, sets, set_all), store, run_id), stop_after, around)
     return _expect(run, expect, stop_after)
 
 
-def resume(run, *sets, allow_change=False, stop_after=None, expect=None):
-    return _expect(
-        supervise(plan_resume(run, amend(run.latest().spec, sets), allow_change=allow_change), stop_after),
-        expect,
-        stop_after,
-    )
+def resume(run, *sets, allow_change=False, stop_after=None, expect=None, around=None):
+    submission = plan_resume(run, amend(run.latest().spec, sets), allow_change=allow_change)
+    return _expect(supervise(submission, stop_after, around), expect, stop_after)
 
 
 def _expect(run, code, stop_after):
@@ -178,9 +177,11 @@ def log_of(run):
 
 
 def tensors(run, part="weights", step=None):
-    from runner.train.saving import read_tensors
+    from runner.train.weights.sources import read_whole
+    from runner.train.weights.stored import Stored
 
-    return read_tensors(run.checkpoint(step), part)
+    stored = Stored(run.checkpoint(step), part)
+    return read_whole(stored, stored.outlines)
 
 
 def results(run):

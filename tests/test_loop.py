@@ -10,8 +10,9 @@ from runner.data.order import Shuffled, split
 from runner.errors import Exit
 from runner.manifest.resolve import resolve
 from runner.train.draws import Draws, Slot
-from runner.train.networks import build_network, of_network
 from runner.train.precision import Formats, Guard
+from runner.train.weights.fresh import build_network
+from runner.train.weights.start import of_network
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])

@@ -16,14 +16,17 @@ from runner.launch.submit import plan_resume
 from runner.manifest.resolve import amend, resolve
 from runner.runs import journal
 from runner.runs.attempt import Health, Superseded
-from runner.runs.checkpoints import Checkpoints
+from runner.runs.checkpoints import Checkpoint
 from runner.runs.run import RunIsLive
 from runner.storage import Location
-from runner.train import saving, tasks
+from runner.train import tasks
+from runner.train.weights import stored
 
 
 def files_of(run, step, pattern):
-    return sorted(Path(run.checkpoints.at(step).folder.uri).glob(pattern))
+    return sorted(
+        Path(run.checkpoints.at(step).folder.uri).glob(pattern if pattern == "commit.json" else f"attempt*-{pattern}")
+    )
 
 
 def alter(file):
@@ -109,13 +112,13 @@ def test_a_superseded_attempt_can_neither_commit_nor_prune(store, toy):
     run = train(store, toy, stop_after=5)
     old = run.latest()
 
-    def files_during_which_the_run_is_taken_over():
-        yield "weights", ".safetensors", b"stale"
-        resume(run, "checkpoint.keep=9")
-        yield "state", ".json", b"stale"
+    checkpoint = run.checkpoints.at(10)
+    files = [checkpoint.write(old, "weights", "-0-0.safetensors", b"stale")]
+    resume(run, "checkpoint.keep=9")
+    files.append(checkpoint.write(old, "state", ".json", b"stale"))
 
     with pytest.raises(Superseded):
-        run.checkpoints.commit(old, 10, files_during_which_the_run_is_taken_over())
+        checkpoint.commit(old, dict(files))
     with pytest.raises(Superseded):
         run.checkpoints.prune(old, 10, keep=1, damaged=())
     assert run.status()["checkpoints"] == [4, 5, 8, 10]
@@ -126,7 +129,8 @@ def test_a_superseded_attempt_can_neither_commit_nor_prune(store, toy):
     ("pattern", "damage"),
     [
         ("weights*", alter),
-        ("optimizer*", lambda file: file.write_bytes(file.read_bytes()[:-9])),
+        ("index*", alter),
+        ("optimizer-0-3*", lambda file: file.write_bytes(file.read_bytes()[:-9])),
         ("ema*", Path.unlink),
         ("state*", alter),
         ("commit.json", lambda file: file.write_text("{")),
@@ -155,7 +159,7 @@ def test_a_failed_save_fails_the_run_and_prunes_nothing(store, toy, monkeypatch)
     write = Location.write
 
     def disk_fills(self, data, **options):
-        if "step-00000008/optimizer" in self.uri:
+        if "step-00000008/attempt1-optimizer" in self.uri:
             raise OSError(28, "No space left on device")
         write(self, data, **options)
 
@@ -168,15 +172,15 @@ def test_a_failed_save_fails_the_run_and_prunes_nothing(store, toy, monkeypatch)
 
 
 def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_alter_it(store, toy, monkeypatch):
-    unhurried, commit = train(store, toy), Checkpoints.commit
+    unhurried, write = train(store, toy), Checkpoint.write
 
-    def late_commit(self, owner, step, files):
-        if step == 4:
+    def late_write(self, owner, *arguments):
+        if self.step == 4:
             until(lambda: owner.read("progress")["step"] == 8, timeout=20)
-        commit(self, owner, step, files)
+        return write(self, owner, *arguments)
 
-    monkeypatch.setattr(Checkpoints, "commit", late_commit)
-    monkeypatch.setattr(saving, "FILE_BYTES", 40)
+    monkeypatch.setattr(Checkpoint, "write", late_write)
+    monkeypatch.setattr(stored, "FILE_BYTES", 40)
     run = train(store, toy)
     assert len(files_of(run, 4, "weights*")) > 1
     for part in ("weights", "ema", "optimizer"):

@@ -11,7 +11,8 @@ from runner.recipes.tts.flow import frame_mask
 from runner.recipes.tts.generator import Conditioning
 from runner.recipes.tts.sampler import integrate
 from runner.train import tasks
-from runner.train.networks import build_network
+from runner.train.networks.skeleton import skeleton
+from runner.train.weights.fresh import build_network
 
 MODERNBERT = ("model.text.type=modernbert", "model.text.layers=2")
 
@@ -142,8 +143,7 @@ def test_full_manifests_have_the_published_parameter_counts():
 
 def test_fp8_takes_attention_mlps_modulation_and_text_at_full_size():
     manifest = resolve(ROOT / "manifests/full/tts_stage2.toml").manifest
-    with torch.device("meta"):
-        modules = dict(build_network(manifest, "model").named_modules())
+    modules = dict(skeleton(manifest, "model").named_modules())
     linear = {name for name, module in modules.items() if isinstance(module, torch.nn.Linear)}
     chosen = {name for name, module in modules.items() if manifest.model.converts_to_fp8(name, module)}
     assert chosen == {name for name in linear if name.startswith(("blocks.", "text_encoder."))}

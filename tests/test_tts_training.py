@@ -16,7 +16,7 @@ from runner.recipes.tts.generator import Block
 from runner.runs.store import Store
 from runner.train import tasks
 from runner.train.loop import Loop
-from runner.train.networks import of_network
+from runner.train.weights.start import of_network
 
 
 @pytest.fixture(scope="module")

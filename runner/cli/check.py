@@ -17,7 +17,7 @@ def check(
     sets: Set = None,
     set_all: SetAll = None,
     data: Annotated[bool, typer.Option("--data", help="Also read and encode every row.")] = False,
-    model: Annotated[bool, typer.Option("--model", help="Also build the networks, without their memory.")] = False,
+    model: Annotated[bool, typer.Option("--model", help="Also count parameters and estimate memory.")] = False,
     as_json: Json = False,
     store: Runs = None,
 ) -> None:
@@ -25,18 +25,16 @@ def check(
     spec = resolve(manifest, sets or [], set_all or [])
     stages = [describe(stage.manifest) for stage in spec.stages()]
     if model:
-        for lines, networks in zip(stages, run_task("check_model", spec=spec.dump()), strict=True):
-            for name, parts in networks.items():
-                lines.append(f"  {name}: {sum(parts.values()):,} parameters")
-                lines += [f"    {part}: {count:,}" for part, count in parts.items()]
+        for lines, notes in zip(stages, run_task("check_model", spec=spec.dump()), strict=True):
+            lines += [f"  {note}" for note in notes]
     if data:
         for lines, notes in zip(stages, run_task("check_data", spec=spec.dump()), strict=True):
             lines += [f"  {note}" for note in notes]
 
-    unchecked = [*([] if data else ["the data (--data)"]), *([] if model else ["the networks (--model)"])]
+    unchecked = [*([] if data else ["the data (--data)"]), *([] if model else ["the networks and memory (--model)"])]
     if spec.stages()[0].manifest.init:
         unchecked.append("the weights of init.from")
-    closing = f"No mistakes found. Not checked: {', '.join([*unchecked, 'devices and memory'])}."
+    closing = f"No mistakes found. Not checked: {', '.join([*unchecked, 'devices'])}."
     print(*(line for lines in stages for line in lines), closing, sep="\n", file=sys.stderr if as_json else sys.stdout)
     if as_json:
         print(json.dumps(spec.manifest.dump(), indent=2))

@@ -7,24 +7,25 @@ from runner.manifest.schema import Manifest
 def describe(manifest: Manifest) -> list[str]:
     train, parallel = manifest.train, manifest.parallel
     length = f"{train.steps} steps" if train.steps else f"{train.epochs:g} epochs"
-    turns = -(-train.slots // parallel.world_size)
+    turns = -(-train.slots // parallel.data_size)
     start = (
         f", from {shown(manifest.init.source) if '/' in manifest.init.source else manifest.init.source}"
         if manifest.init
         else ""
     )
+    strategy = parallel.type + (f", {parallel.sequence} to a sequence" if parallel.sequence > 1 else "")
     lines = [
         f"{manifest.name}: {length} of {manifest.objective.type} on {shown(manifest.data.uri)}{start}",
         f"  batch {train.global_batch} = {train.slots} x {train.micro_batch}, processes {parallel.world_size} "
-        f"({parallel.type}, {manifest.launch.on}), accumulation {turns}, restarts {manifest.launch.restarts}",
+        f"({strategy}, {manifest.launch.on}), accumulation {turns}, restarts {manifest.launch.restarts}",
         *(
             f"  {name}: {network.optimizer.type} at {network.optimizer.lr:g}, {network.schedule.type} schedule"
             for name, network in manifest.trained_networks().items()
         ),
     ]
-    if idle := turns * parallel.world_size - train.slots:
+    if idle := turns * parallel.data_size - train.slots:
         lines.append(
             f"  Note: the micro-batches do not divide among the processes, so {idle} of every "
-            f"{turns * parallel.world_size} passes count for nothing. Another train.micro_batch may be faster."
+            f"{turns * parallel.data_size} passes count for nothing. Another train.micro_batch may be faster."
         )
     return lines

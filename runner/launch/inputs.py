@@ -25,8 +25,7 @@ def describe_run(parent: Run, manifest: Manifest) -> dict[str, Any]:
     conflicts = manifest.model.conflicts_with_parent(parent.latest().spec.manifest.model)
     if lines := [f"model.{key}: {message}" for key, message in conflicts]:
         raise UserError(f"init.from: the run {parent.id} does not fit:\n{listing(lines)}")
-    identity = digest([entry["sha256"] for entry in checkpoint.files.values()])
-    return {"run": parent.folder.uri, "step": checkpoint.step, "identity": identity}
+    return {"run": parent.folder.uri, "step": checkpoint.step, "identity": checkpoint.identity}
 
 
 def describe_source(manifest: Manifest, store: Store) -> dict[str, Any] | None:

@@ -6,7 +6,7 @@ A spec imports its heavy code inside the methods that build, never at the top of
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from runner.launch.launcher import Launcher
     from runner.manifest.schema import Manifest
     from runner.parallel.engine import Engine
+    from runner.parallel.sequence import SequenceGroup
     from runner.parallel.world import World
     from runner.storage import Location
     from runner.train.interfaces import Objective, Sampler
@@ -42,6 +43,9 @@ MAIN = "model"
 """The name of the network that `[model]` describes."""
 
 Weights = Literal["auto", "ema", "live"]
+
+Initializer = Callable[["torch.nn.Module", str], None]
+"""Takes a network and the name of one of its modules, and gives that module its fresh weights. Children come first."""
 
 
 @dataclass(frozen=True)
@@ -70,8 +74,23 @@ class ModelSpec(Component):
         """`assets` are those of the run that this one resumes or starts from; a first run has none."""
 
     def repeated_blocks(self, network: torch.nn.Module) -> list[torch.nn.Module]:
-        """The repeated units that are compiled and recomputed one by one."""
+        """The repeated units that are sharded, compiled and recomputed one by one."""
         return []
+
+    def initializer(self) -> Initializer | None:
+        """With one, the network is built without memory and filled block by block. Else each rank builds it whole."""
+        return None
+
+    def largest_sample(self) -> Any:
+        """One of the data set's samples at the largest shape, for estimating activations. None if it is not known."""
+        return None
+
+    def sequence_conflict(self, size: int) -> str | None:
+        """Why this model cannot split its tokens among so many processes."""
+        return f'a "{self.type}" model cannot split its tokens. Use 1.'
+
+    def split_sequence(self, network: torch.nn.Module, group: SequenceGroup) -> None:
+        raise NotImplementedError
 
     def converts_to_fp8(self, name: str, module: torch.nn.Module) -> bool:
         return False
@@ -91,8 +110,18 @@ class ObjectiveSpec(Component):
         """The networks that this objective trains beside the main one."""
         return ()
 
+    def frozen_networks(self) -> tuple[str, ...]:
+        """Those that it only calls, such as a teacher."""
+        return ()
+
     def build_network(self, name: str, manifest: Manifest) -> torch.nn.Module:
         raise KeyError(name)
+
+    def repeated_blocks(self, name: str, network: torch.nn.Module) -> list[torch.nn.Module]:
+        return []
+
+    def initializer(self, name: str) -> Initializer | None:
+        return None
 
 
 class SamplerSpec(Component):
@@ -158,6 +187,8 @@ class Group(Spec):
 class OptimizerSpec(Component):
     kind: ClassVar[str] = "optimizer"
     default_type = "adamw"
+    elementwise: ClassVar[bool] = False
+    """Whether it can step any part of a tensor by itself, as sharding needs."""
 
     lr: NonNegative
     weight_decay: NonNegative = 0.0
@@ -185,13 +216,36 @@ class ScheduleSpec(Component):
         """The factor after the warm-up, as `progress` runs from 0 to 1."""
 
 
+@dataclass(frozen=True)
+class Footprint:
+    """What one device keeps of a network under a strategy, as shares of the whole."""
+
+    weights: float
+    gradients: float
+    """At the end of a step that has one micro-batch for each rank."""
+    accumulated: float
+    """The gradients from one micro-batch to the next."""
+    optimizer: float
+    masters: float = 0
+    """A second copy of the trained weights, for the optimiser."""
+    buffers: float = 0
+    """Room of the gradients' size that is never given back."""
+    reduces: int = 0
+    """How many blocks' gradients are whole at a time, where the others are split."""
+    gathers: Literal["network", "block", "layer"] | None = None
+    """What is made whole at a time, where the weights are split."""
+
+
 class ParallelSpec(Component):
     kind: ClassVar[str] = "parallel"
     default_type = "ddp"
+    needs_process_group: ClassVar[bool] = False
+    """Even with one process."""
 
     nodes: Count = 1
     processes_per_node: Annotated[int, Field(ge=1, le=1024)] = 1
-    sequence: Literal[1] = 1
+    sequence: Count = 1
+    """How many processes share each micro-batch, by splitting its tokens."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: Literal["auto"] | Annotated[int, Field(ge=1, le=1024)] = "auto"
     """CPU threads for each process. Results repeat bit for bit only at the same count."""
@@ -202,8 +256,22 @@ class ParallelSpec(Component):
     def world_size(self) -> int:
         return self.nodes * self.processes_per_node
 
+    @property
+    def data_size(self) -> int:
+        """How many micro-batches are computed at once."""
+        return self.world_size // self.sequence
+
     @abstractmethod
-    def build(self, network: torch.nn.Module, world: World) -> Engine: ...
+    def build(self, name: str, network: torch.nn.Module, world: World) -> Engine: ...
+
+    @abstractmethod
+    def footprint(self, name: str, *, trained: bool) -> Footprint: ...
+
+    def check_sequence(self, manifest: Manifest) -> Conflicts:
+        if self.world_size % self.sequence:
+            yield "sequence", f"found {self.sequence}, which does not divide the {self.world_size} processes."
+        if self.sequence > 1 and (reason := manifest.model.sequence_conflict(self.sequence)):
+            yield "sequence", f"found {self.sequence}, but {reason}"
 
 
 class LauncherSpec(Spec):

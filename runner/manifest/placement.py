@@ -61,6 +61,8 @@ class Resources(Spec):
     """For each node. The launchers that start containers reserve these; a local run uses its machine."""
 
     gpus: Natural | Literal["auto"] = "auto"
+    gpu_memory: Size | None = None
+    """Of one GPU. Only `runner check --model` reads it."""
     cpus: Positive | None = None
     memory: Size | None = None
     shared_memory: Size = "2Gi"

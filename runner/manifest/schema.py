@@ -30,6 +30,7 @@ from runner.manifest.spec import (
     Share,
     Spec,
     Structural,
+    Trajectory,
 )
 
 
@@ -53,6 +54,8 @@ class Train(Spec):
     epochs: Positive | None = None
     global_batch: Annotated[int, Field(ge=1, le=2**20)]
     micro_batch: Operational[Count]
+    only: Structural[list[str]] = Field(default_factory=list)
+    """Patterns of the main network's parameters that train. Without any, all do, or none beside a LoRA."""
     compile: Operational[bool] = False
     activation_checkpointing: Operational[bool | Share] = False
     """True for every block, or the share of the blocks."""
@@ -89,9 +92,34 @@ class Ema(Spec):
     """Cap the decay at (1 + n) / (10 + n) after n steps, so that short runs forget their first weights."""
 
 
+class Lora(Spec):
+    """Adds (alpha / rank) · B · A to linear layers of the main network, and freezes the rest."""
+
+    rank: Annotated[int, Field(ge=1, le=4096)] = 16
+    alpha: Positive | None = None
+    """The rank unless given."""
+    dropout: Trajectory[BelowOne] = 0.0
+    targets: list[str] = Field(default_factory=list)
+    """Patterns of layer names. Without any, every linear layer in the repeated blocks."""
+
+    @property
+    def scale(self) -> float:
+        return (self.alpha or self.rank) / self.rank
+
+
 class Precision(Spec):
     compute: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     fp8: bool | Literal["auto"] = False
+    frozen: Literal["fp32", "bf16", "fp8", "int8", "nf4"] = "fp32"
+    """How the frozen linear layers in repeated blocks keep their weights."""
+
+    def check_frozen(self, manifest: Manifest) -> Conflicts:
+        if self.frozen == "fp32":
+            return
+        if not (manifest.lora or manifest.train.only or manifest.objective.frozen_networks()):
+            yield "frozen", "would do nothing, since all weights train. Add [lora] or train.only."
+        elif self.fp8 and (manifest.lora or manifest.train.only):
+            yield "frozen", 'would replace the layers that precision.fp8 computes in FP8. Use "fp32", or turn fp8 off.'
 
 
 class Checkpoint(Spec):
@@ -126,6 +154,7 @@ class Manifest(Spec):
     schedule: ScheduleSpec = Field(default_factory=ScheduleSpec.of)
     networks: dict[str, Network] = Field(default_factory=dict)
     ema: Ema | None = None
+    lora: Structural[Lora | None] = None
     precision: Precision = Field(default_factory=Precision)
     parallel: Operational[ParallelSpec] = Field(default_factory=ParallelSpec.of)
     checkpoint: Operational[Checkpoint] = Field(default_factory=Checkpoint)

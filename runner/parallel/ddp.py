@@ -1,53 +1,57 @@
-"""Data parallelism through torch's DistributedDataParallel."""
+"""Every rank holds the whole network, and torch's DistributedDataParallel averages the gradients."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from runner.parallel.engine import NamedTensors
-from runner.parallel.world import World
+from runner.parallel.engine import Engine, T
+from runner.parallel.pieces import Piece, Pieces
 
 
 class _PassThrough(nn.Module):
-    """Owns a network's parameters and returns what it is given.
+    """Owns the trained parameters and returns what it is given.
 
     DDP expects one forward for each backward, while an objective may call a network several times, or only parts
     of it. So the objective calls the bare network, and DDP's one forward is this, applied to the finished loss.
     """
 
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
         super().__init__()
-        self.trained = nn.ParameterList(p for p in network.parameters() if p.requires_grad)
+        self.trained = nn.ParameterList(parameters)
 
     def forward(self, loss: Tensor) -> Tensor:
         return loss
 
 
-class DDPEngine:
-    def __init__(self, network: nn.Module, world: World) -> None:
-        self._network = network
+class DDPEngine(Engine):
+    def start(self) -> None:
+        self._trained = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
         self._reducer = None
-        if world.size > 1:
+        if self.world.size > 1 and self._trained:
             # Finding unused parameters also stops DDP from regrouping its buckets after the first step. That would
             # change the order of the sums on three or more ranks, and a resumed run would differ in its last bits.
             self._reducer = DistributedDataParallel(
-                _PassThrough(network), find_unused_parameters=True, gradient_as_bucket_view=True
+                _PassThrough([*self._trained.values()]),
+                init_sync=False,
+                find_unused_parameters=True,
+                gradient_as_bucket_view=True,
             )
 
-    def slot(self, *, last: bool) -> AbstractContextManager[None]:
-        return nullcontext() if last or self._reducer is None else self._reducer.no_sync()
+    def run(self, work: Callable[[], T], *, learning: bool = False, last: bool = False) -> T:
+        if self._reducer is None or not learning:
+            return work()
+        loss = work()
+        with nullcontext() if last else self._reducer.no_sync():
+            return self._reducer(loss)
 
-    def before_backward(self, loss: Tensor) -> Tensor:
-        return loss if self._reducer is None else self._reducer(loss)
+    def weights(self) -> Pieces:
+        return {name: Piece.whole(parameter) for name, parameter in self.network.named_parameters()}
 
-    def gradient_norm(self, gradients: Sequence[Tensor]) -> Tensor:
-        return torch.nn.utils.get_total_norm(list(gradients))
+    def gradients(self) -> dict[str, Tensor]:
+        return {name: parameter.grad for name, parameter in self._trained.items() if parameter.grad is not None}
 
-    def state(self) -> NamedTensors:
-        return self._network.state_dict()
-
-    def load(self, state: NamedTensors) -> None:
-        self._network.load_state_dict(state)
+    def finish_step(self) -> None:
+        for parameter in self._trained.values():
+            parameter.grad = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from runner.errors import UserError
 from runner.manifest.kinds import ParallelSpec
+from runner.parallel.sequence import SequenceGroup
 
 T = TypeVar("T")
 
@@ -26,6 +27,9 @@ class World:
     local_size: int = 1
     host_group: dist.ProcessGroup | None = None
     """Always gloo, so that agreeing on the host never waits for a GPU."""
+    saving_group: dist.ProcessGroup | None = None
+    """For the thread that writes checkpoints."""
+    sequence: SequenceGroup = field(default_factory=SequenceGroup)
 
     @classmethod
     def join(cls, spec: ParallelSpec) -> World:
@@ -33,7 +37,7 @@ class World:
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         rank, size, local_rank, local_size = (int(os.environ[name]) for name in names)
         device = choose_device(spec.device, local_rank, local_size)
-        if size == 1:
+        if size == 1 and not spec.needs_process_group:
             return cls(device)
         timeout = timedelta(minutes=spec.timeout_minutes)
         if device.type == "cuda":
@@ -41,7 +45,12 @@ class World:
         else:
             dist.init_process_group("gloo", timeout=timeout)
         host_group: Any = dist.new_group(backend="gloo", timeout=timeout)
-        return cls(device, rank, size, local_rank, local_size, host_group)
+        saving_group: Any = dist.new_group(backend="gloo", timeout=timeout)
+        sequence = SequenceGroup()
+        if spec.sequence > 1:
+            group, _ = dist.new_subgroups(spec.sequence, timeout=timeout)
+            sequence = SequenceGroup(spec.sequence, rank % spec.sequence, group)
+        return cls(device, rank, size, local_rank, local_size, host_group, saving_group, sequence)
 
     @property
     def is_main(self) -> bool:
@@ -51,10 +60,14 @@ class World:
         if self.is_main:
             print(text)
 
-    def share(self, items: Sequence[T]) -> Iterator[T | None]:
-        """This rank's items. All ranks get equally many turns; None fills a turn with no item left."""
-        for start in range(0, len(items), self.size):
-            yield items[start + self.rank] if start + self.rank < len(items) else None
+    def share(self, items: Sequence[T], together: int = 1) -> Iterator[T | None]:
+        """This rank's items, which so many neighbours get `together`.
+
+        All ranks get equally many turns; None fills a turn with no item left.
+        """
+        for start in range(0, len(items), self.size // together):
+            number = start + self.rank // together
+            yield items[number] if number < len(items) else None
 
     def sum_on_host(self, values: list[float]) -> list[float]:
         if self.size == 1:
@@ -71,11 +84,11 @@ class World:
     def any(self, flag: bool) -> bool:
         return self.sum_on_host([float(flag)])[0] > 0
 
-    def gather(self, value: T) -> list[T]:
+    def gather(self, value: T, *, while_saving: bool = False) -> list[T]:
         """Every rank's value, on every rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self.host_group)
+            dist.all_gather_object(values, value, group=self.saving_group if while_saving else self.host_group)
         return values
 
     def barrier(self) -> None:

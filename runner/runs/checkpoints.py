@@ -11,7 +11,7 @@ import contextlib
 import hashlib
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -51,6 +51,14 @@ class Checkpoint:
             pass
         raise Damaged(f"{self.folder / COMMIT} is damaged")
 
+    @property
+    def identity(self) -> str:
+        return digest([entry["sha256"] for entry in self.files.values()])
+
+    @cached_property
+    def index(self) -> dict[str, Any]:
+        return self.read_json("index")
+
     def has(self, part: str) -> bool:
         return any(entry["part"] == part for entry in self.files.values())
 
@@ -60,22 +68,36 @@ class Checkpoint:
         for name, entry in self.files.items():
             self._require_size(name, entry, present[name]["size"] if name in present else None)
 
-    def read(self, part: str) -> Iterator[bytes]:
-        """The verified contents of each file of a part."""
-        for name, entry in self.files.items():
-            if entry["part"] == part:
-                try:
-                    data = (self.folder / name).read()
-                except FileNotFoundError:
-                    raise Damaged(f"{self.folder / name} is missing") from None
-                self._require_size(name, entry, len(data))
-                if hashlib.sha256(data).hexdigest() != entry["sha256"]:
-                    raise Damaged(f"{self.folder / name} was altered: its checksum does not match")
-                yield data
+    def read(self, name: str) -> bytes:
+        """A file's verified contents."""
+        try:
+            data = (self.folder / name).read()
+        except FileNotFoundError:
+            raise Damaged(f"{self.folder / name} is missing") from None
+        self._require_size(name, self.files[name], len(data))
+        if hashlib.sha256(data).hexdigest() != self.files[name]["sha256"]:
+            raise Damaged(f"{self.folder / name} was altered: its checksum does not match")
+        return data
+
+    def read_json(self, part: str) -> dict[str, Any]:
+        (name,) = (name for name, entry in self.files.items() if entry["part"] == part)
+        return json.loads(self.read(name))
 
     def state(self) -> dict[str, Any]:
-        (data,) = self.read("state")
-        return json.loads(data)
+        return self.read_json("state")
+
+    def write(self, owner: Attempt, part: str, suffix: str, data: bytes) -> tuple[str, dict[str, Any]]:
+        """Gives the file's name and its entry for `commit`."""
+        name = f"attempt{owner.number}-{part}{suffix}"
+        (self.folder / name).write(data, durable=True)
+        return name, {"part": part, "size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+
+    def commit(self, owner: Attempt, files: dict[str, dict[str, Any]]) -> None:
+        owner.require_ownership()
+        commit = {"format": FORMAT, "step": self.step, "files": files, "checksum": digest(files)}
+        (self.folder / COMMIT).write_json(commit, durable=True)
+        for leftover in set(self.folder.names()) - {COMMIT, *files}:
+            (self.folder / leftover).remove()
 
     def _require_size(self, name: str, entry: dict[str, Any], size: int | None) -> None:
         if size != entry["size"]:
@@ -86,6 +108,8 @@ class Checkpoint:
 class Checkpoints:
     def __init__(self, run_folder: Location) -> None:
         self.folder = run_folder / "checkpoints"
+        self.frozen = Checkpoint(run_folder / "frozen", 0)
+        """The weights that do not train. They are written once, before the first step."""
 
     def at(self, step: int) -> Checkpoint:
         return Checkpoint(self.folder / step_folder(step), step)
@@ -97,22 +121,6 @@ class Checkpoints:
     def committed(self) -> list[Checkpoint]:
         """Newest first."""
         return [checkpoint for checkpoint in self._started() if (checkpoint.folder / COMMIT).exists()]
-
-    def commit(self, owner: Attempt, step: int, files: Iterable[tuple[str, str, bytes]]) -> None:
-        """Write (part, suffix, contents) files, then the commit."""
-        owner.require_ownership()
-        folder = self.at(step).folder
-        listed: dict[str, dict[str, Any]] = {}
-        for part, suffix, data in files:
-            number = sum(entry["part"] == part for entry in listed.values())
-            name = f"{part}-{number}.attempt{owner.number}{suffix}"
-            (folder / name).write(data, durable=True)
-            listed[name] = {"part": part, "size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
-        owner.require_ownership()
-        commit = {"format": FORMAT, "step": step, "files": listed, "checksum": digest(listed)}
-        (folder / COMMIT).write_json(commit, durable=True)
-        for leftover in set(folder.names()) - {COMMIT, *listed}:
-            (folder / leftover).remove()
 
     def prune(self, owner: Attempt, newest: int, keep: int, damaged: Collection[int]) -> None:
         """Keep `keep` sound checkpoints up to the one just committed. Later steps are never touched."""

@@ -49,10 +49,11 @@ class Scratch:
         return {int(rank): code for rank, code in (Location.of(self.folder / "exit-codes").read_json() or {}).items()}
 
     def mark_saving(self, saving: bool) -> None:
+        mark = self.folder / f"saving-{os.getpid()}"
         if saving:
-            (self.folder / "saving").touch()
+            mark.touch()
         else:
-            (self.folder / "saving").unlink(missing_ok=True)
+            mark.unlink(missing_ok=True)
 
     def is_saving(self) -> bool:
-        return (self.folder / "saving").exists()
+        return any(self.folder.glob("saving-*"))

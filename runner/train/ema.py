@@ -1,27 +1,18 @@
-"""A float32 moving average of the main network's weights."""
-
-import copy
+"""A float32 moving average of the main network's trained weights. Each rank averages the pieces that it holds."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from runner.manifest.schema import Ema
+from runner.train.networks.placed import Placed
 
 
 class Average:
-    def __init__(self, network: nn.Module, spec: Ema) -> None:
-        self.module = copy.deepcopy(network).float().requires_grad_(False).eval()
-        self._spec = spec
-        self.follow(network)
-
-    def follow(self, network: nn.Module) -> None:
-        """Pair tensors by name. Call it again after anything that replaces the network's layers."""
-        live = network.state_dict(keep_vars=True)
-        own = self.module.state_dict(keep_vars=True)
-        averaged = [name for name, _ in self.module.named_parameters() if live[name].requires_grad]
-        copied = [name for name, _ in self.module.named_buffers() if name in own]
-        self._averaged = [own[name] for name in averaged], [live[name] for name in averaged]
-        self._copied = [own[name] for name in copied], [live[name] for name in copied]
+    def __init__(self, own: Placed, live: Placed, spec: Ema) -> None:
+        self._own, self._live, self._spec = own, live, spec
+        keys = [key for key, piece in own.parameters.items() if piece.values.numel()]
+        self._averaged = [[network.parameters[key].values for key in keys] for network in (own, live)]
+        self._has_buffers = bool(own.buffers())
 
     def decay(self, done: int) -> float:
         return min(self._spec.decay, (1 + done) / (10 + done)) if self._spec.warmup else self._spec.decay
@@ -29,8 +20,11 @@ class Average:
     @torch.no_grad()
     def update(self, done: int, skip: Tensor) -> None:
         """The update after `done` earlier steps. A skipped step has weight 0, so the host need not know of it."""
-        weight = (1 - self.decay(done)) * (1 - skip)
         own, live = self._averaged
-        torch._foreach_lerp_(own, live, [weight] * len(own))
-        if self._copied[0]:
-            torch._foreach_copy_(*self._copied)
+        if own:
+            weight = ((1 - self.decay(done)) * (1 - skip)).to(own[0].device)
+            torch._foreach_lerp_(own, live, [weight] * len(own))
+        if self._has_buffers:
+            for copy, buffer in zip(self._own.buffers().values(), self._live.buffers().values(), strict=True):
+                copy.take(buffer)
+        self._own.engine.release()

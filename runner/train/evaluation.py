@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -30,8 +31,8 @@ def evaluate(loop: Loop, *, use_ema: bool, interrupted: Callable[[], bool]) -> d
         carry: dict[str, torch.Tensor] = {}
         for phase in loop.objective.phases:
             draws.seed_dropout(phase, loop.world.device)
-            with loop.formats.autocast():
-                terms = loop.objective.loss(phase, networks, inputs, carry)
+            with loop.networks.calling(None) as run, loop.formats.autocast():
+                terms = run(partial(loop.objective.loss, phase, networks, inputs, carry))
             for name, term in terms.items():
                 sums[phase, name] = sums.get((phase, name), 0) + term.sum.double() * item.weight
                 counts[name] += item.counts[name] * item.weight

@@ -1,6 +1,6 @@
 """What the loop asks of a recipe."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor, nn
@@ -42,6 +42,11 @@ class Objective(Protocol[Inputs]):
 
         Which networks are called, and in which order, must not depend on the data.
         """
+
+
+def called_in(objective: Objective[Any], phase: str) -> Collection[str] | None:
+    """An objective may list in `calls`, by phase, every network that it calls. Others are then not gathered."""
+    return getattr(objective, "calls", {}).get(phase)
 
 
 class Sample(NamedTuple):

@@ -24,7 +24,7 @@ class Work(NamedTuple):
     inputs: Any
     counts: dict[str, float]
     weight: float
-    """0 for the filler that a rank runs when it is short of slots, so that all ranks call the networks alike."""
+    """This rank's share of the slot. It is 0 for a filler, which makes all ranks call the networks alike."""
 
     def inputs_on(self, device: torch.device) -> Any:
         if device.type == "cpu":
@@ -47,14 +47,15 @@ class Loader:
         """The work of the step that follows `step` finished ones."""
         train = self.manifest.train
         work = []
-        for number in self.world.share(range(train.slots)):
+        for number in self.world.share(range(train.slots), self.world.sequence.size):
             slot = self._slot(step, number or 0, train.global_batch, training=True)
             samples = self.order.samples(step, slot.positions, train.global_batch)
             work.append(self._prepare(slot, [self.training[sample] for sample in samples], number))
         return work
 
     def held_out_work(self, step: int) -> Iterator[Work]:
-        for number in self.world.share(range(-(-len(self.held_out) // self.manifest.train.micro_batch))):
+        slots = range(-(-len(self.held_out) // self.manifest.train.micro_batch))
+        for number in self.world.share(slots, self.world.sequence.size):
             slot = self._slot(step, number or 0, len(self.held_out), training=False)
             yield self._prepare(slot, [self.held_out[position] for position in slot.positions], number)
 
@@ -88,7 +89,7 @@ class Loader:
     def _prepare(self, slot: Slot, rows: list[int], number: int | None) -> Work:
         batch = [self.dataset[row] for row in rows]
         inputs, counts = self.objective.prepare(batch, slot, Draws(self.manifest.seed, slot))
-        return Work(slot, inputs, counts, weight=float(number is not None))
+        return Work(slot, inputs, counts, weight=(number is not None) / self.world.sequence.size)
 
 
 def counts_of(work: Sequence[Work]) -> dict[str, float]:

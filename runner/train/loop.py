@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -12,9 +12,9 @@ from torch import Tensor
 from runner.parallel.world import World
 from runner.processes import StopFlag
 from runner.train.draws import Draws
-from runner.train.interfaces import Objective
+from runner.train.interfaces import Objective, called_in
 from runner.train.loader import Loader, Work, counts_of
-from runner.train.networks import NetworkSet
+from runner.train.networks.ensemble import Ensemble
 from runner.train.precision import Formats, Guard
 
 
@@ -37,7 +37,7 @@ class Periodic(Protocol):
 class Loop:
     seed: int
     objective: Objective[Any]
-    networks: NetworkSet
+    networks: Ensemble
     loader: Loader
     formats: Formats
     guard: Guard
@@ -62,31 +62,34 @@ class Loop:
         last_phase = {name: phase for phase, names in self.objective.phases.items() for name in names}
         for item in work:
             inputs, draws = item.inputs_on(self.world.device), Draws(self.seed, item.slot)
+            shares = {term: item.weight / (count or 1) for term, count in counts.items()}
             carry: dict[str, Tensor] = {}
             for phase, names in self.objective.phases.items():
-                learning = self.networks.learn_only(names)
+                self.networks.learn_only(names)
                 draws.seed_dropout(phase, self.world.device)
-                with ExitStack() as engines:
-                    for name, network in zip(names, learning, strict=True):
-                        engines.enter_context(network.engine.slot(last=item is work[-1] and last_phase[name] == phase))
-                    with self.formats.autocast():
-                        terms = self.objective.loss(phase, self.networks.modules, inputs, carry)
-                    means = {name: t.sum.float() * (item.weight / (counts[name] or 1)) for name, t in terms.items()}
-                    total = torch.stack([terms[name].weight * mean for name, mean in means.items()]).sum()
-                    # Engines average over the ranks, and the counts already cover them all.
-                    loss = total * (self.guard.scale * self.world.size)
-                    for network in learning:
-                        loss = network.engine.before_backward(loss)
-                    loss.backward()
-                for key, value in {phase: total, **{f"{phase}/{name}": mean for name, mean in means.items()}}.items():
-                    losses[key] = losses.get(key, 0) + value.detach()
+                last = [name for name in names if item is work[-1] and last_phase[name] == phase]
+                with self.networks.calling(called_in(self.objective, phase)) as run:
+                    run(partial(self.loss, phase, inputs, carry, shares, losses), names, last).backward()
         return losses
+
+    def loss(
+        self, phase: str, inputs: Any, carry: dict[str, Tensor], shares: dict[str, float], losses: dict[str, Tensor]
+    ) -> Tensor:
+        """What the backward starts from. Adds what is logged to `losses`."""
+        with self.formats.autocast():
+            terms = self.objective.loss(phase, self.networks.modules, inputs, carry)
+        means = {name: term.sum.float() * shares[name] for name, term in terms.items()}
+        total = torch.stack([terms[name].weight * mean for name, mean in means.items()]).sum()
+        for key, value in {phase: total, **{f"{phase}/{name}": mean for name, mean in means.items()}}.items():
+            losses[key] = losses.get(key, 0) + value.detach()
+        # Engines average over the ranks, and the counts already cover them all.
+        return total * (self.guard.scale * self.world.size)
 
     def update(self, own_losses: dict[str, Tensor]) -> StepResult:
         """Step every optimiser and the EMA, or, if anything is not finite, none of them."""
         losses = self.world.sum_on_device(torch.stack(list(own_losses.values())))
         scale, trained = self.guard.scale, self.networks.trained
-        norms = {name: n.engine.gradient_norm(n.optimizer.gradients()) / scale for name, n in trained.items()}
+        norms = {name: network.optimizer.collect_gradients() / scale for name, network in trained.items()}
         skip = self.guard.judge(losses, torch.stack(list(norms.values())))
         for name, network in trained.items():
             network.optimizer.step(self.done, self.loader.steps, norm=norms[name], scale=scale, skip=skip)

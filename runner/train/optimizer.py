@@ -1,107 +1,147 @@
-"""A network's optimiser: parameter groups, schedule, clipping, and its state by parameter name."""
+"""A network's optimiser: parameter groups, schedule, clipping, and its state by parameter name.
+
+It steps plain tensors, the pieces that the engine gives this rank. So any optimiser works under any strategy.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from fnmatch import fnmatchcase
-from typing import Any
+from collections.abc import Collection
+from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+import torch.distributed as dist
+from torch import Tensor
 
-from runner.errors import UserError, suggest
+from runner.errors import UserError
 from runner.manifest.kinds import MAIN, OptimizerSpec
 from runner.manifest.schema import Network
-from runner.parallel.engine import NamedTensors
+from runner.parallel.engine import Engine
+from runner.parallel.pieces import Piece, Pieces
+from runner.train.eight_bit import AdamW8bit
+from runner.train.networks.adapters import matches, require_matches
+from runner.train.weights.sources import Source
 
 
-def matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
-
-
-def parameter_groups(network_name: str, network: nn.Module, spec: OptimizerSpec) -> list[dict[str, Any]]:
-    """torch's groups, with names. The parameters that no group claims come first, under the name ""."""
-    table = "optimizer" if network_name == MAIN else f"networks.{network_name}.optimizer"
-    parameters = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
+def group_members(network: str, names: Collection[str], spec: OptimizerSpec) -> dict[str, list[str]]:
+    """The parameters that no group claims come first, under the name ""."""
+    table = "optimizer" if network == MAIN else f"networks.{network}.optimizer"
     for group_name, group in spec.groups.items():
-        for pattern in group.match:
-            if not any(fnmatchcase(name, pattern) for name in parameters):
-                hint = suggest(pattern, {f"{name.partition('.')[0]}.*" for name in parameters}, "These would")
-                raise UserError(f'{table}.groups.{group_name}.match: "{pattern}" matches no parameter. {hint}')
-
+        require_matches(f"{table}.groups.{group_name}.match", group.match, names, "trained parameter")
     members: dict[str, list[str]] = {name: [] for name in ("", *spec.groups)}
-    for name in parameters:
+    for name in names:
         claims = [group_name for group_name, group in spec.groups.items() if matches(name, group.match)]
         if len(claims) > 1:
             raise UserError(f"{table}.groups: {name} matches both {claims[0]} and {claims[1]}. Narrow one of them.")
         members[claims[0] if claims else ""].append(name)
-
-    def setting(group_name: str, key: str) -> float:
-        own = getattr(spec.groups.get(group_name), key, None)
-        return getattr(spec, key) if own is None else own
-
-    return [
-        {
-            "name": group_name,
-            "params": [(name, parameters[name]) for name in names],
-            "lr": setting(group_name, "lr"),
-            "weight_decay": setting(group_name, "weight_decay"),
-        }
-        for group_name, names in members.items()
-        if names
-    ]
+    return {group_name: names for group_name, names in members.items() if names}
 
 
 class Optimizer:
-    def __init__(self, name: str, network: nn.Module, spec: Network) -> None:
-        groups = parameter_groups(name, network, spec.optimizer)
-        self._names = [name for group in groups for name, _ in group["params"]]
-        self.parameters: list[nn.Parameter] = [parameter for group in groups for _, parameter in group["params"]]
-        self._base_rates = {group["name"]: group["lr"] for group in groups}
-        self._spec = spec
-        self._torch = spec.optimizer.build(groups)
+    def __init__(self, network: str, spec: Network, engine: Engine, names: dict[str, str]) -> None:
+        """`names` has the stored name of each trained parameter, by its name in the engine."""
+        self._network, self._spec, self._engine = network, spec, engine
+        held = {path: piece for path, piece in engine.masters().items() if piece.values.numel()}
+        self._by_path = {path: piece.values for path, piece in held.items()}
+        self._pieces = {names[path]: piece for path, piece in held.items()}
+
+        def setting(group_name: str, key: str) -> float:
+            own = getattr(spec.optimizer.groups.get(group_name), key, None)
+            return getattr(spec.optimizer, key) if own is None else own
+
+        members = group_members(network, names.values(), spec.optimizer)
+        self._base_rates = {group_name: setting(group_name, "lr") for group_name in members}
+        groups = [
+            {"name": name, "params": own, "lr": setting(name, "lr"), "weight_decay": setting(name, "weight_decay")}
+            for name, everyone in members.items()
+            if (own := [(member, self._pieces[member].values) for member in everyone if member in self._pieces])
+        ]
+        self._torch = spec.optimizer.build(groups) if groups else None
+        self._gradients: list[Tensor] = []
 
     def rates(self, done: int, total: int) -> dict[str, float]:
         """By group, for the step that follows `done` of `total`."""
         factor = self._spec.schedule.factor(done, total)
         return {name: rate * factor for name, rate in self._base_rates.items()}
 
-    def gradients(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+    def collect_gradients(self) -> Tensor:
+        """Gives the norm of the whole gradient, which is the same on every rank."""
+        for path, gradient in self._engine.gradients().items():
+            if (values := self._by_path.get(path)) is not None:
+                fits = gradient.shape == values.shape
+                values.grad = gradient if fits else gradient.reshape(-1)[: values.numel()].view_as(values)
+                self._gradients.append(values.grad)
+        device = self._engine.world.device
+        norms = torch._foreach_norm(self._gradients) if self._gradients else [torch.zeros((), device=device)]
+        square = torch.stack(norms).square().sum().to(device)
+        if self._engine.shard_group:
+            dist.all_reduce(square, group=self._engine.shard_group)
+        return square.sqrt()
 
     def step(self, done: int, total: int, *, norm: Tensor, scale: Tensor, skip: Tensor) -> None:
         """The gradients are `scale` times too large; `norm` is that of the true ones."""
-        for group, rate in zip(self._torch.param_groups, self.rates(done, total).values(), strict=True):
-            group["lr"] = rate
-        clip_norm = self._spec.optimizer.clip_norm
-        divisor = scale if clip_norm is None else scale * ((norm + 1e-6) / clip_norm).clamp(min=1)
-        if getattr(self._torch, "_step_supports_amp_scaling", False):
-            # A fused kernel divides and skips by itself: no further pass over the gradients, and no wait.
-            vars(self._torch).update(grad_scale=divisor, found_inf=skip)
-            self._torch.step()
-        elif not skip:
-            torch._foreach_div_(self.gradients(), divisor)
-            self._torch.step()
-        self.discard_gradients()
+        if self._torch and self._gradients:
+            rates, clip_norm = self.rates(done, total), self._spec.optimizer.clip_norm
+            for group in self._torch.param_groups:
+                group["lr"] = rates[group["name"]]
+            divisor = scale if clip_norm is None else scale * ((norm + 1e-6) / clip_norm).clamp(min=1)
+            divisor, skip = (tensor.to(self._gradients[0].device) for tensor in (divisor, skip))
+            if getattr(self._torch, "_step_supports_amp_scaling", False):
+                # A fused kernel divides and skips by itself: no further pass over the gradients, and no wait.
+                vars(self._torch).update(grad_scale=divisor, found_inf=skip)
+                self._torch.step()
+            elif not skip:
+                torch._foreach_div_(self._gradients, divisor)
+                self._torch.step()
+        self._gradients.clear()
+        for values in self._by_path.values():
+            values.grad = None
+        self._engine.finish_step()
 
-    def discard_gradients(self) -> None:
-        for parameter in self.parameters:
-            parameter.grad = None
+    def state(self) -> Pieces:
+        """What is not kept for each value, such as a count of steps, comes from the rank with the tensor's start."""
+        found: Pieces = {}
+        for name, piece in self._pieces.items():
+            for key, entry in self._entries(piece).items():
+                if piece.start == 0 or entry.shape == piece.shape:
+                    found[f"{self._network}/{name}/{key}"] = entry
+        return found
 
-    def state(self) -> NamedTensors:
-        by_number = self._torch.state_dict()["state"]
-        return {
-            f"{self._names[number]}/{key}": torch.as_tensor(value)
-            for number, entries in by_number.items()
-            for key, value in entries.items()
-            if value is not None
-        }
-
-    def load(self, state: NamedTensors) -> None:
+    def load(self, source: Source) -> None:
         """Rates and groups come from the manifest, so a checkpoint does not bind them."""
-        numbers = {name: number for number, name in enumerate(self._names)}
-        by_number: dict[int, dict[str, Tensor]] = {}
-        for path, tensor in state.items():
-            name, _, key = path.rpartition("/")
-            by_number.setdefault(numbers[name], {})[key] = tensor.clone()
-        self._torch.load_state_dict({"state": by_number, "param_groups": self._torch.state_dict()["param_groups"]})
+        if self._torch is None:
+            return
+        self._torch.state.clear()
+        stored: dict[str, dict[str, Tensor]] = {}
+        for path, outline in source.outlines.items():
+            owner, _, key = path.rpartition("/")
+            stored.setdefault(owner, {})[key] = outline
+        targets: Pieces = {}
+        for name, piece in self._pieces.items():
+            if outlines := stored.get(f"{self._network}/{name}"):
+                self._torch.state[piece.values] = self._blank_state(piece, outlines)
+                targets |= {f"{self._network}/{name}/{key}": entry for key, entry in self._entries(piece).items()}
+        source.fill(targets)
+
+    def _entries(self, piece: Piece) -> Pieces:
+        assert self._torch
+        state, entries = self._torch.state.get(piece.values, {}), {}
+        for key, value in state.items():
+            if value is not None and "#" not in key:
+                tensor = torch.as_tensor(value)
+                entry = piece.like(tensor) if tensor.shape == piece.values.shape else Piece.whole(tensor)
+                entries[key] = replace(entry, coding=state.get(f"{key}#coding"))
+        return entries
+
+    def _blank_state(self, piece: Piece, outlines: dict[str, Tensor]) -> dict[str, object]:
+        assert self._torch
+        if isinstance(self._torch, AdamW8bit):
+            return self._torch.first_state(piece.values)
+        fused = self._torch.defaults.get("fused")
+        return {
+            key: torch.empty(
+                piece.values.shape if outline.shape == piece.shape else outline.shape,
+                dtype=outline.dtype,
+                device="cpu" if key == "step" and not fused else piece.values.device,
+            )
+            for key, outline in outlines.items()
+        }

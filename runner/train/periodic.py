@@ -6,11 +6,11 @@ import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
-from runner.data.interfaces import Assets
 from runner.manifest.kinds import MAIN
 from runner.manifest.schema import Manifest
 from runner.processes import StopFlag
@@ -28,13 +28,13 @@ from runner.train.saving import Saver
 class Duties:
     manifest: Manifest
     loop: Loop
-    assets: Assets
+    constants: dict[str, Any]
+    """What every checkpoint's state holds."""
     requests: list[Request]
     samples: Location
     stop: StopFlag
     reporter: Reporter | None
     saver: Saver | None
-    """Like the reporter, on rank 0 only."""
     saved_step: int
     saved_time: float = field(default_factory=time.monotonic)
     cut_short: bool = False
@@ -46,8 +46,9 @@ class Duties:
 
     def after_step(self, done: int, result: StepResult, *, save: bool) -> None:
         manifest = self.manifest
-        if self.reporter and self.saver:
+        if self.reporter:
             self.reporter.stepped(done)
+        if self.saver:
             self.saver.raise_if_failed()
         if self._due(manifest.log.every) or (manifest.eval and self._due(manifest.eval.every)):
             if self.reporter:
@@ -64,7 +65,7 @@ class Duties:
         healthy = self._healthy()
         self.saved_step, self.saved_time = self.loop.done, time.monotonic()
         if self.saver:
-            state = {"guard": self.loop.guard.state(), "assets": self.assets}
+            state = {"guard": self.loop.guard.state(), **self.constants}
             self.saver.save(self.loop.done, self.loop.networks.state(), state, prune=healthy)
 
     def inspect(self) -> None:
@@ -77,16 +78,20 @@ class Duties:
                 self.reporter.log_evaluation(loop.done, metrics)
         if manifest.sample and self._due(manifest.sample.every):
             with self._inference():
-                self._sample(loop.networks.modules[EMA if manifest.uses_ema(manifest.sample.weights) else MAIN])
+                self._sample(EMA if manifest.uses_ema(manifest.sample.weights) else MAIN)
 
-    def _sample(self, network: torch.nn.Module) -> None:
-        world, folder = self.loop.world, self.samples / step_folder(self.loop.done)
+    def _sample(self, name: str) -> None:
+        world, networks, folder = self.loop.world, self.loop.networks, self.samples / step_folder(self.loop.done)
+        together = world.size if networks.placed[name].engine.splits_weights else world.sequence.size
         written = []
-        for request in world.share(self.requests):
+        for request in world.share(self.requests, together):
             if self._stopping():
                 return
             if request:
-                written.append((request.number, request.write(network, self.loop.formats, folder)))
+                with torch.no_grad(), networks.calling([name]) as run:
+                    sample = run(partial(request.generate, networks.modules[name], self.loop.formats))
+                if world.rank % together == 0:
+                    written.append((request.number, request.write(sample, folder)))
         everyone = sorted(entry for entries in world.gather(written) for entry in entries)
         if world.is_main:
             (folder / "index.json").write_json([entry for _, entry in everyone])

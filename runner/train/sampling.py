@@ -13,7 +13,7 @@ from runner.manifest.kinds import SamplerSpec
 from runner.manifest.schema import Manifest
 from runner.storage import Location, digest
 from runner.train.draws import seed_torch
-from runner.train.interfaces import Sampler
+from runner.train.interfaces import Sample, Sampler
 from runner.train.precision import Formats
 
 
@@ -25,11 +25,13 @@ class Request:
     sampler: Sampler
 
     @torch.no_grad()
-    def write(self, network: torch.nn.Module, formats: Formats, folder: Location) -> dict[str, Any]:
-        """The file is named by the prompt's number, never by its text."""
+    def generate(self, network: torch.nn.Module, formats: Formats) -> Sample:
         seed_torch(formats.device, self.seed, "sample", self.number)
         with formats.autocast():
-            sample = self.sampler.generate(network, self.prompt, (self.seed, self.number))
+            return self.sampler.generate(network, self.prompt, (self.seed, self.number))
+
+    def write(self, sample: Sample, folder: Location) -> dict[str, Any]:
+        """The file is named by the prompt's number, never by its text."""
         name = f"{self.number}{sample.suffix}"
         (folder / name).write(sample.contents)
         return {"file": name, "prompt": self.prompt, "note": sample.note}

@@ -1,57 +1,52 @@
-"""Writes checkpoints in the background and reads their tensors back."""
+"""Writes checkpoints in the background. Each rank writes its own pieces, and rank 0 commits them."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import safetensors.torch
 import torch
+from torch import Tensor
 
 from runner.errors import RunnerError
-from runner.parallel.engine import NamedTensors
+from runner.parallel.pieces import Coding, Piece, Pieces
+from runner.parallel.world import World
 from runner.runs.attempt import Attempt
 from runner.runs.checkpoints import Checkpoint, Checkpoints
 from runner.train.reporting import Reporter
-
-FILE_BYTES = 256 << 20
-
-
-def read_tensors(checkpoint: Checkpoint, part: str) -> NamedTensors:
-    return {name: tensor for data in checkpoint.read(part) for name, tensor in safetensors.torch.load(data).items()}
+from runner.train.weights.stored import Written, commit
 
 
+@dataclass
 class Saver:
     """Training waits only for a copy into host memory. One checkpoint is written at a time."""
 
-    def __init__(
-        self, attempt: Attempt, reporter: Reporter, damaged: Collection[int], mark_busy: Callable[[bool], None]
-    ) -> None:
-        self._attempt, self._reporter, self._damaged, self._mark_busy = attempt, reporter, set(damaged), mark_busy
-        self._checkpoints = Checkpoints(attempt.run_folder)
-        self._staging: dict[str, NamedTensors] = {}
-        self._thread = ThreadPoolExecutor(1, "checkpoint")
-        self._writing: Future[None] | None = None
+    attempt: Attempt
+    world: World
+    sharded: bool
+    """Whether all ranks take part. If not, only rank 0 has a saver."""
+    reporter: Reporter | None
+    """On rank 0."""
+    damaged: Collection[int]
+    mark_busy: Callable[[bool], None]
+    _staging: dict[tuple[str, ...], Tensor] = field(default_factory=dict)
+    _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "checkpoint"))
+    _writing: Future[None] | None = None
 
-    def save(self, step: int, parts: dict[str, NamedTensors], state: dict[str, Any], *, prune: bool) -> None:
+    def save(self, step: int, parts: dict[str, Pieces], state: dict[str, Any], *, prune: bool) -> None:
         self.wait()
-        devices = set()
-        for part, tensors in parts.items():
-            staged = self._staging.setdefault(part, {})
-            for name, tensor in tensors.items():
-                if name not in staged:
-                    staged[name] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
-                staged[name].copy_(tensor, non_blocking=True)
-                devices.add(tensor.device)
-        for device in devices - {torch.device("cpu")}:
-            torch.cuda.synchronize(device)
-        self._mark_busy(True)
-        self._writing = self._thread.submit(self._write, step, state, prune)
+        staged = {
+            part: {key: self._stage(pieces[key], part, key) for key in sorted(pieces)} for part, pieces in parts.items()
+        }
+        if self.world.device.type == "cuda":
+            torch.cuda.synchronize(self.world.device)
+        self.mark_busy(True)
+        self._writing = self._thread.submit(self._write, step, staged, state, prune)
 
     def wait(self) -> None:
-        """Until the last checkpoint is committed. Raises if it could not be."""
+        """Until this rank has done its part of the last checkpoint. Raises if that could not be saved."""
         writing, self._writing = self._writing, None
         if writing:
             writing.result()
@@ -60,30 +55,43 @@ class Saver:
         if self._writing and self._writing.done():
             self.wait()
 
-    def _write(self, step: int, state: dict[str, Any], prune: bool) -> None:
-        try:
-            # No resume will log these steps again.
-            self._reporter.flush(durable=True)
-            self._checkpoints.commit(self._attempt, step, self._files(state))
-            self._damaged.discard(step)
-            self._reporter.saved(step)
-            if prune:
-                self._checkpoints.prune(self._attempt, step, self._attempt.spec.manifest.checkpoint.keep, self._damaged)
-        except OSError as error:
-            raise RunnerError(
-                f"Saving the checkpoint of step {step} failed: {error}. Earlier ones are kept."
-            ) from error
-        finally:
-            self._mark_busy(False)
+    def _stage(self, piece: Piece, *name: str) -> Piece:
+        def copy(tensor: Tensor, role: str) -> Tensor:
+            if (key := (*name, role)) not in self._staging:
+                self._staging[key] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+            return self._staging[key].copy_(tensor, non_blocking=True)
 
-    def _files(self, state: dict[str, Any]) -> Iterator[tuple[str, str, bytes]]:
-        for part, tensors in self._staging.items():
-            file: NamedTensors = {}
-            size = 0
-            for number, name in enumerate(sorted(tensors), 1):
-                file[name] = tensors[name]
-                size += tensors[name].nbytes
-                if size >= FILE_BYTES or number == len(tensors):
-                    yield part, ".safetensors", safetensors.torch.save(file)
-                    file, size = {}, 0
-        yield "state", ".json", json.dumps(state).encode()
+        coding = piece.coding and Coding(*map(copy, piece.coding, Coding._fields))
+        return replace(piece, values=copy(piece.values, "values"), coding=coding)
+
+    def _write(self, step: int, parts: dict[str, Pieces], state: dict[str, Any], prune: bool) -> None:
+        checkpoints = Checkpoints(self.attempt.run_folder)
+        try:
+            ranks = self._write_pieces(checkpoints.at(step), parts)
+            if self.reporter:
+                # No resume will log these steps again.
+                self.reporter.flush(durable=True)
+                commit(checkpoints.at(step), self.attempt, ranks, state)
+                self.damaged = set(self.damaged) - {step}
+                self.reporter.saved(step)
+                if prune:
+                    checkpoints.prune(self.attempt, step, self.attempt.spec.manifest.checkpoint.keep, self.damaged)
+        except OSError as error:
+            message = f"Saving the checkpoint of step {step} failed: {error}. Earlier ones are kept."
+            raise RunnerError(message) from error
+        finally:
+            self.mark_busy(False)
+
+    def _write_pieces(self, checkpoint: Checkpoint, parts: dict[str, Pieces]) -> list[Written]:
+        written, failure = Written(self.world.rank), None
+        try:
+            for part, pieces in parts.items():
+                written.add(checkpoint, self.attempt, part, pieces)
+        except Exception as error:
+            # The others wait for this rank's word, whatever it is.
+            failure = str(error) or type(error).__name__
+        own = (written, failure)
+        ranks = self.world.gather(own, while_saving=True) if self.sharded else [own]
+        if failures := [failure for _, failure in ranks if failure]:
+            raise OSError(failures[0])
+        return [written for written, _ in ranks]

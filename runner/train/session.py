@@ -17,18 +17,17 @@ from runner.manifest.schema import Manifest
 from runner.parallel.world import World
 from runner.processes import StopFlag, repeating
 from runner.runs.attempt import Attempt, package_versions
-from runner.runs.checkpoints import Checkpoint, Damaged
 from runner.runs.run import Run
 from runner.runs.scratch import Scratch
 from runner.train.loader import Loader, counts_of
 from runner.train.loop import Loop
-from runner.train.networks import NetworkSet
+from runner.train.networks.ensemble import Ensemble
 from runner.train.periodic import Duties
 from runner.train.precision import Formats, Guard
 from runner.train.reporting import Reporter
+from runner.train.restoring import Restorer
 from runner.train.sampling import training_requests
-from runner.train.saving import Saver, read_tensors
-from runner.train.weights import Start
+from runner.train.saving import Saver
 
 
 class Session:
@@ -38,11 +37,14 @@ class Session:
         self.formats = Formats.choose(self.manifest.precision, world.device)
         _configure_torch(self.manifest)
         self._record_choices()
-        self.networks = NetworkSet(self.manifest, self.formats, world)
+        self.networks = Ensemble(self.manifest, self.formats, world)
         self.guard = Guard(self.formats, self.manifest.train.max_nonfinite)
 
-        self.first_step, assets, self.damaged = self._restore()
-        loader = self._load_data(assets)
+        self.restored = Restorer(attempt, self.networks, scratch.folder, world).restore()
+        self.first_step = self.restored.step
+        if self.first_step:
+            self.guard.load(self.restored.state["guard"])
+        loader = self._load_data(self.restored.state["assets"])
         if self.first_step > loader.steps:
             raise UserError(f"The run is at step {self.first_step}, past the {loader.steps} steps that it is to have.")
         self.requests = training_requests(self.manifest, loader.dataset, world.device)
@@ -58,15 +60,19 @@ class Session:
             if world.is_main:
                 logged = [record for record in self.run.metrics() if record["step"] <= loop.done]
                 reporter = Reporter(self.attempt, loop.done, loop.loader.steps, logged[-1] if logged else {})
-                saver = Saver(self.attempt, reporter, self.damaged, self.scratch.mark_saving)
                 reporter.flush()
                 cleanup.callback(reporter.flush, durable=True)
                 cleanup.enter_context(repeating(reporter.flush, 0.25 if self.run.folder.is_local else 2))
+            if world.is_main or self.networks.is_sharded:
+                damaged = self.restored.damaged
+                saver = Saver(
+                    self.attempt, world, self.networks.is_sharded, reporter, damaged, self.scratch.mark_saving
+                )
                 # Also after a failure: a checkpoint that is on its way is worth finishing.
                 cleanup.callback(saver.wait)
-            assets = loop.loader.dataset.assets
+            constants = {"assets": loop.loader.dataset.assets, "frozen": self.restored.state["frozen"]}
             duties = Duties(
-                self.manifest, loop, assets, self.requests, self.run.samples, stop, reporter, saver, loop.done
+                self.manifest, loop, constants, self.requests, self.run.samples, stop, reporter, saver, loop.done
             )
             if loop.done:
                 duties.inspect()
@@ -85,6 +91,7 @@ class Session:
             "compute": self.formats.compute,
             "fp8": self.formats.fp8,
             "optimizer": self.manifest.optimizer.type,
+            "strategy": self.manifest.parallel.type,
         }
         if not self.world.is_main:
             return
@@ -100,39 +107,6 @@ class Session:
             if changed:
                 print(f"Results may differ by rounding from an unbroken run's: {', '.join(changed)}.")
         self.attempt.write("choices", now)
-
-    def _restore(self) -> tuple[int, Assets, dict[int, str]]:
-        """Load the newest sound checkpoint, else `init.from`. Gives the step, the assets and the damaged steps."""
-        restored, damaged = self.run.newest_sound(self._load_everywhere)
-        for step, reason in damaged.items():
-            self.world.say(f"The checkpoint of step {step} is damaged and is passed over: {reason}.")
-        if restored:
-            self.world.say(f"Resuming from step {restored[0]}.")
-            return *restored, damaged
-        if self.attempt.number > 1:
-            self.world.say("This run has never saved a checkpoint, so it begins at step 0.")
-        if self.manifest.init is None:
-            return 0, {}, damaged
-        start = Start.read(self.inputs["parent"], self.manifest.init)
-        self.world.say(" ".join(start.apply(self.networks, self.manifest.init)))
-        return 0, start.assets, damaged
-
-    def _load_everywhere(self, checkpoint: Checkpoint) -> tuple[int, Assets]:
-        state: dict[str, Any] = {}
-        damage = None
-        try:
-            state = checkpoint.state()
-            for part in ("weights", "ema", "optimizer"):
-                self.networks.load(part, read_tensors(checkpoint, part))
-        except Damaged as error:
-            damage = str(error)
-        for step, reason in self.world.gather((checkpoint.step, damage)):
-            if reason:
-                raise Damaged(reason)
-            if step != checkpoint.step:
-                raise RuntimeError(f"Ranks see different newest checkpoints: steps {step} and {checkpoint.step}.")
-        self.guard.load(state["guard"])
-        return checkpoint.step, state["assets"]
 
     def _load_data(self, assets: Assets) -> Loader:
         manifest, world = self.manifest, self.world
@@ -155,12 +129,12 @@ class Session:
 
     def _compile_as_the_first_step_did(self) -> None:
         """The compiler tunes its kernels to the first shapes that it sees, so show it those of an unbroken run."""
-        buffers = [buffer for network in self.networks.trained.values() for buffer in network.module.buffers()]
+        buffers = [buffer for network in self.networks.modules.values() for buffer in network.buffers()]
         kept = [buffer.clone() for buffer in buffers]
         work = self.loop.loader[0]
         self.loop.accumulate(work, counts_of(work))
         for network in self.networks.trained.values():
-            network.optimizer.discard_gradients()
+            network.engine.finish_step()
         for buffer, value in zip(buffers, kept, strict=True):
             buffer.copy_(value)
 

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class AdamW(OptimizerSpec):
+    elementwise = True
+
     betas: Annotated[list[BelowOne], Field(min_length=2, max_length=2)] = Field(default_factory=lambda: [0.9, 0.999])
     eps: Positive = 1e-8
 
@@ -26,6 +28,13 @@ class AdamW(OptimizerSpec):
         import torch
 
         return torch.optim.AdamW(groups, betas=(self.betas[0], self.betas[1]), eps=self.eps, fused=True)
+
+
+class AdamW8bit(AdamW):
+    def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        from runner.train import eight_bit
+
+        return eight_bit.AdamW8bit(groups, {"betas": self.betas, "eps": self.eps})
 
 
 class Constant(ScheduleSpec):
@@ -51,6 +60,6 @@ class Safetensors(ExporterSpec):
     """One file, which `init.from` takes too."""
 
     def write(self, weights: dict[str, torch.Tensor], manifest: Manifest, assets: Assets, out: Location) -> None:
-        from runner.train.weights import write_weights_file
+        from runner.train.weights.file import write_weights_file
 
         write_weights_file(weights, manifest, assets, out)

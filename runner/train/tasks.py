@@ -11,21 +11,21 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from runner.data.features import LeftOut
 from runner.errors import RunnerError
 from runner.manifest.kinds import MAIN, ExporterSpec, SamplerSpec
 from runner.manifest.runspec import RunSpec
-from runner.parallel.world import choose_device
+from runner.parallel.ddp import DDPEngine
+from runner.parallel.world import World, choose_device
 from runner.processes import die_with_parent
 from runner.runs.run import Run
 from runner.storage import Location
-from runner.train.networks import build_network
-from runner.train.optimizer import parameter_groups
+from runner.train.networks.blueprint import Blueprint
+from runner.train.networks.placed import Placed
 from runner.train.precision import Formats
 from runner.train.sampling import requests
-from runner.train.weights import main_weights
+from runner.train.weights.sources import read_whole
+from runner.train.weights.start import all_weights, chosen_weights, of_network
 
 
 def sample(run: str, step: int, sampler: dict[str, Any], out: str) -> dict[str, Any]:
@@ -35,38 +35,33 @@ def sample(run: str, step: int, sampler: dict[str, Any], out: str) -> dict[str, 
     # The machine that samples need not have what the one that trained had.
     formats = Formats.choose(type(manifest.precision)(), device)
     todo = requests(spec, [(prompt, {}) for prompt in spec.prompts], manifest, checkpoint.state()["assets"], device)
-    weights, which = main_weights(checkpoint, spec.weights)
-    network = build_network(manifest, MAIN)
-    network.load_state_dict(weights)
-    network.to(device).eval()
-    return {"weights": which, "files": [request.write(network, formats, Location.of(out)) for request in todo]}
+    which, world = chosen_weights(checkpoint, spec.weights), World(device)
+    weights = all_weights(stored, checkpoint, which, manifest.lora)
+    blueprint = Blueprint(manifest, MAIN, formats, world.sequence)
+    network = blueprint.network.requires_grad_(False).eval()
+    Placed(blueprint, DDPEngine(network, world), weights).load(weights)
+    files = [request.write(request.generate(network, formats), Location.of(out)) for request in todo]
+    return {"weights": which, "files": files}
 
 
 def export(run: str, step: int, exporter: str, weights: str, out: str) -> dict[str, Any]:
     stored = Run(Location.of(run))
     checkpoint = stored.checkpoint(step)
-    tensors, which = main_weights(checkpoint, weights)
+    which = chosen_weights(checkpoint, weights)
+    source = all_weights(stored, checkpoint, which, lora=None)
+    main = {key: outline for key, outline in source.outlines.items() if key.startswith(f"{MAIN}/")}
+    tensors = of_network(MAIN, read_whole(source, main))
     ExporterSpec.of(exporter).write(
         tensors, stored.latest().spec.manifest, checkpoint.state()["assets"], Location.of(out)
     )
     return {"weights": which, "tensors": len(tensors)}
 
 
-def check_model(spec: dict[str, Any]) -> list[dict[str, dict[str, int]]]:
-    """For each stage and network, the parameters of each top-level part. Nothing is allocated."""
-    stages = []
-    for stage in RunSpec.load(spec).stages():
-        counts: dict[str, dict[str, int]] = {}
-        for name, settings in stage.manifest.trained_networks().items():
-            with torch.device("meta"):
-                network = build_network(stage.manifest, name)
-            parameter_groups(name, network, settings.optimizer)
-            parts = counts.setdefault(name, {})
-            for path, parameter in network.named_parameters():
-                part = path.partition(".")[0]
-                parts[part] = parts.get(part, 0) + parameter.numel()
-        stages.append(counts)
-    return stages
+def check_model(spec: dict[str, Any]) -> list[list[str]]:
+    """For each stage, its networks' sizes and the memory that they need. Nothing is allocated."""
+    from runner.train.memory.report import describe
+
+    return [describe(stage) for stage in RunSpec.load(spec).stages()]
 
 
 def check_data(spec: dict[str, Any]) -> list[list[str]]:

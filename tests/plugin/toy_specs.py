@@ -40,6 +40,8 @@ class ToyObjective(ObjectiveSpec):
 
 
 class SGD(OptimizerSpec):
+    elementwise = True
+
     momentum: float = 0.0
 
     def build(self, groups):

@@ -3,13 +3,14 @@
 Shapes: B rows, T latent frames of D values, N text tokens, width d, K blocks, H heads, speaker vectors of E values.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from runner.recipes.tts.layers import RMSNorm, frequencies, rms, sinusoids
+from runner.parallel.sequence import SequenceGroup
+from runner.recipes.tts.layers import RMSNorm, frequencies, reset, rms, sinusoids
 from runner.recipes.tts.model_spec import TTSModel
 
 
@@ -26,7 +27,7 @@ class Prediction(NamedTuple):
     velocity: Tensor
     """[B, T, D], float32, zero on padding."""
     hidden: list[Tensor]
-    """The residual stream after each block."""
+    """The residual stream after each block, on this rank's frames. `Generator.all_frames` joins them."""
 
 
 class Modulation(nn.Module):
@@ -53,7 +54,7 @@ class JointAttention(nn.Module):
 
     def __init__(self, width: int, heads: int, text_width: int) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.sequence = heads, SequenceGroup()
         self.query, self.key, self.value, self.gate, self.out = (nn.Linear(width, width, bias=False) for _ in range(5))
         self.text_key, self.text_value = (nn.Linear(text_width, width, bias=False) for _ in range(2))
         self.query_norm, self.key_norm = (RMSNorm(heads, width // heads) for _ in range(2))
@@ -62,13 +63,16 @@ class JointAttention(nn.Module):
         def heads(x: Tensor) -> Tensor:
             return x.unflatten(-1, (self.heads, -1))
 
-        v = heads(torch.cat([self.value(w), self.text_value(text)], 1))
+        v = heads(self.value(w))
         q = rotate(self.query_norm(heads(self.query(w))), rotation)
         k = rotate(self.key_norm(heads(self.key(w))), rotation)
-        k = torch.cat([k, self.key_norm(heads(self.text_key(text)))], 1)
-        q, k, v = (x.to(v.dtype).transpose(1, 2) for x in (q, k, v))
+        text_k, text_v = self.key_norm(heads(self.text_key(text))).to(v.dtype), heads(self.text_value(text))
+        # Where ranks split the frames, each has the whole text and so needs only its own heads of that.
+        q, k, v = (self.sequence.to_heads(x.to(v.dtype)) for x in (q, k, v))
+        k, v = (torch.cat([x, self.sequence.own(of_text, axis=2)], 1) for x, of_text in ((k, text_k), (v, text_v)))
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         attended = F.scaled_dot_product_attention(q, k, v, attn_mask=visible[:, None, None])
-        return self.out(attended.transpose(1, 2).flatten(2) * self.gate(w).sigmoid())
+        return self.out(self.sequence.to_tokens(attended.transpose(1, 2)).flatten(2) * self.gate(w).sigmoid())
 
 
 def rotation_table(frames: int, heads: int, head_size: int, device: torch.device) -> Tensor:
@@ -117,7 +121,7 @@ class Generator(nn.Module):
     def __init__(self, spec: TTSModel) -> None:
         super().__init__()
         width, latent = spec.width, spec.codec.size
-        self.heads, self.time_features = spec.heads, spec.time_features
+        self.heads, self.time_features, self.sequence = spec.heads, spec.time_features, SequenceGroup()
         self.text_encoder = spec.text.build()
         self.text_norm = RMSNorm(spec.text.width)
         self.time_mlp = nn.Sequential(
@@ -127,44 +131,63 @@ class Generator(nn.Module):
         )
         self.input_proj, self.context_proj = nn.Linear(latent, width), nn.Linear(latent, width)
         self.span_proj, self.valid_proj = nn.Linear(1, width), nn.Linear(1, width)
-        for flag in (self.span_proj, self.valid_proj):
-            nn.init.normal_(flag.weight, std=0.02)
-            nn.init.zeros_(flag.bias)
         self.blocks = nn.ModuleList(Block(spec) for _ in range(spec.blocks))
         self.output_norm = RMSNorm(width)
         self.output_proj = nn.Linear(width, latent)
         if spec.speaker:
             size, hidden = spec.speaker.encoder.size, spec.speaker.film_width
-            # Zeros make stage 2 begin as exactly the stage-1 function.
             film = nn.Linear(hidden, spec.blocks * 2 * 2 * width)
-            nn.init.zeros_(film.weight)
-            nn.init.zeros_(film.bias)
             self.speaker_film = nn.Sequential(nn.Linear(size, hidden), nn.SiLU(), film)
             self.speaker_head = nn.Sequential(nn.Linear(width, 2 * width), nn.SiLU(), nn.Linear(2 * width, size))
+
+    def split_sequence(self, group: SequenceGroup) -> None:
+        for module in self.modules():
+            if isinstance(module, Generator | JointAttention):
+                module.sequence = group
+
+    def all_frames(self, hidden: Tensor, valid: Tensor) -> Tensor:
+        return self.sequence.whole(hidden)[:, : valid.shape[1]]
 
     def encode_text(self, ids: Tensor, mask: Tensor) -> Tensor:
         """Apart from `forward`, so that several passes over one batch read its text once."""
         return self.text_norm(self.text_encoder(ids, mask))
 
     def predict_speaker(self, last_hidden: Tensor, valid: Tensor) -> Tensor:
-        return self.speaker_head((last_hidden * valid[..., None]).sum(1) / valid.sum(1, keepdim=True)).float()
+        mean = (self.all_frames(last_hidden, valid) * valid[..., None]).sum(1) / valid.sum(1, keepdim=True)
+        return self.speaker_head(mean).float()
 
     def forward(
         self, x: Tensor, context: Tensor, t: Tensor, span: Tensor, valid: Tensor, given: Conditioning
     ) -> Prediction:
         """x and context are [B, T, D], t is [B] with 0 for noise, and span and valid are boolean [B, T]."""
-        rows, frames, _ = x.shape
-        m = valid[..., None].float()
+        rows, padded = len(x), self.sequence.pad(valid)
+        x, context, span, m = (self.sequence.own(self.sequence.pad(y)) for y in (x, context, span, valid))
+        m = m[..., None].float()
         h = self.input_proj(x).float() + self.context_proj(context)
         h = m * (h + self.span_proj(span[..., None].float()) + self.valid_proj(m))
         time = self.time_mlp(sinusoids(1000 * t, self.time_features)).view(rows, 3, 1, -1).transpose(0, 1)
         films: list[Tensor | None] = [None] * len(self.blocks)
         if given.speaker is not None:
             films = [*self.speaker_film(given.speaker).view(rows, len(self.blocks), 2, 2, 1, -1).movedim(0, 3)]
-        visible = torch.cat([valid, given.text_visible], 1)
-        rotation = rotation_table(frames, self.heads, h.shape[-1] // self.heads, x.device)
+        visible = torch.cat([padded, given.text_visible], 1)
+        rotation = self.sequence.own(rotation_table(padded.shape[1], self.heads, h.shape[-1] // self.heads, x.device))
         hidden = []
         for block, film in zip(self.blocks, films, strict=True):
             h = block(h, time, film, given.text, visible, rotation)
             hidden.append(h)
-        return Prediction(m * self.output_proj(self.output_norm(h)).float(), hidden)
+        return Prediction(self.all_frames(m * self.output_proj(self.output_norm(h)).float(), valid), hidden)
+
+
+def initialize(generator: Any, name: str) -> None:
+    module = generator.get_submodule(name)
+    if name.startswith("text_encoder.bert"):
+        generator.text_encoder.bert._init_weights(module)
+    elif name in ("span_proj", "valid_proj"):
+        nn.init.normal_(module.weight, std=0.02)
+        nn.init.zeros_(module.bias)
+    elif name == "speaker_film.2":
+        # Zeros make stage 2 begin as exactly the stage-1 function.
+        nn.init.zeros_(module.weight)
+        nn.init.zeros_(module.bias)
+    else:
+        reset(generator, name)

@@ -18,6 +18,9 @@ class RMSNorm(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.ones(gain_shape))
 
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+
     def forward(self, x: Tensor) -> Tensor:
         return rms(x) * self.weight
 
@@ -34,6 +37,12 @@ class SelfAttention(nn.Module):
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(q, k, v, attn_mask=visible[:, None, None])
         return self.out(attended.transpose(1, 2).flatten(2))
+
+
+def reset(network: nn.Module, name: str) -> None:
+    """Give a layer the weights that it would be built with."""
+    if own := getattr(network.get_submodule(name), "reset_parameters", None):
+        own()
 
 
 def feed_forward(width: int, hidden: int) -> nn.Module:

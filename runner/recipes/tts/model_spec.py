@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
-from runner.manifest.kinds import Column, ModelSpec
+from runner.manifest.kinds import Column, Initializer, ModelSpec
 from runner.manifest.spec import Conflicts, Count, Spec, Trajectory, settings
 from runner.recipes.tts.encoder_specs import CodecSpec, SpeakerEncoderSpec, TextEncoderSpec
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from runner.data.interfaces import Assets, RowEncoder
     from runner.manifest.schema import Manifest
+    from runner.parallel.sequence import SequenceGroup
 
 _FP8_SKIP = (
     *("input_proj", "context_proj", "span_proj", "valid_proj", "output_proj"),
@@ -68,6 +69,26 @@ class TTSModel(ModelSpec):
 
     def repeated_blocks(self, network: torch.nn.Module) -> list[torch.nn.Module]:
         return [*network.get_submodule("blocks").children(), *network.text_encoder.layers]  # type: ignore[union-attr,misc]
+
+    def initializer(self) -> Initializer:
+        from runner.recipes.tts.generator import initialize
+
+        return initialize
+
+    def largest_sample(self) -> Any:
+        import torch
+
+        from runner.recipes.tts.dataset import Utterance
+
+        speaker = torch.ones(self.speaker.encoder.size) if self.speaker else None
+        tokens = torch.zeros(self.text.max_tokens, dtype=torch.long)
+        return Utterance(torch.zeros(self.max_frames, self.codec.size), tokens, speaker)
+
+    def sequence_conflict(self, size: int) -> str | None:
+        return f"that does not divide model.heads = {self.heads}." if self.heads % size else None
+
+    def split_sequence(self, network: Any, group: SequenceGroup) -> None:
+        network.split_sequence(group)
 
     def converts_to_fp8(self, name: str, module: torch.nn.Module) -> bool:
         import torch

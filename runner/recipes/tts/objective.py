@@ -49,8 +49,12 @@ class SpanInfilling:
     def __init__(self, spec: FlowObjective, pad_id: int) -> None:
         self._spec, self._pad_id = spec, pad_id
         self.phases: Mapping[str, tuple[str, ...]] = {GENERATOR: (MAIN,)}
+        self.calls = {GENERATOR: {MAIN}}
         if spec.adversarial:
             self.phases = {**self.phases, CRITIC: (CRITIC,)}
+            self._judge = EMA if spec.adversarial.features == "frozen" else MAIN
+            """The network whose hidden states the critic reads."""
+            self.calls = {GENERATOR: {MAIN, self._judge, CRITIC}, CRITIC: {self._judge, CRITIC}}
 
     def prepare(self, batch: Sequence[Utterance], slot: Slot, draws: Draws) -> Prepared[Inputs]:
         spec = self._spec
@@ -122,7 +126,7 @@ class SpanInfilling:
         fake = x + (1 - t[:, None, None]) * velocity if spec.estimate == "posterior" else noise + velocity
         fake = fake * valid[..., None]
 
-        judge = self._judge(networks)
+        judge: Any = networks[self._judge]
         if spec.features == "frozen":
             given = given._replace(text=judge.encode_text(inputs.tokens, inputs.token_mask))
         carry.update(fake=fake.detach(), text=given.text.detach())
@@ -138,18 +142,13 @@ class SpanInfilling:
         given, valid = Conditioning(twice(carry["text"]), twice(inputs.token_mask), speaker), twice(inputs.valid)
         both, noising = torch.cat([carry["fake"], inputs.latents]), Noising(*map(twice, inputs.noising["critic"]))
         with torch.no_grad():
-            features = _features(self._judge(networks), both, noising, valid, given)
+            features = _features(networks[self._judge], both, noising, valid, given)
         (fake, real), (scored, _) = (result.chunk(2) for result in networks[CRITIC](features, valid))
         return Term(flow.least_squares(fake, 0, scored) + flow.least_squares(real, 1, scored))
-
-    def _judge(self, networks: Networks) -> Any:
-        """The network whose hidden states the critic reads."""
-        assert self._spec.adversarial
-        return networks[EMA if self._spec.adversarial.features == "frozen" else MAIN]
 
 
 def _features(judge: Any, latents: Tensor, noising: Noising, valid: Tensor, given: Conditioning) -> Tensor:
     """[B, T, K·d]: the hidden states for noised latents that are their own context."""
     x = flow.on_path(noising.noise, latents, noising.t, valid)
     _, hidden = judge(x, x, noising.t, torch.zeros_like(valid), valid, given)
-    return torch.cat(hidden, -1)
+    return judge.all_frames(torch.cat(hidden, -1), valid)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
-from runner.manifest.kinds import ObjectiveSpec
+from runner.manifest.kinds import Initializer, ObjectiveSpec
 from runner.manifest.spec import BelowOne, Conflicts, Count, NonNegative, Share, Spec, Structural, Trajectory
 from runner.recipes.tts.model_spec import TTSModel
 
@@ -80,6 +80,14 @@ class FlowObjective(ObjectiveSpec):
         assert self.adversarial
         model = tts_model(manifest)
         return Critic(model.blocks * model.width, self.adversarial.critic)
+
+    def repeated_blocks(self, name: str, network: torch.nn.Module) -> list[torch.nn.Module]:
+        return [*network.get_submodule("halvings").children(), *network.get_submodule("layers").children()]
+
+    def initializer(self, name: str) -> Initializer:
+        from runner.recipes.tts.layers import reset
+
+        return reset
 
     def check_model(self, manifest: Manifest) -> Conflicts:
         if not isinstance(manifest.model, TTSModel):

@@ -1,0 +1,156 @@
+"""DeepSpeed's ZeRO, which partitions the master weights and then, by stage, the gradients and the weights.
+
+Our optimiser steps DeepSpeed's partitions in place, and DeepSpeed is given one that does nothing. So clipping, loss
+scaling, skipping and the optimiser's state are the same as under any other strategy.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+from collections.abc import Callable, Collection
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from runner.parallel.engine import Engine, Scope, T
+from runner.parallel.pieces import Piece, Pieces
+from runner.parallel.specs import DeepSpeed
+from runner.parallel.world import World
+
+_SMALLEST_BUCKET = 1 << 20
+
+
+@cache
+def _deepspeed(device_type: str) -> Any:
+    os.environ["DS_ACCELERATOR"] = device_type
+    import deepspeed
+
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # On a CPU it would spend minutes compiling a shared-memory all-reduce.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(dist.get_backend())
+    return deepspeed
+
+
+class _Idle(torch.optim.Optimizer):
+    def step(self, closure: Any = None) -> Any:
+        pass
+
+
+class ZeroEngine(Engine):
+    """Stages 1 and 2. All trained parameters lie in one flat buffer, of which each rank steps a stretch."""
+
+    def __init__(self, network: nn.Module, world: World, spec: DeepSpeed) -> None:
+        super().__init__(network, world)
+        self._deepspeed, self._spec = _deepspeed(world.device.type), spec
+        self.shard_group = dist.group.WORLD
+        self._bucket = _SMALLEST_BUCKET
+        self._trained: dict[str, Any] = {name: p for name, p in network.named_parameters() if p.requires_grad}
+        self._used: set[Tensor] = set()
+
+    def adopt(self, unit: nn.Module, parameters: Collection[nn.Parameter]) -> None:
+        if unit is not self.network:
+            # DeepSpeed's own buckets take 2 GB each, whatever the model.
+            self._bucket = max(self._bucket, sum(parameter.numel() for parameter in parameters))
+        super().adopt(unit, parameters)
+
+    def start(self) -> None:
+        for parameter in self._trained.values():
+            # DeepSpeed gives an unused parameter a gradient of zeros, which would still decay it.
+            parameter.register_post_accumulate_grad_hook(self._used.add)
+        idle = _Idle([*self._trained.values()], {"lr": 0.0}) if self._trained else None
+        self._engine = self._deepspeed.initialize(model=Scope(self.network), optimizer=idle, config=self._config())[0]
+
+    def run(self, work: Callable[[], T], *, learning: bool = False, last: bool = False) -> T:
+        if not learning:
+            return self._engine.module(work)
+        self._engine.set_gradient_accumulation_boundary(last)
+        return self._engine(work)
+
+    def weights(self) -> Pieces:
+        return {name: Piece.whole(parameter) for name, parameter in self.network.named_parameters()}
+
+    def masters(self) -> Pieces:
+        return {
+            name: Piece.of(p._hp_mapping.hp_fragment, p.shape, p._hp_mapping.lp_fragment_address.start)
+            for name, p in self._trained.items()
+            if p._hp_mapping
+        }
+
+    def gradients(self) -> dict[str, Tensor]:
+        return {
+            name: p._hp_mapping.get_lp_grad_fragment(p._index_in_param_group)
+            for name, p in self._trained.items()
+            if p._hp_mapping and p in self._used
+        }
+
+    def finish_step(self) -> None:
+        self._engine.step()
+        self._used.clear()
+
+    def _config(self) -> dict[str, Any]:
+        return {
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_clipping": 0.0,
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+            "zero_optimization": {
+                "stage": self._spec.zero_stage,
+                "reduce_bucket_size": self._bucket,
+                **({"offload_optimizer": self._host} if self._spec.offload and self._trained else {}),
+                **self._stage_config(),
+            },
+        }
+
+    def _stage_config(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    def _host(self) -> dict[str, Any]:
+        return {"device": "cpu", "pin_memory": self.world.device.type == "cuda"}
+
+
+class Zero3Engine(ZeroEngine):
+    """Each parameter is flattened, padded and cut evenly, and gathered for the layer that uses it."""
+
+    splits_weights = True
+
+    def adopt(self, unit: nn.Module, parameters: Collection[nn.Parameter]) -> None:
+        super().adopt(unit, parameters)
+        holder = nn.ParameterList(parameters)
+        self._deepspeed.zero.Init(module=holder, config_dict_or_path=self._config(), dtype=torch.float32)
+
+    def release(self) -> None:
+        zero = self._engine.optimizer
+        (zero.parameter_offload if self._trained else zero).partition_all_parameters()
+
+    def weights(self) -> Pieces:
+        parameters: Any = self.network.named_parameters()
+        return {name: self._piece(parameter.ds_tensor, parameter) for name, parameter in parameters}
+
+    # The public getters copy offloaded partitions to the device, and give nothing while a phase freezes the network.
+    def masters(self) -> Pieces:
+        zero = self._engine.optimizer
+        return {n: self._piece(zero._get_fp32_opt_state_partition(p, True)[0], p) for n, p in self._trained.items()}
+
+    def gradients(self) -> dict[str, Tensor]:
+        zero = self._engine.optimizer
+        return {n: zero._get_fp32_grad_state_partition(p, True)[0] for n, p in self._trained.items() if p in self._used}
+
+    def _piece(self, local: Tensor, parameter: Any) -> Piece:
+        return Piece.of(local, parameter.ds_shape, self.world.rank * math.ceil(parameter.ds_numel / self.world.size))
+
+    def _stage_config(self) -> dict[str, Any]:
+        return {
+            # With the defaults, a model of up to a billion parameters would simply stay gathered.
+            "stage3_max_reuse_distance": 0,
+            "stage3_max_live_parameters": 2 * self._bucket,
+            "stage3_prefetch_bucket_size": self._bucket,
+            "sub_group_size": 8 * self._bucket,
+            **({"offload_param": self._host} if self._spec.offload else {}),
+        }

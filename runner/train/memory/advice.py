@@ -1,0 +1,61 @@
+"""Settings under which a run that is too large for its GPU would fit."""
+
+from __future__ import annotations
+
+import bisect
+import json
+from collections.abc import Iterator
+
+from runner.errors import UserError
+from runner.manifest.resolve import amend
+from runner.manifest.runspec import RunSpec
+from runner.manifest.schema import Manifest
+from runner.train.memory.estimate import Estimator
+from runner.train.specs import AdamW
+
+_SMALLEST_BATCH = ["train.micro_batch=1"]
+
+
+def settings_that_fit(stage: RunSpec, estimator: Estimator, room: float) -> tuple[list[str], float]:
+    """As few as will do, with the largest micro-batch, and their peak. If none will, those of the lowest peak."""
+
+    def peak(remedies: list[list[str]]) -> float:
+        try:
+            return estimator.estimate(
+                amend(stage, [setting for remedy in remedies for setting in remedy]).manifest
+            ).peak
+        except UserError:
+            return float("inf")
+
+    chosen: list[list[str]] = []
+    for remedy in _remedies(stage.manifest):
+        if peak(chosen) > room and peak([*chosen, remedy]) < peak(chosen):
+            chosen.append(remedy)
+    if peak(chosen) <= room:
+        for remedy in chosen[-2::-1]:
+            rest = [other for other in chosen if other is not remedy]
+            # A small micro-batch is slow, so nothing is given up that lets it be larger.
+            if (remedy is _SMALLEST_BATCH or _SMALLEST_BATCH not in chosen) and peak(rest) <= room:
+                chosen = rest
+        if _SMALLEST_BATCH in chosen:
+            chosen.remove(_SMALLEST_BATCH)
+            train = stage.manifest.train
+            smaller = [[f"train.micro_batch={n}"] for n in range(1, train.micro_batch) if train.global_batch % n == 0]
+            chosen.append(smaller[bisect.bisect(smaller, room, lo=1, key=lambda size: peak([*chosen, size])) - 1])
+    return [setting for remedy in chosen for setting in remedy], peak(chosen)
+
+
+def _remedies(manifest: Manifest) -> Iterator[list[str]]:
+    """Those that leave the result alone come first, but for offloading, which is slow."""
+    full_sharding = ["parallel.type=fsdp", *(["parallel.sharding=full"] if manifest.parallel.type == "fsdp" else [])]
+    if manifest.parallel.world_size > 1:
+        yield full_sharding
+    yield ["train.activation_checkpointing=true"]
+    yield _SMALLEST_BATCH
+    if type(optimizer := manifest.optimizer) is AdamW:
+        # A change of type drops the keys that only the former type had.
+        defaults = AdamW.of(lr=0)
+        kept = [key for key in ("betas", "eps") if getattr(optimizer, key) != getattr(defaults, key)]
+        yield ["optimizer.type=adamw8bit", *(f"optimizer.{key}={json.dumps(getattr(optimizer, key))}" for key in kept)]
+    yield ["precision.frozen=nf4"]
+    yield [*full_sharding, "parallel.offload=true"]

@@ -1,0 +1,152 @@
+"""Runs the objective's forwards and backwards on tensors that have no memory, and counts what they would have."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from runner.manifest.schema import Manifest
+from runner.parallel.sequence import SequenceGroup
+from runner.train.draws import Draws, Slot
+from runner.train.networks.blueprint import Blueprint, blueprints
+from runner.train.networks.skeleton import give, units
+from runner.train.precision import Formats
+
+
+class Moment(NamedTuple):
+    activations: int
+    """The most bytes since the last moment: all that is neither a weight nor a finished gradient."""
+    gradients: dict[str, int]
+    """The finished gradients' bytes, by network."""
+
+
+@dataclass
+class Sizes:
+    """Of one network, in bytes."""
+
+    blueprint: Blueprint
+    weights: int = 0
+    changing: list[int] = field(default_factory=list)
+    """Of each parameter that is trained or averaged."""
+    outside_blocks: int = 0
+    trained_outside_blocks: int = 0
+    block: int = 0
+    """The largest, as are the next."""
+    trained_in_block: int = 0
+    layer: int = 0
+
+
+@dataclass(frozen=True)
+class Trace:
+    sizes: dict[str, Sizes]
+    moments: list[Moment] | None
+    """None if the model does not know its largest sample."""
+
+
+class _Alone(SequenceGroup):
+    """A rank that receives as much as it sends."""
+
+    def _trade(self, parts: Tensor) -> Tensor:
+        return parts.clone(memory_format=torch.contiguous_format)
+
+
+class _Counter(TorchDispatchMode):
+    def __init__(self, existing: Iterable[Tensor]) -> None:
+        super().__init__()
+        self._seen = weakref.WeakSet(tensor.untyped_storage() for tensor in existing)
+        self._live = self._most = 0
+        self._gradients: dict[str, int] = {}
+        self._finished: set[int] = set()
+        self.moments: list[Moment] = []
+
+    def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        result = operation(*arguments, **(keywords or {}))
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, Tensor) and (storage := tensor.untyped_storage()) not in self._seen:
+                self._seen.add(storage)
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size: int) -> None:
+        self._live += size
+        self._most = max(self._most, self._live)
+
+    def gradient_finished(self, network: str, parameter: Tensor) -> None:
+        if id(parameter) not in self._finished:
+            self._finished.add(id(parameter))
+            self._live -= parameter.nbytes
+            self.close_moment()
+            self._gradients[network] = self._gradients.get(network, 0) + parameter.nbytes
+
+    def close_moment(self) -> None:
+        self.moments.append(Moment(self._most, dict(self._gradients)))
+        self._most = self._live
+
+
+def trace(manifest: Manifest, compute: str) -> Trace:
+    formats = Formats(compute, False, torch.device("cpu"))
+    with torch.device("meta"):
+        plans = blueprints(manifest, formats, _Alone(manifest.parallel.sequence))
+    sizes = {name: _sizes(plan) for name, plan in plans.items()}
+    sample = manifest.model.largest_sample()
+    return Trace(sizes, None if sample is None else _moments(manifest, plans, formats, sample))
+
+
+def _sizes(plan: Blueprint) -> Sizes:
+    sizes = Sizes(plan, weights=sum(buffer.nbytes for buffer in plan.network.buffers()))
+    for unit in units(plan.network, plan.blocks):
+        size = sum(parameter.nbytes for parameter in unit.parameters.values())
+        trained = sum(parameter.nbytes for parameter in unit.parameters.values() if parameter.requires_grad)
+        sizes.weights += size
+        sizes.changing += [p.nbytes for path, p in unit.parameters.items() if plan.key(path) in plan.changing]
+        sizes.layer = max([sizes.layer, *(parameter.nbytes for parameter in unit.parameters.values())])
+        if unit.module is plan.network:
+            sizes.outside_blocks, sizes.trained_outside_blocks = size, trained
+        else:
+            sizes.block, sizes.trained_in_block = max(sizes.block, size), max(sizes.trained_in_block, trained)
+    return sizes
+
+
+def _moments(manifest: Manifest, plans: dict[str, Blueprint], formats: Formats, sample: Any) -> list[Moment]:
+    objective, rows = manifest.objective.build(manifest), manifest.train.micro_batch
+    slot = Slot(0, 1, 0, range(rows))
+    inputs, _ = objective.prepare([sample] * rows, slot, Draws(manifest.seed, slot))
+    networks = {name: plan.network for name, plan in plans.items()}
+
+    def fake(tensor: Tensor) -> Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype)
+
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        tensors: list[Tensor] = []
+        for network in networks.values():
+            for parameter in network.parameters():
+                give(parameter, fake(parameter))
+            for module in network.modules():
+                for name, buffer in [*module.named_buffers(recurse=False)]:
+                    setattr(module, name, fake(buffer))
+            tensors += [*network.parameters(), *network.buffers()]
+        trained = {name: [p for p in network.parameters() if p.requires_grad] for name, network in networks.items()}
+        with _Counter(tensors) as counter:
+            for name, parameters in trained.items():
+                for parameter in parameters:
+                    parameter.register_post_accumulate_grad_hook(partial(counter.gradient_finished, name))
+            inputs, carry = tree_map_only(Tensor, fake, inputs), dict[str, Tensor]()
+            for phase, learning in objective.phases.items():
+                for name, parameters in trained.items():
+                    for parameter in parameters:
+                        parameter.requires_grad_(name in learning)
+                with formats.autocast():
+                    terms = objective.loss(phase, networks, inputs, carry)
+                torch.stack([term.sum.float() for term in terms.values()]).sum().backward()
+            counter.close_moment()
+    return counter.moments

@@ -1,0 +1,81 @@
+"""A recipe's network with its parameters on the meta device, and the units in which it gets its memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from runner.manifest.kinds import MAIN, Initializer
+from runner.manifest.schema import Manifest
+from runner.train.draws import seed_torch
+
+
+class Unit(NamedTuple):
+    module: nn.Module
+    parameters: dict[str, nn.Parameter]
+    """By their names in the whole network."""
+
+
+def construct(manifest: Manifest, name: str) -> nn.Module:
+    """The network as its recipe builds it."""
+    seed_torch(torch.device("cpu"), manifest.seed, "init", name)
+    return manifest.model.build() if name == MAIN else manifest.objective.build_network(name, manifest)
+
+
+def initializer_of(manifest: Manifest, name: str) -> Initializer | None:
+    return manifest.model.initializer() if name == MAIN else manifest.objective.initializer(name)
+
+
+def blocks_of(manifest: Manifest, name: str, network: nn.Module) -> list[nn.Module]:
+    if name == MAIN:
+        return manifest.model.repeated_blocks(network)
+    return manifest.objective.repeated_blocks(name, network)
+
+
+def skeleton(manifest: Manifest, name: str) -> nn.Module:
+    """Its parameters are float32. Its buffers are real, since nothing would compute them again."""
+    with ExitStack() as stack:
+        if initializer_of(manifest, name):
+            stack.callback(register_module_parameter_registration_hook(_without_memory).remove)
+        network = construct(manifest, name)
+    for parameter in network.parameters():
+        give(parameter, outline(parameter.shape))
+    return network
+
+
+def _without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    return parameter if parameter.is_meta else nn.Parameter(outline(parameter.shape), parameter.requires_grad)
+
+
+def outline(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def give(parameter: nn.Parameter, values: Tensor) -> None:
+    """Change what a parameter holds, on whichever device. It stays the same object, so ties hold."""
+    torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
+
+
+def enclosing(name: str) -> Iterator[str]:
+    """The names of the modules around this one, from the inside out. The last is "", the network."""
+    while name:
+        name = name.rpartition(".")[0]
+        yield name
+
+
+def units(network: nn.Module, blocks: list[nn.Module]) -> list[Unit]:
+    """Each block with what is its alone, then the network with the rest."""
+    found = {module: Unit(module, {}) for module in (*blocks, network)}
+    named = {name: module for name, module in network.named_modules(remove_duplicate=False) if module in found}
+    owners: dict[nn.Parameter, nn.Module] = {}
+    for name, parameter in network.named_parameters(remove_duplicate=False):
+        owner = next(named[outer] for outer in enclosing(name) if outer in named)
+        owners[parameter] = owner if owners.get(parameter, owner) is owner else network
+    for name, parameter in network.named_parameters():
+        found[owners[parameter]].parameters[name] = parameter
+    return list(found.values())

@@ -1,0 +1,1 @@
+"""Where tensors come from and go to: fresh, a checkpoint, a file, an earlier run."""

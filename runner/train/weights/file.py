@@ -1,0 +1,50 @@
+"""The main network's weights as one safetensors file."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+
+import safetensors.torch
+from torch import Tensor
+
+from runner.data.interfaces import Assets
+from runner.errors import UserError
+from runner.manifest.kinds import MAIN
+from runner.manifest.schema import Manifest
+from runner.parallel.pieces import Piece, Pieces
+from runner.runs.attempt import require_known_format
+from runner.storage import Location
+from runner.train.networks.skeleton import outline
+
+FORMAT = 1
+_METADATA_KEY = "runner"
+
+
+def write_weights_file(weights: dict[str, Tensor], manifest: Manifest, assets: Assets, out: Location) -> None:
+    """Equal weights give equal bytes: the header names no run and no time."""
+    if out.is_local and os.path.isdir(out.uri):
+        raise UserError(f"This format is one file, but {out} is a folder. Name a file such as model.safetensors.")
+    header = json.dumps({"format": FORMAT, "model": manifest.model.dump(), "assets": assets}, sort_keys=True)
+    out.write(safetensors.torch.save(weights, {_METADATA_KEY: header}), durable=True)
+
+
+class WeightsFile:
+    def __init__(self, file: Location, local_copy: Path) -> None:
+        self._path = file.uri if file.is_local else str(local_copy)
+        try:
+            with safetensors.safe_open(self._path, "pt") as opened:
+                names, metadata = opened.keys(), opened.metadata() or {}
+                self.outlines = {f"{MAIN}/{name}": outline(opened.get_slice(name).get_shape()) for name in names}
+        except safetensors.SafetensorError as error:
+            raise UserError(f"init.from: {file} is no sound safetensors file: {error}") from error
+        header = {"format": FORMAT, "assets": {}} | json.loads(metadata.get(_METADATA_KEY, "{}"))
+        require_known_format(header, FORMAT, file)
+        self.assets: Assets = header["assets"]
+
+    def fill(self, targets: Pieces) -> None:
+        # The file is mapped, so only the pages of this rank's pieces are read.
+        with safetensors.safe_open(self._path, "pt") as opened:
+            for key, target in targets.items():
+                target.take(Piece.whole(opened.get_tensor(key.partition("/")[2])))

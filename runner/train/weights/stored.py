@@ -1,0 +1,102 @@
+"""Tensors in a checkpoint's files. Each rank writes the pieces that it holds, and reads those that it needs.
+
+A safetensors file has at most one piece of a tensor, under the tensor's name. An 8-bit piece has `NAME#scales` and
+`NAME#codebook` beside it. The index says, by part and name, a tensor's shape, its type and where its pieces are.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from runner.parallel.pieces import Coding, Piece, Pieces
+from runner.runs.attempt import Attempt
+from runner.runs.checkpoints import Checkpoint
+from runner.train.networks.skeleton import outline
+from runner.train.weights.sources import batches
+
+FILE_BYTES = 64 << 20
+
+
+@dataclass
+class Written:
+    """What one rank has written of a checkpoint."""
+
+    rank: int
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+    index: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def add(self, checkpoint: Checkpoint, owner: Attempt, part: str, pieces: Pieces) -> None:
+        # Other ranks need the single numbers too, and should not have to read a large file for them.
+        small = {key: piece.values for key, piece in pieces.items() if not piece.shape}
+        large = {key: piece.values for key, piece in pieces.items() if piece.shape}
+        for batch in (*batches(small, FILE_BYTES), *batches(large, FILE_BYTES)):
+            suffix = f"-{self.rank}-{len(self.files)}.safetensors"
+            for key in list(batch):
+                piece = pieces[key]
+                dtype = str(torch.float32 if piece.coding else piece.values.dtype).removeprefix("torch.")
+                place = [part + suffix, piece.start, piece.stop]
+                self.index.setdefault(part, {})[key] = {"shape": piece.shape, "dtype": dtype, "pieces": [place]}
+                if piece.coding:
+                    batch |= {f"{key}#{name}": tensor for name, tensor in piece.coding._asdict().items()}
+            self.files.update([checkpoint.write(owner, part, suffix, safetensors.torch.save(batch))])
+
+
+def commit(checkpoint: Checkpoint, owner: Attempt, ranks: Iterable[Written], state: dict[str, Any]) -> None:
+    files: dict[str, dict[str, Any]] = {}
+    index: dict[str, dict[str, Any]] = {}
+    for written in ranks:
+        files |= written.files
+        for part, entries in written.index.items():
+            for key, entry in entries.items():
+                index.setdefault(part, {}).setdefault(key, entry | {"pieces": []})["pieces"] += entry["pieces"]
+    for entries in index.values():
+        for key, entry in entries.items():
+            starts, stops = zip(*sorted(place[1:] for place in entry["pieces"]), strict=True)
+            if (*starts, math.prod(entry["shape"])) != (0, *stops):
+                raise RuntimeError(f"The ranks' pieces of {key} do not make it up: {entry}")
+    for part, contents in (("index", index), ("state", state)):
+        files.update([checkpoint.write(owner, part, ".json", json.dumps(contents, sort_keys=True).encode())])
+    checkpoint.commit(owner, files)
+
+
+class Stored:
+    """One part of a checkpoint, as a source. A part that it lacks is empty."""
+
+    def __init__(self, checkpoint: Checkpoint, part: str) -> None:
+        self._checkpoint, self._index = checkpoint, checkpoint.index.get(part, {})
+        self.outlines = {key: outline(e["shape"], getattr(torch, e["dtype"])) for key, e in self._index.items()}
+        self._names = {name.partition("-")[2]: name for name in checkpoint.files}
+        self._last: tuple[str, Mapping[str, Tensor]] = ("", {})
+
+    def fill(self, targets: Pieces) -> None:
+        needs: dict[str, list[tuple[str, int]]] = {}
+        recoded: Pieces = {}
+        for key, target in targets.items():
+            places = [p for p in self._index[key]["pieces"] if max(p[1], target.start) < min(p[2], target.stop)]
+            if target.coding and [place[1:] for place in places] != [[target.start, target.stop]]:
+                recoded[key] = target.like(torch.empty(target.values.shape))
+            for file, start, _ in places:
+                needs.setdefault(file, []).append((key, start))
+        for file, wanted in needs.items():
+            tensors = self._read(file)
+            for key, start in wanted:
+                coded = f"{key}#scales" in tensors
+                coding = Coding(*(tensors[f"{key}#{name}"] for name in Coding._fields)) if coded else None
+                recoded.get(key, targets[key]).take(Piece(tensors[key], targets[key].shape, start, coding))
+        for key, piece in recoded.items():
+            targets[key].take(piece)
+
+    def _read(self, file: str) -> Mapping[str, Tensor]:
+        # A block's tensors mostly lie in the file that had the last block's.
+        if self._last[0] != file:
+            self._last = ("", {})
+            self._last = (file, safetensors.torch.load(self._checkpoint.read(self._names[file])))
+        return self._last[1]
