@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -21,6 +22,7 @@ from runner.launch.submit import plan_launch, plan_resume
 from runner.launch.supervisor import Supervisor
 from runner.manifest.resolve import amend, resolve
 from runner.processes import StopFlag
+from runner.runs.attempt import Health
 from runner.runs.journal import LogReader
 from runner.runs.scratch import Outcome, Scratch
 
@@ -123,7 +125,7 @@ def trains_after_resumes(run, resumes, timeout=120):
     until(trains, timeout)
 
 
-def supervise(submission, stop_after=None, around=None):
+def supervise(submission, stop_after=None, around=nullcontext):
     """A real attempt without the seconds that torchrun takes to start. A rank that is alone runs in this process."""
 
     def work(attempt, stop, say, meeting, abort):
@@ -131,7 +133,8 @@ def supervise(submission, stop_after=None, around=None):
         if parallel.world_size > 1 or parallel.needs_process_group:
             outcome, output = run_ranks(attempt, stop_after, around)
         else:
-            outcome, output = _in_this_process(attempt, stop, stop_after)
+            with around():
+                outcome, output = _in_this_process(attempt, stop, stop_after)
         say(output)
         return outcome
 
@@ -156,12 +159,12 @@ def _in_this_process(attempt, stop, stop_after):
     return outcome, output.getvalue()
 
 
-def train(store, manifest, *sets, set_all=(), run_id=None, stop_after=None, expect=None, around=None):
+def train(store, manifest, *sets, set_all=(), run_id=None, stop_after=None, expect=None, around=nullcontext):
     run = supervise(plan_launch(resolve(manifest, sets, set_all), store, run_id), stop_after, around)
     return _expect(run, expect, stop_after)
 
 
-def resume(run, *sets, allow_change=False, stop_after=None, expect=None, around=None):
+def resume(run, *sets, allow_change=False, stop_after=None, expect=None, around=nullcontext):
     submission = plan_resume(run, amend(run.latest().spec, sets), allow_change=allow_change)
     return _expect(supervise(submission, stop_after, around), expect, stop_after)
 
@@ -188,6 +191,15 @@ def results(run):
     """All that a resume must reproduce: the last checkpoint's contents, and the metrics but for the speed."""
     files = sorted((entry["part"], entry["sha256"]) for entry in run.checkpoint().files.values())
     return files, [{k: v for k, v in record.items() if k != "steps_per_second"} for record in run.metrics()]
+
+
+def replays_exactly(run, step):
+    """Take a finished run back to this checkpoint, as if it had been lost there, and resume it."""
+    unbroken = results(run)
+    run.checkpoint().folder.remove()
+    (run.latest().folder / "progress.json").remove()
+    run.latest().report(Health("stopped"))
+    assert f"Resuming from step {step}." in log_of(resume(run)) and results(run) == unbroken
 
 
 def column(run, key):

@@ -1,10 +1,7 @@
 """Every strategy on real ranks, against one plain process: TTS stage 2, with its critic, in float32."""
 
 import contextlib
-import math
-import shutil
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -16,21 +13,19 @@ from helpers import (
     column,
     few_clips,
     finish,
-    log_of,
     options,
     reaches,
-    results,
+    replays_exactly,
     resume,
     spawn,
     tensors,
     train,
 )
 
-from runner.runs.attempt import Health
 from runner.runs.store import Store
 
-# On 2 ranks each accumulates. On 3, two of them also run a filler.
-TWENTY = ("train.steps=20", "train.global_batch=4", "train.micro_batch=1", "checkpoint.every=18", "model.blocks=2")
+# On 2 ranks both accumulate, and one runs a filler.
+TWENTY = ("train.steps=20", "train.global_batch=3", "train.micro_batch=1", "checkpoint.every=18", "model.blocks=2")
 TWENTY += ("objective.adversarial.critic.layers=1", "data.held_out=0.25", "sample.count=2")
 
 
@@ -40,14 +35,21 @@ def layout(kind, ranks, *settings):
 
 def case(name, settings, *, weights=1, optimizer=1, everyday=False):
     """`weights` and `optimizer` say into how many shards the main network's are cut."""
-    return pytest.param(settings, weights, optimizer, id=name, marks=[pytest.mark.long if everyday else pytest.mark.full])
+    return pytest.param(
+        settings, weights, optimizer, id=name, marks=[pytest.mark.long if everyday else pytest.mark.full]
+    )
 
 
 STRATEGIES = [
     case("ddp", layout("ddp", 3)),
     case("fsdp", layout("fsdp", 3), weights=3, optimizer=3, everyday=True),
     case("fsdp-gradients", layout("fsdp", 2, "sharding=gradients", 'replicate=["critic"]'), weights=2, optimizer=2),
-    case("fsdp-hybrid-sequence", layout("fsdp", 4, "sharding=hybrid", "shard_size=2", "sequence=2"), weights=2, optimizer=2),
+    case(
+        "fsdp-hybrid-sequence",
+        layout("fsdp", 4, "sharding=hybrid", "shard_size=2", "sequence=2"),
+        weights=2,
+        optimizer=2,
+    ),
     case("fsdp-offload", layout("fsdp", 2, "offload=true"), weights=2, optimizer=2),
     case("zero1", layout("deepspeed", 3, "zero_stage=1"), optimizer=3),
     case("zero2", layout("deepspeed", 3, "zero_stage=2"), optimizer=3),
@@ -92,7 +94,9 @@ def measuring(folder):
 
 
 @pytest.mark.parametrize(("settings", "weights", "optimizer"), STRATEGIES)
-def test_a_strategy_shards_follows_one_process_and_resumes_exactly(stages, plain, tmp_path, settings, weights, optimizer):
+def test_a_strategy_shards_follows_one_process_and_resumes_exactly(
+    stages, plain, tmp_path, settings, weights, optimizer
+):
     run = train(stages[0], STAGE2, *TWENTY, *settings, set_all=stages[1], around=partial(measuring, tmp_path))
     for key in ("loss", "loss/critic"):
         assert column(run, key) == pytest.approx(column(plain, key), abs=1e-4)
@@ -101,7 +105,9 @@ def test_a_strategy_shards_follows_one_process_and_resumes_exactly(stages, plain
     assert run.metrics()[-1]["eval/loss"] == pytest.approx(plain.metrics()[-1]["eval/loss"], abs=1e-4)
     assert (run.samples / "step-00000020").names() == ["0.wav", "1.wav", "index.json"]
     for part in ("weights", "ema", "optimizer"):
-        assert {k: v.shape for k, v in tensors(run, part).items()} == {k: v.shape for k, v in tensors(plain, part).items()}
+        assert {k: v.shape for k, v in tensors(run, part).items()} == {
+            k: v.shape for k, v in tensors(plain, part).items()
+        }
 
     whole = sum(tensor.nbytes for tensor in tensors(plain, "ema").values())
     for sizes in map(torch.load, tmp_path.glob("*.pt")):
@@ -109,12 +115,7 @@ def test_a_strategy_shards_follows_one_process_and_resumes_exactly(stages, plain
         assert sizes == pytest.approx(expected, rel=0.05)
     pieces = [piece for entry in run.checkpoint().index["optimizer"].values() for piece in entry["pieces"]]
     assert len({file.split("-")[1] for file, _, _ in pieces}) == optimizer
-
-    unbroken = results(run)
-    shutil.rmtree(run.checkpoints.at(20).folder.uri)
-    Path((run.latest().folder / "progress.json").uri).unlink()
-    run.latest().report(Health("stopped"))
-    assert "Resuming from step 18" in log_of(resume(run)) and results(run) == unbroken
+    replays_exactly(run, 18)
 
 
 @pytest.mark.long
@@ -135,5 +136,9 @@ def test_one_run_goes_from_fsdp_to_zero_3_to_one_process(stages):
     second = stop_after(first + 2, spawn("resume", "mover", *place, *zero))
     assert second < 24
     resume(run, *layout("ddp", 1))
-    assert [attempt.read("choices")["choices"]["strategy"] for attempt in run.attempts()] == ["fsdp", "deepspeed", "ddp"]
+    assert [attempt.read("choices")["choices"]["strategy"] for attempt in run.attempts()] == [
+        "fsdp",
+        "deepspeed",
+        "ddp",
+    ]
     assert column(run, "loss") == pytest.approx(column(unbroken, "loss"), abs=1e-3)

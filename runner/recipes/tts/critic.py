@@ -48,7 +48,8 @@ class Halving(nn.Module):
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         for unit in self.units:
             x = unit(x, mask)
-        return F.avg_pool1d(self.norm(x, mask), 2)
+        # The pooling gives a view, which FSDP warns of.
+        return F.avg_pool1d(self.norm(x, mask), 2).clone()
 
 
 class ConformerLayer(nn.Module):

@@ -1,0 +1,114 @@
+"""Keeps the table of docs/scaling.md true. One run covers several cells of a row."""
+
+from unittest import mock
+
+import pytest
+import torch
+from helpers import (
+    ROOT,
+    SHORT,
+    STAGE1,
+    STAGE2,
+    cli,
+    column,
+    few_clips,
+    log_of,
+    options,
+    replays_exactly,
+    tensors,
+    train,
+)
+
+from runner.runs.store import Store
+
+FEATURES = {
+    "adamw": ["optimizer.type=adamw"],
+    "adamw8bit": ["optimizer.type=adamw8bit"],
+    **{compute: [f"precision.compute={compute}"] for compute in ("fp32", "bf16", "fp16")},
+    "fp8": ["precision.fp8=true", "model.width=256", "model.mlp_width=64"],
+    "lora": ["lora.rank=4", 'train.only=["speaker_*"]', "train.activation_checkpointing=true"],
+    "frozen": ["precision.frozen=nf4"],
+    "compile": ["train.compile=true"],
+}
+TOGETHER = (("adamw8bit", "bf16", "fp8"), ("fp16", "lora", "frozen"), ("adamw", "fp32", "compile"))
+EVERYDAY = {("type=fsdp", "lora"), ("type=deepspeed zero_stage=3", "fp8"), ("type=deepspeed zero_stage=2", "lora")}
+SMALL = (*SHORT, "train.global_batch=2", "train.micro_batch=1", "checkpoint.every=2", "model.blocks=1")
+SMALL += ("unset=sample", "unset=eval", "optimizer.lr=1e-4")
+
+
+def table():
+    section = (ROOT / "docs/scaling.md").read_text().partition("## What combines")[2].partition("\n## ")[0]
+    head, _, *rows = (
+        [cell.strip(" `") for cell in line.split("|")[1:-1]] for line in section.splitlines() if "|" in line
+    )
+    return {row[0]: dict(zip(head[1:], row[1:], strict=True)) for row in rows}
+
+
+def runs():
+    for strategy, cells in table().items():
+        for group in TOGETHER:
+            features = tuple(feature for feature in group if cells[feature] == "yes")
+            everyday = any((strategy, feature) in EVERYDAY for feature in features)
+            marks = [] if everyday else [pytest.mark.full]
+            yield pytest.param(strategy, features, id=f"{strategy} {' '.join(features)}", marks=marks)
+
+
+def settings_of(strategy, features):
+    ranks = 2 if {"sequence=2", "offload=true"} & set(strategy.split()) or "compile" in features else 3
+    parallel = [f"parallel.{setting}" for setting in (*strategy.split(), f"processes_per_node={ranks}")]
+    return [*(setting for feature in features for setting in FEATURES[feature]), *(parallel if strategy else [])]
+
+
+def settled_scale():
+    """fp16 would spend these few steps on finding its loss scale."""
+    return mock.patch("runner.train.precision._FIRST_SCALE", 256)
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    folder, alone = tmp_path_factory.mktemp("pairs"), {}
+    small = (*SMALL, f"data.uri={few_clips(folder / 'data', 4)}", "data.held_out=0")
+
+    def run(strategy, features):
+        # The critic's passes would each be compiled anew.
+        stage = [STAGE1] if "adamw" in features else [STAGE2, "unset=init", "objective.adversarial.critic.layers=1"]
+        if not strategy:
+            features = tuple(feature for feature in features if feature != "compile")
+        if strategy or features not in alone:
+            made = train(Store(folder / "runs"), *stage, *small, *settings_of(strategy, features), around=settled_scale)
+            return made if strategy else alone.setdefault(features, made)
+        return alone[features]
+
+    return run
+
+
+def test_the_table_is_whole_and_what_it_refuses_is_refused_with_a_reason():
+    assert sorted(feature for group in TOGETHER for feature in group) == sorted(FEATURES)
+    for strategy, cells in table().items():
+        assert list(cells) == list(FEATURES)
+        for feature, verdict in cells.items():
+            features = ["lora", feature] if feature == "frozen" else [feature]
+            result = cli("check", STAGE1, *options("--set", settings_of(strategy, features)))
+            assert result.code == {"yes": 0, "refused": 2}[verdict], (strategy, feature, result.err)
+            assert verdict == "yes" or "leave nothing to compile" in result.err
+
+
+@pytest.mark.parametrize(("strategy", "features"), [*runs()])
+def test_it_steps_saves_resumes_and_steps(start, strategy, features):
+    run, alone = start(strategy, features), start("", features)
+    tolerance = 1e-4 if "fp32" in features else 0.02
+    assert column(run, "loss") == pytest.approx(column(alone, "loss"), rel=tolerance)
+    # In FP8 the least change to the weights rounds everything anew, so later gradients are only roughly alike.
+    assert column(run, "grad_norm")[0] == pytest.approx(column(alone, "grad_norm")[0], rel=2.5 * tolerance)
+    before, after = tensors(run, step=2), tensors(run, step=3)
+    assert not all(torch.equal(before[name], after[name]) for name in after)
+    assert column(run, "skipped_steps")[-1] == 0
+
+    assert ("compute in FP8" in log_of(run)) == ("fp8" in features)
+    assert ("weights in nf4" in log_of(run)) == ("frozen" in features)
+    assert any("lora_A" in name for name in after) == ("lora" in features)
+    stored = dict.fromkeys(("weights", "optimizer", "ema", "index", "state"), 0)
+    for entry in run.checkpoint().files.values():
+        stored[entry["part"]] += entry["size"]
+    assert (stored["optimizer"] < 1.2 * stored["weights"]) == ("adamw8bit" in features)
+    replays_exactly(run, 2)
