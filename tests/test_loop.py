@@ -57,7 +57,13 @@ def test_the_loop_equals_a_plain_one(store, toy, optimizer):
 
 @pytest.mark.parametrize(
     "settings",
-    [(), ("precision.compute=fp16",), ("precision.compute=bf16",), ("optimizer.type=sgd", "optimizer.momentum=0.9")],
+    [
+        (),
+        ("precision.compute=fp16",),
+        ("precision.compute=bf16",),
+        ("optimizer.type=sgd", "optimizer.momentum=0.9"),
+        ("optimizer.type=adafactor",),
+    ],
 )
 def test_a_run_stopped_at_every_other_step_equals_an_unbroken_one(store, toy, settings):
     settings += ("model.dropout=0.3", "data.held_out=0.2", "eval.every=2", "objective.nonfinite_steps=[6, 7]")

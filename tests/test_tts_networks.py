@@ -1,16 +1,16 @@
 import math
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, STAGE1, STAGE2
+from helpers import ROOT, STAGE1, STAGE2, cli
 
 from runner.manifest.resolve import resolve, resolve_sampler
 from runner.recipes.tts.critic import MaskedGroupNorm, score_count
 from runner.recipes.tts.flow import frame_mask
 from runner.recipes.tts.generator import Conditioning
 from runner.recipes.tts.sampler import integrate
-from runner.train import tasks
 from runner.train.networks.skeleton import skeleton
 from runner.train.weights.fresh import build_network
 
@@ -133,12 +133,12 @@ def test_masked_group_norm_is_group_norm_without_padding():
 
 
 def test_full_manifests_have_the_published_parameter_counts():
-    first, second = tasks.check_model(resolve(ROOT / "manifests/full/tts_stage2.toml").dump())
-    text = first["model"]["text_encoder"] + first["model"]["text_norm"]
-    one, two = sum(first["model"].values()), sum(second["model"].values())
+    result = cli("check", ROOT / "manifests/full/tts_stage2.toml", "--model")
+    counts = [(name, int(count.replace(",", ""))) for name, count in re.findall(r"(\w+): ([\d,]{5,})", result.out)]
+    one, two = (count for name, count in counts if name == "model")
+    text = dict(counts)["text_encoder"] + dict(counts)["text_norm"]
     assert [round(count / 1e6, 1) for count in (one - text, text, two - one)] == [695.8, 204.8, 108.9]
-    assert round(two / 1e9, 2) == 1.01
-    assert list(second) == ["model", "critic"]
+    assert round(two / 1e9, 2) == 1.01 and "critic" in dict(counts)
 
 
 def test_fp8_takes_attention_mlps_modulation_and_text_at_full_size():

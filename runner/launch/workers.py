@@ -84,7 +84,9 @@ class _Workers:
 
     def _pass_on_output(self, say: Callable[[str], None]) -> None:
         for line in self._torchrun.stdout or ():
-            say(line.rstrip("\n"))
+            # DDP advises dropping a flag that exact resume depends on.
+            if "find_unused_parameters=True was specified" not in line:
+                say(line.rstrip("\n"))
 
     def _ask_to_stop(self) -> bool:
         """False if the workers have not all started, and so have nothing to save."""

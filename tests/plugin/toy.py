@@ -14,9 +14,10 @@ class Network(nn.Module):
         self.head = nn.Linear(spec.width, 1)
         self.late = nn.Parameter(torch.zeros(1))
         self.never_used = nn.Parameter(torch.ones(1))
+        self.gain = self.body[0].bias if spec.tied else 1
 
     def forward(self, x, *, late):
-        y = self.head(self.body(x))
+        y = self.head(self.body(x) * self.gain)
         return y + self.late if late else y
 
 
@@ -60,5 +61,7 @@ class Regression:
             raise ZeroDivisionError("the toy broke")
         if self.spec.say:
             print("said", os.environ[self.spec.say])
+        if self.spec.teacher:
+            target = target + networks["teacher"](x, late=False)
         time.sleep(self.spec.pause)
         return {"error": Term(((networks["model"](x, late=late).float() - target).square()[:, 0] * scored).sum())}

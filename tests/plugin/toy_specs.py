@@ -9,11 +9,15 @@ from runner.manifest.spec import Operational
 class ToyModel(ModelSpec):
     width: int = 8
     dropout: float = 0.0
+    tied: bool = False
 
     def build(self):
         from toy import Network
 
         return Network(self)
+
+    def repeated_blocks(self, network):
+        return [network.body]
 
     def columns(self):
         return {"x": Column("x")}
@@ -30,6 +34,8 @@ class ToyObjective(ObjectiveSpec):
     crash_step: Operational[int | None] = None
     """In this step the rank that has the last position raises."""
     pause: Operational[float] = 0.0
+    teacher: bool = False
+    """Adds a frozen network's answer to the target."""
     say: Operational[str | None] = None
     """An environment variable to print."""
 
@@ -37,6 +43,19 @@ class ToyObjective(ObjectiveSpec):
         from toy import Regression
 
         return Regression(self, manifest.train.global_batch)
+
+    def frozen_networks(self):
+        return ("teacher",) if self.teacher else ()
+
+    def build_network(self, name, manifest):
+        return manifest.model.build()
+
+
+class Adafactor(OptimizerSpec):
+    def build(self, groups):
+        import torch
+
+        return torch.optim.Adafactor(groups)
 
 
 class SGD(OptimizerSpec):

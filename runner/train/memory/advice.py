@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import json
 from collections.abc import Iterator
 
@@ -17,7 +16,7 @@ _SMALLEST_BATCH = ["train.micro_batch=1"]
 
 
 def settings_that_fit(stage: RunSpec, estimator: Estimator, room: float) -> tuple[list[str], float]:
-    """As few as will do, with the largest micro-batch, and their peak. If none will, those of the lowest peak."""
+    """As few as will do, with a large micro-batch, and their peak. If none will, those of the lowest peak."""
 
     def peak(remedies: list[list[str]]) -> float:
         try:
@@ -38,10 +37,12 @@ def settings_that_fit(stage: RunSpec, estimator: Estimator, room: float) -> tupl
             if (remedy is _SMALLEST_BATCH or _SMALLEST_BATCH not in chosen) and peak(rest) <= room:
                 chosen = rest
         if _SMALLEST_BATCH in chosen:
+            smallest = peak(chosen)
             chosen.remove(_SMALLEST_BATCH)
             train = stage.manifest.train
-            smaller = [[f"train.micro_batch={n}"] for n in range(1, train.micro_batch) if train.global_batch % n == 0]
-            chosen.append(smaller[bisect.bisect(smaller, room, lo=1, key=lambda size: peak([*chosen, size])) - 1])
+            guess = 1 + int((train.micro_batch - 1) * (room - smallest) / (peak(chosen) - smallest))
+            sizes = ([f"train.micro_batch={n}"] for n in range(guess, 0, -1) if train.global_batch % n == 0)
+            chosen.append(next(size for size in sizes if peak([*chosen, size]) <= room))
     return [setting for remedy in chosen for setting in remedy], peak(chosen)
 
 

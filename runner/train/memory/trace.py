@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -18,7 +18,7 @@ from runner.manifest.schema import Manifest
 from runner.parallel.sequence import SequenceGroup
 from runner.train.draws import Draws, Slot
 from runner.train.networks.blueprint import Blueprint, blueprints
-from runner.train.networks.skeleton import give, units
+from runner.train.networks.skeleton import units
 from runner.train.precision import Formats
 
 
@@ -117,30 +117,33 @@ def _sizes(plan: Blueprint) -> Sizes:
     return sizes
 
 
+def _fake(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype)
+
+
+def _make_fake(network: nn.Module) -> Iterable[Tensor]:
+    fakes: dict[Tensor, Tensor] = {p: nn.Parameter(_fake(p), p.requires_grad) for p in network.parameters()}
+    fakes |= {buffer: _fake(buffer) for buffer in network.buffers()}
+    for module in network.modules():
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            setattr(module, name, fakes[tensor])
+    return fakes.values()
+
+
 def _moments(manifest: Manifest, plans: dict[str, Blueprint], formats: Formats, sample: Any) -> list[Moment]:
     objective, rows = manifest.objective.build(manifest), manifest.train.micro_batch
     slot = Slot(0, 1, 0, range(rows))
     inputs, _ = objective.prepare([sample] * rows, slot, Draws(manifest.seed, slot))
     networks = {name: plan.network for name, plan in plans.items()}
 
-    def fake(tensor: Tensor) -> Tensor:
-        return torch.empty(tensor.shape, dtype=tensor.dtype)
-
     with FakeTensorMode(allow_non_fake_inputs=True):
-        tensors: list[Tensor] = []
-        for network in networks.values():
-            for parameter in network.parameters():
-                give(parameter, fake(parameter))
-            for module in network.modules():
-                for name, buffer in [*module.named_buffers(recurse=False)]:
-                    setattr(module, name, fake(buffer))
-            tensors += [*network.parameters(), *network.buffers()]
+        tensors = [tensor for network in networks.values() for tensor in _make_fake(network)]
         trained = {name: [p for p in network.parameters() if p.requires_grad] for name, network in networks.items()}
         with _Counter(tensors) as counter:
             for name, parameters in trained.items():
                 for parameter in parameters:
                     parameter.register_post_accumulate_grad_hook(partial(counter.gradient_finished, name))
-            inputs, carry = tree_map_only(Tensor, fake, inputs), dict[str, Tensor]()
+            inputs, carry = tree_map_only(Tensor, _fake, inputs), dict[str, Tensor]()
             for phase, learning in objective.phases.items():
                 for name, parameters in trained.items():
                     for parameter in parameters:
