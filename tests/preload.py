@@ -1,5 +1,6 @@
 """What the ranks in ranks.py would each spend seconds on importing."""
 
+import atexit
 import gc
 import os
 
@@ -15,3 +16,4 @@ import runner.recipes.tts.objective
 import runner.train.session  # noqa: F401
 
 gc.freeze()
+atexit.register(gc.unfreeze)

@@ -41,7 +41,8 @@ def skeleton(manifest: Manifest, name: str) -> nn.Module:
     """Its parameters are float32. Its buffers are real, since nothing would compute them again."""
     with ExitStack() as stack:
         if initializer_of(manifest, name):
-            stack.callback(register_module_parameter_registration_hook(_without_memory).remove)
+            hook = register_module_parameter_registration_hook(_without_memory)  # type: ignore[arg-type]
+            stack.callback(hook.remove)
         network = construct(manifest, name)
     for parameter in network.parameters():
         give(parameter, outline(parameter.shape))
