@@ -28,6 +28,10 @@ from runner.storage import Location
 FORMAT = 1
 HEARTBEAT_SECONDS = 5
 STALE_SECONDS = 60
+_RECORDED = (
+    *("runner", "torch", "numpy", "safetensors", "soundfile", "soxr"),
+    *("torchao", "transformers", "peft", "bitsandbytes", "deepspeed"),
+)
 
 State = Literal["pending", "running", "stopped", "failed", "lost", "finished"]
 
@@ -54,7 +58,7 @@ class Health:
 
 def package_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
-    for name in ("runner", "torch", "numpy", "safetensors", "soundfile", "soxr", "torchao", "transformers"):
+    for name in _RECORDED:
         for distribution in metadata.distributions(name=name):
             versions.setdefault(name, distribution.version)
     return versions
