@@ -56,7 +56,7 @@ class Estimator:
             footprint, changing = manifest.parallel.footprint(name, trained=name in trained), sum(sizes.changing)
             borrows = name == EMA and footprint.gathers is None
             parts["EMA" if name == EMA else "weights"] += footprint.weights * (changing if borrows else sizes.weights)
-            kept, briefly = _gathering(sizes, footprint)
+            kept, briefly = _gathering(sizes, footprint) if sizes.called else (0, 0)
             parts["gathering"] += kept
             passing = max(passing, briefly)
             if name in trained:

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from runner.manifest.schema import Manifest
 from runner.parallel.sequence import SequenceGroup
 from runner.train.draws import Draws, Slot
+from runner.train.interfaces import called_in
 from runner.train.networks.blueprint import Blueprint, blueprints
 from runner.train.networks.skeleton import units
 from runner.train.precision import Formats
@@ -34,6 +35,8 @@ class Sizes:
     """Of one network, in bytes."""
 
     blueprint: Blueprint
+    called: bool = True
+    """Whether a training step calls it."""
     weights: int = 0
     changing: list[int] = field(default_factory=list)
     """Of each parameter that is trained or averaged."""
@@ -98,7 +101,10 @@ def trace(manifest: Manifest, compute: str) -> Trace:
     with torch.device("meta"):
         plans = blueprints(manifest, formats, _Alone(manifest.parallel.sequence))
     sizes = {name: _sizes(plan) for name, plan in plans.items()}
-    sample = manifest.model.largest_sample()
+    objective, sample = manifest.objective.build(manifest), manifest.model.largest_sample()
+    calls = [called_in(objective, phase) for phase in objective.phases]
+    for name in sizes:
+        sizes[name].called = any(names is None or name in names for names in calls)
     return Trace(sizes, None if sample is None else _moments(manifest, plans, formats, sample))
 
 
