@@ -92,7 +92,14 @@ class Location:
         except (FileNotFoundError, NotADirectoryError):
             return []
 
-    def read(self) -> bytes:
+    def open(self) -> Any:
+        """For reading bytes."""
+        return Path(self.uri).open("rb") if self.is_local else self.fs.open(self.uri, "rb")
+
+    def read(self, most: int | None = None) -> bytes:
+        if most is not None:
+            with self.open() as file:
+                return file.read(most)
         return Path(self.uri).read_bytes() if self.is_local else self.fs.cat_file(self.uri)
 
     def read_json(self) -> Any:
@@ -103,7 +110,7 @@ class Location:
             return None
 
     def checksum(self) -> str:
-        with self.fs.open(self.uri, "rb") as file:
+        with self.open() as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     def write(self, data: bytes, *, durable: bool = False) -> None:

@@ -15,6 +15,7 @@ os.environ.pop("RUNNER_RUNS", None)
 from helpers import ROOT, TOY, unavailable  # noqa: E402
 
 from runner.runs.store import Store  # noqa: E402
+from runner.storage import Location  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
@@ -29,6 +30,11 @@ def store(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def cache(tmp_path_factory):
+    return Location.of(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
 def toy(tmp_path):
     """The manifest of a run of the toy recipe."""
     (tmp_path / "numbers").mkdir()
@@ -38,8 +44,13 @@ def toy(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def real_speech():
-    folder = ROOT.parent / "shared/data/speech"
+def real_data():
+    folder = ROOT.parent / "shared/data"
     if not folder.is_dir():
-        unavailable(f"the recorded digits are not at {folder}")
+        unavailable(f"the recorded digits, photographs and videos are not at {folder}")
     return folder
+
+
+@pytest.fixture(scope="session")
+def real_speech(real_data):
+    return real_data / "speech"

@@ -202,6 +202,16 @@ def replays_exactly(run, step):
     assert f"Resuming from step {step}." in log_of(resume(run)) and results(run) == unbroken
 
 
+@contextlib.contextmanager
+def rows_read():
+    """The numbers of the rows that training in this process takes, in order."""
+    from runner.data.order import Order
+
+    found, rows = [], Order.rows
+    with mock.patch.object(Order, "rows", lambda *arguments: found.extend(own := rows(*arguments)) or own):
+        yield found
+
+
 def column(run, key):
     return [record[key] for record in run.metrics()]
 

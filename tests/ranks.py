@@ -68,5 +68,5 @@ def run_ranks(attempt, stop_after, around, timeout=300):
                 process.kill()
         results = [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(size)]
     outcomes = sorted((outcome for outcome, _ in results), key=lambda outcome: (outcome.echo, outcome.time))
-    assert outcomes[0].exit_code == 1 or len({outcome.exit_code for outcome in outcomes}) == 1
+    assert len({outcome.exit_code for outcome in outcomes if not outcome.echo}) <= 1
     return outcomes[0], "".join(output for _, output in results)

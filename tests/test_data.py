@@ -1,3 +1,5 @@
+"""Tables as people save them, and what a run says of its data."""
+
 import os
 import shutil
 import unicodedata
@@ -5,22 +7,13 @@ import unicodedata
 import numpy as np
 import pytest
 import soundfile
-import soxr
-import torch
-from helpers import DEMO, SHORT, STAGE1, STAGE2, cli, few_clips, log_of, results, train
+from helpers import SHORT, STAGE1, STAGE2, cli, few_clips, log_of, results, train
+from layouts import indexed, shown
 
-from runner.data import features
-from runner.data.decode import read_audio
-from runner.data.index import index_folder
 from runner.errors import Exit, UserError
 from runner.manifest.kinds import Column
-from runner.storage import Location
 
-COLUMNS = {
-    "audio": Column("file_name", is_file=True),
-    "text": Column("text"),
-    "speaker": Column("speaker", required=False),
-}
+COLUMNS = {"audio": Column("file_name", "audio"), "text": Column("text"), "speaker": Column("speaker", required=False)}
 CLEAN = 'file_name,text,speaker\nclips/a [1].wav,007,NA\nclips/é.wav,"one, two",b\n'
 ROWS = [
     {"audio": "clips/a [1].wav", "text": "007", "speaker": "NA"},
@@ -29,14 +22,14 @@ ROWS = [
 
 
 @pytest.fixture
-def index(tmp_path):
+def index(tmp_path, cache):
     (tmp_path / "clips").mkdir()
     for row in ROWS:
         (tmp_path / row["audio"]).write_bytes(b"sound")
 
     def of(table):
         (tmp_path / "metadata.csv").write_bytes(table if isinstance(table, bytes) else table.encode())
-        return index_folder(str(tmp_path), COLUMNS)
+        return indexed(tmp_path, COLUMNS, cache)
 
     return of
 
@@ -55,7 +48,7 @@ def index(tmp_path):
     ],
 )
 def test_a_table_as_people_save_it(index, table):
-    assert index(table).rows == ROWS
+    assert shown(index(table)) == ROWS
 
 
 @pytest.mark.parametrize(
@@ -68,46 +61,37 @@ def test_a_table_as_people_save_it(index, table):
         (CLEAN.replace("file_name", "filename"), 'Did you mean "filename"'),
         (CLEAN.replace("speaker", "text"), '"text" twice'),
         (CLEAN.replace("clips/", "lost/"), "line 3: lost/é.wav does not exist"),
-        (CLEAN.replace("clips/", "clips/../../"), "outside the folder"),
+        (CLEAN.replace("clips/", "clips/../../"), "is outside"),
         ("file_name,text\n", "no rows"),
         (CLEAN.replace("007", "007\0"), "line 2 holds control characters"),
+        (CLEAN.replace("007", "7" * 100_001), "more than 100,000 characters"),
+        (CLEAN.encode("utf-16"), "line 1, is not UTF-8"),
         ("", "is empty"),
     ],
+    ids=lambda value: str(value)[-30:],
 )
 def test_a_table_that_cannot_be_used_says_why(index, table, message):
     with pytest.raises(UserError, match=message):
         index(table)
 
 
-def test_the_fingerprint_follows_contents_and_not_places_or_times(index, tmp_path, tmp_path_factory):
-    cache, copy = Location.of(tmp_path_factory.mktemp("cache")), tmp_path_factory.mktemp("copy")
-    first = index(CLEAN).fingerprint(cache)
+def test_the_fingerprint_follows_contents_and_not_places_or_times(index, cache, tmp_path, tmp_path_factory):
+    copy = tmp_path_factory.mktemp("copy")
+    first = index(CLEAN)[0].fingerprint
     shutil.copytree(tmp_path, copy, dirs_exist_ok=True, copy_function=shutil.copy)
-    assert (
-        index_folder(str(copy), COLUMNS).fingerprint(cache)
-        == index(CLEAN.replace("\n", "\r\n")).fingerprint(cache)
-        == first
-    )
-    assert index(CLEAN.replace("007", "008")).fingerprint(cache) != first
+    assert indexed(copy, COLUMNS, cache)[0].fingerprint == index(CLEAN.replace("\n", "\r\n"))[0].fingerprint == first
+    assert index(CLEAN.replace("007", "008"))[0].fingerprint != first
 
     clip = tmp_path / ROWS[0]["audio"]
     before = clip.stat()
     clip.write_bytes(b"noise")
     os.utime(clip, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert index(CLEAN).fingerprint(cache) != first
+    assert index(CLEAN)[0].fingerprint != first
 
 
 def test_missing_data_starts_nothing(store, tmp_path):
     result = cli("launch", STAGE2, "--set-all", f"data.uri={tmp_path}")
-    assert result.code == 2 and "metadata.csv does not exist" in result.err and not store.folder.exists()
-
-
-def test_audio_at_any_rate_and_channel_count(tmp_path):
-    wave, rate = soundfile.read(DEMO / "clips/one_bass_0.flac")
-    high = soxr.resample(wave, rate, 44100)
-    soundfile.write(tmp_path / "a.wav", np.stack([1.5 * high, 0.5 * high], 1), 44100, subtype="PCM_24")
-    read = read_audio(Location.of(tmp_path / "a.wav"), 10, "").at(rate)
-    torch.testing.assert_close(read[: len(wave)], torch.tensor(wave).float()[: len(read)], atol=0.01, rtol=0)
+    assert result.code == 2 and "needs a metadata.csv" in result.err and not store.folder.exists()
 
 
 def test_bad_and_long_clips_are_reported_and_never_vanish(store, tmp_path):
@@ -119,30 +103,17 @@ def test_bad_and_long_clips_are_reported_and_never_vanish(store, tmp_path):
 
     message = train(store, STAGE1, *settings, expect=Exit.BAD_INPUT).status()["message"]
     assert clips[0].name in message and clips[1].name in message and "data.max_unreadable" in message
-    result = cli("check", STAGE1, "--data", "--set", settings[-1])
-    assert result.code == 2 and clips[0].name in result.err and clips[1].name in result.err
+    clips[3].rename(tmp_path / "away")
+    result = cli("check", STAGE1, "--data", "--set", settings[-1], "--set", "data.buckets.lengths=[14]")
+    assert result.code == 2 and all(clips[number].name in result.err for number in (0, 1, 3))
+    assert all(words in result.err for words in ("Durations: 0.", "in the files", "Bucket length over 14", "Skipped 1"))
+    (tmp_path / "away").rename(clips[3])
 
     log = log_of(
         train(store, STAGE2, "model.speaker.encoder.min_seconds=0.4", set_all=[*settings, "data.max_unreadable=2"])
     )
     assert "8 rows for training, 1 held out" in log and "Skipped 1 rows: longer than model.max_frames" in log
     assert "Left out 2 unreadable rows" in log and "rows have no speaker vector" in log
-
-
-def test_the_cache_is_reused_and_a_damaged_or_missing_part_is_rebuilt(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(features, "SHARD_ROWS", 4)
-    settings = (*SHORT, f"data.uri={few_clips(tmp_path / 'data')}")
-    first = train(store, STAGE1, *settings)
-    assert log_of(first).count("Encoded") == 3 and "Encoded" not in log_of(train(store, STAGE1, *settings))
-
-    one, _, three = sorted((tmp_path / "runs/.cache/features").glob("*/*"))
-    one.unlink()
-    data = bytearray(three.read_bytes())
-    data[len(data) // 2] ^= 1
-    three.write_bytes(data)
-    again = train(store, STAGE1, *settings)
-    assert log_of(again).count("Encoded") == 2 and results(again) == results(first)
-    assert "Encoded" in log_of(train(store, STAGE1, *settings, "model.codec.bands=16"))
 
 
 def test_columns_can_be_renamed(store, tmp_path):

@@ -4,9 +4,8 @@ import math
 
 import pytest
 import torch
-from helpers import column, log_of, results, resume, tensors, train
+from helpers import column, log_of, results, resume, rows_read, tensors, train
 
-from runner.data.order import Shuffled, split
 from runner.errors import Exit
 from runner.manifest.resolve import resolve
 from runner.train.draws import Draws, Slot
@@ -20,9 +19,11 @@ def test_the_loop_equals_a_plain_one(store, toy, optimizer):
     settings = [f"optimizer.type={optimizer}", "optimizer.clip_norm=0.5", "optimizer.weight_decay=0.1"]
     settings += ['optimizer.groups.head={match=["head.*"], lr=0.05, weight_decay=0}']
     settings += ["schedule.type=cosine", "schedule.warmup_steps=2"]
-    run, manifest = train(store, toy, *settings), resolve(toy, settings).manifest
+    with rows_read() as rows:
+        run, manifest = train(store, toy, *settings), resolve(toy, settings).manifest
+    assert sorted(rows[:41]) == sorted(rows[41:82]) == list(range(41))
 
-    network, objective, order = build_network(manifest, "model"), manifest.objective.build(manifest), Shuffled(41, 0)
+    network, objective = build_network(manifest, "model"), manifest.objective.build(manifest)
     rest = [p for name, p in network.named_parameters() if not name.startswith("head.")]
     groups = [
         {"params": rest, "weight_decay": 0.1},
@@ -36,7 +37,7 @@ def test_the_loop_equals_a_plain_one(store, toy, optimizer):
     expected = []
     for step in range(10):
         slot = Slot(step, 10, 0, range(12))
-        batch = [torch.tensor([row / 10 - 2]) for row in order.samples(step, slot.positions, 12)]
+        batch = [torch.tensor([row / 10 - 2]) for row in rows[12 * step : 12 * step + 12]]
         inputs, counts = objective.prepare(batch, slot, Draws(0, slot))
         loss = objective.loss("fit", {"model": network}, inputs, {})["error"].sum / counts["error"]
         plain.zero_grad()
@@ -147,20 +148,6 @@ def test_epochs_decide_the_steps(store, toy):
 )
 def test_a_group_must_match_and_must_not_overlap(store, toy, groups, message):
     assert message in log_of(train(store, toy, f"optimizer.groups={groups}", expect=Exit.BAD_INPUT))
-
-
-def test_an_epoch_holds_each_sample_once_in_a_new_order():
-    order = Shuffled(10, seed=3)
-    stream = [sample for step in range(5) for sample in order.samples(step, range(4), 4)]
-    assert sorted(stream[:10]) == sorted(stream[10:]) == list(range(10)) and stream[:10] != stream[10:]
-    assert Shuffled(10, seed=3).samples(4, range(2, 4), 4) == stream[18:]
-
-
-def test_the_held_out_rows_do_not_depend_on_the_order_of_the_table():
-    labels = [f"{n}.wav" for n in range(50)]
-    (training, held_out), (_, reversed_held_out) = (split(range(50), names, 0.1) for names in (labels, labels[::-1]))
-    assert len(held_out) == 5 and sorted(training + held_out) == list(range(50))
-    assert held_out == sorted(49 - row for row in reversed_held_out)
 
 
 def test_draws_belong_to_the_position_not_to_the_slot():

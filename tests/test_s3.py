@@ -5,11 +5,15 @@ import shutil
 import socket
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from helpers import SHORT, STAGE2, cli, few_clips, finish, options, reaches, results, spawn, train, unavailable, until
+from layouts import LAYOUTS, read_samples, write
 
+from runner.data.files import Files
+from runner.errors import UserError
 from runner.runs.store import Store
 from runner.storage import Location
 
@@ -81,3 +85,35 @@ def test_a_run_on_s3_equals_one_on_disk(bucket, store, tmp_path):
     assert run.checkpoints.folder.names() == ["step-00000040", "step-00000060"]
     assert cli("rm", "r", "--runs", remote.folder).code == 0
     assert [other.status()["name"] for other in remote.runs()] == ["tts-stage1"]
+
+
+def test_the_same_speech_on_s3_trains_to_identical_losses_in_every_layout(bucket, store, real_speech, tmp_path):
+    def run(uri, runs):
+        settings = (*SHORT, "unset=init", "unset=sample", f"data.uri={uri}", "model.blocks=1", "data.held_out=0.1")
+        found = results(train(runs, STAGE2, *settings))
+        runs.cache.remove()
+        return found
+
+    samples, remote = read_samples(real_speech, every=47), Store(f"{bucket}/layouts")
+    on_disk = run(tmp_path / "disk" / write("folder", samples, tmp_path / "disk"), store)
+    for layout in LAYOUTS:
+        name, folder = write(layout, samples, tmp_path / layout), bucket / f"é [{layout}]"
+        for file in (tmp_path / layout).iterdir():
+            (folder / file.name).write(file.read_bytes())
+        if layout == "lmdb":
+            with pytest.raises(UserError, match="copy"):
+                run(folder, remote)
+        else:
+            assert run(folder / name, remote) == on_disk, layout
+
+
+def test_remote_shards_are_fetched_once_and_make_room_for_each_other(bucket, tmp_path, monkeypatch):
+    for name in "abc":
+        (bucket / name).write(name.encode() * 100)
+    fetched, get_file = [], bucket.fs.get_file
+    monkeypatch.setattr(bucket.fs, "get_file", lambda uri, to: fetched.append(uri[-1]) or get_file(uri, to))
+    for files in (Files(), Files(tmp_path, room=250)):
+        for name in "ababcab":
+            assert files.read_range((bucket / name).uri, 97, 2) == name.encode() * 2
+            time.sleep(0.01)
+    assert "".join(fetched) == "abcab" and len([*tmp_path.glob("*.shard")]) == 2

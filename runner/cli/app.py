@@ -7,14 +7,14 @@ from typing import Annotated
 
 import typer
 
-from runner.cli import check, runs, training, weights
+from runner.cli import check, prepare, runs, training, weights
 from runner.cli.options import Runs
 from runner.errors import Exit, RunnerError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 for command in (
-    *(training.launch, training.resume, check.check, training.image, training.job),
+    *(training.launch, training.resume, check.check, prepare.prepare, training.image, training.job),
     *(runs.ls, runs.status, runs.logs, runs.stop, runs.wait, runs.rm, runs.metrics),
     *(weights.sample, weights.export),
 ):

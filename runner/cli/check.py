@@ -16,7 +16,7 @@ def check(
     manifest: ManifestPath,
     sets: Set = None,
     set_all: SetAll = None,
-    data: Annotated[bool, typer.Option("--data", help="Also read and encode every row.")] = False,
+    data: Annotated[bool, typer.Option("--data", help="Also decode every row, and count the buckets.")] = False,
     model: Annotated[bool, typer.Option("--model", help="Also count parameters and estimate memory.")] = False,
     as_json: Json = False,
     store: Runs = None,
@@ -28,7 +28,7 @@ def check(
         for lines, notes in zip(stages, run_task("check_model", spec=spec.dump()), strict=True):
             lines += [f"  {note}" for note in notes]
     if data:
-        for lines, notes in zip(stages, run_task("check_data", spec=spec.dump()), strict=True):
+        for lines, notes in zip(stages, run_task("prepare", spec=spec.dump(), cache=None, processes=None), strict=True):
             lines += [f"  {note}" for note in notes]
 
     unchecked = [*([] if data else ["the data (--data)"]), *([] if model else ["the networks and memory (--model)"])]

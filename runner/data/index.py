@@ -1,96 +1,97 @@
-"""The list of a data set's rows, and its fingerprint. No torch here: the control half uses it too."""
+"""The list of a data set's rows, as one Arrow file that is mapped and never loaded. No torch here.
+
+A row has its cells as JSON, a label for messages, and for each role a digest of the cell's contents.
+"""
 
 from __future__ import annotations
 
-import posixpath
-import unicodedata
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import cache
-from typing import Any
+import bisect
+import itertools
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from runner.data.table import read_table
-from runner.errors import UserError, listing
-from runner.manifest.kinds import Column
-from runner.storage import Location, digest
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
-Row = Mapping[str, str]
-"""Cells by role. A file's cell is its path below the index's root."""
+from runner.data.files import Files, IndexedFile
 
-_STAMP_FIELDS = ("size", "mtime", "created", "ETag", "etag", "LastModified", "last_modified", "generation")
+Row = Mapping[str, Any]
+"""Cells by role: text, or a `File`; or a list of them for a column of `many`. An empty optional cell is left out."""
+
+
+class Span(NamedTuple):
+    """The rows of one source."""
+
+    table: str
+    start: int
+    stop: int
+    validation: bool
 
 
 @dataclass(frozen=True)
+class Summary:
+    file: str
+    fingerprint: str
+    """A hash of the rows' contents, so the same samples have the same one anywhere and in any layout."""
+    rows: int
+    spans: list[Span]
+    shards: list[int]
+    """Each one's first row. A table counts as shards of 1,024 rows."""
+    shard_bytes: int
+    unusable: int
+    problems: list[str]
+    filtered: dict[str, int]
+
+    @classmethod
+    def load(cls, stored: dict[str, Any]) -> Summary:
+        return replace(cls(**stored), spans=[Span(*span) for span in stored["spans"]])
+
+
+def schema(roles: Iterable[str]) -> Any:
+    digests = [(f"digest/{role}", pa.binary(16)) for role in sorted(roles)]
+    return pa.schema([("cells", pa.large_string()), ("label", pa.large_string()), *digests])
+
+
+def batch_keys(batch: Any, roles: Iterable[str]) -> NDArray[Any]:
+    """For each row, 16 bytes that stand for the contents of these cells."""
+    keys = np.zeros((len(batch), 2), np.uint64)
+    for role in roles:
+        keys ^= np.frombuffer(batch[f"digest/{role}"].buffers()[1], np.uint64, keys.size).reshape(-1, 2)
+    return keys.view("S16")[:, 0]
+
+
 class Index:
-    root: Location
-    rows: list[Row]
-    file_roles: tuple[str, ...]
-    stamps: dict[str, str]
-    """For each file, what its store says that changes when the file does."""
+    def __init__(self, path: Path, files: Files | None = None) -> None:
+        reader = pa.ipc.open_file(pa.memory_map(str(path)))
+        self._batches = [reader.get_batch(number) for number in range(reader.num_record_batches)]
+        self._starts = [0, *itertools.accumulate(map(len, self._batches))]
+        self.roles = [name.removeprefix("digest/") for name in reader.schema.names[2:]]
+        self.files = files or Files()
 
-    def label(self, number: int) -> str:
-        """How a message names a row."""
-        row = self.rows[number]
-        return next((row[role] for role in self.file_roles if row.get(role)), f"row {number + 1}")
+    def __len__(self) -> int:
+        return self._starts[-1]
 
-    def fingerprint(self, cache_folder: Location) -> str:
-        """A hash of the rows and their files' contents, so a copy of the data has the same one.
+    def __getitem__(self, row: int) -> Row:
+        def opened(cell: Any) -> Any:
+            if isinstance(cell, list):
+                return [*map(opened, cell)]
+            return (
+                IndexedFile(cell["name"], cell["place"], cell["digest"], self.files) if isinstance(cell, dict) else cell
+            )
 
-        The files are read only if their sizes and times are new to the cache.
-        """
-        memo = cache_folder / "fingerprints" / f"{digest([self.root.uri, self.rows, self.stamps])}.json"
-        if known := memo.read_json():
-            return known
-        paths = list(self.stamps)
-        contents: dict[str, str] = {}
-        with ThreadPoolExecutor(16) as pool:
-            for start in range(0, len(paths), 4096):
-                batch = paths[start : start + 4096]
-                contents.update(zip(batch, pool.map(lambda path: (self.root / path).checksum(), batch), strict=True))
-        fingerprint = digest([self.rows, contents])
-        memo.write_json(fingerprint, durable=True)
-        return fingerprint
+        return {role: opened(cell) for role, cell in json.loads(self.cell(row, "cells")).items()}
 
+    def label(self, row: int) -> str:
+        return self.cell(row, "label")
 
-def index_folder(uri: str, columns: Mapping[str, Column]) -> Index:
-    """A folder with metadata.csv, or the table itself."""
-    given = Location.of(uri)
-    table = given if given.name.lower().endswith((".csv", ".tsv")) else given / "metadata.csv"
-    if not table.exists():
-        missing = given if table == given or not given.exists() else table
-        names = ",".join(column.default_name for column in columns.values())
-        raise UserError(f"data.uri: {missing} does not exist. Name a folder with a metadata.csv of {names}.")
-    root = table.parent
-    file_roles = tuple(role for role, column in columns.items() if column.is_file)
+    def cell(self, row: int, column: str) -> Any:
+        number = bisect.bisect(self._starts, row) - 1
+        return self._batches[number][column][row - self._starts[number]].as_py()
 
-    @cache
-    def files_in(folder: str) -> dict[str, tuple[str, str]]:
-        entries = (root / folder if folder else root).entries()
-        files = {name: (name, _stamp(root, e)) for name, e in entries.items() if e["type"] != "directory"}
-        # macOS and other systems spell the same accent differently.
-        return {unicodedata.normalize("NFC", name): file for name, file in files.items()} | files
-
-    rows: list[Row] = []
-    stamps, mistakes = {}, []
-    for line, row in read_table(table, columns):
-        for role in filter(row.get, file_roles):
-            path = posixpath.normpath(row[role].replace("\\", "/")).removeprefix(f"{root}/")
-            folder, name = posixpath.split(path)
-            if path.startswith(("/", "../")) or path[1:3] == ":/":
-                mistakes.append(f"line {line}: {row[role]} is outside the folder. Give a path relative to the table")
-            elif found := files_in(folder).get(name) or files_in(folder).get(unicodedata.normalize("NFC", name)):
-                row[role] = posixpath.join(folder, found[0])
-                stamps[row[role]] = found[1]
-            else:
-                mistakes.append(f"line {line}: {row[role]} does not exist")
-        rows.append(row)
-    if mistakes:
-        raise UserError(f"{table} cannot be used:\n{listing(mistakes)}")
-    return Index(root, rows, file_roles, stamps)
-
-
-def _stamp(root: Location, entry: dict[str, Any]) -> str:
-    if entry.get("islink") and Location(entry["name"]).exists():
-        entry = root.fs.info(entry["name"])
-    return " ".join(str(entry[field]) for field in _STAMP_FIELDS if field in entry)
+    def keys(self, roles: Iterable[str]) -> NDArray[Any]:
+        roles = list(roles)
+        return np.concatenate([batch_keys(batch, roles) for batch in self._batches])

@@ -1,15 +1,19 @@
 """How a recipe turns rows into samples.
 
-row --RowEncoder.encode, once, cached--> features --Dataset[row]--> sample --Objective.prepare--> inputs
+row --each Encoder, once, cached--> features --Dataset[row]--> sample --Objective.prepare--> inputs
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from runner.data.index import Index, Row
-from runner.storage import Location
+if TYPE_CHECKING:
+    from runner.data.index import Row
+    from runner.data.samples import Samples
 
 Features = dict[str, Tensor]
 
@@ -28,6 +32,47 @@ class Unreadable(Exception):
     """A row that cannot be used. It stops the run unless `data.max_unreadable` allows it."""
 
 
+class Measures(NamedTuple):
+    """What buckets and reports go by; 0 where it does not apply. A row has the largest that its encoders give."""
+
+    width: int = 0
+    height: int = 0
+    frames: int = 0
+    """The samples of a step agree in these three."""
+    length: int = 0
+    """What is padded to the longest in the batch."""
+    source_frames: int = 0
+    """The file's video frames or audio samples, before any resampling."""
+    seconds: float = 0
+
+
+class Encoder(ABC):
+    """A frozen function of some of a row's cells. It loads its weights on first use, so a full cache needs none.
+
+    One that gives no features still checks and measures files that the `Dataset` decodes anew for every step.
+    """
+
+    reads: tuple[str, ...]
+    """The roles that it is given. An entry is keyed by their contents and by `identity`."""
+    identity: Any
+    """JSON that changes whenever `encode` would give something else: its weights' hash, and all preprocessing."""
+
+    @abstractmethod
+    def encode(self, row: Row) -> tuple[Features, Measures]:
+        """It draws nothing. Of a posterior that training samples, it gives the mean and the deviation."""
+
+    def variants(self, sizes: Collection[tuple[int, int]]) -> Mapping[str, Callable[[], Features]]:
+        """By name, what dropout puts in a row's place: the empty caption, a black picture of each (width, height)."""
+        return {}
+
+
+class Survey(NamedTuple):
+    """What is learnt from the training rows as a whole. It is cached too."""
+
+    facts: Any
+    tensors: Features
+
+
 class Dataset(Protocol):
     assets: Assets
     notes: list[str]
@@ -39,15 +84,13 @@ class Dataset(Protocol):
         """Prompts with their sampler inputs, for a `[sample]` table that gives none."""
 
 
-class RowEncoder(Protocol):
-    identity: Any
-    """JSON that changes whenever `encode` would give something else."""
+class RowEncoder(ABC):
+    encoders: Mapping[str, Encoder]
+    survey_identity: Any = None
+    """JSON that changes whenever `survey` would make something else of the same features."""
 
-    def encode(self, row: Row, root: Location) -> Features: ...
+    def survey(self, samples: Samples) -> Survey:
+        return Survey(None, {})
 
-    def dataset(self, index: Index, features: Callable[[int], Features], training: Sequence[int]) -> Dataset: ...
-
-
-class Order(Protocol):
-    def samples(self, step: int, positions: range, global_batch: int) -> list[int]:
-        """Numbers below the data set's size, for any step, without visiting the steps before it."""
+    @abstractmethod
+    def dataset(self, samples: Samples, survey: Survey) -> Dataset: ...

@@ -2,32 +2,61 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-from runner.data.index import Index, index_folder
-from runner.manifest.kinds import Column, OrderSpec, SourceSpec
+from pydantic import Field
+
+from runner.manifest.sources import OrderSpec, SourceSpec
+from runner.manifest.spec import Count
 
 if TYPE_CHECKING:
-    from runner.data.interfaces import Order
+    from runner.data.order import Members, Stream
+    from runner.data.sources.records import Part
 
 
-class Folder(SourceSpec):
-    """Media files beside a metadata.csv that lists them."""
+class BuiltInSource(SourceSpec):
+    """Its `type` names the layout, or is "auto"."""
 
-    def index(self, columns: Mapping[str, Column]) -> Index:
-        renamed = {
-            role: dataclasses.replace(columns[role], default_name=name, required=True)
-            for role, name in self.columns.items()
-        }
-        return index_folder(self.uri, {**columns, **renamed})
+    def parts(self) -> list[Part]:
+        from runner.data.sources.layouts import Layouts
+
+        return Layouts(self.uri, self.files, self.root).parts("json" if self.type == "jsonl" else self.type)
 
 
 class Shuffle(OrderSpec):
-    """Every sample once an epoch, in a new order each time."""
+    """Every row once a pass, in a new order each time."""
 
-    def build(self, size: int, seed: int) -> Order:
-        from runner.data.order import Shuffled
+    follows_rows = False
 
-        return Shuffled(size, seed)
+    def build(self, members: Members, passes: int) -> Stream:
+        from runner.data.shuffling import Shuffled
+
+        return Shuffled(members)
+
+
+class Window(OrderSpec):
+    """Every row once a pass, from a few shards at a time."""
+
+    follows_shards = True
+
+    shards: Count = 8
+
+    def build(self, members: Members, passes: int) -> Stream:
+        from runner.data.shuffling import Windowed
+
+        return Windowed(members, self.shards)
+
+
+class Curriculum(OrderSpec):
+    """For a sorted table: the favoured rows move from its start to its end as the run goes on."""
+
+    portion: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of the rows that a pass draws."""
+
+    def drawn(self, rows: int) -> int:
+        return max(1, int(round(self.portion * rows, 6)))
+
+    def build(self, members: Members, passes: int) -> Stream:
+        from runner.data.shuffling import Curricular
+
+        return Curricular(members, self.drawn(len(members.rows)), passes)

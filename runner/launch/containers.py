@@ -35,7 +35,7 @@ def needed_places(job: Job) -> list[tuple[str, str]]:
                 continue
             if key[0] != "launch" and not uri.startswith(DEMO_SCHEME):
                 # A table's files lie beside it.
-                folder = uri.rpartition("/")[0] if uri.lower().endswith((".csv", ".tsv")) else uri
+                folder = uri.rpartition("/")[0] if key[0] == "data" and os.path.isfile(uri) else uri
                 found.append((".".join(key), Location.of(folder).uri))
     return list(dict.fromkeys(found))
 

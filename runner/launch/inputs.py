@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 from runner.errors import UserError, listing
 from runner.manifest.changes import defining_settings
@@ -13,10 +14,20 @@ from runner.runs.run import Run
 from runner.runs.store import Store
 from runner.storage import Location, digest
 
+if TYPE_CHECKING:
+    from runner.data.index import Summary
 
-def describe_data(manifest: Manifest, cache: Location) -> dict[str, Any]:
-    index = manifest.data.index(manifest.model.columns())
-    return {"fingerprint": index.fingerprint(cache), "rows": len(index.rows)}
+
+def index_data(manifest: Manifest, cache: Location) -> Summary:
+    from runner.data.indexing import build_index
+
+    return build_index(manifest.data, manifest.model.columns(), cache)
+
+
+def describe_data(manifest: Manifest, summary: Summary) -> dict[str, Any]:
+    by_shard = manifest.data.order.follows_shards
+    fingerprint = digest([summary.fingerprint, summary.shards]) if by_shard else summary.fingerprint
+    return {"fingerprint": fingerprint, "rows": summary.rows}
 
 
 def describe_run(parent: Run, manifest: Manifest) -> dict[str, Any]:
@@ -44,30 +55,34 @@ def describe_source(manifest: Manifest, store: Store) -> dict[str, Any] | None:
     return {"file": file.uri, "identity": file.checksum()}
 
 
-def stage_key(spec: RunSpec, store: Store, data: dict[str, Any]) -> str:
+def stage_key(spec: RunSpec, store: Store, summary: Summary) -> str:
     """Equal for runs with the same non-operational settings, data and parent."""
     if spec.parent:
-        parent = stage_key(spec.parent, store, describe_data(spec.parent.manifest, store.cache))
+        parent = stage_key(spec.parent, store, index_data(spec.parent.manifest, store.cache))
     else:
         parent = (describe_source(spec.manifest, store) or {}).get("identity", "")
-    return digest([defining_settings(spec.manifest), data["fingerprint"], parent])
+    return digest([defining_settings(spec.manifest), describe_data(spec.manifest, summary)["fingerprint"], parent])
 
 
-def require_same_data(run: Run, data: dict[str, Any]) -> None:
-    before = run.last_written("inputs").get("data", data)
-    if before != data:
-        change = (
-            "the contents differ" if before["rows"] == data["rows"] else f"{before['rows']} rows became {data['rows']}"
-        )
+def require_same_data(run: Run, manifest: Manifest, summary: Summary) -> None:
+    from runner.data.changes import describe_changes
+
+    data = describe_data(manifest, summary)
+    if (before := run.last_written("inputs").get("data", data)) != data:
+        changes = describe_changes(run.cache, run.last_written("index")["file"], summary.file)
+        counts = [f"{before['rows']} rows became {data['rows']}"] if before["rows"] != data["rows"] else []
         raise UserError(
-            f"The data has changed since {run.id} last ran: {change}. Restore it, or resume with --allow-change."
+            f"The data has changed since {run.id} last ran:\n{listing([*counts, *changes] or ['its contents'], 20)}\n"
+            "Restore it, or resume with --allow-change."
         )
 
 
-def record_continued(attempt: Attempt, run: Run, data: dict[str, Any]) -> None:
+def record_continued(attempt: Attempt, run: Run, summary: Summary) -> None:
     """The inputs of an attempt that goes on from a checkpoint, for which the parent need not exist any more."""
     if not attempt.record["allow_change"]:
-        require_same_data(run, data)
+        require_same_data(run, attempt.spec.manifest, summary)
+    data = describe_data(attempt.spec.manifest, summary)
+    attempt.write("index", asdict(summary))
     before = run.last_written("inputs")
     settings = digest(defining_settings(attempt.spec.manifest))
     # A run that was changed on the way equals no run that had either setting throughout.
@@ -77,6 +92,8 @@ def record_continued(attempt: Attempt, run: Run, data: dict[str, Any]) -> None:
     )
 
 
-def record_first(attempt: Attempt, data: dict[str, Any], parent: dict[str, Any] | None, key: str) -> None:
+def record_first(attempt: Attempt, summary: Summary, parent: dict[str, Any] | None, key: str) -> None:
+    data = describe_data(attempt.spec.manifest, summary)
+    attempt.write("index", asdict(summary))
     settings = digest(defining_settings(attempt.spec.manifest))
     attempt.write("inputs", {"data": data, "settings": settings, "parent": parent, "stage": key})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import asdict, dataclass, field
 
+from runner.data.sources.reading import look_over
 from runner.errors import Exit, RunnerError, UserError
 from runner.launch import inputs, observe
 from runner.launch.image import Image
@@ -12,7 +13,7 @@ from runner.launch.launcher import Handle, Job
 from runner.manifest.changes import Difference, differences, refuse_unless_allowed
 from runner.manifest.runspec import RunSpec
 from runner.manifest.schema import Manifest
-from runner.manifest.spec import Change
+from runner.manifest.spec import Change, places
 from runner.runs.attempt import Attempt, Health
 from runner.runs.checkpoints import Checkpoint
 from runner.runs.run import Run
@@ -89,12 +90,12 @@ class Submission:
         gpus, last = self.job.manifest.resources.gpu_count(self.job.manifest), self.job.manifest
         if last.launch.on not in ("local", "external") and stage.resources.gpu_count(stage) > gpus:
             raise UserError(f"The stage {stage.name} needs more GPUs than {last.name}, whose [resources] the job has.")
-        if self.launcher.nodes_alone_see(stage.data.uri):
-            self.notes.append(f"Note: {stage.data.uri} is not on this machine, so only the job can check it.")
+        if unseen := [uri for _, uri in places(stage.data) if self.launcher.nodes_alone_see(uri)]:
+            self.notes.append(f"Note: {unseen[0]} is not on this machine, so only the job can check it.")
         elif self.step and not self.allow_change:
-            inputs.require_same_data(self.run, inputs.describe_data(stage, self.run.cache))
+            inputs.require_same_data(self.run, stage, inputs.index_data(stage, self.run.cache))
         else:
-            stage.data.index(stage.model.columns())
+            look_over(stage.data, stage.model.columns())
         if stage.init and not (self.step or stage.init.is_stage or self.launcher.nodes_alone_see(stage.init.source)):
             inputs.describe_source(stage, store)
 

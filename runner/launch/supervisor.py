@@ -84,7 +84,7 @@ class Supervisor:
 
     def _record_inputs(self) -> None:
         manifest = self._spec.manifest
-        data = inputs.describe_data(manifest, self._store.cache)
+        data = inputs.index_data(manifest, self._store.cache)
         if self._run.checkpoints.committed():
             inputs.record_continued(self._attempt, self._run, data)
             return
@@ -98,7 +98,7 @@ class Supervisor:
     def _finished_stage(self, spec: RunSpec) -> Run:
         """Reuse a finished run of this stage, await a live one, resume an unfinished one, or start one."""
         name = spec.manifest.name
-        key = inputs.stage_key(spec, self._store, inputs.describe_data(spec.manifest, self._store.cache))
+        key = inputs.stage_key(spec, self._store, inputs.index_data(spec.manifest, self._store.cache))
         while not self._stop.requested:
             run = self._store.run_of_stage(key, f"{slug(name)}-{key[:8]}")
             latest = run.latest() if run.attempts() else None

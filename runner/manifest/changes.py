@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from runner.manifest.schema import Manifest
 from runner.manifest.spec import Change, Key, settings
 
 _LENGTHS = ("train.steps", "train.epochs")
-_PLACES = ("data.uri", "init.from")
+_PLACES = re.compile(r"init\.from|data(\.mix\..+)?\.(uri|root|validation|beside\..+\.folder)")
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def defining_settings(manifest: Manifest) -> dict[str, Any]:
         # A key that a later release adds must not make a finished stage look different.
         if change is not Change.OPERATIONAL and value is not None and _holds(stored, key):
             found[".".join(key)] = value
-    return {key: value for key, value in found.items() if key not in _PLACES}
+    return {key: value for key, value in found.items() if not _PLACES.fullmatch(key)}
 
 
 def _holds(table: dict[str, Any], key: Key) -> bool:

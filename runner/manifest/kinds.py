@@ -6,33 +6,29 @@ A spec imports its heavy code inside the methods that build, never at the top of
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from runner.errors import suggest
 from runner.manifest.spec import (
-    BelowOne,
     Component,
     Conflicts,
     Count,
     Natural,
     NonNegative,
-    Operational,
     Positive,
     Spec,
-    Uri,
 )
 
 if TYPE_CHECKING:
     import torch
 
-    from runner.data.index import Index
-    from runner.data.interfaces import Assets, Order, RowEncoder
+    from runner.data.interfaces import Assets, RowEncoder
     from runner.launch.launcher import Launcher
     from runner.manifest.schema import Manifest
+    from runner.manifest.sources import SourceSpec
     from runner.parallel.engine import Engine
     from runner.parallel.sequence import SequenceGroup
     from runner.parallel.world import World
@@ -53,13 +49,21 @@ class Column:
     """Something that a model needs from each row of the data."""
 
     default_name: str
-    is_file: bool = False
+    kind: Literal["text", "audio", "image", "video", "array"] = "text"
     required: bool = True
+    many: bool = False
+    """Whether a cell is a list, such as a clip's views or a picture's alternative captions."""
+
+    @property
+    def is_file(self) -> bool:
+        return self.kind != "text"
 
 
 class ModelSpec(Component):
     kind: ClassVar[str] = "model"
     default_sampler: ClassVar[str | None] = None
+    buckets_by: ClassVar[tuple[Literal["size", "frames", "length"], ...]] = ()
+    """Which keys of `[data.buckets]` its samples can follow."""
 
     @abstractmethod
     def build(self) -> torch.nn.Module:
@@ -70,7 +74,7 @@ class ModelSpec(Component):
         """What each row of the data must give, by role."""
 
     @abstractmethod
-    def row_encoder(self, assets: Assets, device: torch.device) -> RowEncoder:
+    def row_encoder(self, data: SourceSpec, assets: Assets, device: torch.device) -> RowEncoder:
         """`assets` are those of the run that this one resumes or starts from; a first run has none."""
 
     def repeated_blocks(self, network: torch.nn.Module) -> list[torch.nn.Module]:
@@ -139,40 +143,6 @@ class SamplerSpec(Component):
 
     @abstractmethod
     def build(self, manifest: Manifest, assets: Assets, device: torch.device) -> Sampler: ...
-
-
-class OrderSpec(Component):
-    kind: ClassVar[str] = "order"
-    default_type = "shuffle"
-
-    @abstractmethod
-    def build(self, size: int, seed: int) -> Order: ...
-
-
-class SourceSpec(Component):
-    kind: ClassVar[str] = "source"
-    default_type = "folder"
-
-    uri: Uri
-    columns: dict[str, str] = Field(default_factory=dict)
-    """The table's column for each role, where it is not the usual one."""
-    held_out: BelowOne = 0.0
-    """The share of rows kept out of training, for `[eval]`."""
-    order: OrderSpec = Field(default_factory=OrderSpec.of)
-    max_unreadable: Natural = 0
-    """How many rows that cannot be decoded may be left out."""
-    workers: Operational[Annotated[int, Field(ge=0, le=256)]] = 0
-    """Loader processes for each rank; with 0 the rank prepares its own batches."""
-
-    @abstractmethod
-    def index(self, columns: Mapping[str, Column]) -> Index:
-        """List the rows, without torch and without reading their files."""
-
-    def check_roles(self, manifest: Manifest) -> Conflicts:
-        roles = manifest.model.columns()
-        for role in self.columns:
-            if role not in roles:
-                yield f"columns.{role}", f"this model reads no such column. {suggest(role, roles)}"
 
 
 class Group(Spec):

@@ -15,10 +15,10 @@ from runner.manifest.kinds import (
     ParallelSpec,
     SamplerSpec,
     ScheduleSpec,
-    SourceSpec,
     Weights,
 )
 from runner.manifest.placement import Launch, Resources
+from runner.manifest.sources import SourceSpec
 from runner.manifest.spec import (
     BelowOne,
     Conflicts,
@@ -138,7 +138,7 @@ class Eval(Spec):
     weights: Weights = "auto"
 
     def check_data(self, manifest: Manifest) -> Conflicts:
-        if not manifest.data.held_out:
+        if not manifest.data.has_held_out:
             yield "/data.held_out", 'is 0, so [eval] has no data. Give a share such as 0.05, or unset = ["eval"].'
 
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -11,11 +14,13 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from runner.errors import UserError
+from runner.errors import RunnerError, UserError
 from runner.manifest.kinds import ParallelSpec
 from runner.parallel.sequence import SequenceGroup
 
 T = TypeVar("T")
+
+_MEETING_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,35 @@ class World:
 
     def barrier(self) -> None:
         self.any(False)
+
+    @contextmanager
+    def without_timeout(self) -> Iterator[None]:
+        """For work without collectives that takes the ranks unequal times, perhaps hours. It ends as a barrier."""
+        if self.size == 1:
+            yield
+            return
+        over = threading.Event()
+
+        def keep_meeting() -> None:
+            while self.any(not over.wait(_MEETING_SECONDS)):
+                pass
+
+        meeting = ThreadPoolExecutor(1, "meeting").submit(keep_meeting)
+        yield
+        over.set()
+        meeting.result()
+
+    def from_main(self, work: Callable[[], T]) -> T:
+        """Rank 0's result, or its complaint, on every rank."""
+        result: Any = None
+        with self.without_timeout():
+            try:
+                result = work() if self.is_main else None
+            except RunnerError as error:
+                result = error
+        if isinstance(result := self.gather(result)[0], RunnerError):
+            raise result
+        return result
 
 
 def choose_device(wanted: str, local_rank: int = 0, local_size: int = 1) -> torch.device:

@@ -3,6 +3,7 @@
 attempt.json   the submitter, once: format version, spec, package versions, the job and its image
 status.json    the supervisor: state and heartbeat
 inputs.json    the supervisor: the data's fingerprint, the parent's weights, the stage's key
+index.json     the supervisor: which file in the store's cache lists the rows, and their sources
 choices.json   rank 0: what each "auto" chose, and the workers' package versions
 progress.json  rank 0: the last finished step and its metrics
 stop.json      `runner stop`

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
-from runner.data.interfaces import Dataset, Order
+from runner.data.interfaces import Dataset
+from runner.data.order import Order
+from runner.data.samples import Samples
 from runner.manifest.schema import Manifest
 from runner.parallel.world import World
 from runner.processes import STOP_SIGNALS, die_with_parent
@@ -38,26 +41,33 @@ class Loader:
     objective: Objective[Any]
     dataset: Dataset
     order: Order
-    training: Sequence[int]
-    held_out: Sequence[int]
-    steps: int
+    samples: Samples
     world: World
+
+    @property
+    def steps(self) -> int:
+        return self.order.steps
 
     def __getitem__(self, step: int) -> list[Work]:
         """The work of the step that follows `step` finished ones."""
         train = self.manifest.train
         work = []
         for number in self.world.share(range(train.slots), self.world.sequence.size):
-            slot = self._slot(step, number or 0, train.global_batch, training=True)
-            samples = self.order.samples(step, slot.positions, train.global_batch)
-            work.append(self._prepare(slot, [self.training[sample] for sample in samples], number))
+            first = (number or 0) * train.micro_batch
+            slot = Slot(step, self.steps, number or 0, range(first, first + train.micro_batch))
+            work.append(self._prepare(slot, self.order.rows(step, slot.positions), number))
         return work
 
     def held_out_work(self, step: int) -> Iterator[Work]:
-        slots = range(-(-len(self.held_out) // self.manifest.train.micro_batch))
-        for number in self.world.share(slots, self.world.sequence.size):
-            slot = self._slot(step, number or 0, len(self.held_out), training=False)
-            yield self._prepare(slot, [self.held_out[position] for position in slot.positions], number)
+        """Bucket after bucket, so that the ranks have the same shape at each turn."""
+        size = self.manifest.train.micro_batch
+        for _, groups in itertools.groupby(self.samples.held_out_groups, lambda group: group.bucket):
+            bucket = list(groups)
+            start, stop = bucket[0].start, bucket[-1].stop
+            for first in self.world.share(range(start, stop, size), self.world.sequence.size):
+                positions = range(first or start, min(stop, (first or start) + size))
+                slot = Slot(step, self.steps, positions.start, positions, training=False)
+                yield self._prepare(slot, self.samples.held_out[positions.start : positions.stop].tolist(), first)
 
     def from_step(self, start: int) -> Iterator[list[Work]]:
         workers, pin = self.manifest.data.workers, self.world.device.type == "cuda"
@@ -79,12 +89,6 @@ class Loader:
             return iter(loader)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-    def _slot(self, step: int, number: int, size: int, *, training: bool) -> Slot:
-        first = number * self.manifest.train.micro_batch
-        return Slot(
-            step, self.steps, number, range(first, min(size, first + self.manifest.train.micro_batch)), training
-        )
 
     def _prepare(self, slot: Slot, rows: list[int], number: int | None) -> Work:
         batch = [self.dataset[row] for row in rows]

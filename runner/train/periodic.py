@@ -128,5 +128,5 @@ class Duties:
         if loop.formats.compute == "fp16":
             metrics["loss_scale"] = float(loop.guard.scale)
         metrics["skipped_steps"] = int(loop.guard.skipped)
-        metrics["epoch"] = loop.done * self.manifest.train.global_batch / len(loop.loader.training)
+        metrics["epoch"] = loop.done / loop.loader.order.steps_per_epoch
         return metrics

@@ -90,9 +90,8 @@ class Restorer:
         weights = Layered(*([start.weights] if start else []), Fresh(self._manifest, parameters))
 
         store = self._run.checkpoints.frozen
-        if networks.frozen and world.is_main:
-            write_frozen(self._run, self._attempt, weights, networks.frozen)
-        world.barrier()
+        if networks.frozen:
+            world.from_main(lambda: write_frozen(self._run, self._attempt, weights, networks.frozen))
         self._place(Stored(store, "weights") if networks.frozen else Layered())
         networks.load(weights, start.ema if start else Layered())
         return {"assets": start.assets if start else {}, "frozen": store.identity if networks.frozen else None}

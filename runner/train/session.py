@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 from typing import Any
 
 import torch
 
-from runner.data.features import FeatureCache
+from runner.data.index import Summary
 from runner.data.interfaces import Assets
-from runner.data.order import split
+from runner.data.order import Order
 from runner.errors import Exit, UserError
 from runner.manifest.schema import Manifest
 from runner.parallel.world import World
@@ -19,6 +18,7 @@ from runner.processes import StopFlag, repeating
 from runner.runs.attempt import Attempt, package_versions
 from runner.runs.run import Run
 from runner.runs.scratch import Scratch
+from runner.train.data import Setting, open_data
 from runner.train.loader import Loader, counts_of
 from runner.train.loop import Loop
 from runner.train.networks.ensemble import Ensemble
@@ -33,7 +33,7 @@ from runner.train.saving import Saver
 class Session:
     def __init__(self, attempt: Attempt, scratch: Scratch, world: World) -> None:
         self.attempt, self.scratch, self.world = attempt, scratch, world
-        self.run, self.manifest, self.inputs = Run(attempt.run_folder), attempt.spec.manifest, attempt.read("inputs")
+        self.run, self.manifest = Run(attempt.run_folder), attempt.spec.manifest
         self.formats = Formats.choose(self.manifest.precision, world.device)
         _configure_torch(self.manifest)
         self._record_choices()
@@ -110,22 +110,12 @@ class Session:
 
     def _load_data(self, assets: Assets) -> Loader:
         manifest, world = self.manifest, self.world
-        index = manifest.data.index(manifest.model.columns())
-        fingerprint = index.fingerprint(self.run.cache)
-        if fingerprint != self.inputs["data"]["fingerprint"]:
-            raise UserError(f"The data in {index.root} changed while the run was under way.")
-        encoder = manifest.model.row_encoder(assets, world.device)
-        features = FeatureCache(index, fingerprint, encoder, self.run.cache, self.scratch.folder, world)
-        usable = features.left_out.usable(index, manifest.data.max_unreadable)
-        training, held_out = split(usable, [index.label(row) for row in usable], manifest.data.held_out)
-        dataset = encoder.dataset(index, features, training)
-        summary = f"{len(training)} rows for training, {len(held_out)} held out."
-        world.say("\n".join([summary, *features.left_out.notes(index), *dataset.notes]))
-
-        train = manifest.train
-        steps = train.steps or math.ceil((train.epochs or 0) * len(training) / train.global_batch)
-        order = manifest.data.order.build(len(training), manifest.seed)
-        return Loader(manifest, manifest.objective.build(manifest), dataset, order, training, held_out, steps, world)
+        summary, train = Summary.load(self.attempt.read("index")), manifest.train
+        samples, dataset = open_data(Setting(manifest, summary, assets, self.run.cache, self.scratch.folder), world)
+        order = Order(manifest.data, summary, samples.training, samples.groups, train, manifest.seed)
+        if order.padding:
+            world.say(f"An epoch has {order.steps_per_epoch} steps, in which {order.padding} repeats pad the buckets.")
+        return Loader(manifest, manifest.objective.build(manifest), dataset, order, samples, world)
 
     def _compile_as_the_first_step_did(self) -> None:
         """The compiler tunes its kernels to the first shapes that it sees, so show it those of an unbroken run."""

@@ -11,7 +11,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from runner.data.features import LeftOut
 from runner.errors import RunnerError
 from runner.manifest.kinds import MAIN, ExporterSpec, SamplerSpec
 from runner.manifest.runspec import RunSpec
@@ -20,6 +19,7 @@ from runner.parallel.world import World, choose_device
 from runner.processes import die_with_parent
 from runner.runs.run import Run
 from runner.storage import Location
+from runner.train.data import prepare
 from runner.train.networks.blueprint import Blueprint
 from runner.train.networks.placed import Placed
 from runner.train.precision import Formats
@@ -64,24 +64,10 @@ def check_model(spec: dict[str, Any]) -> list[list[str]]:
     return [describe(stage) for stage in RunSpec.load(spec).stages()]
 
 
-def check_data(spec: dict[str, Any]) -> list[list[str]]:
-    """For each stage, what encoding every row showed. Nothing is stored."""
-    stages = []
-    for stage in RunSpec.load(spec).stages():
-        manifest, left_out = stage.manifest, LeftOut()
-        index = manifest.data.index(manifest.model.columns())
-        encoder = manifest.model.row_encoder({}, choose_device("auto"))
-        for number in range(len(index.rows)):
-            left_out.encode(index, encoder, number)
-        usable = left_out.usable(index, manifest.data.max_unreadable)
-        stages.append([f"{len(usable)} of {len(index.rows)} rows are usable.", *left_out.notes(index)])
-    return stages
-
-
 def main(answer_file: str) -> None:
     die_with_parent()
     request = json.load(sys.stdin)
-    task: Any = {task.__name__: task for task in (sample, export, check_model, check_data)}[request.pop("task")]
+    task: Any = {task.__name__: task for task in (sample, export, check_model, prepare)}[request.pop("task")]
     try:
         answer = {"result": task(**request)}
     except (RunnerError, OSError) as error:

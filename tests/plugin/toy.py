@@ -4,6 +4,7 @@ import time
 import torch
 from torch import nn
 
+from runner.data.interfaces import Encoder, Measures, RowEncoder
 from runner.train.interfaces import Prepared, Term
 
 
@@ -21,22 +22,27 @@ class Network(nn.Module):
         return y + self.late if late else y
 
 
-class Numbers:
-    identity = "toy"
+class Number(Encoder):
+    reads, identity = ("x",), "toy"
 
-    def encode(self, row, root):
-        return {"x": torch.tensor([float(row["x"])])}
+    def encode(self, row):
+        return {"x": torch.tensor([float(row["x"])])}, Measures()
 
-    def dataset(self, index, features, training):
-        return Dataset(features)
+
+class Numbers(RowEncoder):
+    def __init__(self):
+        self.encoders = {"x": Number()}
+
+    def dataset(self, samples, survey):
+        return Dataset(samples)
 
 
 class Dataset:
-    def __init__(self, features):
-        self.features, self.assets, self.notes = features, {}, []
+    def __init__(self, samples):
+        self.samples, self.assets, self.notes = samples, {}, []
 
     def __getitem__(self, row):
-        return self.features(row)["x"]
+        return self.samples.features("x", row)["x"]
 
 
 class Regression:

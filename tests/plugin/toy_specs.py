@@ -22,7 +22,7 @@ class ToyModel(ModelSpec):
     def columns(self):
         return {"x": Column("x")}
 
-    def row_encoder(self, assets, device):
+    def row_encoder(self, data, assets, device):
         from toy import Numbers
 
         return Numbers()

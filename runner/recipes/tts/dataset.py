@@ -10,21 +10,24 @@ from __future__ import annotations
 import statistics
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from runner.data.index import Index, Row
-from runner.data.interfaces import Assets, Features, Skipped
+from runner.data.interfaces import Assets, RowEncoder, Survey
 from runner.data.pretrained import Pins
+from runner.data.samples import Samples
 from runner.errors import UserError
-from runner.recipes.tts.encoders import Clip
 from runner.recipes.tts.model_spec import TTSModel
-from runner.recipes.tts.tokens import build_tokenizer, normalized
-from runner.storage import Location
+from runner.recipes.tts.row_encoders import Latents, Tokens, Voice
+from runner.recipes.tts.tokens import normalized
 
+MOST_SURVEYED = 100_000
+"""The latents' scale and the typical lengths come from at most so many rows."""
+_NO_VECTOR = "they are shorter than model.speaker.encoder.min_seconds, or stored as zeros"
 MOST_NAMED = 4096
 """Assets name only this many speakers and texts, the most frequent ones."""
 
@@ -59,67 +62,102 @@ class Scale:
         return (x.reshape(-1, len(self._mean)) * self._std + self._mean).view(x.shape)
 
 
-class SpeechEncoder:
+class SpeechEncoder(RowEncoder):
     def __init__(self, model: TTSModel, assets: Assets, device: torch.device) -> None:
         self.model, self.inherited = model, assets
         self.pins = Pins(dict(assets.get("pins", {})))
-        self.tokenize = build_tokenizer(model.text, self.pins)
-        self.codec = model.codec.build(self.pins, device)
-        self.speaker_encoder = model.speaker.encoder.build(self.pins, device) if model.speaker else None
-        self.identity = {
-            "recipe": "tts 1",
-            "pins": self.pins.known,
-            "text": [model.text.tokenizer, model.text.max_tokens],
-            "codec": [model.codec.dump(), model.max_frames],
-            "speaker": model.speaker and model.speaker.encoder.dump(),
-        }
-        self._too_long = f"longer than model.max_frames = {model.max_frames}"
+        self.tokens, self.latents = Tokens(model.text, self.pins), Latents(model, self.pins, device)
+        self.voice = Voice(model.speaker.encoder, self.latents, self.pins, device) if model.speaker else None
+        self.encoders = {"latents": self.latents, "tokens": self.tokens} | ({"voice": self.voice} if self.voice else {})
+        self.survey_identity = "tts 1"
 
-    def clip(self, file: Location) -> Clip:
-        return Clip(file, (self.model.max_frames + 2) / self.codec.frame_rate, self._too_long)
+    def survey(self, samples: Samples) -> Survey:
+        # In the order of the table, since that of the cache is much the same.
+        every = -(-len(samples.training) // MOST_SURVEYED)
+        rows = np.sort(samples.training[::every]).tolist()
+        latents = (samples.features("latents", row)["latents"] for row in rows)
+        facts = {"latent_scale": Scale.fit(latents, self.latents.codec.channels), **_lengths(samples, rows)}
+        if self.model.speaker is None:
+            return Survey(facts, {})
+        voices, means = _voices(samples, self.model.speaker.encoder.size)
+        return Survey(facts | voices, {"means": means})
 
-    def encode(self, row: Row, root: Location) -> Features:
-        model = self.model
-        clip = self.clip(root / row[model.codec.reads])
-        latents = self.codec.encode(clip)
-        if len(latents) > model.max_frames:
-            raise Skipped(self._too_long)
-        ids = self.tokenize(row["text"])
-        cut = [*ids[:-1][: model.text.max_tokens - 1], ids[-1]]
-        features = {"latents": latents, "tokens": torch.tensor(cut), "cut": torch.tensor([len(cut) < len(ids)])}
-        if model.speaker and self.speaker_encoder:
-            role = model.speaker.encoder.reads
-            vector = self.speaker_encoder.encode(clip if role == model.codec.reads else self.clip(root / row[role]))
-            if vector is not None:
-                features["vector"] = vector
-        return features
+    def dataset(self, samples: Samples, survey: Survey) -> Utterances:
+        return Utterances(self, samples, survey)
 
-    def dataset(self, index: Index, features: Callable[[int], Features], training: Sequence[int]) -> Utterances:
-        return Utterances(self, index, features, training)
+
+def _most_frequent(counts: Mapping[str, int]) -> list[str]:
+    return sorted(counts, key=lambda name: (-counts[name], name))
+
+
+def _lengths(samples: Samples, rows: list[int]) -> dict[str, Any]:
+    frames: dict[str, list[int]] = defaultdict(list)
+    total = tokens = cut = 0
+    for row in rows:
+        text, length = samples.features("tokens", row), len(samples.features("latents", row)["latents"])
+        total, tokens, cut = total + length, tokens + len(text["tokens"]), cut + int(text["cut"])
+        # Sampling refuses a text that is too long, so such a one is no example.
+        if not text["cut"]:
+            frames[normalized(samples.index[row]["text"])].append(length)
+    common = _most_frequent({text: len(found) for text, found in frames.items()})[:MOST_NAMED]
+    by_text = {text: statistics.median_high(frames[text]) for text in common}
+    return {"lengths": {"by_text": by_text, "per_token": total / tokens}, "cut": [cut, len(rows)]}
+
+
+def _voices(samples: Samples, size: int) -> tuple[dict[str, Any], Tensor]:
+    """With each named speaker's mean vector."""
+    sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(size, dtype=torch.float64))
+    clips: Counter[str] = Counter()
+
+    def vectors() -> Iterator[Tensor]:
+        for row in map(int, np.sort(samples.training)):
+            if (vector := samples.features("voice", row).get("vector")) is not None:
+                name = _speaker_of(samples, row)
+                sums[name] += vector
+                clips[name] += 1
+                yield vector
+        if not clips:
+            raise UserError(f"No row has a speaker vector: {_NO_VECTOR}.")
+
+    facts = {"vector_scale": Scale.fit(vectors(), size), "voiceless": len(samples.training) - clips.total()}
+    names = [name for name in _most_frequent(clips) if name]
+    means = torch.stack([sums[name] / clips[name] for name in names]).float() if names else torch.zeros(0, size)
+    return facts | {"speakers": names}, means
+
+
+def _speaker_of(samples: Samples, row: int) -> str:
+    return normalized(samples.index[row].get("speaker", ""))
 
 
 class Utterances:
-    def __init__(
-        self, encoder: SpeechEncoder, index: Index, features: Callable[[int], Features], training: Sequence[int]
-    ) -> None:
-        self._model, self._rows, self._features, self._training = encoder.model, index.rows, features, training
-        self.notes: list[str] = []
-        self.assets: Assets = {**encoder.inherited, "pins": encoder.pins.known, "lengths": self._survey_lengths()}
-        if self._model.codec.standardize and "latent_scale" not in self.assets:
-            latents = (features(row)["latents"] for row in training)
-            self.assets["latent_scale"] = Scale.fit(latents, encoder.codec.channels)
+    def __init__(self, encoder: SpeechEncoder, samples: Samples, survey: Survey) -> None:
+        self._model, self._samples, facts = encoder.model, samples, survey.facts
+        self.assets: Assets = {**encoder.inherited, "pins": encoder.pins.known, "lengths": facts["lengths"]}
+        if self._model.codec.standardize:
+            self.assets.setdefault("latent_scale", facts["latent_scale"])
         self._latent_scale = Scale(self.assets.get("latent_scale"))
-        self._speakers = self._survey_speakers()
+        (cut, surveyed), most = facts["cut"], self._model.text.max_tokens
+        self.notes = [f"The text of {cut} of {surveyed} rows is cut at model.text.max_tokens = {most}."] if cut else []
+        if self._model.speaker:
+            if self._model.speaker.encoder.standardize:
+                self.assets.setdefault("vector_scale", facts["vector_scale"])
+            self._vector_scale = Scale(self.assets.get("vector_scale"))
+            self._speakers = {name: number for number, name in enumerate(facts["speakers"])}
+            self._means = self._vector_scale.apply(survey.tensors["means"])
+            self.assets["speakers"] = dict(zip(self._speakers, self._means[:MOST_NAMED].tolist(), strict=False))
+            self.notes += _notes_on_voices(facts)
 
     def __getitem__(self, row: int) -> Utterance:
-        features, vector = self._features(row), None
+        samples, vector = self._samples, None
         if speaker := self._model.speaker:
             if speaker.encoder.per_speaker:
-                vector = self._speakers.get(self._speaker_of(row))
-            elif "vector" in features:
+                number = self._speakers.get(_speaker_of(samples, row))
+                vector = None if number is None else self._means[number]
+            elif features := samples.features("voice", row):
                 vector = self._vector_scale.apply(features["vector"])
             vector = torch.zeros(speaker.encoder.size) if vector is None else vector
-        return Utterance(self._latent_scale.apply(features["latents"]), features["tokens"], vector)
+        latents = self._latent_scale.apply(samples.features("latents", row)["latents"])
+        return Utterance(latents, samples.features("tokens", row)["tokens"], vector)
 
     def examples(self, count: int) -> list[tuple[str, dict[str, Any]]]:
         """The most frequent texts, with the speakers in turn."""
@@ -130,56 +168,13 @@ class Utterances:
             for number in range(count if texts else 0)
         ]
 
-    def _speaker_of(self, row: int) -> str:
-        return normalized(self._rows[row].get("speaker", ""))
 
-    def _survey_lengths(self) -> dict[str, Any]:
-        frames: dict[str, list[int]] = defaultdict(list)
-        total = tokens = cut = 0
-        for row in self._training:
-            features = self._features(row)
-            tokens, cut = tokens + len(features["tokens"]), cut + int(features["cut"])
-            total += len(features["latents"])
-            # Sampling refuses a text that is too long, so such a one is no example.
-            if not features["cut"]:
-                frames[normalized(self._rows[row]["text"])].append(len(features["latents"]))
-        if cut:
-            self.notes.append(
-                f"The text of {cut} rows is cut at model.text.max_tokens = {self._model.text.max_tokens}."
-            )
-        common = Counter({text: len(found) for text, found in frames.items()}).most_common(MOST_NAMED)
-        return {
-            "by_text": {text: statistics.median_high(frames[text]) for text, _ in common},
-            "per_token": total / tokens,
-        }
-
-    def _survey_speakers(self) -> dict[str, Tensor]:
-        """Each named speaker's mean vector."""
-        if self._model.speaker is None:
-            return {}
-        spec = self._model.speaker.encoder
-        rows = [row for row in self._training if "vector" in self._features(row)]
-        reason = "they are shorter than model.speaker.encoder.min_seconds, or stored as zeros"
-        if not rows:
-            raise UserError(f"No row has a speaker vector: {reason}.")
-        if len(rows) < len(self._training):
-            self.notes.append(f"{len(self._training) - len(rows)} rows have no speaker vector of their own: {reason}.")
-        if spec.standardize and "vector_scale" not in self.assets:
-            self.assets["vector_scale"] = Scale.fit((self._features(row)["vector"] for row in rows), spec.size)
-        self._vector_scale = Scale(self.assets.get("vector_scale"))
-
-        sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(spec.size, dtype=torch.float64))
-        clips: Counter[str] = Counter()
-        for row in rows:
-            if name := self._speaker_of(row):
-                sums[name] += self._vector_scale.apply(self._features(row)["vector"])
-                clips[name] += 1
-        spellings = Counter(map(_bare, clips))
-        if alike := [f'"{name}"' for name in clips if spellings[_bare(name)] > 1]:
-            self.notes.append(f"These count as different speakers, though they look alike: {', '.join(alike[:20])}.")
-        means = {name: (sums[name] / count).float() for name, count in clips.items()}
-        self.assets["speakers"] = {name: means[name].tolist() for name, _ in clips.most_common(MOST_NAMED)}
-        return means
+def _notes_on_voices(facts: dict[str, Any]) -> Iterator[str]:
+    if facts["voiceless"]:
+        yield f"{facts['voiceless']} rows have no speaker vector of their own: {_NO_VECTOR}."
+    spellings = Counter(map(_bare, facts["speakers"]))
+    if alike := sorted(f'"{name}"' for name in facts["speakers"] if spellings[_bare(name)] > 1):
+        yield f"These count as different speakers, though they look alike: {', '.join(alike[:20])}."
 
 
 def _bare(name: str) -> str:

@@ -8,10 +8,11 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-from runner.data.decode import Audio, read_array, read_audio
+from runner.data.files import File
 from runner.data.interfaces import Unreadable
+from runner.data.media.arrays import read_array
+from runner.data.media.audio import Audio, read_audio
 from runner.recipes.tts.encoder_specs import PrecomputedCodec, PrecomputedSpeaker
-from runner.storage import Location
 from runner.train.interfaces import Sample
 
 
@@ -19,7 +20,7 @@ from runner.train.interfaces import Sample
 class Clip:
     """A file, decoded at most once however many encoders read it."""
 
-    file: Location
+    file: File
     max_seconds: float
     too_long: str
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runner.data.decode import Audio
+from runner.data.media.audio import Audio
 from runner.recipes.tts.encoder_specs import MelBands, MelCodec, MelStatistics
 from runner.recipes.tts.encoders import Clip
 from runner.train.draws import normal

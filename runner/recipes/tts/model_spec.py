@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from runner.data.interfaces import Assets, RowEncoder
     from runner.manifest.schema import Manifest
+    from runner.manifest.sources import SourceSpec
     from runner.parallel.sequence import SequenceGroup
 
 _FP8_SKIP = (
@@ -32,6 +33,7 @@ class Speaker(Spec):
 
 class TTSModel(ModelSpec):
     default_sampler = "tts_euler"
+    buckets_by = ("length",)
 
     width: Count
     blocks: Count
@@ -56,13 +58,13 @@ class TTSModel(ModelSpec):
     def columns(self) -> dict[str, Column]:
         encoder = self.speaker.encoder if self.speaker else None
         files = [self.codec.reads, *([encoder.reads] if encoder else [])]
-        columns = {role: Column("file_name" if role == "audio" else role, is_file=True) for role in files}
+        columns = {role: Column("file_name", "audio") if role == "audio" else Column(role, "array") for role in files}
         columns["text"] = Column("text")
         # Stage 1 reads the speaker's column only so that one `data.columns` serves both stages.
         columns["speaker"] = Column("speaker", required=bool(encoder and encoder.per_speaker))
         return columns
 
-    def row_encoder(self, assets: Assets, device: torch.device) -> RowEncoder:
+    def row_encoder(self, data: SourceSpec, assets: Assets, device: torch.device) -> RowEncoder:
         from runner.recipes.tts.dataset import SpeechEncoder
 
         return SpeechEncoder(self, assets, device)

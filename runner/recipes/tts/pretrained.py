@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runner.data.decode import Audio
 from runner.data.interfaces import Unreadable
+from runner.data.media.audio import Audio
 from runner.data.pretrained import Pins, fetch
 from runner.errors import UserError
 from runner.recipes.tts.encoder_specs import Pretrained, PretrainedSpeaker, TransformersCodec

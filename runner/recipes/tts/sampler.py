@@ -69,7 +69,7 @@ class Speech:
         self._scale = Scale(assets.get("latent_scale"))
         self._prompt = torch.zeros(0, model.codec.size)
         if spec.audio:
-            self._prompt = self._scale.apply(self._encode(spec.audio, self._encoder.codec.encode))
+            self._prompt = self._scale.apply(self._encode(spec.audio, self._encoder.latents.codec.encode))
         self._speaker, self._speaker_note = self._choose_speaker()
 
     def check(self, prompt: str) -> None:
@@ -82,18 +82,18 @@ class Speech:
         noise, context, ids = (tensor.to(self._device) for tensor in given)
         speaker = None if self._speaker is None else self._speaker.to(self._device)
         latents = integrate(network, noise, context, ids, speaker, self._spec)
-        return self._encoder.codec.decode(self._scale.undo(latents.cpu()))._replace(note=self._speaker_note)
+        return self._encoder.latents.codec.decode(self._scale.undo(latents.cpu()))._replace(note=self._speaker_note)
 
     def _plan(self, prompt: str) -> tuple[list[int], int]:
         """The tokens and the number of frames, audio prompt included."""
         spec, model, lengths = self._spec, self._model, self._assets["lengths"]
         if not prompt.strip():
             raise UserError("A prompt is empty.")
-        tokens = self._encoder.tokenize(f"{spec.audio_text or ''} {prompt}")
+        tokens = self._encoder.tokens.tokenize(f"{spec.audio_text or ''} {prompt}")
         if len(tokens) > model.text.max_tokens:
             raise UserError(f'"{prompt[:40]}" has {len(tokens)} tokens; this model reads {model.text.max_tokens}.')
-        frame_rate = self._encoder.codec.frame_rate
-        estimate = lengths["per_token"] * len(self._encoder.tokenize(prompt))
+        frame_rate = self._encoder.latents.codec.frame_rate
+        estimate = lengths["per_token"] * len(self._encoder.tokens.tokenize(prompt))
         new = spec.seconds * frame_rate if spec.seconds else lengths["by_text"].get(normalized(prompt), estimate)
         if len(self._prompt) + new > model.max_frames + 0.5:
             seconds, most = (len(self._prompt) + new) / frame_rate, model.max_frames / frame_rate
@@ -104,12 +104,12 @@ class Speech:
         return tokens, len(self._prompt) + max(1, round(new))
 
     def _choose_speaker(self) -> tuple[Tensor | None, str]:
-        spec, encoder = self._spec, self._encoder.speaker_encoder
+        spec, encoder = self._spec, self._encoder.voice
         if encoder is None or self._model.speaker is None:
             return None, ""
         same_file = self._model.speaker.encoder.reads == self._model.codec.reads
         if voice := spec.voice or (spec.audio if spec.speaker is None and same_file else None):
-            vector = self._encode(voice, encoder.encode)
+            vector = self._encode(voice, encoder.encoder.encode)
             if vector is None:
                 raise UserError(f"{voice} gives no speaker vector: it is shorter than the encoder's min_seconds.")
             return Scale(self._assets.get("vector_scale")).apply(vector), f"voice of {Location.of(voice).name}"
@@ -127,7 +127,7 @@ class Speech:
             raise UserError(f"{file} does not exist.")
         try:
             with torch.no_grad():
-                return encode(self._encoder.clip(file))
+                return encode(self._encoder.latents.clip(file))
         except Unreadable as reason:
             raise UserError(f"{file} {reason}.") from reason
         except Skipped as reason:

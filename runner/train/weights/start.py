@@ -71,9 +71,9 @@ class Start:
         if init.weights != "both":
             raise UserError(f"init.weights chooses among a run's weights, but {file} holds only one set. Remove it.")
         copy = scratch / "init.safetensors"
-        if not file.is_local and world.local_rank == 0:
-            file.fs.get_file(file.uri, str(copy))
-        world.barrier()
+        with world.without_timeout():
+            if not file.is_local and world.local_rank == 0:
+                file.fs.get_file(file.uri, str(copy))
         weights = WeightsFile(file, copy)
         return cls(file.uri, weights, Layered(), weights.assets)
 

@@ -63,7 +63,7 @@ def commit(checkpoint: Checkpoint, owner: Attempt, ranks: Iterable[Written], sta
             if (*starts, math.prod(entry["shape"])) != (0, *stops):
                 raise RuntimeError(f"The ranks' pieces of {key} do not make it up: {entry}")
     for part, contents in (("index", index), ("state", state)):
-        files.update([checkpoint.write(owner, part, ".json", json.dumps(contents, sort_keys=True).encode())])
+        files.update([checkpoint.write(owner, part, ".json", json.dumps(contents).encode())])
     checkpoint.commit(owner, files)
 
 

@@ -1,0 +1,113 @@
+"""Indexing, preparing and seeking at millions of rows: python benchmarks/data_scale.py 1000000 10000000
+
+The data is a CSV for the TTS recipe, with stored latents. Every row is another pair of about √n clips and √n texts,
+so all that is kept for a row is at full size, while encoding stays short. Each figure comes from a new process.
+"""
+
+from __future__ import annotations
+
+import math
+import multiprocessing
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from runner.data.index import Summary
+from runner.data.indexing import build_index
+from runner.data.order import Order
+from runner.manifest.resolve import resolve
+from runner.manifest.schema import Manifest
+from runner.parallel.world import World
+from runner.storage import Location
+from runner.train.data import Setting, open_data
+from runner.train.loader import Loader
+
+ORDERS = {
+    "shuffle": [],
+    "window": ["data.order.type=window"],
+    "curriculum": ["data.order.type=curriculum"],
+    "shuffle in 4 buckets": ["data.buckets.lengths=[8, 12, 16]"],
+}
+STEPS_FOR_MEMORY = 200
+
+
+def write_data(folder: Path, rows: int) -> None:
+    side, generator = math.isqrt(rows - 1) + 1, np.random.default_rng(0)
+    for clip in range(side):
+        np.save(folder / f"{clip}.npy", generator.standard_normal((5 + clip % 16, 8), np.float32))
+    with (folder / "metadata.csv").open("w") as table:
+        table.write("latents,text\n")
+        table.writelines(f"{row % side}.npy,this is the sentence number {row // side}\n" for row in range(rows))
+
+
+def manifest_for(folder: Path, order: str) -> Manifest:
+    settings = [f"data.uri={folder}", 'model.codec={type="precomputed", dim=8, frame_rate=10}', *ORDERS[order]]
+    settings += ["train.steps=2000000", "train.global_batch=256", "train.micro_batch=64", "data.held_out=0.001"]
+    return resolve(Path(__file__).parents[1] / "manifests/tts_stage1.toml", settings).manifest
+
+
+def index(folder: Path) -> Summary:
+    manifest = manifest_for(folder, "shuffle")
+    return build_index(manifest.data, manifest.model.columns(), Location.of(folder / "cache"))
+
+
+def start(folder: Path, summary: Summary, name: str, step: int | None) -> float:
+    """What a rank does with its data. Gives the seconds until it has this step's batch."""
+    began, manifest, world = time.monotonic(), manifest_for(folder, name), World(torch.device("cpu"))
+    samples, dataset = open_data(Setting(manifest, summary, {}, Location.of(folder / "cache"), folder), world)
+    if step is None:
+        return 0
+    order = Order(manifest.data, summary, samples.training, samples.groups, manifest.train, manifest.seed)
+    loader = Loader(manifest, manifest.objective.build(manifest), dataset, order, samples, world)
+    loader[step - 1]
+    seconds = time.monotonic() - began
+    for later in range(step, step + STEPS_FOR_MEMORY):
+        loader[later]
+    return seconds
+
+
+def _peak() -> int:
+    found = re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
+    assert found
+    return int(found[1]) << 10
+
+
+def _measured(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float, float]:
+    torch.set_num_threads(1)
+    sys.stdout = sys.stderr
+    baseline, began = _peak(), time.monotonic()
+    return work(*arguments), time.monotonic() - began, (_peak() - baseline) / 1e9
+
+
+def measured(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float, float]:
+    """The result, the seconds, and the peak resident GB above the baseline, mapped files included."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measured, work, *arguments).result()
+
+
+def main(*sizes: str) -> None:
+    for rows in map(int, sizes or ("1000000", "10000000")):
+        with tempfile.TemporaryDirectory() as name:
+            write_data(folder := Path(name), rows)
+            summary, seconds, memory = measured(index, folder)
+            print(f"{rows:,} rows: indexing {seconds:.1f} s, {memory:.2f} GB", flush=True)
+            for order in ORDERS:
+                _, seconds, memory = measured(start, folder, summary, order, None)
+                (first, _, early), (late, _, later) = (measured(start, folder, summary, order, s) for s in (1, 10**6))
+                print(
+                    f"  {order}: preparing {seconds:.1f} s, {memory:.2f} GB; a rank has step 1 in {first:.2f} s "
+                    f"and step 1,000,000 in {late:.2f} s, {max(early, later):.2f} GB",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

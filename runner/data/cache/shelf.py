@@ -1,0 +1,106 @@
+"""One encoder's entries in the cache, by the contents that they were made from.
+
+A segment is `NAME.bin`, the entries end to end, and `NAME.npy`, their table, which is written last. Any process adds
+segments at any time, so an interrupted build keeps what it had written.
+"""
+
+from __future__ import annotations
+
+import time
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from numpy.typing import NDArray
+
+from runner.data.cache import sealed
+from runner.data.index import Row
+from runner.data.interfaces import Encoder, Features, Measures, Skipped, Unreadable
+from runner.storage import Location, digest
+
+FORMAT = 1
+SEGMENT_ROWS = 4096
+_SEGMENT_BYTES = 128 << 20
+_SEGMENT_SECONDS = 60
+
+PLACE = np.dtype([("segment", "<u4"), ("crc", "<u4"), ("start", "<u8"), ("size", "<u8")])
+_MEASURES = np.dtype([(name, "<f4" if name == "seconds" else "<u4") for name in Measures._fields])
+ENTRY = np.dtype([("key", "S16"), ("place", PLACE), ("status", "u1"), ("measures", _MEASURES)])
+
+
+class Status(IntEnum):
+    """An entry that is not GOOD holds the reason in place of features."""
+
+    GOOD = 0
+    SKIPPED = 1
+    UNREADABLE = 2
+
+
+def pack(features: Features) -> bytes:
+    return safetensors.torch.save({name: tensor.cpu().contiguous().clone() for name, tensor in features.items()})
+
+
+class Shelf:
+    def __init__(self, cache: Location, encoder: Encoder) -> None:
+        self.encoder = encoder
+        self.folder = cache / "features" / digest([FORMAT, encoder.reads, encoder.identity])[:32]
+        self._pending: list[tuple[Any, ...]] = []
+        self._data, self._since = bytearray(), time.monotonic()
+
+    def segments(self) -> dict[str, int]:
+        """Sizes by name."""
+        files = self.folder.entries()
+        names = sorted(name.removesuffix(".npy") for name in files if name.endswith(".npy"))
+        return {name: files[f"{name}.bin"]["size"] for name in names if f"{name}.bin" in files}
+
+    def entries(self) -> tuple[dict[str, int], NDArray[Any]]:
+        """The segments, and all their entries in the order of the keys."""
+        segments, tables = self.segments(), [np.empty(0, ENTRY)]
+        with ThreadPoolExecutor(1 if self.folder.is_local else 16) as pool:
+            read = pool.map(lambda name: sealed.get_array(self.folder, f"{name}.npy"), segments)
+            for number, (size, table) in enumerate(zip(segments.values(), read, strict=True)):
+                if table is not None and table["place"]["size"].sum() == size:
+                    table["place"]["segment"] = number
+                    tables.append(table)
+        entries = np.concatenate(tables)
+        return segments, entries[np.argsort(entries["key"], kind="stable")]
+
+    def encode(self, row: Row) -> tuple[Features, Measures]:
+        with torch.no_grad():
+            return self.encoder.encode({role: row[role] for role in self.encoder.reads if role in row})
+
+    def add(self, key: bytes, row: Row, *, keep_features: bool) -> None:
+        try:
+            features, measures = self.encode(row)
+            status, data = Status.GOOD, pack(features) if features and keep_features else b""
+        except (Skipped, Unreadable) as reason:
+            status = Status.SKIPPED if isinstance(reason, Skipped) else Status.UNREADABLE
+            data, measures = str(reason).encode(errors="replace"), Measures()
+        self._pending.append((key, (0, zlib.crc32(data), len(self._data), len(data)), status, tuple(measures)))
+        self._data += data
+        overdue = time.monotonic() - self._since > _SEGMENT_SECONDS
+        if overdue or len(self._pending) >= SEGMENT_ROWS or len(self._data) >= _SEGMENT_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._pending:
+            table = sealed.npy(np.array(self._pending, ENTRY))
+            (self.folder / sealed.name_of(table, ".bin")).write(bytes(self._data))
+            sealed.put(self.folder, table, ".npy")
+        self._pending, self._data, self._since = [], bytearray(), time.monotonic()
+
+    def discard(self, segment: str) -> None:
+        (self.folder / f"{segment}.npy").remove()
+
+    def variant(self, name: str, sizes: list[tuple[int, int]]) -> Features:
+        file = self.folder / f"variant-{digest(name)[:32]}"
+        stored = file.read() if file.exists() else b""
+        if not stored or stored[:4] != zlib.crc32(stored[4:]).to_bytes(4):
+            with torch.no_grad():
+                data = pack(self.encoder.variants(sizes)[name]())
+            file.write(stored := zlib.crc32(data).to_bytes(4) + data)
+        return safetensors.torch.load(stored[4:])

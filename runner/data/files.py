@@ -1,0 +1,114 @@
+"""Reads a row's files, wherever they lie: on their own, or inside a shard."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import fcntl
+import os
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+from runner.data.sources.records import content_digest
+from runner.errors import UserError
+from runner.storage import Location, digest
+
+
+class File(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def read(self) -> bytes: ...
+
+
+@dataclass
+class Files:
+    """With a `folder`, remote shards are fetched whole and kept there for all of a node's processes."""
+
+    folder: Path | None = None
+    room: int = 0
+    _row_groups: dict[tuple[str, int, str], Any] = field(default_factory=dict)
+
+    def read(self, kind: str, uri: str, *inner: Any) -> bytes:
+        if kind == "file":
+            return Location(uri).read()
+        if kind == "inline":
+            return base64.b64decode(uri)
+        if kind == "lmdb":
+            from runner.data.sources.lmdb_files import read_value
+
+            return read_value(uri, *inner)
+        return self.read_range(uri, *inner) if kind == "range" else self._read_cell(uri, *inner)
+
+    def read_range(self, uri: str, start: int, size: int) -> bytes:
+        if "://" in uri and self.folder is None:
+            return Location(uri).fs.cat_file(uri, start, start + size) if size else b""
+        with self._open(uri) as file:
+            file.seek(start)
+            return file.read(size)
+
+    def _read_cell(self, uri: str, group: int, row: int, column: str, entry: int | None = None) -> bytes:
+        import pyarrow.parquet as pq
+
+        from runner.data.sources.parquet import cell_bytes
+
+        # Parquet decodes a column of a whole row group at once, so the last few are kept.
+        if (cells := self._row_groups.pop((uri, group, column), None)) is None:
+            with self._open(uri) as file:
+                cells = pq.ParquetFile(file).read_row_group(group, [column], use_threads=False)[column]
+        self._row_groups = {**dict([*self._row_groups.items()][-3:]), (uri, group, column): cells}
+        value = cells[row].as_py()
+        return cell_bytes(value if entry is None else value[entry]) or b""
+
+    def _open(self, uri: str) -> Any:
+        if "://" not in uri or self.folder is None:
+            return Location(uri).open()
+        copy = self.folder / f"{digest(uri)[:32]}.shard"
+        with contextlib.suppress(FileNotFoundError):
+            os.utime(copy)
+            return copy.open("rb")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with copy.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            with contextlib.suppress(FileNotFoundError):
+                return copy.open("rb")
+            partial = copy.with_suffix(".part")
+            Location(uri).fs.get_file(uri, str(partial))
+            file = partial.open("rb")
+            self._make_room(self.folder, partial.stat().st_size)
+            partial.rename(copy)
+            return file
+
+    def _make_room(self, folder: Path, needed: int) -> None:
+        """Those that were read longest ago go. A process that has one open can still read it."""
+        copies = []
+        for copy in folder.glob("*.shard"):
+            with contextlib.suppress(FileNotFoundError):
+                copies.append((copy.stat().st_mtime_ns, copy.stat().st_size, copy))
+        for _, size, copy in sorted(copies, reverse=True):
+            needed += size
+            if needed > self.room:
+                copy.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class IndexedFile:
+    name: str
+    place: list[Any]
+    digest: str
+    files: Files
+
+    def read(self) -> bytes:
+        """Never other bytes than were indexed, so that nothing is cached under the wrong key."""
+        return self._data
+
+    @cached_property
+    def _data(self) -> bytes:
+        with contextlib.suppress(FileNotFoundError, IndexError):
+            if content_digest(data := self.files.read(*self.place)) == self.digest:
+                return data
+        raise UserError(
+            f"{self.name} in {self.place[1]} changed while the run was under way. Restore it, or start again."
+        )

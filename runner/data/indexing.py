@@ -1,0 +1,148 @@
+"""Builds the index: reads every source in batches, hashes the contents, and keeps the result in the store's cache."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from runner.data.cache import sealed
+from runner.data.cache.digests import Digests
+from runner.data.index import Span, Summary, batch_keys, schema
+from runner.data.progress import Progress
+from runner.data.sources.reading import Reading, readings, require_few_unusable
+from runner.data.sources.records import Embedded, Part
+from runner.data.sources.roles import Loose, Tally
+from runner.manifest.kinds import Column
+from runner.manifest.sources import SourceSpec
+from runner.storage import Location, digest
+
+FORMAT = 1
+FOLDER = "index"
+_BATCH_ROWS = 16384
+_TABLE_SHARD_ROWS = 1024
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+@dataclass
+class _Scan:
+    file: Path
+    tally: Tally
+    settled: bool
+    """Whether its rows depend on nothing but its shard."""
+
+
+def build_index(spec: SourceSpec, columns: Mapping[str, Column], cache: Location, *, strict: bool = True) -> Summary:
+    """Unless `strict`, too many unusable rows are left for the caller to report."""
+    with tempfile.TemporaryDirectory(prefix="runner-index-") as scratch:
+        summary = _Indexer(columns, cache, Path(scratch)).run(readings(spec, columns))
+    if strict or not summary.rows:
+        require_few_unusable(spec, summary.rows, summary.unusable, summary.problems, summary.filtered)
+    return summary
+
+
+class _Indexer:
+    def __init__(self, columns: Mapping[str, Column], cache: Location, scratch: Path) -> None:
+        self._roles, self._cache, self._scratch = sorted(columns), cache, scratch
+        self._progress, self._numbers = Progress("Indexed", "rows"), itertools.count()
+
+    def run(self, sources: list[Reading]) -> Summary:
+        keys = [[self._key(source, part) for part in source.parts] for source in sources]
+        memo = self._cache / "summaries" / f"{digest([keys, [[s.table, s.validation] for s in sources]])[:32]}.json"
+        if (known := sealed.remembered(memo)) and (self._cache / FOLDER / known["file"]).exists():
+            return Summary.load(known)
+
+        file, contents, whole = self._scratch / "index.arrow", hashlib.sha256(), Tally()
+        spans, shards, rows, settled = [], list[int](), 0, True
+        with pa.ipc.new_file(str(file), schema(self._roles)) as writer:
+            for source in sources:
+                tally, first = Tally(), rows
+                for part, scan in zip(source.parts, self._scans(source), strict=True):
+                    start = rows
+                    with pa.OSFile(str(scan.file)) as stream:
+                        for batch in pa.ipc.open_stream(stream):
+                            writer.write_batch(batch)
+                            contents.update(batch_keys(batch, self._roles).tobytes())
+                            rows += len(batch)
+                    if scan.file.is_relative_to(self._scratch):
+                        scan.file.unlink()
+                    shards += range(start, rows, max(1, rows - start) if scan.settled else _TABLE_SHARD_ROWS)
+                    tally.add(scan.tally)
+                    settled &= scan.settled and part.stamp is not None
+                source.roles.require_fields(tally)
+                whole.add(tally)
+                spans.append(Span(source.table, first, rows, source.validation))
+        summary = Summary(
+            sealed.put_file(self._cache / FOLDER, file),
+            digest([contents.hexdigest(), spans]),
+            *(rows, spans, shards, sum(part.size for source in sources for part in source.parts)),
+            *(whole.unusable, whole.problems, whole.filtered),
+        )
+        if settled:
+            memo.write_json(asdict(summary))
+        return summary
+
+    def _key(self, source: Reading, part: Part) -> str:
+        return digest([FORMAT, part.file.uri, part.stamp, source.roles.identity])[:32]
+
+    def _scans(self, source: Reading) -> Iterator[_Scan]:
+        with ThreadPoolExecutor(8) as pool:
+            for start in range(0, len(source.parts), 32):
+                yield from pool.map(lambda part: self._scan_once(source, part), source.parts[start : start + 32])
+
+    def _scan_once(self, source: Reading, part: Part) -> _Scan:
+        folder = self._cache / "shards"
+        memo, own = folder / f"{self._key(source, part)}.json", self._scratch / str(next(self._numbers))
+        own.mkdir()
+        if part.stamp and (known := sealed.remembered(memo)) and (file := sealed.fetch(folder, known["file"], own)):
+            return _Scan(file, Tally(known["tally"]), settled=True)
+        scan = self._scan(source, part, own / "rows.arrows")
+        if scan.settled:
+            name = sealed.put_file(folder, scan.file)
+            memo.write_json({"file": name, "tally": vars(scan.tally)})
+            scan.file = Path(folder.uri, name) if folder.is_local else scan.file
+        return scan
+
+    def _scan(self, source: Reading, part: Part, file: Path) -> _Scan:
+        tally, layout, settled = Tally(), schema(self._roles), part.stamp is not None
+        digests = Digests(self._cache / "digests" / digest(part.file.uri)[:32])
+        rows = source.roles.rows(part, tally)
+        with pa.ipc.new_stream(str(file), layout) as writer:
+            while batch := list(itertools.islice(rows, _BATCH_ROWS)):
+                loose = [entry.found for _, cells in batch for entry in _entries(cells) if isinstance(entry, Loose)]
+                known, settled = digests.of(loose), settled and not loose
+                columns = zip(*(self._stored(where, cells, known) for where, cells in batch), strict=True)
+                writer.write_batch(pa.record_batch([*columns], layout))
+                self._progress.add(len(batch))
+        digests.save()
+        # A file that is missing now may be there next time.
+        return _Scan(file, tally, settled and not tally.missing_files)
+
+    def _stored(self, where: str, cells: dict[str, Any], digests: Mapping[Any, str]) -> tuple[Any, ...]:
+        label, stored, sums = "", {}, []
+        for role in self._roles:
+            cell, kept, contents = cells.get(role, ()), [], [role]
+            for entry in cell if type(cell) in (list, tuple) else (cell,):
+                if isinstance(entry, Loose):
+                    entry = Embedded(entry.name, ["file", entry.found.uri], digests[entry.found])
+                is_file = isinstance(entry, Embedded)
+                label = label or (entry.name if is_file else "")
+                kept.append(entry._asdict() if is_file else entry)
+                contents.append(entry.digest if is_file else entry)
+            if kept:
+                stored[role] = kept if isinstance(cell, list) else kept[0]
+            sums.append(hashlib.sha256("\0".join(contents).encode()).digest()[:16])
+        return _encode(stored), (label or where).encode(errors="replace").decode(), *sums
+
+
+def _entries(cells: dict[str, Any]) -> Iterator[Any]:
+    for cell in cells.values():
+        yield from cell if isinstance(cell, list) else (cell,)

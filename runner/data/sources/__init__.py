@@ -1,0 +1,1 @@
+"""Readers for the layouts that data comes in. None imports torch."""

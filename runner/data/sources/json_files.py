@@ -1,0 +1,50 @@
+"""JSON Lines, one JSON file, and one JSON file for each sample."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from runner.data.sources.paths import Outside, inside
+from runner.data.sources.records import MAX_JSON_BYTES, Record, Wanted, json_record, object_record, read_json_file
+from runner.errors import UserError
+from runner.storage import Location
+
+
+def read_json_lines(file: Location, wanted: Wanted) -> Iterator[Record]:
+    with file.open() as lines:
+        for number, line in enumerate(iter(lambda: lines.readline(MAX_JSON_BYTES), b""), 1):
+            if len(line) == MAX_JSON_BYTES:
+                raise UserError(f"{file}, line {number}, is longer than {MAX_JSON_BYTES >> 20} MiB.")
+            if line.removeprefix(b"\xef\xbb\xbf").strip():
+                yield json_record(f"{file.name} line {number}", line)
+
+
+def read_json(file: Location, wanted: Wanted) -> Iterator[Record]:
+    """A list of records, one record, or records by a name that becomes their field `key`."""
+    value = read_json_file(file)
+    if isinstance(value, dict) and all(isinstance(entry, dict) for entry in value.values()):
+        value = [{"key": key, **entry} for key, entry in value.items()]
+    for number, entry in enumerate(value if isinstance(value, list) else [value], 1):
+        yield object_record(f"{file.name} entry {number}", entry)
+
+
+def read_each(names: Sequence[str], folder: Location, wanted: Wanted) -> Iterator[Record]:
+    def read(name: str) -> Record:
+        try:
+            return json_record(name, (folder / inside(folder, name)).read(most=MAX_JSON_BYTES + 1))
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+            return Record(name, {}, "does not exist")
+        except Outside as reason:
+            return Record(name, {}, str(reason))
+
+    with ThreadPoolExecutor(1 if folder.is_local else 16) as pool:
+        for start in range(0, len(names), 256):
+            yield from pool.map(read, names[start : start + 256])
+
+
+def read_listed(root: Location, file: Location, wanted: Wanted) -> Iterator[Record]:
+    """A text file with the path of one JSON file a line."""
+    try:
+        lines = file.read().decode("utf-8-sig").splitlines()
+    except UnicodeDecodeError:
+        raise UserError(f"{file} is not UTF-8 text. Save it as that.") from None
+    return read_each([line.strip() for line in lines if line.strip()], root, wanted)

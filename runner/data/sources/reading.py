@@ -1,0 +1,69 @@
+"""A manifest's sources, ready to be read, and the check that a launch makes of them before anything starts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from runner.data.sources.records import Part
+from runner.data.sources.roles import Roles, Tally
+from runner.errors import UserError, listing
+from runner.manifest.kinds import Column
+from runner.manifest.sources import SourceSpec
+
+
+class Reading(NamedTuple):
+    table: str
+    validation: bool
+    roles: Roles
+    parts: list[Part]
+
+
+def readings(spec: SourceSpec, columns: Mapping[str, Column]) -> list[Reading]:
+    found = []
+    for table, source in spec.sources().items():
+        variants = {"uri": source}
+        if source.validation:
+            variants["validation"] = source.model_copy(update={"uri": source.validation, "files": None})
+        for key, variant in variants.items():
+            try:
+                found.append(Reading(table, key == "validation", Roles(table, variant, columns), variant.parts()))
+            except UserError as error:
+                raise UserError(f"{table}.{key}: {error}") from error
+    return found
+
+
+def look_over(spec: SourceSpec, columns: Mapping[str, Column]) -> None:
+    """Read the tables, but no media. Shards are only listed: they may be far more than this machine should fetch."""
+    whole, rows, complete = Tally(), 0, True
+    for source in readings(spec, columns):
+        if any(part.stamp for part in source.parts):
+            complete = False
+            continue
+        tally = Tally()
+        for part in source.parts:
+            own = Tally()
+            rows += sum(1 for _ in source.roles.rows(part, own))
+            tally.add(own)
+        source.roles.require_fields(tally)
+        whole.add(tally)
+    require_few_unusable(spec, rows if complete else None, whole.unusable, whole.problems, whole.filtered)
+
+
+def require_few_unusable(
+    spec: SourceSpec,
+    usable: int | None,
+    unusable: int,
+    problems: list[str],
+    filtered: Mapping[str, int],
+    most: int = 50,
+) -> None:
+    if unusable > spec.max_unreadable or (unusable and usable == 0):
+        more = [f"... and {unusable - most} more; runner check --data lists them"] if unusable > most else []
+        raise UserError(
+            f"{unusable} rows of {spec.uri} cannot be used:\n{listing([*problems[:most], *more], most + 1)}\n"
+            "Mend or remove them, or allow for them with data.max_unreadable."
+        )
+    if usable == 0:
+        reasons = "".join(f"\n  {reason}: {count} rows" for reason, count in filtered.items())
+        raise UserError(f"{spec.uri} has no rows{' left:' if filtered else '.'}{reasons}")

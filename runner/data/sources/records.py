@@ -1,0 +1,114 @@
+"""What every reader yields: records of flat fields, before any column has a role."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from runner.errors import UserError
+from runner.storage import Location
+
+MAX_FILE_BYTES = 4 << 30
+MAX_TEXT = 100_000
+"""Characters in one cell."""
+MAX_JSON_BYTES = 64 << 20
+"""Of one record."""
+
+SUFFIXES = {
+    "audio": ("wav", "flac", "ogg", "opus", "mp3", "aiff"),
+    "image": ("jpg", "jpeg", "png", "webp", "bmp", "tif", "tiff", "avif"),
+    "video": ("mp4", "mov", "mkv", "webm", "avi", "m4v", "gif"),
+    "array": ("npy", "npz", "pt", "pth", "safetensors"),
+}
+
+
+class Embedded(NamedTuple):
+    """A file inside a shard."""
+
+    name: str
+    place: list[Any]
+    """As `runner.data.files.Files.read` takes it."""
+    digest: str
+
+
+class Record(NamedTuple):
+    where: str
+    fields: Mapping[str, Any]
+    """By plain name: text, an Embedded, a Location, or a list of one of these."""
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a reader may use to find a header, or to leave columns unread. All names are plain."""
+
+    table: str
+    """The manifest's, for messages."""
+    required: Mapping[str, tuple[str, ...]]
+    """By role, the names that would do."""
+    names: frozenset[str]
+    files: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Part:
+    file: Location
+    read: Callable[[Location, Wanted], Iterator[Record]]
+    stamp: str | None = None
+    """For a shard: changes whenever its records do, so that it is read only once."""
+    size: int = 0
+    folder: Location | None = None
+    """Where its paths start, if not beside it."""
+
+
+def content_digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+@lru_cache(maxsize=4096)
+def plain(name: str) -> str:
+    return "_".join(name.lower().replace("-", " ").split())
+
+
+def flatten(value: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, entry in value.items():
+        name = prefix + plain(str(key))
+        if isinstance(entry, dict):
+            fields |= flatten(entry, f"{name}.")
+        elif entry is not None:
+            fields[name] = entry
+    return fields
+
+
+def parse_json(data: bytes) -> Any:
+    """Numbers stay as they were written. Raises ValueError."""
+    try:
+        return json.loads(data.decode("utf-8-sig"), parse_int=str, parse_float=str, parse_constant=str)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def read_json_file(file: Location) -> Any:
+    try:
+        return parse_json(file.read())
+    except ValueError as error:
+        hint = " If it has one record a line, name it .jsonl." if str(error).startswith("Extra data") else ""
+        raise UserError(f"{file} is not JSON in UTF-8: {error}.{hint}") from None
+
+
+def json_record(where: str, data: bytes) -> Record:
+    if len(data) > MAX_JSON_BYTES:
+        return Record(where, {}, f"is larger than {MAX_JSON_BYTES >> 20} MiB")
+    try:
+        return object_record(where, parse_json(data))
+    except ValueError as error:
+        return Record(where, {}, f"is not JSON in UTF-8 ({error})")
+
+
+def object_record(where: str, value: Any) -> Record:
+    return Record(where, flatten(value)) if isinstance(value, dict) else Record(where, {}, "is no JSON object")

@@ -1,0 +1,128 @@
+"""A recipe for captioned pictures or videos, with two frozen encoders that have weights in files."""
+
+from functools import cached_property, partial
+from typing import Literal
+
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from runner.data.interfaces import Encoder, Measures, RowEncoder, Skipped
+from runner.data.media.pictures import as_tensor, cover, read_picture
+from runner.data.media.video import read_video
+from runner.data.pretrained import Pins
+from runner.manifest.kinds import Column, ModelSpec, ObjectiveSpec
+from runner.manifest.spec import Uri
+from runner.train.interfaces import Prepared, Term
+
+EVENTS = []
+"""(encoder, what it loaded or encoded) in this process."""
+
+
+class Frozen(Encoder):
+    def __init__(self, name, file, pins, settings):
+        pins.pin(file, None, "")
+        self.reads, self.identity, self._file = (name,), [pins.known[file], settings], file
+
+    @cached_property
+    def weight(self):
+        EVENTS.append((self.reads[0], "weights"))
+        return load_file(self._file)["weight"]
+
+
+class Visual(Frozen):
+    def __init__(self, spec, buckets, pins):
+        super().__init__(spec.media, spec.vae, pins, buckets.dump())
+        self._buckets = buckets
+
+    def encode(self, row):
+        (file,) = row.values()
+        EVENTS.append((self.reads[0], file.name))
+        if self.reads == ("image",):
+            frames, measures = as_tensor(self._fit(read_picture(file)))[None], Measures()
+        else:
+            video = read_video(file, max(self._buckets.frames), 8, self._fit)
+            if (count := self._buckets.frames_for(len(video.frames))) is None:
+                raise Skipped("too short")
+            frames = video.frames[:count]
+            measures = Measures(frames=count, source_frames=video.source_frames, seconds=video.source_seconds)
+        return self._posterior(frames), measures._replace(height=frames.shape[2], width=frames.shape[3])
+
+    def variants(self, sizes):
+        return {f"black {size}": partial(self._posterior, as_tensor(Image.new("RGB", size))[None]) for size in sizes}
+
+    def _fit(self, picture):
+        return cover(picture, self._buckets.size_for(*picture.size))
+
+    def _posterior(self, frames):
+        mean, spread = torch.conv2d(frames / 127.5 - 1, self.weight, stride=8).chunk(2, 1)
+        return {"mean": mean, "std": spread.sigmoid()}
+
+
+class Text(Frozen):
+    def encode(self, row):
+        EVENTS.append(("text", row["text"]))
+        return {"vector": self.weight[[0, *row["text"].encode()]].mean(0)}, Measures()
+
+    def variants(self, sizes):
+        return {"empty": lambda: self.encode({"text": ""})[0]}
+
+
+class Gallery(RowEncoder):
+    def __init__(self, spec, data, assets):
+        pins = Pins(dict(assets.get("pins", {})))
+        self.encoders = {"vae": Visual(spec, data.buckets, pins), "text": Text("text", spec.text, pins, None)}
+        self.assets, self.notes = {"pins": pins.known}, []
+
+    def dataset(self, samples, survey):
+        self._samples = samples
+        return self
+
+    def __getitem__(self, row):
+        samples, latents = self._samples, self._samples.features("vae", row)
+        black = samples.variant("vae", f"black {tuple(8 * side for side in latents['mean'].shape[:1:-1])}")
+        return (
+            latents,
+            black["mean"],
+            samples.features("text", row)["vector"],
+            samples.variant("text", "empty")["vector"],
+        )
+
+
+class Painting:
+    def __init__(self):
+        self.phases = {"paint": ("model",)}
+
+    def prepare(self, batch, slot, draws):
+        noise = draws.normal("posterior", [latents["mean"].shape for latents, *_ in batch])
+        kept = (draws.uniform("dropout") > 0.3).tolist()
+        # Stacking fails unless the slot has one shape.
+        target = torch.stack([x["mean"] + x["std"] * n - black for (x, black, *_), n in zip(batch, noise, strict=True)])
+        text = torch.stack([row[2 if keep else 3] for row, keep in zip(batch, kept, strict=True)])
+        return Prepared((text, target), {"error": float(target.numel())})
+
+    def loss(self, phase, networks, inputs, carry):
+        text, target = inputs
+        return {"error": Term((networks["model"](text)[:, None, :, None, None] - target).square().sum())}
+
+
+class GalleryModel(ModelSpec):
+    buckets_by = ("size", "frames")
+
+    media: Literal["image", "video"] = "image"
+    vae: Uri
+    text: Uri
+
+    def build(self):
+        return torch.nn.Linear(4, 2)
+
+    def columns(self):
+        return {self.media: Column("file_name", self.media), "text": Column("text")}
+
+    def row_encoder(self, data, assets, device):
+        return Gallery(self, data, assets)
+
+
+class GalleryObjective(ObjectiveSpec):
+    def build(self, manifest):
+        return Painting()
