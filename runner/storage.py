@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import io
 import json
 import os
 import uuid
@@ -94,7 +95,7 @@ class Location:
 
     def open(self) -> Any:
         """For reading bytes."""
-        return Path(self.uri).open("rb") if self.is_local else self.fs.open(self.uri, "rb")
+        return Path(self.uri).open("rb") if self.is_local else io.BufferedReader(self.fs.open(self.uri, "rb"), 1 << 16)
 
     def read(self, most: int | None = None) -> bytes:
         if most is not None:

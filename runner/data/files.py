@@ -44,7 +44,7 @@ class Files:
 
     def read_range(self, uri: str, start: int, size: int) -> bytes:
         if "://" in uri and self.folder is None:
-            return Location(uri).fs.cat_file(uri, start, start + size) if size else b""
+            return Location(uri).fs.cat_file(uri, start=start, end=start + size) if size else b""
         with self._open(uri) as file:
             file.seek(start)
             return file.read(size)
