@@ -162,4 +162,4 @@ def test_a_terminal_gets_a_progress_bar_and_ctrl_c_saves(store, toy):
 def test_a_mistake_that_only_a_worker_finds_is_bad_input_and_is_not_retried(store, toy):
     settings = ['optimizer.groups.a.match=["nothing"]', "launch.max_restarts=3", "parallel.processes_per_node=2"]
     output = finish(spawn("launch", toy, *options("--set", settings)), 2)
-    assert "matches no parameter" in output and "Traceback" not in output and "restart 1" not in output
+    assert "matches no trained parameter" in output and "Traceback" not in output and "restart 1" not in output

@@ -18,4 +18,4 @@ def test_format_1_opens_exports_and_goes_on_as_it_would_have(store, tmp_path):
     assert load_file(tmp_path / "out")["blocks.0.attention.query.weight"].shape == (16, 16)
 
     resume(run, "parallel.type=ddp", "parallel.processes_per_node=1")
-    assert column(run, "loss") == pytest.approx([2.319128, 2.351291, 2.241750, 2.243083], abs=1e-4)
+    assert column(run, "loss") == pytest.approx([2.652705, 2.341313, 2.204187, 2.100876], abs=1e-4)

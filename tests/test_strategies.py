@@ -119,6 +119,7 @@ def test_a_strategy_shards_follows_one_process_and_resumes_exactly(
 
 
 @pytest.mark.long
+@pytest.mark.full
 def test_one_run_goes_from_fsdp_to_zero_3_to_one_process(stages):
     store, settings = stages[0], (*TWENTY, "train.steps=24")
     unbroken = train(store, STAGE2, *settings, set_all=stages[1])

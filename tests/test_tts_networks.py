@@ -1,10 +1,9 @@
 import math
-import re
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, STAGE1, STAGE2, cli
+from helpers import ROOT, STAGE1, STAGE2
 
 from runner.manifest.resolve import resolve, resolve_sampler
 from runner.recipes.tts.critic import MaskedGroupNorm, score_count
@@ -133,12 +132,13 @@ def test_masked_group_norm_is_group_norm_without_padding():
 
 
 def test_full_manifests_have_the_published_parameter_counts():
-    result = cli("check", ROOT / "manifests/full/tts_stage2.toml", "--model")
-    counts = [(name, int(count.replace(",", ""))) for name, count in re.findall(r"(\w+): ([\d,]{5,})", result.out)]
-    one, two = (count for name, count in counts if name == "model")
-    text = dict(counts)["text_encoder"] + dict(counts)["text_norm"]
+    stages = resolve(ROOT / "manifests/full/tts_stage2.toml").stages()
+    first, second = (dict(skeleton(stage.manifest, "model").named_parameters()) for stage in stages)
+    one, two = (sum(parameter.numel() for parameter in stage.values()) for stage in (first, second))
+    text = sum(parameter.numel() for name, parameter in first.items() if name.startswith("text_"))
     assert [round(count / 1e6, 1) for count in (one - text, text, two - one)] == [695.8, 204.8, 108.9]
-    assert round(two / 1e9, 2) == 1.01 and "critic" in dict(counts)
+    assert round(two / 1e9, 2) == 1.01 and all(parameter.is_meta for parameter in second.values())
+    assert next(skeleton(stages[1].manifest, "critic").parameters()).is_meta
 
 
 def test_fp8_takes_attention_mlps_modulation_and_text_at_full_size():

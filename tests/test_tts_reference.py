@@ -10,14 +10,19 @@ from torch import nn
 
 from runner.manifest.kinds import ObjectiveSpec, OptimizerSpec, ScheduleSpec
 from runner.manifest.resolve import resolve
-from runner.manifest.schema import Ema, Network
+from runner.manifest.schema import Network
+from runner.parallel.ddp import DDPEngine
+from runner.parallel.world import World
 from runner.recipes.tts import flow
 from runner.recipes.tts.dataset import Utterance
 from runner.train.draws import Slot
-from runner.train.ema import Average
 from runner.train.interfaces import EMA
+from runner.train.networks.ensemble import Ensemble
 from runner.train.optimizer import Optimizer
+from runner.train.precision import Formats
+from runner.train.weights.sources import Layered
 
+ALONE = World(torch.device("cpu"))
 REFERENCE = json.loads((Path(__file__).parent / "reference/tts_flow.json").read_text())
 CHECKED = set()
 
@@ -139,6 +144,9 @@ def test_adversarial_step(given, expected, estimate, features):
             second = first + p[4] * x
             return p[5] * second, [first, second]
 
+        def all_frames(self, hidden, valid):
+            return hidden
+
     p, w = torch.tensor(given["p"], requires_grad=True), torch.tensor(given["w"], requires_grad=True)
     networks = {"model": Toy(p), EMA: Toy(p.detach()), "critic": lambda hidden, valid: (hidden @ w, valid)}
     adversarial = {"weight": given["adv_lambda"], "estimate": estimate, "features": features}
@@ -171,16 +179,25 @@ def test_least_squares(given, expected):
 
 
 @cases("ema")
-def test_ema(given, expected):
-    network = nn.Module()
-    network.weight = nn.Parameter(torch.tensor(given["ema_param"]))
-    network.register_buffer("buffer", torch.tensor(given["ema_buffer"]))
-    average = Average(network, Ema(decay=given["decay"], warmup=False))
+def test_ema(given, expected, toy, monkeypatch):
+    def build(spec):
+        network = nn.Module()
+        network.weight = nn.Parameter(torch.tensor(given["ema_param"]))
+        network.register_buffer("buffer", torch.tensor(given["ema_buffer"]))
+        return network
+
+    manifest = resolve(toy, [f"ema.decay={given['decay']}", "ema.warmup=false"]).manifest
+    monkeypatch.setattr(type(manifest.model), "build", build)
+    monkeypatch.setattr(type(manifest.model), "repeated_blocks", lambda spec, network: [])
+    networks = Ensemble(manifest, Formats.choose(manifest.precision, ALONE.device), ALONE)
+    networks.place(Layered())
+    live, average = networks.modules["model"], networks.modules[EMA]
+    average.weight.copy_(torch.tensor(given["ema_param"]))
     for done, (weight, buffer) in enumerate(zip(given["param_per_step"], given["buffer_per_step"], strict=True)):
-        network.load_state_dict({"weight": torch.tensor(weight), "buffer": torch.tensor(buffer)})
-        average.update(done, skip=torch.tensor(0.0))
-        close(average.module.weight, expected["ema_param_per_step"][done])
-    close(average.module.buffer, expected["ema_buffer"])
+        live.load_state_dict({"weight": torch.tensor(weight), "buffer": torch.tensor(buffer)})
+        networks.ema.update(done, skip=torch.tensor(0.0))
+        close(average.weight, expected["ema_param_per_step"][done])
+    close(average.buffer, expected["ema_buffer"])
 
 
 @cases("fp8_filter")
@@ -201,7 +218,7 @@ def test_schedule(given, expected):
         optimizer=OptimizerSpec.of("adamw", lr=first, groups=groups),
         schedule=ScheduleSpec.of("cosine", warmup_steps=given["warmup_steps"]),
     )
-    optimizer = Optimizer("model", nn.Linear(1, 1), spec)
+    optimizer = Optimizer("model", spec, DDPEngine(nn.Linear(1, 1), ALONE), {"weight": "weight", "bias": "bias"})
     rates = [list(optimizer.rates(done, given["max_steps"]).values()) for done in given["completed_steps"]]
     close(torch.tensor(rates, dtype=torch.float64), expected["lr"], REFERENCE["schedule"]["tolerance"])
 
