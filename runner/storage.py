@@ -17,6 +17,9 @@ from runner.errors import UserError
 
 DEMO_SCHEME = "demo://"
 _DEMO_FOLDER = Path(__file__).parent / "demo"
+_OPENED: dict[int, Any] = {}
+"""A forked loader process must not finalise these. That would take their sockets out of the epoll set that it shares
+with its rank, which would then wait for ever for the store's answers."""
 
 
 def digest(value: Any) -> str:
@@ -68,9 +71,10 @@ class Location:
         protocol = self.uri.partition("://")[0]
         try:
             # Other processes write here too, so a remembered listing would be wrong.
-            return fsspec.filesystem(protocol, use_listings_cache=False)
+            opened = fsspec.filesystem(protocol, use_listings_cache=False)
         except (ImportError, ValueError) as error:
             raise UserError(f"Cannot open {self}: {error}") from error
+        return _OPENED.setdefault(id(opened), opened)
 
     def exists(self) -> bool:
         return os.path.exists(self.uri) if self.is_local else self.fs.exists(self.uri)

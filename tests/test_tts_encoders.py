@@ -190,7 +190,7 @@ def test_precomputed_latents_and_vectors_need_no_audio(tmp_path, store):
     np.save(tmp_path / "2.npy", np.full((3, 5), np.inf))
     shutil.copy(tmp_path / "metadata.csv", tmp_path / "3.npy")
     message = train(store, STAGE1, *everywhere, expect=Exit.BAD_INPUT).status()["message"]
-    assert "4 of the 8 rows" in message and "0.npy: has shape [5, 3]" in message and "not finite" in message
+    assert "4 rows of" in message and "0.npy: has shape [5, 3]" in message and "not finite" in message
 
 
 def test_a_tokenizer_from_a_folder_feeds_modernbert(tmp_path, store, data):

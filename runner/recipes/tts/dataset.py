@@ -25,7 +25,7 @@ from runner.recipes.tts.model_spec import TTSModel
 from runner.recipes.tts.row_encoders import Latents, Tokens, Voice
 from runner.recipes.tts.tokens import normalized
 
-MOST_SURVEYED = 100_000
+MOST_SURVEYED = 20_000
 """The latents' scale and the typical lengths come from at most so many rows."""
 _NO_VECTOR = "they are shorter than model.speaker.encoder.min_seconds, or stored as zeros"
 MOST_NAMED = 4096
