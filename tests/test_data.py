@@ -45,6 +45,7 @@ def index(tmp_path, cache):
         'Take, 2\n\n File Name , TEXT ,Speaker,\n,,,\nclips/a [1].wav , 007,NA,\n\nclips/é.wav, "one, two",b\n,,\n',
         'speaker,notes,text,file_name\nNA,,007,clips/a [1].wav\nb,x,"one, two",clips/é.wav\n',
         unicodedata.normalize("NFD", CLEAN),
+        CLEAN.replace("one, ", "one,\xa0"),
     ],
 )
 def test_a_table_as_people_save_it(index, table):

@@ -1,5 +1,6 @@
 """JSON Lines, one JSON file, and one JSON file for each sample."""
 
+import io
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,12 +11,12 @@ from runner.storage import Location
 
 
 def read_json_lines(file: Location, wanted: Wanted) -> Iterator[Record]:
-    with file.open() as lines:
-        for number, line in enumerate(iter(lambda: lines.readline(MAX_JSON_BYTES), b""), 1):
+    with io.TextIOWrapper(file.open(), "utf-8-sig", "surrogateescape") as lines:
+        for number, line in enumerate(iter(lambda: lines.readline(MAX_JSON_BYTES), ""), 1):
             if len(line) == MAX_JSON_BYTES:
                 raise UserError(f"{file}, line {number}, is longer than {MAX_JSON_BYTES >> 20} MiB.")
-            if line.removeprefix(b"\xef\xbb\xbf").strip():
-                yield json_record(f"{file.name} line {number}", line)
+            if line.strip():
+                yield json_record(f"{file.name} line {number}", line.encode(errors="surrogateescape"))
 
 
 def read_json(file: Location, wanted: Wanted) -> Iterator[Record]:

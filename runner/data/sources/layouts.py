@@ -91,7 +91,7 @@ class Layouts:
     def _captioned(self) -> list[Part]:
         split = [path.rpartition(".") for path in self._paths]
         media = {stem for stem, _, ending in split if ending.lower() in members.MEDIA}
-        if not any(stem in media and ending.lower() in ("txt", "caption") for stem, _, ending in split):
+        if not any(stem in media and ending.lower() in ("txt", "caption", "json") for stem, _, ending in split):
             return []
         return [Part(self._folder, partial(members.read_captioned, self._paths), folder=self._folder)]
 

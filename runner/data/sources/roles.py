@@ -156,7 +156,8 @@ class Roles:
             raise _Unusable(" holds control characters")
         for pattern in self._strip:
             value = pattern.sub("", value)
-        return unicodedata.normalize("NFC", value.replace("\r\n", "\n").replace("\r", "\n").strip())
+        value = value.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
+        return unicodedata.normalize("NFC", value.strip())
 
 
 def _passes(rule: Filter, text: str, divisor: str) -> bool:
