@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import multiprocessing
 import re
+import resource
 import sys
 import tempfile
 import time
@@ -60,11 +61,11 @@ def index(folder: Path) -> Summary:
 
 
 def start(folder: Path, summary: Summary, name: str, step: int | None) -> float:
-    """What a rank does with its data. Gives the seconds until it has this step's batch."""
+    """What a rank does with its data. Gives the seconds until it has this step's batch, or else its helper's GB."""
     began, manifest, world = time.monotonic(), manifest_for(folder, name), World(torch.device("cpu"))
     samples, dataset = open_data(Setting(manifest, summary, {}, Location.of(folder / "cache"), folder), world)
     if step is None:
-        return 0
+        return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9
     order = Order(manifest.data, summary, samples.training, samples.groups, manifest.train, manifest.seed)
     loader = Loader(manifest, manifest.objective.build(manifest), dataset, order, samples, world)
     loader[step - 1]
@@ -100,11 +101,11 @@ def main(*sizes: str) -> None:
             summary, seconds, memory = measured(index, folder)
             print(f"{rows:,} rows: indexing {seconds:.1f} s, {memory:.2f} GB", flush=True)
             for order in ORDERS:
-                _, seconds, memory = measured(start, folder, summary, order, None)
+                helper, seconds, memory = measured(start, folder, summary, order, None)
                 (first, _, early), (late, _, later) = (measured(start, folder, summary, order, s) for s in (1, 10**6))
                 print(
-                    f"  {order}: preparing {seconds:.1f} s, {memory:.2f} GB; a rank has step 1 in {first:.2f} s "
-                    f"and step 1,000,000 in {late:.2f} s, {max(early, later):.2f} GB",
+                    f"  {order}: a first start {seconds:.1f} s, {memory:.2f} GB and a helper of {helper:.2f} GB; "
+                    f"then step 1 in {first:.2f} s and step 1,000,000 in {late:.2f} s, {max(early, later):.2f} GB",
                     flush=True,
                 )
 

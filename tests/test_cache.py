@@ -152,3 +152,11 @@ def test_videos_are_bucketed_by_frames_and_check_counts_them(store, manifest, re
     assert sum(buckets) == len([*(real_data / "video").glob("*.mp4")])
     losses = column(train(store, manifest, *settings, "train.steps=30"), "loss")
     assert sum(losses[-5:]) < sum(losses[:5])
+
+
+def test_a_helper_process_makes_the_same_plan_for_many_rows(store, manifest, monkeypatch):
+    usual = train(store, manifest)
+    store.cache.remove()
+    monkeypatch.setattr("runner.train.data._MOST_ROWS_IN_A_RANK", 5)
+    gallery.EVENTS.clear()
+    assert results(train(store, manifest)) == results(usual) and ("text", "") not in gallery.EVENTS

@@ -6,10 +6,12 @@ import gc
 import multiprocessing
 import os
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -26,7 +28,10 @@ from runner.parallel.world import World, choose_device
 from runner.processes import PARENT_VARIABLE, die_with_parent
 from runner.storage import Location
 
+T = TypeVar("T")
+
 _ROWS_WORTH_A_PROCESS = 256
+_MOST_ROWS_IN_A_RANK = 500_000
 
 
 @dataclass(frozen=True)
@@ -50,11 +55,11 @@ def open_data(setting: Setting, world: World) -> tuple[Samples, Dataset]:
         if world.local_rank == 0:
             preparation.fetch_index()
     if (plan := world.from_main(preparation.known_plan)) is None:
-        missing = world.from_main(preparation.missing)
+        missing = world.from_main(lambda: _over_all_rows(setting, preparation, Preparation.missing))
         world.say(describe_missing(missing))
         with world.without_timeout():
             preparation.encode(missing, world.rank, world.size)
-        plan = world.from_main(preparation.make_plan)
+        plan = world.from_main(lambda: _over_all_rows(setting, preparation, Preparation.make_plan))
         # A new one has no encoder loaded.
         preparation = setting.preparation(world.device)
         if any(map(len, missing.values())):
@@ -98,16 +103,28 @@ def _encode_in_parallel(
     if (workers := min(rows, processes or usual)) <= 1:
         preparation.encode(missing, 0, 1, keep_features=keep_features)
         return
-    os.environ[PARENT_VARIABLE] = str(os.getpid())
+    shares = (partial(Preparation.encode, missing=missing, worker=n, workers=workers) for n in range(workers))
+    _in_processes(setting, [partial(share, keep_features=keep_features) for share in shares])
+
+
+def _over_all_rows(setting: Setting, preparation: Preparation, work: Callable[[Preparation], T]) -> T:
+    """This takes memory for each row, which a rank should not have to find beside its model."""
+    return work(preparation) if setting.summary.rows <= _MOST_ROWS_IN_A_RANK else _in_processes(setting, [work])[0]
+
+
+def _in_processes(setting: Setting, shares: list[Callable[[Preparation], T]]) -> list[T]:
     stored = {**vars(setting), "manifest": RunSpec(setting.manifest).dump()}
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), die_with_parent) as pool:
-        shares = [pool.submit(_encode_share, stored, missing, n, workers, keep_features) for n in range(workers)]
-        for share in shares:
-            share.result()
+    with ProcessPoolExecutor(len(shares), multiprocessing.get_context("spawn"), _follow, (os.getpid(),)) as pool:
+        futures = [pool.submit(_do_share, stored, work, number, len(shares)) for number, work in enumerate(shares)]
+        return [future.result() for future in futures]
 
 
-def _encode_share(stored: dict[str, Any], missing: Missing, worker: int, workers: int, keep_features: bool) -> None:
-    torch.set_num_threads(max(1, torch.get_num_threads() // workers))
+def _follow(parent: int) -> None:
+    os.environ[PARENT_VARIABLE] = str(parent)
+    die_with_parent()
+
+
+def _do_share(stored: dict[str, Any], work: Callable[[Preparation], T], number: int, shares: int) -> T:
+    torch.set_num_threads(max(1, torch.get_num_threads() // shares))
     setting = replace(Setting(**stored), manifest=RunSpec.load(stored["manifest"]).manifest)
-    device = choose_device("auto", worker % max(1, torch.cuda.device_count()))
-    setting.preparation(device).encode(missing, worker, workers, keep_features=keep_features)
+    return work(setting.preparation(choose_device("auto", number % max(1, torch.cuda.device_count()))))
