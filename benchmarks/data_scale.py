@@ -37,7 +37,7 @@ ORDERS = {
     "curriculum": ["data.order.type=curriculum"],
     "shuffle in 4 buckets": ["data.buckets.lengths=[8, 12, 16]"],
 }
-STEPS_FOR_MEMORY = 200
+STEPS_FOR_MEMORY = 100
 
 
 def write_data(folder: Path, rows: int) -> None:
@@ -61,13 +61,14 @@ def index(folder: Path) -> Summary:
 
 
 def start(folder: Path, summary: Summary, name: str, step: int | None) -> float:
-    """What a rank does with its data. Gives the seconds until it has this step's batch, or else its helper's GB."""
-    began, manifest, world = time.monotonic(), manifest_for(folder, name), World(torch.device("cpu"))
+    """What a rank does with its data. Gives the seconds from opened data to this step's batch, or its helper's GB."""
+    manifest, world = manifest_for(folder, name), World(torch.device("cpu"))
     samples, dataset = open_data(Setting(manifest, summary, {}, Location.of(folder / "cache"), folder), world)
     if step is None:
         return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9
+    objective, began = manifest.objective.build(manifest), time.monotonic()
     order = Order(manifest.data, summary, samples.training, samples.groups, manifest.train, manifest.seed)
-    loader = Loader(manifest, manifest.objective.build(manifest), dataset, order, samples, world)
+    loader = Loader(manifest, objective, dataset, order, samples, world)
     loader[step - 1]
     seconds = time.monotonic() - began
     for later in range(step, step + STEPS_FOR_MEMORY):
@@ -94,20 +95,24 @@ def measured(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float, flo
         return pool.submit(_measured, work, *arguments).result()
 
 
+def report_starts(folder: Path, summary: Summary) -> None:
+    for order in ORDERS:
+        helper, seconds, memory = measured(start, folder, summary, order, None)
+        (first, _, early), (late, _, later) = (measured(start, folder, summary, order, step) for step in (1, 10**6))
+        print(
+            f"  {order}: a first start {seconds:.1f} s, {memory:.2f} GB and a helper of {helper:.2f} GB; "
+            f"then step 1 in {first:.2f} s and step 1,000,000 in {late:.2f} s, {max(early, later):.2f} GB",
+            flush=True,
+        )
+
+
 def main(*sizes: str) -> None:
     for rows in map(int, sizes or ("1000000", "10000000")):
         with tempfile.TemporaryDirectory() as name:
             write_data(folder := Path(name), rows)
             summary, seconds, memory = measured(index, folder)
             print(f"{rows:,} rows: indexing {seconds:.1f} s, {memory:.2f} GB", flush=True)
-            for order in ORDERS:
-                helper, seconds, memory = measured(start, folder, summary, order, None)
-                (first, _, early), (late, _, later) = (measured(start, folder, summary, order, s) for s in (1, 10**6))
-                print(
-                    f"  {order}: a first start {seconds:.1f} s, {memory:.2f} GB and a helper of {helper:.2f} GB; "
-                    f"then step 1 in {first:.2f} s and step 1,000,000 in {late:.2f} s, {max(early, later):.2f} GB",
-                    flush=True,
-                )
+            report_starts(folder, summary)
 
 
 if __name__ == "__main__":

@@ -8,16 +8,21 @@ from __future__ import annotations
 import bisect
 import itertools
 import json
-from collections.abc import Iterable, Mapping
+import mmap
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from runner.data.files import Files, IndexedFile
+
+T = TypeVar("T")
+
+_READS_BETWEEN_RELEASES = 32
 
 Row = Mapping[str, Any]
 """Cells by role: text, or a `File`; or a list of them for a column of `many`. An empty optional cell is left out."""
@@ -66,8 +71,10 @@ def batch_keys(batch: Any, roles: Iterable[str]) -> NDArray[Any]:
 
 class Index:
     def __init__(self, path: Path, files: Files | None = None) -> None:
-        reader = pa.ipc.open_file(pa.memory_map(str(path)))
-        self._batches = [reader.get_batch(number) for number in range(reader.num_record_batches)]
+        with path.open("rb") as file:
+            self._map, self._reads = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), 0
+        reader = pa.ipc.open_file(pa.py_buffer(self._map))
+        self._batches = [self._after_reading(reader.get_batch(n)) for n in range(reader.num_record_batches)]
         self._starts = [0, *itertools.accumulate(map(len, self._batches))]
         self.roles = [name.removeprefix("digest/") for name in reader.schema.names[2:]]
         self.files = files or Files()
@@ -90,8 +97,21 @@ class Index:
 
     def cell(self, row: int, column: str) -> Any:
         number = bisect.bisect(self._starts, row) - 1
-        return self._batches[number][column][row - self._starts[number]].as_py()
+        return self._after_reading(self._batches[number][column][row - self._starts[number]].as_py())
 
-    def keys(self, roles: Iterable[str]) -> NDArray[Any]:
-        roles = list(roles)
-        return np.concatenate([batch_keys(batch, roles) for batch in self._batches])
+    def keys(self, roles: Sequence[str], rows: NDArray[Any] | None = None) -> NDArray[Any]:
+        """Of all rows, or of these ascending ones."""
+        bounds = self._starts if rows is None else np.searchsorted(rows, self._starts).tolist()
+        keys = np.empty(bounds[-1], "S16")
+        for batch, first, start, stop in zip(self._batches, self._starts, bounds, bounds[1:], strict=False):
+            if start < stop:
+                own = self._after_reading(batch_keys(batch, roles))
+                keys[start:stop] = own if rows is None else own[rows[start:stop] - first]
+        return keys
+
+    def _after_reading(self, value: T) -> T:
+        """Pages that were read once would stay resident, until the process held the whole file."""
+        self._reads += 1
+        if self._reads % _READS_BETWEEN_RELEASES == 0:
+            self._map.madvise(mmap.MADV_DONTNEED)
+        return value

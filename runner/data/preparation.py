@@ -112,7 +112,7 @@ class Preparation:
         if len(everyone) > len(self._index) / 10:
             self._index.files = self._files(0)
         needs = {name: np.isin(rows, own) for name, own in missing.items()}
-        keys = {name: self._index.keys(self._shelves[name].encoder.reads)[rows] for name in missing}
+        keys = {name: self._index.keys(self._shelves[name].encoder.reads, rows) for name in missing}
         progress = Progress(f"Process {worker + 1} of {workers} has encoded", "rows", len(rows))
         try:
             for number, row in enumerate(self._read_ahead(rows)):
