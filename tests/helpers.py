@@ -28,6 +28,8 @@ from runner.runs.scratch import Outcome, Scratch
 
 ROOT = Path(__file__).parents[1]
 STAGE1, STAGE2 = ROOT / "manifests/tts_stage1.toml", ROOT / "manifests/tts_stage2.toml"
+HUNYUAN_BASE, HUNYUAN = ROOT / "manifests/hunyuan_i2v_base.toml", ROOT / "manifests/hunyuan_i2v_lora.toml"
+PYRAMID = ROOT / "manifests/pyramid_flow.toml"
 DEMO = ROOT / "runner/demo/speech"
 RUNNER = [sys.executable, "-m", "runner"]
 

@@ -8,6 +8,7 @@ from helpers import column, log_of, results, resume, rows_read, tensors, train
 
 from runner.errors import Exit
 from runner.manifest.resolve import resolve
+from runner.manifest.schema import Train
 from runner.train.draws import Draws, Slot
 from runner.train.precision import Formats, Guard
 from runner.train.weights.fresh import build_network
@@ -112,7 +113,8 @@ def test_nonfinite_steps_in_a_row_fail_the_run_and_keep_the_good_checkpoint(stor
 
 
 def test_fp16_overflow_lowers_the_scale_and_is_no_fault_until_none_is_left():
-    guard, fine, overflow = Guard(Formats("fp16", False, torch.device("cpu")), 2), torch.ones(1), torch.ones(1) / 0
+    guard = Guard(Formats("fp16", False, torch.device("cpu")), Train(global_batch=1, micro_batch=1, max_nonfinite=2))
+    fine, overflow = torch.ones(1), torch.ones(1) / 0
     for _ in range(16):
         assert guard.judge(fine, overflow) == 1 and guard.healthy(0)
     assert guard.scale == 1

@@ -27,7 +27,7 @@ Weights = Annotated[Which | None, typer.Option("--weights", help="Default: the E
 def sample(
     run: RunName,
     prompts: Annotated[list[str], typer.Option("--prompt", metavar="TEXT", help="Once for each sample.")],
-    out: Annotated[str, typer.Option("--out", metavar="DIR", help="Gets 0.wav, 1.wav, ...")],
+    out: Annotated[str, typer.Option("--out", metavar="DIR", help="Gets 0.wav, 1.wav, ... or .mp4 or .png.")],
     inputs: Annotated[
         list[str] | None, typer.Option("--input", metavar="KEY=VALUE", help="The recipe's, such as speaker=theo.")
     ] = None,
@@ -61,6 +61,7 @@ def export(
     """Write the model's weights for other tools."""
     ExporterSpec.concrete({"type": exporter})
     found = Store(store).find(run)
+    ExporterSpec.of(exporter).require_fit(found.latest().spec.manifest)
     checkpoint = found.checkpoint(step)
     arguments = {"exporter": exporter, "weights": weights or "auto", "out": Location.of(out).uri}
     result = run_task("export", run=found.folder.uri, step=checkpoint.step, **arguments)

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from runner.errors import UserError
 from runner.storage import Location, digest
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass
@@ -25,8 +31,64 @@ class Pins:
             return None
         if source not in self.known:
             # The hub's cache keeps each file under its commit.
-            self.known[source] = fetch(source, revision, file).parent.name
+            self.known[source] = fetch(source, revision, file).parents[file.count("/")].name
         return self.known[source]
+
+    def folder(self, source: str, revision: str | None, subfolder: str, file: str = "config.json") -> Folder:
+        """One part of a repository or folder that holds several."""
+        if source.startswith("/"):
+            path = str(Path(source, subfolder))
+            return Folder(path, self.pin(path, revision, file), "", self.known[path])
+        commit = self.pin(source, revision, str(Path(subfolder, file)))
+        return Folder(source, commit, subfolder, f"{commit}/{subfolder}")
+
+
+@dataclass(frozen=True)
+class Folder:
+    """As transformers and diffusers save one model or tokenizer."""
+
+    source: str
+    revision: str | None
+    subfolder: str = ""
+    identity: str = ""
+
+    def __str__(self) -> str:
+        return str(Path(self.source, self.subfolder))
+
+    def file(self, name: str) -> Path:
+        if not (path := fetch(self.source, self.revision, str(Path(self.subfolder, name)))).is_file():
+            raise UserError(f"{self} has no {name}.")
+        return path
+
+    def has(self, name: str) -> bool:
+        try:
+            return bool(self.file(name))
+        except UserError:
+            return False
+
+    def json(self, name: str = "config.json") -> Any:
+        try:
+            return json.loads(self.file(name).read_bytes())
+        except ValueError as error:
+            raise UserError(f"{self}/{name} is no JSON: {error}") from error
+
+    def load(self, kind: Any, **options: Any) -> Any:
+        """`kind` has `from_pretrained`."""
+        from transformers.utils.logging import disable_progress_bar
+
+        disable_progress_bar()
+        place = {"revision": self.revision, **({"subfolder": self.subfolder} if self.subfolder else {})}
+        try:
+            return kind.from_pretrained(self.source, **place, **options)
+        except (OSError, ValueError) as error:
+            raise UserError(f"{self} cannot be loaded: {str(error).strip().splitlines()[0]}") from error
+
+    def load_model(self, kind: Any, device: torch.device, unneeded: tuple[str, ...] = (), **options: Any) -> Any:
+        model, report = self.load(kind, output_loading_info=True, **options)
+        # The libraries fill what a file lacks with random values.
+        if missing := sorted(key for key in report["missing_keys"] if not key.endswith(unneeded)):
+            raise UserError(f"{self} lacks {len(missing)} weights of a {type(model).__name__}, such as {missing[0]}.")
+        return model.to(device).eval().requires_grad_(False)
 
 
 def fetch(source: str, revision: str | None, file: str) -> Path:
@@ -45,4 +107,10 @@ def _hash_of(path: Path) -> str:
     if not path.exists():
         raise UserError(f"{path} does not exist.")
     files = [path] if path.is_file() else [f for f in path.iterdir() if f.is_file() and not f.name.startswith(".")]
-    return digest({file.name: Location.of(file).checksum() for file in files})
+    return digest({file.name: _checksum(file, file.stat().st_size, file.stat().st_ctime_ns) for file in files})
+
+
+@cache
+def _checksum(file: Path, size: int, changed: int) -> str:
+    """A start pins the same gigabytes several times."""
+    return Location.of(file).checksum()

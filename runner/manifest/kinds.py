@@ -5,6 +5,7 @@ A spec imports its heavy code inside the methods that build, never at the top of
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,9 +17,11 @@ from runner.manifest.spec import (
     Component,
     Conflicts,
     Count,
+    Formerly,
     Natural,
     NonNegative,
     Positive,
+    Share,
     Spec,
 )
 
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
     import torch
 
     from runner.data.interfaces import Assets, RowEncoder
+    from runner.data.pretrained import Pins
     from runner.launch.launcher import Launcher
     from runner.manifest.schema import Manifest
     from runner.manifest.sources import SourceSpec
@@ -33,7 +37,9 @@ if TYPE_CHECKING:
     from runner.parallel.sequence import SequenceGroup
     from runner.parallel.world import World
     from runner.storage import Location
+    from runner.train.draws import Slot
     from runner.train.interfaces import Objective, Sampler
+    from runner.train.weights.sources import Source
 
 MAIN = "model"
 """The name of the network that `[model]` describes."""
@@ -53,6 +59,7 @@ class Column:
     required: bool = True
     many: bool = False
     """Whether a cell is a list, such as a clip's views or a picture's alternative captions."""
+    other_names: tuple[str, ...] = ()
 
     @property
     def is_file(self) -> bool:
@@ -64,6 +71,8 @@ class ModelSpec(Component):
     default_sampler: ClassVar[str | None] = None
     buckets_by: ClassVar[tuple[Literal["size", "frames", "length"], ...]] = ()
     """Which keys of `[data.buckets]` its samples can follow."""
+    export_formats: ClassVar[tuple[str, ...]] = ()
+    """Which of "diffusers" and "kohya" its `export` writes."""
 
     @abstractmethod
     def build(self) -> torch.nn.Module:
@@ -85,7 +94,7 @@ class ModelSpec(Component):
         """With one, the network is built without memory and filled block by block. Else each rank builds it whole."""
         return None
 
-    def largest_sample(self) -> Any:
+    def largest_sample(self, data: SourceSpec) -> Any:
         """One of the data set's samples at the largest shape, for estimating activations. None if it is not known."""
         return None
 
@@ -98,6 +107,28 @@ class ModelSpec(Component):
 
     def converts_to_fp8(self, name: str, module: torch.nn.Module) -> bool:
         return False
+
+    def pretrained_weights(self, pins: Pins) -> Source | None:
+        """Published weights to start from, by their names in the network. A run does not copy the frozen ones."""
+        return None
+
+    def adapter_of(self, layer: str) -> str | None:
+        """The name of the LoRA adapter that spans this linear layer. Layers with the same one share their A.
+
+        If a model names any, its other layers are adapted only where `lora.targets` asks.
+        """
+        return None
+
+    def imported(self, weights: Source, manifest: Manifest) -> Source:
+        """The tensors of an `init.from` file that another tool wrote, under their names in the network."""
+        return weights
+
+    def exports_adapters(self, manifest: Manifest) -> bool:
+        """Whether `export` takes this run's adapters alone, and not the weights with them merged in."""
+        return False
+
+    def export(self, layout: str, weights: Source, manifest: Manifest, out: Location) -> None:
+        raise NotImplementedError
 
     def conflicts_with_parent(self, parent: ModelSpec) -> Conflicts:
         """Reasons, known without building either, why this model cannot take the parent's weights."""
@@ -126,6 +157,12 @@ class ObjectiveSpec(Component):
 
     def initializer(self, name: str) -> Initializer | None:
         return None
+
+    def largest_slot(self, manifest: Manifest) -> Slot:
+        """One that takes the most memory, for estimating activations."""
+        from runner.train.draws import Slot
+
+        return Slot(0, 1, 0, range(manifest.train.micro_batch))
 
 
 class SamplerSpec(Component):
@@ -174,12 +211,20 @@ class ScheduleSpec(Component):
     default_type = "constant"
 
     warmup_steps: Natural = 0
+    warmup: Annotated[Literal["linear", "inclusive", "logarithmic"], Formerly("linear")] = "linear"
+    """An "inclusive" one is linear too, but its own last step has the full rate."""
+    initial_factor: Annotated[Share, Formerly(0.0)] = 0.0
 
     def factor(self, done: int, total: int) -> float:
         """What multiplies the rates in the step that follows `done` of `total` steps."""
-        if done < self.warmup_steps:
-            return done / self.warmup_steps
-        return self.decay((done - self.warmup_steps) / max(1, total - self.warmup_steps))
+        steps = self.warmup_steps
+        if done >= steps:
+            return self.decay((done - steps) / max(1, total - steps))
+        if self.warmup == "logarithmic":
+            risen = math.log(max(done, 1)) / math.log(max(steps, 2))
+        else:
+            risen = done / (steps if self.warmup == "linear" else max(1, steps - 1))
+        return self.initial_factor + (1 - self.initial_factor) * risen
 
     @abstractmethod
     def decay(self, progress: float) -> float:
@@ -260,5 +305,13 @@ class LauncherSpec(Spec):
 class ExporterSpec(Component):
     kind: ClassVar[str] = "exporter"
 
+    def require_fit(self, manifest: Manifest) -> None:
+        """Raise UserError for a run that has no such form."""
+
+    def takes_adapters(self, manifest: Manifest) -> bool:
+        """Whether `write` gets a LoRA's tensors alone. Otherwise it gets all weights, with the adapters merged in."""
+        return False
+
     @abstractmethod
-    def write(self, weights: dict[str, torch.Tensor], manifest: Manifest, assets: Assets, out: Location) -> None: ...
+    def write(self, weights: Source, manifest: Manifest, assets: Assets, out: Location) -> None:
+        """The main network's tensors, by their names in it."""

@@ -23,6 +23,7 @@ from runner.manifest.spec import (
     BelowOne,
     Conflicts,
     Count,
+    Formerly,
     NameOrUri,
     Natural,
     Operational,
@@ -62,6 +63,10 @@ class Train(Spec):
     deterministic: Operational[bool] = False
     max_nonfinite: Operational[Count] = 5
     """This many non-finite steps in a row fail the run."""
+    spike_loss: Annotated[Positive | None, Formerly(None)] = None
+    """A step whose `loss` is this or more is skipped. The schedule still advances."""
+    max_spikes: Annotated[Operational[Count], Formerly(100)] = 100
+    """This many such steps in a row fail the run."""
 
     @property
     def slots(self) -> int:
@@ -90,6 +95,8 @@ class Ema(Spec):
     decay: BelowOne = 0.9999
     warmup: bool = True
     """Cap the decay at (1 + n) / (10 + n) after n steps, so that short runs forget their first weights."""
+    every: Annotated[Count, Formerly(1)] = 1
+    """Steps between updates. `decay` stays that of one step."""
 
 
 class Lora(Spec):
@@ -100,7 +107,9 @@ class Lora(Spec):
     """The rank unless given."""
     dropout: Trajectory[BelowOne] = 0.0
     targets: list[str] = Field(default_factory=list)
-    """Patterns of layer names. Without any, every linear layer in the repeated blocks."""
+    """Patterns of layer names. Without any, those that the recipe names, or all in the repeated blocks."""
+    init: Annotated[Literal["uniform", "gaussian"], Formerly("uniform")] = "uniform"
+    """How A starts: as a linear layer does, or with the deviation 1 / rank."""
 
     @property
     def scale(self) -> float:

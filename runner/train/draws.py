@@ -58,6 +58,10 @@ class Draws:
         pairs = zip(self._slot.positions, shapes, strict=True)
         return [normal(shape, self._stream, position, name) for position, shape in pairs]
 
+    def normal_for(self, name: str, number: int, shape: Sequence[int]) -> Tensor:
+        """Standard noise for one position, by its number in the slot."""
+        return normal(shape, self._stream, self._slot.positions[number], name)
+
     def seed_dropout(self, phase: str, device: torch.device) -> None:
         seed_torch(device, self._stream, "slot", self._slot.number, phase)
 

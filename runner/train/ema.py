@@ -1,5 +1,7 @@
 """A float32 moving average of the main network's trained weights. Each rank averages the pieces that it holds."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -20,9 +22,12 @@ class Average:
     @torch.no_grad()
     def update(self, done: int, skip: Tensor) -> None:
         """The update after `done` earlier steps. A skipped step has weight 0, so the host need not know of it."""
+        if (done + 1) % self._spec.every:
+            return
         own, live = self._averaged
         if own:
-            weight = ((1 - self.decay(done)) * (1 - skip)).to(own[0].device)
+            kept = math.prod(map(self.decay, range(done + 1 - self._spec.every, done + 1)))
+            weight = ((1 - kept) * (1 - skip)).to(own[0].device)
             torch._foreach_lerp_(own, live, [weight] * len(own))
         if self._has_buffers:
             for copy, buffer in zip(self._own.buffers().values(), self._live.buffers().values(), strict=True):

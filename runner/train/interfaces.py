@@ -56,7 +56,14 @@ class Sample(NamedTuple):
     """What the sampler chose where the inputs were silent."""
 
 
+CACHED = "cached"
+"""An example's input under this name is no key of the sampler. It goes to the sampler's `given(cached)`, which gives a
+sampler that needs no frozen encoder."""
+
+
 class Sampler(Protocol):
+    """It may have `unload()`, which is called after the last `check`, to let go of its encoders."""
+
     def check(self, prompt: str) -> None:
         """Raise UserError for a prompt that `generate` would refuse. This runs before any training."""
 

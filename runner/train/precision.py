@@ -1,4 +1,4 @@
-"""Which number formats a run computes in, and the guard that skips non-finite steps."""
+"""Which number formats a run computes in, and the guard that skips bad steps."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from runner.errors import RunnerError, UserError
-from runner.manifest.schema import Precision
+from runner.manifest.schema import Precision, Train
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FIRST_SCALE = 2.0**16
@@ -49,35 +49,49 @@ class Formats:
 class Guard:
     """Decides on the device whether to skip a step, and keeps fp16's loss scale. The host never waits for it."""
 
-    def __init__(self, formats: Formats, limit: int) -> None:
-        self._scaling, self._limit = formats.compute == "fp16", limit
+    def __init__(self, formats: Formats, spec: Train) -> None:
+        self._scaling, self._spec = formats.compute == "fp16", spec
+        self._spikes, self._most_spikes = torch.zeros(2, device=formats.device)
         self.scale, self._good, self._streak, self._longest, self.skipped = torch.zeros(5, device=formats.device)
         self.scale = self.scale + (_FIRST_SCALE if self._scaling else 1.0)
 
     def judge(self, losses: Tensor, gradient_norms: Tensor) -> Tensor:
-        """1 to skip the step, else 0. Its arguments are the same on all ranks, and so is its verdict."""
+        """1 to skip the step, else 0. Its arguments are the same on all ranks, and so is its verdict.
+
+        The first of the losses is the one that is logged as `loss`.
+        """
         bad_loss = ~losses.isfinite().all()
         skip = bad_loss | ~gradient_norms.isfinite().all()
         # Overflow is how the loss scale finds its level. It is a fault only when no scale is left to give up.
         fault = bad_loss | (skip & (self.scale <= 1))
         self._streak = (self._streak + fault) * skip
         self._longest = torch.maximum(self._longest, self._streak)
-        self.skipped = self.skipped + skip
         if self._scaling:
             self._good = (self._good + 1) * ~skip
             grow = self._good >= _GROWTH_STEPS
             self._good = self._good * ~grow
             factor = torch.where(skip & ~bad_loss, 0.5, torch.where(grow, 2.0, 1.0))
             self.scale = (self.scale * factor).clamp(1, _LARGEST_SCALE)
+        if self._spec.spike_loss is not None:
+            spike = losses[0] >= self._spec.spike_loss
+            self._spikes = (self._spikes + 1) * spike
+            self._most_spikes = torch.maximum(self._most_spikes, self._spikes)
+            skip = skip | spike
+        self.skipped = self.skipped + skip
         return skip.float()
 
     def healthy(self, step: int) -> bool:
         """Whether the last step was no fault. Raises after too many in a row. This waits for the device."""
-        if self._longest >= self._limit:
+        if self._longest >= self._spec.max_nonfinite:
             raise RunnerError(
                 f"The loss or its gradient was not finite in {int(self._longest)} steps in a row, by step {step}. "
                 "Those steps were skipped, and the last good checkpoint is kept. "
                 "Look for bad data, or resume with a lower optimizer.lr or another precision.compute."
+            )
+        if self._most_spikes >= self._spec.max_spikes:
+            raise RunnerError(
+                f"The loss was at or above train.spike_loss = {self._spec.spike_loss} in {int(self._most_spikes)} "
+                f"steps in a row, by step {step}, so nothing was learnt from them. Resume with a higher limit."
             )
         return not self._streak
 
@@ -87,11 +101,13 @@ class Guard:
             "good": float(self._good),
             "streak": float(self._streak),
             "skipped": float(self.skipped),
+            **({} if self._spec.spike_loss is None else {"spikes": float(self._spikes)}),
         }
 
     def load(self, state: dict[str, Any]) -> None:
         self._good, self._streak, self.skipped = self.scale.new_tensor(
             [state[k] for k in ("good", "streak", "skipped")]
         )
+        self._spikes = self.scale.new_tensor(state.get("spikes", 0.0))
         if self._scaling and state["scale"]:
             self.scale = self.scale.new_tensor(state["scale"])

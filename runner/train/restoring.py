@@ -1,23 +1,30 @@
-"""Gives a run's networks their weights: from its newest sound checkpoint, else from `init.from`, else fresh."""
+"""Gives a run's networks their weights: from its newest sound checkpoint, else from where they start."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from runner.data.interfaces import Assets
+from runner.data.pretrained import Pins
 from runner.errors import UserError
+from runner.manifest.kinds import MAIN
 from runner.parallel.world import World
 from runner.runs.attempt import Attempt
 from runner.runs.checkpoints import Checkpoint, Damaged
 from runner.runs.run import Run
 from runner.storage import Location
 from runner.train.interfaces import EMA
+from runner.train.networks.adapters import is_adapter
 from runner.train.networks.ensemble import Ensemble
 from runner.train.weights.fresh import Fresh
 from runner.train.weights.frozen import frozen_weights, write_frozen
-from runner.train.weights.sources import Layered, Source
-from runner.train.weights.start import Start
+from runner.train.weights.sources import Layered, Source, as_main
+from runner.train.weights.start import Start, mismatches, of_network
 from runner.train.weights.stored import Stored
 
 
@@ -25,7 +32,7 @@ from runner.train.weights.stored import Stored
 class Restored:
     step: int
     state: dict[str, Any]
-    """As in a checkpoint. At step 0 it has only "assets" and "frozen"."""
+    """As in a checkpoint. At step 0 it has only "frozen" and perhaps "pretrained"."""
     damaged: dict[int, str] = field(default_factory=dict)
 
 
@@ -33,6 +40,15 @@ class Restorer:
     def __init__(self, attempt: Attempt, networks: Ensemble, scratch: Path, world: World) -> None:
         self._attempt, self._networks, self._scratch, self._world = attempt, networks, scratch, world
         self._run, self._manifest = Run(attempt.run_folder), attempt.spec.manifest
+        self._plans = [plan for name, plan in networks.blueprints.items() if name != EMA]
+
+    def assets(self) -> Assets:
+        """These are known, and a start that does not fit is refused, before any network has memory."""
+        if (stored := self._run.newest_sound(lambda checkpoint: checkpoint.state()["assets"])[0]) is not None:
+            return stored
+        with _reading_parent():
+            start = self._origin[0]
+        return start.assets if start else {}
 
     def restore(self) -> Restored:
         say = self._world.say
@@ -44,10 +60,8 @@ class Restorer:
             return Restored(checkpoint.step, checkpoint.state(), damaged)
         if self._attempt.number > 1:
             say("This run has never saved a checkpoint, so it begins at step 0.")
-        try:
+        with _reading_parent():
             return Restored(0, self._begin())
-        except Damaged as error:
-            raise UserError(f"init.from: {error}. Restore it, or remove its run with runner rm.") from error
 
     def _resume_everywhere(self, checkpoint: Checkpoint) -> Checkpoint:
         """Ranks read different files, so one alone may find the damage."""
@@ -81,25 +95,53 @@ class Restorer:
             raise UserError(f"{error}. Every checkpoint of this run needs that file, so restore it.") from error
 
     def _begin(self) -> dict[str, Any]:
-        networks, world, start = self._networks, self._world, self._start()
-        plans = [plan for name, plan in networks.blueprints.items() if name != EMA]
-        if start and self._manifest.init:
-            world.say(" ".join(start.check(plans, self._manifest.init)))
-        buffers = {key for plan in plans for key in plan.buffers()}
-        parameters = {k: o for plan in plans for k, o in (plan.changing | plan.frozen).items() if k not in buffers}
-        weights = Layered(*([start.weights] if start else []), Fresh(self._manifest, parameters))
+        networks, (start, pretrained, pins) = self._networks, self._origin
+        buffers = {key for plan in self._plans for key in plan.buffers()}
+        parameters = {
+            k: o for plan in self._plans for k, o in (plan.changing | plan.frozen).items() if k not in buffers
+        }
+        given = start.weights if start else Layered()
+        weights = Layered(given, pretrained, Fresh(self._manifest, parameters))
 
         store = self._run.checkpoints.frozen
-        if networks.frozen:
-            world.from_main(lambda: write_frozen(self._run, self._attempt, weights, networks.frozen))
-        self._place(Stored(store, "weights") if networks.frozen else Layered())
+        own = {k: o for k, o in networks.frozen.items() if k in given.outlines or k not in pretrained.outlines}
+        if own:
+            self._world.from_main(lambda: write_frozen(self._run, self._attempt, weights, own))
+        self._place(Layered(*([Stored(store, "weights")] if own else []), pretrained))
         networks.load(weights, start.ema if start else Layered())
-        return {"assets": start.assets if start else {}, "frozen": store.identity if networks.frozen else None}
+        referred = {"pretrained": pins.known} if len(own) < len(networks.frozen) else {}
+        return {"frozen": store.identity if own else None, **referred}
+
+    @cached_property
+    def _origin(self) -> tuple[Start | None, Source, Pins]:
+        """What step 0 takes its weights from: `init.from`, and beneath that the model's pretrained ones."""
+        start, main, pins = self._start(), self._plans[0], Pins({})
+        own = main.changing | main.frozen
+        found = None
+        if any(not is_adapter(key) and not (start and key in start.weights.outlines) for key in own):
+            with self._world.without_timeout():
+                found = self._manifest.model.pretrained_weights(pins)
+        if found and (mistakes := mismatches(of_network(MAIN, own), found.outlines)):
+            raise UserError(f"The pretrained weights do not fit the model:\n{mistakes}")
+        pretrained = as_main(found) if found else Layered()
+        if found:
+            self._world.say(f"Pretrained weights come from {', '.join(pins.known)}.")
+        if start and self._manifest.init:
+            self._world.say(" ".join(start.check(self._plans, self._manifest.init, pretrained)))
+        return start, pretrained, pins
 
     def _start(self) -> Start | None:
         if (init := self._manifest.init) is None:
             return None
         parent = self._attempt.read("inputs")["parent"]
         if "file" in parent:
-            return Start.from_file(Location.of(parent["file"]), init, self._scratch, self._world)
+            return Start.from_file(Location.of(parent["file"]), self._manifest, self._scratch, self._world)
         return Start.from_run(parent, init, self._manifest.lora)
+
+
+@contextmanager
+def _reading_parent() -> Iterator[None]:
+    try:
+        yield
+    except Damaged as error:
+        raise UserError(f"init.from: {error}. Restore it, or remove its run with runner rm.") from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from runner.manifest.kinds import SamplerSpec
 from runner.manifest.schema import Manifest
 from runner.storage import Location, digest
 from runner.train.draws import seed_torch
-from runner.train.interfaces import Sample, Sampler
+from runner.train.interfaces import CACHED, Sample, Sampler
 from runner.train.precision import Formats
 
 
@@ -45,14 +46,20 @@ def requests(
     device: torch.device,
 ) -> list[Request]:
     """A prompt's own inputs fill those that the spec leaves empty. All are checked now, before any work."""
-    samplers: dict[str, Sampler] = {}
+    samplers: dict[str, Any] = {}
     found = []
     for number, (prompt, inputs) in enumerate(prompts):
-        own = {key: value for key, value in inputs.items() if getattr(spec, key) is None}
+        own = {key: value for key, value in inputs.items() if key != CACHED and getattr(spec, key) is None}
         if (key := digest(own)) not in samplers:
             samplers[key] = spec.model_copy(update=own).build(manifest, assets, device)
-        samplers[key].check(prompt)
-        found.append(Request(number, prompt, spec.seed, samplers[key]))
+        sampler = samplers[key].given(inputs[CACHED]) if CACHED in inputs else samplers[key]
+        sampler.check(prompt)
+        found.append(Request(number, prompt, spec.seed, sampler))
+    for sampler in samplers.values():
+        if hasattr(sampler, "unload"):
+            sampler.unload()
+            gc.collect()
+            torch.cuda.empty_cache()
     return found
 
 

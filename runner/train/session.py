@@ -38,16 +38,19 @@ class Session:
         _configure_torch(self.manifest)
         self._record_choices()
         self.networks = Ensemble(self.manifest, self.formats, world)
-        self.guard = Guard(self.formats, self.manifest.train.max_nonfinite)
+        self.guard = Guard(self.formats, self.manifest.train)
 
-        self.restored = Restorer(attempt, self.networks, scratch.folder, world).restore()
+        # Frozen encoders do their work, and leave, before the networks fill the device.
+        restorer = Restorer(attempt, self.networks, scratch.folder, world)
+        loader = self._load_data(restorer.assets())
+        with world.without_timeout():
+            self.requests = training_requests(self.manifest, loader.dataset, world.device)
+        self.restored = restorer.restore()
         self.first_step = self.restored.step
         if self.first_step:
             self.guard.load(self.restored.state["guard"])
-        loader = self._load_data(self.restored.state["assets"])
         if self.first_step > loader.steps:
             raise UserError(f"The run is at step {self.first_step}, past the {loader.steps} steps that it is to have.")
-        self.requests = training_requests(self.manifest, loader.dataset, world.device)
         self.loop = Loop(self.manifest.seed, loader.objective, self.networks, loader, self.formats, self.guard, world)
         if self.manifest.train.compile and 0 < self.first_step < loader.steps:
             self._compile_as_the_first_step_did()
@@ -70,7 +73,8 @@ class Session:
                 )
                 # Also after a failure: a checkpoint that is on its way is worth finishing.
                 cleanup.callback(saver.wait)
-            constants = {"assets": loop.loader.dataset.assets, "frozen": self.restored.state["frozen"]}
+            constants = {key: value for key, value in self.restored.state.items() if key in ("frozen", "pretrained")}
+            constants = {"assets": loop.loader.dataset.assets, **constants}
             duties = Duties(
                 self.manifest, loop, constants, self.requests, self.run.samples, stop, reporter, saver, loop.done
             )

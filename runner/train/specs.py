@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import os
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
+from runner.errors import UserError
 from runner.manifest.kinds import ExporterSpec, OptimizerSpec, ScheduleSpec
 from runner.manifest.spec import BelowOne, Positive, Share
 
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from runner.data.interfaces import Assets
     from runner.manifest.schema import Manifest
     from runner.storage import Location
+    from runner.train.weights.sources import Source
 
 
 class AdamW(OptimizerSpec):
@@ -59,7 +62,25 @@ class Linear(ScheduleSpec):
 class Safetensors(ExporterSpec):
     """One file, which `init.from` takes too."""
 
-    def write(self, weights: dict[str, torch.Tensor], manifest: Manifest, assets: Assets, out: Location) -> None:
+    def write(self, weights: Source, manifest: Manifest, assets: Assets, out: Location) -> None:
         from runner.train.weights.file import write_weights_file
+        from runner.train.weights.sources import read_whole
 
-        write_weights_file(weights, manifest, assets, out)
+        write_weights_file(read_whole(weights, weights.outlines), manifest, assets, out)
+
+
+class Foreign(ExporterSpec):
+    """A folder for another tool. Its `type` names the layout, which the model writes."""
+
+    def require_fit(self, manifest: Manifest) -> None:
+        if self.type not in (known := manifest.model.export_formats):
+            formats = ", ".join(("safetensors", *known))
+            raise UserError(f'A "{manifest.model.type}" model has no {self.type} form. Choose from: {formats}.')
+
+    def takes_adapters(self, manifest: Manifest) -> bool:
+        return manifest.model.exports_adapters(manifest)
+
+    def write(self, weights: Source, manifest: Manifest, assets: Assets, out: Location) -> None:
+        if out.is_local and os.path.isfile(out.uri):
+            raise UserError(f"This format is a folder, but {out} is a file.")
+        manifest.model.export(self.type, weights, manifest, out)

@@ -24,8 +24,8 @@ from runner.train.networks.blueprint import Blueprint
 from runner.train.networks.placed import Placed
 from runner.train.precision import Formats
 from runner.train.sampling import requests
-from runner.train.weights.sources import read_whole
-from runner.train.weights.start import all_weights, chosen_weights, of_network
+from runner.train.weights.sources import of_main
+from runner.train.weights.start import all_weights, chosen_weights, trained_weights
 
 
 def sample(run: str, step: int, sampler: dict[str, Any], out: str) -> dict[str, Any]:
@@ -47,14 +47,17 @@ def sample(run: str, step: int, sampler: dict[str, Any], out: str) -> dict[str, 
 def export(run: str, step: int, exporter: str, weights: str, out: str) -> dict[str, Any]:
     stored = Run(Location.of(run))
     checkpoint = stored.checkpoint(step)
-    which = chosen_weights(checkpoint, weights)
-    source = all_weights(stored, checkpoint, which, lora=None)
-    main = {key: outline for key, outline in source.outlines.items() if key.startswith(f"{MAIN}/")}
-    tensors = of_network(MAIN, read_whole(source, main))
-    ExporterSpec.of(exporter).write(
-        tensors, stored.latest().spec.manifest, checkpoint.state()["assets"], Location.of(out)
+    which, spec, manifest = (
+        chosen_weights(checkpoint, weights),
+        ExporterSpec.of(exporter),
+        stored.latest().spec.manifest,
     )
-    return {"weights": which, "tensors": len(tensors)}
+    if spec.takes_adapters(manifest):
+        source = of_main(trained_weights(stored, checkpoint, which))
+    else:
+        source = of_main(all_weights(stored, checkpoint, which, lora=None))
+    spec.write(source, manifest, checkpoint.state()["assets"], Location.of(out))
+    return {"weights": which, "tensors": len(source.outlines)}
 
 
 def check_model(spec: dict[str, Any]) -> list[list[str]]:

@@ -59,6 +59,19 @@ def read_video(
     return Video(torch.stack(frames), wanted, len(times), seconds)
 
 
+def write_video(frames: Tensor, rate: float, quality: int = 14) -> bytes:
+    """[T, 3, height, width] in uint8, with even sides, as H.264 in MP4. `quality` is x264's CRF."""
+    file = io.BytesIO()
+    with av.open(file, "w", format="mp4") as container:
+        options = {"crf": str(quality), "threads": "1"}
+        stream = container.add_stream("libx264", Fraction(rate).limit_denominator(1001), options)
+        stream.height, stream.width = frames.shape[2:]
+        for frame in frames.permute(0, 2, 3, 1).contiguous().numpy():
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+        container.mux(stream.encode())
+    return file.getvalue()
+
+
 def _stream(container: Any) -> Any:
     if not container.streams.video:
         raise Unreadable("holds no video")

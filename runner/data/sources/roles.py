@@ -88,7 +88,7 @@ class Roles:
         if stated := (self._source.beside[role].of if role in self._source.beside else self._source.columns.get(role)):
             return tuple(map(plain, [stated] if isinstance(stated, str) else stated))
         endings = (*SUFFIXES[column.kind], "data") if column.is_file else ("txt", "caption") if role == "text" else ()
-        return tuple(dict.fromkeys((plain(column.default_name), role, *endings)))
+        return tuple(dict.fromkeys((plain(column.default_name), role, *map(plain, column.other_names), *endings)))
 
     def rows(self, part: Part, tally: Tally) -> Iterator[tuple[str, dict[str, Any]]]:
         """Each with the record's place. A cell is text, an Embedded or a Loose, or a list of those."""

@@ -77,7 +77,7 @@ class TTSModel(ModelSpec):
 
         return initialize
 
-    def largest_sample(self) -> Any:
+    def largest_sample(self, data: SourceSpec) -> Any:
         import torch
 
         from runner.recipes.tts.dataset import Utterance

@@ -11,33 +11,24 @@ from torch import Tensor
 
 from runner.data.interfaces import Unreadable
 from runner.data.media.audio import Audio
-from runner.data.pretrained import Pins, fetch
+from runner.data.pretrained import Folder, Pins, fetch
 from runner.errors import UserError
 from runner.recipes.tts.encoder_specs import Pretrained, PretrainedSpeaker, TransformersCodec
 from runner.recipes.tts.encoders import Clip
 from runner.train.interfaces import Sample
 
 
-def _load(loader: str, spec: Pretrained, revision: str | None, **options: Any) -> Any:
+def _load(loader: str, spec: Pretrained, revision: str | None) -> Any:
     import transformers
 
-    transformers.utils.logging.disable_progress_bar()
-    try:
-        return getattr(transformers, loader).from_pretrained(spec.pretrained, revision=revision, **options)
-    except (OSError, ValueError) as error:
-        raise UserError(f"{spec.pretrained} cannot be loaded: {str(error).strip().splitlines()[0]}") from error
+    return Folder(spec.pretrained, revision).load(getattr(transformers, loader))
 
 
 def _load_model(loader: str, spec: Pretrained, revision: str | None, device: torch.device) -> Any:
-    model, report = _load(loader, spec, revision, output_loading_info=True, dtype=torch.float32)
-    # transformers fills what a file lacks with random values. These two are used only in training.
-    if missing := sorted(
-        key for key in report["missing_keys"] if not key.endswith(("masked_spec_embed", "objective.weight"))
-    ):
-        raise UserError(
-            f"{spec.pretrained} lacks {len(missing)} weights of a {type(model).__name__}, such as {missing[0]}."
-        )
-    return model.to(device).eval().requires_grad_(False)
+    import transformers
+
+    folder, only_in_training = Folder(spec.pretrained, revision), ("masked_spec_embed", "objective.weight")
+    return folder.load_model(getattr(transformers, loader), device, only_in_training, dtype=torch.float32)
 
 
 def _require_size(found: int, stated: int, key: str, spec: Pretrained) -> None:

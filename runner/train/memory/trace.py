@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from runner.manifest.schema import Manifest
 from runner.parallel.sequence import SequenceGroup
-from runner.train.draws import Draws, Slot
+from runner.train.draws import Draws
 from runner.train.interfaces import called_in
 from runner.train.networks.blueprint import Blueprint, blueprints
 from runner.train.networks.skeleton import units
@@ -101,7 +101,7 @@ def trace(manifest: Manifest, compute: str) -> Trace:
     with torch.device("meta"):
         plans = blueprints(manifest, formats, _Alone(manifest.parallel.sequence))
     sizes = {name: _sizes(plan) for name, plan in plans.items()}
-    objective, sample = manifest.objective.build(manifest), manifest.model.largest_sample()
+    objective, sample = manifest.objective.build(manifest), manifest.model.largest_sample(manifest.data)
     calls = [called_in(objective, phase) for phase in objective.phases]
     for name in sizes:
         sizes[name].called = any(names is None or name in names for names in calls)
@@ -138,7 +138,7 @@ def _make_fake(network: nn.Module) -> Iterable[Tensor]:
 
 def _moments(manifest: Manifest, plans: dict[str, Blueprint], formats: Formats, sample: Any) -> list[Moment]:
     objective, rows = manifest.objective.build(manifest), manifest.train.micro_batch
-    slot = Slot(0, 1, 0, range(rows))
+    slot = manifest.objective.largest_slot(manifest)
     inputs, _ = objective.prepare([sample] * rows, slot, Draws(manifest.seed, slot))
     networks = {name: plan.network for name, plan in plans.items()}
 

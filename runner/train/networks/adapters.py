@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import nn
 
 from runner.errors import UserError, suggest
+from runner.manifest.kinds import ModelSpec
 from runner.manifest.schema import Lora
 
 _PEFT_PARTS = re.compile(r"\.base_layer(?=\.|$)|(?<=\.lora_[AB])\.default(?=\.)")
@@ -35,11 +37,12 @@ def require_matches(key: str, patterns: Iterable[str], names: Collection[str], w
             raise UserError(f'{key}: "{pattern}" matches no {what}. {suggest(pattern, starts, "These would")}')
 
 
-def add_adapters(network: nn.Module, blocks: list[nn.Module], spec: Lora) -> None:
+def add_adapters(network: nn.Module, blocks: list[nn.Module], spec: Lora, model: ModelSpec) -> None:
     linear = {name: module for name, module in network.named_modules() if isinstance(module, nn.Linear)}
     require_matches("lora.targets", spec.targets, linear, "linear layer")
     in_blocks = {module for block in blocks or [network] for module in block.modules()}
-    chosen = [n for n, module in linear.items() if (matches(n, spec.targets) if spec.targets else module in in_blocks)]
+    usual = [name for name in linear if model.adapter_of(name)] or [n for n in linear if linear[n] in in_blocks]
+    chosen = [name for name in linear if matches(name, spec.targets)] if spec.targets else usual
     if not chosen:
         raise UserError("[lora] would do nothing, since this model's blocks have no linear layer.")
     import peft
@@ -49,6 +52,10 @@ def add_adapters(network: nn.Module, blocks: list[nn.Module], spec: Lora) -> Non
     alpha = spec.alpha or spec.rank
     config = peft.LoraConfig(r=spec.rank, lora_alpha=alpha, lora_dropout=spec.dropout, target_modules=exactly)
     peft.inject_adapter_in_model(config, network, low_cpu_mem_usage=True)
+    shared: dict[str, nn.Parameter] = {}
+    for name in chosen:
+        down: Any = network.get_submodule(f"{name}.lora_A.default")
+        down.weight = shared.setdefault(model.adapter_of(name) or name, down.weight)
 
 
 def train_only(network: nn.Module, patterns: list[str]) -> None:

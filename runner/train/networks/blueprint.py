@@ -38,7 +38,7 @@ class Blueprint:
             self.notes.append(_convert_to_fp8(network, manifest.model, formats.device))
         if self.origin == MAIN and (manifest.lora or manifest.train.only):
             if manifest.lora:
-                add_adapters(network, self.blocks, manifest.lora)
+                add_adapters(network, self.blocks, manifest.lora, manifest.model)
             train_only(network, manifest.train.only)
         if name in manifest.objective.frozen_networks():
             network.requires_grad_(False)

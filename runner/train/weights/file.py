@@ -11,7 +11,6 @@ from torch import Tensor
 
 from runner.data.interfaces import Assets
 from runner.errors import UserError
-from runner.manifest.kinds import MAIN
 from runner.manifest.schema import Manifest
 from runner.parallel.pieces import Piece, Pieces
 from runner.runs.attempt import require_known_format
@@ -31,15 +30,17 @@ def write_weights_file(weights: dict[str, Tensor], manifest: Manifest, assets: A
 
 
 class WeightsFile:
-    def __init__(self, file: Location, local_copy: Path) -> None:
+    """Its tensors have their names in the network."""
+
+    def __init__(self, file: Location, local_copy: Path | None = None) -> None:
         self._path = file.uri if file.is_local else str(local_copy)
         try:
             with safetensors.safe_open(self._path, "pt") as opened:
-                names, metadata = opened.keys(), opened.metadata() or {}
-                self.outlines = {f"{MAIN}/{name}": outline(opened.get_slice(name).get_shape()) for name in names}
+                names, self.metadata = opened.keys(), opened.metadata() or {}
+                self.outlines = {name: outline(opened.get_slice(name).get_shape()) for name in names}
         except safetensors.SafetensorError as error:
-            raise UserError(f"init.from: {file} is no sound safetensors file: {error}") from error
-        header = {"format": FORMAT, "assets": {}} | json.loads(metadata.get(_METADATA_KEY, "{}"))
+            raise UserError(f"{file} is no sound safetensors file: {error}") from error
+        header = {"format": FORMAT, "assets": {}} | json.loads(self.metadata.get(_METADATA_KEY, "{}"))
         require_known_format(header, FORMAT, file)
         self.assets: Assets = header["assets"]
 
@@ -47,4 +48,4 @@ class WeightsFile:
         # The file is mapped, so only the pages of this rank's pieces are read.
         with safetensors.safe_open(self._path, "pt") as opened:
             for key, target in targets.items():
-                target.take(Piece.whole(opened.get_tensor(key.partition("/")[2])))
+                target.take(Piece.whole(opened.get_tensor(key)))

@@ -49,6 +49,8 @@ class Fresh:
         if not key.endswith(DOWN):
             return torch.zeros(shape)
         seed_torch(_CPU, self._manifest.seed, "init", key)
+        if self._manifest.lora and self._manifest.lora.init == "gaussian":
+            return torch.randn(shape) / self._manifest.lora.rank
         return nn.init.kaiming_uniform_(torch.empty(shape), a=math.sqrt(5))
 
     def _fill_network(self, name: str, targets: Pieces) -> None:

@@ -1,4 +1,7 @@
-"""The weights that do not train. A run stores them once, so that it never needs its parent again."""
+"""The weights that do not train. A run stores them once, so that it never needs its parent again.
+
+Pretrained ones stay where they are, and a checkpoint holds their pins.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +10,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from runner.data.pretrained import Pins
 from runner.parallel.pieces import Piece
 from runner.runs.attempt import Attempt
 from runner.runs.checkpoints import Checkpoint, Damaged
 from runner.runs.run import Run
-from runner.train.weights.sources import BATCH_BYTES, Layered, Source, batches, read_whole
+from runner.train.weights.sources import BATCH_BYTES, Layered, Source, as_main, batches, read_whole
 from runner.train.weights.stored import Stored, Written, commit
 
 
@@ -31,10 +35,13 @@ def _narrowed(tensor: Tensor) -> Tensor:
 
 def frozen_weights(run: Run, checkpoint: Checkpoint) -> Source:
     """Those that this checkpoint was trained on."""
-    if (identity := checkpoint.state()["frozen"]) is None:
-        return Layered()
+    state, model = checkpoint.state(), run.latest().spec.manifest.model
+    pretrained = model.pretrained_weights(Pins(dict(state["pretrained"]))) if state.get("pretrained") else None
+    referred = [as_main(pretrained)] if pretrained else []
+    if (identity := state["frozen"]) is None:
+        return Layered(*referred)
     if run.checkpoints.frozen.identity != identity:
         raise Damaged(f"{run.checkpoints.frozen.folder} holds other weights than step {checkpoint.step} was trained on")
     stored = Stored(run.checkpoints.frozen, "weights")
     stored.outlines = {key: outline.float() for key, outline in stored.outlines.items()}
-    return stored
+    return Layered(stored, *referred)

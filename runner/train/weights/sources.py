@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from runner.manifest.kinds import MAIN, ModelSpec
 from runner.parallel.pieces import Piece, Pieces
 from runner.train.networks.adapters import DOWN, UP, is_adapter
 
@@ -53,6 +54,51 @@ class Layered:
         for source in self._sources:
             source.fill({key: left.pop(key) for key in targets if key in left and key in source.outlines})
         assert not left, f"No source has {next(iter(left))}."
+
+
+class InMemory:
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+        self.outlines = {key: torch.empty(tensor.shape, device="meta") for key, tensor in tensors.items()}
+
+    def fill(self, targets: Pieces) -> None:
+        for key, target in targets.items():
+            target.take(Piece.whole(self._tensors[key]))
+
+
+class Renamed:
+    """`names` has, for each tensor of this source, its name in the other. Several may be the same tensor."""
+
+    def __init__(self, source: Source, names: Mapping[str, str]) -> None:
+        self._source, self._names = source, names
+        self.outlines = {key: source.outlines[theirs] for key, theirs in names.items()}
+
+    def fill(self, targets: Pieces) -> None:
+        left = dict(targets)
+        while left:
+            distinct = {self._names[key]: key for key in left}
+            self._source.fill({theirs: left.pop(key) for theirs, key in distinct.items()})
+
+
+def as_main(source: Source) -> Source:
+    """From names in the main network to those in a checkpoint."""
+    return Renamed(source, {f"{MAIN}/{name}": name for name in source.outlines})
+
+
+def of_main(source: Source) -> Source:
+    return Renamed(source, {key.partition("/")[2]: key for key in source.outlines if key.startswith(f"{MAIN}/")})
+
+
+def with_shared_adapters(source: Source, model: ModelSpec) -> Source:
+    """A checkpoint holds a shared A once. Here every layer has it."""
+
+    def adapter(layer: str) -> str:
+        return model.adapter_of(layer.partition("/")[2]) or layer
+
+    downs = {adapter(key.removesuffix(DOWN)): key for key in source.outlines if key.endswith(DOWN)}
+    layers = [key.removesuffix(UP) for key in source.outlines if key.endswith(UP)]
+    further = {layer + DOWN: downs[adapter(layer)] for layer in layers}
+    return Renamed(source, further | {key: key for key in source.outlines})
 
 
 class Merged:

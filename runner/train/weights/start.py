@@ -12,7 +12,7 @@ from torch import Tensor
 from runner.data.interfaces import Assets
 from runner.errors import UserError, listing
 from runner.manifest.kinds import MAIN
-from runner.manifest.schema import Init, Lora
+from runner.manifest.schema import Init, Lora, Manifest
 from runner.parallel.world import World
 from runner.runs.checkpoints import Checkpoint
 from runner.runs.run import Run
@@ -21,7 +21,7 @@ from runner.train.networks.adapters import is_adapter, matches
 from runner.train.networks.blueprint import Blueprint
 from runner.train.weights.file import WeightsFile
 from runner.train.weights.frozen import frozen_weights
-from runner.train.weights.sources import Layered, Merged, Source
+from runner.train.weights.sources import Layered, Merged, Source, as_main, with_shared_adapters
 from runner.train.weights.stored import Stored
 
 
@@ -32,10 +32,15 @@ def chosen_weights(checkpoint: Checkpoint, choice: str) -> str:
     return "ema" if choice != "live" and checkpoint.has("ema") else "live"
 
 
+def trained_weights(run: Run, checkpoint: Checkpoint, which: str) -> Source:
+    parts = ("ema", "weights") if which == "ema" else ("weights",)
+    stored = Layered(*(Stored(checkpoint, part) for part in parts))
+    return with_shared_adapters(stored, run.latest().spec.manifest.model)
+
+
 def all_weights(run: Run, checkpoint: Checkpoint, which: str, lora: Lora | None) -> Source:
     """Trained and frozen. The run's adapters stay apart for a taker with this same `lora`, and are else merged."""
-    parts = ("ema", "weights") if which == "ema" else ("weights",)
-    source = Layered(*(Stored(checkpoint, part) for part in parts), frozen_weights(run, checkpoint))
+    source = Layered(trained_weights(run, checkpoint, which), frozen_weights(run, checkpoint))
     own = run.latest().spec.manifest.lora
     if own is None or (lora and (own.rank, own.scale, own.targets) == (lora.rank, lora.scale, lora.targets)):
         return source
@@ -67,18 +72,21 @@ class Start:
         return cls(f"{run.id}, step {checkpoint.step}", weights, ema, checkpoint.state()["assets"])
 
     @classmethod
-    def from_file(cls, file: Location, init: Init, scratch: Path, world: World) -> Start:
-        if init.weights != "both":
+    def from_file(cls, file: Location, manifest: Manifest, scratch: Path, world: World) -> Start:
+        if manifest.init and manifest.init.weights != "both":
             raise UserError(f"init.weights chooses among a run's weights, but {file} holds only one set. Remove it.")
         copy = scratch / "init.safetensors"
         with world.without_timeout():
             if not file.is_local and world.local_rank == 0:
                 file.fs.get_file(file.uri, str(copy))
-        weights = WeightsFile(file, copy)
-        return cls(file.uri, weights, Layered(), weights.assets)
+        try:
+            weights = WeightsFile(file, copy)
+            return cls(file.uri, as_main(manifest.model.imported(weights, manifest)), Layered(), weights.assets)
+        except UserError as error:
+            raise UserError(f"init.from: {error}") from error
 
-    def check(self, blueprints: Iterable[Blueprint], init: Init) -> list[str]:
-        """Refuse any mismatch that `init` does not allow. Says what stays fresh."""
+    def check(self, blueprints: Iterable[Blueprint], init: Init, beneath: Source) -> list[str]:
+        """Refuse any mismatch that `init` does not allow. Says what stays fresh: what `beneath` lacks too."""
         notes = [f"Weights come from {self.label}."]
         for blueprint in blueprints:
             name = blueprint.name
@@ -87,33 +95,32 @@ class Start:
             if not given and name != MAIN:
                 notes.append(f"The {name} starts fresh: the source has none.")
                 continue
-            self._refuse_mismatches(name, own, given, init)
+            own = {k: o for k, o in own.items() if k in given or f"{name}/{k}" not in beneath.outlines}
+            if mistakes := mismatches(own, given, init):
+                raise UserError(f"init.from: the weights of {self.label} do not fit the {name}:\n{mistakes}")
             missing = own.keys() - given.keys()
             if fresh := sorted({"the adapters" if is_adapter(key) else key.partition(".")[0] for key in missing}):
                 notes.append(f"These start fresh: {', '.join(fresh)}.")
         return notes
 
-    def _refuse_mismatches(self, network: str, own: dict[str, Tensor], given: dict[str, Tensor], init: Init) -> None:
-        shared = [key for key in own if key in given]
-        mistakes = [
-            *(
-                f"{key} is {list(given[key].shape)} there and {list(own[key].shape)} here"
-                for key in shared
-                if given[key].shape != own[key].shape
-            ),
-            *(
-                f"{key} is missing there (see init.allow_missing)"
-                for key in own
-                if key not in given and not is_adapter(key) and not matches(key, init.allow_missing)
-            ),
-            *(
-                f"{key} has no place here (see init.allow_unused)"
-                for key in given
-                if key not in own and not matches(key, init.allow_unused)
-            ),
-            *([] if shared else ["no tensor has the same name in both"]),
-        ]
-        if mistakes:
-            raise UserError(
-                f"init.from: the weights of {self.label} do not fit the {network}:\n{listing(mistakes, 20)}"
-            )
+
+def mismatches(own: Mapping[str, Tensor], given: Mapping[str, Tensor], init: Init | None = None) -> str:
+    """A list of them, or nothing. Adapters may always be missing."""
+    may_lack, may_have = (init.allow_missing, init.allow_unused) if init else ([], [])
+    lacking, having = (f" (see init.allow_{key})" if init else "" for key in ("missing", "unused"))
+    shared = [key for key in own if key in given]
+    mistakes = [
+        *(
+            f"{key} is {list(given[key].shape)} there and {list(own[key].shape)} here"
+            for key in shared
+            if given[key].shape != own[key].shape
+        ),
+        *(
+            f"{key} is missing there{lacking}"
+            for key in own
+            if key not in given and not is_adapter(key) and not matches(key, may_lack)
+        ),
+        *(f"{key} has no place here{having}" for key in given if key not in own and not matches(key, may_have)),
+        *([] if shared else ["no tensor has the same name in both"]),
+    ]
+    return listing(mistakes, 20) if mistakes else ""

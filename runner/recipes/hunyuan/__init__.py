@@ -1,0 +1,1 @@
+"""HunyuanVideo-I2V: a still and a caption to a clip, by rectified flow."""

@@ -1,0 +1,57 @@
+"""The mean squared error of the predicted velocity, over the frames that the network is not simply shown."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from runner.manifest.kinds import MAIN
+from runner.recipes.hunyuan import flow
+from runner.recipes.hunyuan.dataset import Clip
+from runner.recipes.hunyuan.specs import RectifiedFlow
+from runner.train.draws import Draws, Slot
+from runner.train.interfaces import Networks, Prepared, Term
+from runner.vision.attention import Prompts
+
+
+class Inputs(NamedTuple):
+    clean: Tensor
+    noise: Tensor
+    still: Tensor
+    level: Tensor
+    prompts: Prompts
+
+
+class ImageToVideo:
+    def __init__(self, spec: RectifiedFlow, replace: bool) -> None:
+        self._spec, self._replace = spec, replace
+        self.phases: Mapping[str, tuple[str, ...]] = {"flow": (MAIN,)}
+        self.calls = {"flow": {MAIN}}
+
+    def prepare(self, batch: Sequence[Clip], slot: Slot, draws: Draws) -> Prepared[Inputs]:
+        spec = self._spec
+        if spec.density == "uniform":
+            level = draws.uniform("level")
+        else:
+            level = torch.stack(draws.normal("level", [()] * len(batch))).sigmoid()
+        no_text = (draws.uniform("text dropout") < spec.drop_text).tolist()
+        no_image = (draws.uniform("image dropout") < spec.drop_image).tolist()
+        spreads = draws.normal("still", [clip.still.mean.shape for clip in batch])
+        inputs = Inputs(
+            torch.stack([clip.latents for clip in batch]),
+            torch.stack(draws.normal("noise", [clip.latents.shape for clip in batch])),
+            torch.stack([c.still.mean + c.still.deviation * z for c, z in zip(batch, spreads, strict=True)]),
+            flow.shifted(level, spec.shift),
+            Prompts.of([clip.prompts[tuple(drops)] for clip, *drops in zip(batch, no_text, no_image, strict=True)]),
+        )
+        return Prepared(inputs, {"flow": len(batch)})
+
+    def loss(self, phase: str, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> dict[str, Term]:
+        clean, noise, still, level, prompts = inputs
+        x = flow.network_input(clean.lerp(noise, level.view(-1, 1, 1, 1, 1)), still, replace=self._replace)
+        guidance = torch.full_like(level, flow.TIME_SCALE * self._spec.guidance)
+        error = networks[MAIN](x, flow.TIME_SCALE * level, prompts, guidance).float() - (noise - clean)
+        return {"flow": Term(error[:, :, 1 if self._replace else 0 :].square().flatten(1).mean(1).sum())}

@@ -1,0 +1,175 @@
+"""`[model]`, `[objective]` and `[sample]`. The defaults are the published settings."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import Field
+
+from runner.errors import UserError
+from runner.manifest.kinds import Column, ObjectiveSpec
+from runner.manifest.sources import Buckets, SourceSpec
+from runner.manifest.spec import Conflicts, Count, Natural, NonNegative, Positive, Share, Trajectory
+from runner.recipes.hunyuan.adapter_names import original_layer
+from runner.vision.model_spec import Frames, Rotary, Subfolder, VideoModel, rotary_conflicts
+from runner.vision.sampler_spec import Steps, VideoSampler
+
+if TYPE_CHECKING:
+    import torch
+
+    from runner.data.interfaces import Assets, RowEncoder
+    from runner.manifest.schema import Manifest
+    from runner.storage import Location
+    from runner.train.interfaces import Objective, Sampler
+    from runner.train.weights.sources import Source
+
+PATCH = 2
+
+
+class HunyuanModel(VideoModel):
+    default_sampler = "hunyuan_euler"
+    export_formats = ("diffusers", "kohya")
+    class_name = "HunyuanVideoTransformer3DModel"
+
+    conditioning: Literal["token_replace", "latent_concat"] = "token_replace"
+    heads: Count = 24
+    head_size: Count = 128
+    blocks: Count = 20
+    single_blocks: Natural = 40
+    refiner_blocks: Count = 2
+    rotary: Rotary = Field(default_factory=lambda: [16, 56, 56])
+    rotary_base: Positive = 256.0
+    subfolder: Subfolder = "transformer"
+    pixel_frames: Trajectory[Frames] = 129
+    reads: Trajectory[Literal["video", "latents"]] = "video"
+
+    @property
+    def replaces_tokens(self) -> bool:
+        return self.conditioning == "token_replace"
+
+    @property
+    def picture_stride(self) -> int:
+        return 4 if self.replaces_tokens else 2
+
+    def config(self) -> dict[str, Any]:
+        channels = self.vae.geometry[0]
+        return {
+            "in_channels": channels if self.replaces_tokens else 2 * channels + 1,
+            "out_channels": channels,
+            "num_attention_heads": self.heads,
+            "attention_head_dim": self.head_size,
+            "num_layers": self.blocks,
+            "num_single_layers": self.single_blocks,
+            "num_refiner_layers": self.refiner_blocks,
+            "patch_size": PATCH,
+            "patch_size_t": 1,
+            "guidance_embeds": True,
+            "text_embed_dim": self.text.width,
+            "pooled_projection_dim": self.text.pooled_width,
+            "rope_theta": self.rotary_base,
+            "rope_axes_dim": self.rotary,
+            "image_condition_type": self.conditioning,
+        }
+
+    def build(self) -> torch.nn.Module:
+        from runner.recipes.hunyuan.transformer import Transformer
+
+        return Transformer(self.config())
+
+    def usual_buckets(self) -> Buckets:
+        return Buckets(base=480)
+
+    def columns(self) -> dict[str, Column]:
+        text = Column("text", other_names=("prompt", "raw_caption.long caption"))
+        if self.reads == "latents":
+            return {"latents": Column("npy_save_path", "array"), "text": text}
+        return {"video": Column("file_name", "video", other_names=("video_path",)), "text": text}
+
+    def row_encoder(self, data: SourceSpec, assets: Assets, device: torch.device) -> RowEncoder:
+        from runner.recipes.hunyuan.dataset import ClipEncoder
+
+        return ClipEncoder(self, data.buckets, assets, device)
+
+    def largest_sample(self, data: SourceSpec) -> Any:
+        from runner.recipes.hunyuan.dataset import blank_clip
+
+        return blank_clip(self, self.largest_latent(data.buckets))
+
+    def adapter_of(self, layer: str) -> str | None:
+        return original_layer(layer)
+
+    def imported(self, weights: Source, manifest: Manifest) -> Source:
+        from runner.recipes.hunyuan.adapter_files import read_adapter
+
+        return read_adapter(weights, self, manifest.lora)
+
+    def exports_adapters(self, manifest: Manifest) -> bool:
+        return manifest.lora is not None and not manifest.train.only
+
+    def export(self, layout: str, weights: Source, manifest: Manifest, out: Location) -> None:
+        from runner.recipes.hunyuan.adapter_files import write_diffusers, write_kohya
+
+        if manifest.lora and self.exports_adapters(manifest):
+            (write_kohya if layout == "kohya" else write_diffusers)(weights, self, manifest.lora, out)
+        elif layout == "kohya":
+            raise UserError('A kohya file holds only a LoRA, and this run trained other weights. Use "diffusers".')
+        else:
+            super().export(layout, weights, manifest, out)
+
+    def check_rotary(self, manifest: Manifest) -> Conflicts:
+        yield from rotary_conflicts(self.rotary, self.head_size)
+
+    def check_shapes(self, manifest: Manifest) -> Conflicts:
+        yield from self.bucket_conflicts(manifest.data.buckets, PATCH)
+        if self.replaces_tokens and self.pixel_frames == 1:
+            yield "pixel_frames", 'found 1, but "token_replace" scores only the frames after the first.'
+
+
+class RectifiedFlow(ObjectiveSpec):
+    shift: Positive = 7.0
+    density: Literal["logit_normal", "uniform"] = "logit_normal"
+    guidance: NonNegative = 6.0
+    """The constant that the distilled network is told."""
+    drop_text: Share = 0.1
+    drop_image: Share = 0.1
+
+    def build(self, manifest: Manifest) -> Objective[Any]:
+        from runner.recipes.hunyuan.objective import ImageToVideo
+
+        return ImageToVideo(self, hunyuan_model(manifest).replaces_tokens)
+
+    def check_model(self, manifest: Manifest) -> Conflicts:
+        if not isinstance(manifest.model, HunyuanModel):
+            yield "type", f'"{self.type}" trains a "hunyuan_i2v" model, not a "{manifest.model.type}" one.'
+
+
+class EulerSampler(VideoSampler):
+    steps: Steps = 50
+    shift: Positive = 7.0
+    guidance: NonNegative = 6.0
+    true_guidance: NonNegative = 1.0
+    """Other than 1, each step also runs on the negative prompt and a black picture."""
+    stability: bool = True
+    """Start from 0.999 parts of noise and 0.001 of the picture."""
+
+    def build(self, manifest: Manifest, assets: Assets, device: torch.device) -> Sampler:
+        from runner.recipes.hunyuan.sampler import Animator
+
+        return Animator(self, manifest, assets, device)
+
+    def check_model(self, manifest: Manifest) -> Conflicts:
+        if isinstance(manifest.model, HunyuanModel):
+            yield from self.shape_conflicts(manifest.model, PATCH)
+        else:
+            yield "type", f'"{self.type}" samples from a "hunyuan_i2v" model, not a "{manifest.model.type}" one.'
+
+    def check_inputs(self, manifest: Manifest) -> Conflicts:
+        if self.negative_prompt and self.true_guidance == 1:
+            yield "negative_prompt", "would do nothing while true_guidance is 1."
+        if self.prompts and not self.image:
+            yield "image", "is missing. The prompts need a first frame; without prompts both come from the data."
+
+
+def hunyuan_model(manifest: Manifest) -> HunyuanModel:
+    assert isinstance(manifest.model, HunyuanModel)
+    return manifest.model

@@ -1,0 +1,111 @@
+"""Unit after unit, and within each from the coarsest stage to the finest."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.data.interfaces import Assets
+from runner.manifest.schema import Manifest
+from runner.recipes.pyramid.dataset import ClipEncoder, normalized, unnormalized
+from runner.recipes.pyramid.model_specs import pyramid_model
+from runner.recipes.pyramid.objective_spec import PyramidObjective
+from runner.recipes.pyramid.sampler_spec import StagedSampler
+from runner.recipes.pyramid.stages import block_noise, down_noise, history, stages, unit_frames, up
+from runner.train.draws import normal
+from runner.train.interfaces import Sample
+from runner.vision.attention import Prompt, Prompts
+from runner.vision.clips import as_sample, input_picture, picture_pixels
+from runner.vision.codecs import Posterior
+from runner.vision.datasets import as_typed
+
+_LATER_GUIDANCE, _GUIDANCE_AFTER_IMAGE = 5.0, 4.0
+
+
+@dataclass(frozen=True)
+class Ascent:
+    network: Any
+    prompts: Prompts
+    """The negative one, then the prompt."""
+    spec: StagedSampler
+    objective: PyramidObjective
+    jump_noise: Callable[[torch.Size, int, int], Tensor]
+    """Block noise of a shape, for a unit and a stage."""
+
+    def clip(self, noise: Tensor, first: Tensor | None = None) -> Tensor:
+        """From full-size noise [1, C, T, h, w] to normalised latents. Without a temporal pyramid all is one unit."""
+        if (temporal := self.objective.temporal) is None:
+            return self._unit(noise, noise[:, :, :0], 1)
+        done = noise[:, :, :0] if first is None else first
+        for unit in range(1 + done.shape[2], 1 + temporal.units(noise.shape[2])):
+            done = torch.cat([done, self._unit(noise[:, :, unit_frames(unit, temporal.unit_frames)], done, unit)], 2)
+        return done
+
+    def _unit(self, noise: Tensor, done: Tensor, unit: int) -> Tensor:
+        spec, temporal, pyramid = self.spec, self.objective.temporal, stages(self.objective)
+        steps, guidance = (spec.steps, spec.guidance) if unit == 1 else (spec.later_steps, spec.later_guidance)
+        if guidance is None:
+            guidance = _GUIDANCE_AFTER_IMAGE if spec.image else _LATER_GUIDANCE
+        y = down_noise(noise, len(pyramid) - 1)
+        for k, stage in enumerate(pyramid):
+            if k:
+                y = up(y)
+                y = stage.alpha * y + stage.beta * self.jump_noise(y.shape, unit, k).to(y.device)
+            earlier = history(done, unit, temporal.unit_frames, k, len(pyramid)) if temporal else []
+            timesteps, ratios = stage.sampling_grid(steps[k] if isinstance(steps, list) else steps)
+            for timestep, (now, following) in zip(timesteps, itertools.pairwise(ratios), strict=True):
+                clips = [clip.expand(2, -1, -1, -1, -1) for clip in (*earlier, y)]
+                negative, positive = self.network(clips, y.new_full((2,), timestep), self.prompts).float().chunk(2)
+                y = y + (following - now) * negative.lerp(positive, guidance)
+        return y
+
+
+class Generator:
+    def __init__(self, spec: StagedSampler, manifest: Manifest, assets: Assets, device: torch.device) -> None:
+        assert isinstance(manifest.objective, PyramidObjective)
+        self._spec, self._model, self._objective = spec, pyramid_model(manifest), manifest.objective
+        self._arguments, self._device = (self._model, manifest.data.buckets, assets, device), device
+        self._encoder = ClipEncoder(*self._arguments)
+        self._size, self._frames = spec.size or assets["size"], spec.frames or assets["frames"]
+        self._prompts: dict[str, Prompt] = {}
+        self._cached: Prompt | None = None
+        self._first: Posterior | None = None
+        if spec.image:
+            latents = self._encoder.latents
+            picture = latents.shapes.fit(input_picture(spec.image), (self._size[0], self._size[1]))
+            self._first = latents.codec.encode(picture_pixels(picture))
+
+    def given(self, cached: tuple[Prompt, Prompt]) -> Generator:
+        """The features of the prompt that is checked next, and of the empty one."""
+        self._cached, self._prompts[""] = cached
+        return self
+
+    def unload(self) -> None:
+        self._encoder = ClipEncoder(*self._arguments)
+
+    @torch.no_grad()
+    def check(self, prompt: str) -> None:
+        if self._cached:
+            self._prompts[prompt], self._cached = self._cached, None
+        for text in {prompt, self._spec.negative_prompt} - self._prompts.keys():
+            encoder, typed = self._encoder.text, as_typed(text)
+            self._prompts[text] = Prompt(encoder.context(typed), encoder.pooled(typed))
+
+    def generate(self, network: torch.nn.Module, prompt: str, noise_key: tuple[int, ...]) -> Sample:
+        def jump_noise(shape: torch.Size, unit: int, stage: int) -> Tensor:
+            return block_noise(normal(shape, noise_key, unit, stage), self._objective.gamma)
+
+        (channels, space, time), (width, height), first = self._model.vae.geometry, self._size, None
+        noise = normal((1, channels, (self._frames - 1) // time + 1, height // space, width // space), noise_key)
+        if self._first:
+            raw = self._first.mean + self._first.deviation * normal(self._first.mean.shape, noise_key, "first")
+            first = normalized(raw[None], self._model).to(self._device)
+        prompts = Prompts.of([self._prompts[self._spec.negative_prompt], self._prompts[prompt]]).to(self._device)
+        latents = Ascent(network, prompts, self._spec, self._objective, jump_noise).clip(noise.to(self._device), first)
+        pixels = self._encoder.latents.codec.decode(unnormalized(latents[0].cpu(), self._model))
+        return as_sample(pixels, self._spec.fps)

@@ -1,0 +1,1 @@
+"""What the picture and video recipes share: VAEs, prompt encoders, attention, and diffusers' folder layout."""

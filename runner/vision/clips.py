@@ -1,0 +1,102 @@
+"""Between files and pixels: a row's clip in its bucket's shape, and a sample's file."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Sequence
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from runner.data.files import File
+from runner.data.interfaces import Measures, Skipped, Unreadable
+from runner.data.media.arrays import read_array
+from runner.data.media.pictures import as_tensor, cover, read_picture
+from runner.data.media.video import read_video, write_video
+from runner.errors import UserError
+from runner.manifest.sources import Buckets
+from runner.storage import Location
+from runner.train.interfaces import Sample
+from runner.vision.model_spec import VideoModel
+
+
+class Shapes:
+    def __init__(self, model: VideoModel, stated: Buckets, fewest: int, resample: Image.Resampling) -> None:
+        """A clip needs `fewest` latent frames."""
+        self.buckets, self._most, self._resample = model.buckets(stated), model.pixel_frames, resample
+        self._channels, self.space, self.time = model.vae.geometry
+        self._fewest = 1 + (fewest - 1) * self.time
+        self.identity = [self.buckets.dump(), self._most, self._fewest, model.vae.geometry]
+
+    def size_for(self, picture: Image.Image) -> tuple[int, int]:
+        size = self.buckets.size_for(*picture.size)
+        assert size
+        return size
+
+    def fit(self, picture: Image.Image, size: tuple[int, int] | None = None) -> Image.Image:
+        return cover(picture, size or self.size_for(picture), self._resample)
+
+    def video(
+        self, file: File, rate: Callable[[float], float] | None = None, indices: Sequence[int] = ()
+    ) -> tuple[Tensor, Measures]:
+        video = read_video(file, max(indices) + 1 if indices else self._most, rate, self.fit)
+        if indices and max(indices) >= len(video.frames):
+            raise Unreadable(f"has {len(video.frames)} frames, but the row asks for number {max(indices)}")
+        frames = video.frames[list(indices)] if indices else video.frames
+        count, (height, width) = self._frames_of(len(frames)), frames.shape[2:]
+        measures = Measures(width, height, count, source_frames=video.source_frames, seconds=video.source_seconds)
+        return as_pixels(frames[:count]), measures
+
+    def stored_latents(self, file: File, cells: int) -> tuple[Tensor, Measures]:
+        """Their sides must be multiples of `cells`."""
+        latents = read_array(file)
+        latents = latents[0] if latents.ndim == 5 and len(latents) == 1 else latents
+        shape = list(latents.shape)
+        if len(shape) != 4 or shape[0] != self._channels or 0 in shape or shape[2] % cells or shape[3] % cells:
+            expected = f"[{self._channels}, frames, height, width] with sides that are multiples of {cells}"
+            raise Unreadable(f"holds latents of {shape}, not of {expected}")
+        stored = 1 + (shape[1] - 1) * self.time
+        count = self._frames_of(stored)
+        measures = Measures(shape[3] * self.space, shape[2] * self.space, count, source_frames=stored)
+        return latents[:, : (count - 1) // self.time + 1], measures
+
+    def _frames_of(self, available: int) -> int:
+        available = min(available, self._most)
+        count = self.buckets.frames_for(available - (available - 1) % self.time)
+        if count is None or count < self._fewest:
+            raise Skipped(f"fewer than {max(self._fewest, min(self.buckets.frames, default=1))} frames")
+        return count
+
+
+def as_pixels(frames: Tensor) -> Tensor:
+    """[F, 3, H, W] in uint8 to [3, F, H, W] in [-1, 1]."""
+    return frames.transpose(0, 1) / 127.5 - 1
+
+
+def picture_pixels(picture: Image.Image) -> Tensor:
+    return as_pixels(as_tensor(picture)[None])
+
+
+def as_frames(pixels: Tensor) -> Tensor:
+    return (127.5 * (pixels.nan_to_num() + 1)).round().clamp(0, 255).to(torch.uint8).transpose(0, 1)
+
+
+def first_picture(pixels: Tensor) -> Image.Image:
+    return Image.fromarray(as_frames(pixels[:, :1])[0].permute(1, 2, 0).numpy())
+
+
+def as_sample(pixels: Tensor, rate: float, note: str = "") -> Sample:
+    if pixels.shape[1] > 1:
+        return Sample(".mp4", write_video(as_frames(pixels), rate), note)
+    first_picture(pixels).save(file := io.BytesIO(), "PNG")
+    return Sample(".png", file.getvalue(), note)
+
+
+def input_picture(uri: str) -> Image.Image:
+    if not (file := Location.of(uri)).exists():
+        raise UserError(f"{file} does not exist.")
+    try:
+        return read_picture(file)
+    except Unreadable as reason:
+        raise UserError(f"{file} {reason}.") from reason

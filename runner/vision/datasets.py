@@ -1,0 +1,46 @@
+"""What the video recipes' data sets have in common."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from runner.data.index import Row
+from runner.data.interfaces import Encoder, Features, Measures
+from runner.data.samples import Samples
+
+_MOST_SEARCHED = 2000
+
+
+class Caption(Encoder):
+    """One tensor for each caption, under the name "values"."""
+
+    reads: tuple[str, ...] = ("text",)
+
+    def __init__(self, encode: Callable[[str], torch.Tensor], identity: Any) -> None:
+        self._encode, self.identity = encode, identity
+
+    def encode(self, row: Row) -> tuple[Features, Measures]:
+        return {"values": self._encode(row["text"])}, Measures()
+
+    def variants(self, sizes: Collection[tuple[int, int]]) -> Mapping[str, Callable[[], Features]]:
+        return {"empty": lambda: {"values": self._encode("")}}
+
+
+def example_rows(samples: Samples, count: int) -> Iterator[tuple[str, int]]:
+    """Rows with different captions, and of those the held-out ones first."""
+    found: dict[str, int] = {}
+    for row in np.concatenate([samples.held_out[:_MOST_SEARCHED], samples.training[:_MOST_SEARCHED]]).tolist():
+        found.setdefault(samples.index[row]["text"], row)
+        if len(found) == count:
+            break
+    yield from sorted(found.items())
+
+
+def as_typed(prompt: str) -> str:
+    """A prompt in the form that a table's captions are given."""
+    return unicodedata.normalize("NFC", prompt.replace("\xa0", " ").strip())

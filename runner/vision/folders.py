@@ -1,0 +1,68 @@
+"""A network as diffusers saves it: config.json, and weights in one file or in several with an index."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from runner.data.pretrained import Folder
+from runner.errors import UserError, listing
+from runner.storage import Location
+from runner.train.weights.file import WeightsFile
+from runner.train.weights.sources import InMemory, Layered, Renamed, Source, batches, read_whole
+
+STEM = "diffusion_pytorch_model"
+SHARD_BYTES = 10 * 10**9
+_INDEX = f"{STEM}.safetensors.index.json"
+
+
+def require_config(folder: Folder, own: Mapping[str, Any], table: str) -> None:
+    """A size that changes no tensor's shape would otherwise load silently."""
+    theirs = folder.json()
+    if found := [
+        f"{k} is {theirs[k]} there and {value} here" for k, value in own.items() if theirs.get(k) not in (None, value)
+    ]:
+        raise UserError(f"{table} does not fit the config.json of {folder}:\n{listing(found)}")
+
+
+def read_folder(folder: Folder, renamed: Mapping[str, str]) -> Source:
+    source = _weights(folder)
+    back = {theirs: ours for ours, theirs in renamed.items()}
+    return Renamed(source, {_with_parts(name, back): name for name in source.outlines})
+
+
+def _weights(folder: Folder) -> Source:
+    if folder.has(_INDEX):
+        names = sorted(set(folder.json(_INDEX)["weight_map"].values()))
+        return Layered(*(WeightsFile(Location.of(folder.file(name))) for name in names))
+    if folder.has(f"{STEM}.safetensors") or not folder.has(f"{STEM}.bin"):
+        return WeightsFile(Location.of(folder.file(f"{STEM}.safetensors")))
+    try:
+        return InMemory(torch.load(folder.file(f"{STEM}.bin"), "cpu", weights_only=True, mmap=True))
+    except (pickle.UnpicklingError, RuntimeError) as error:
+        raise UserError(f"{folder}/{STEM}.bin is damaged, or holds more than tensors.") from error
+
+
+def write_folder(out: Location, config: dict[str, Any], weights: Source, renamed: Mapping[str, str]) -> None:
+    """Only one shard is in memory at a time."""
+    weights = Renamed(weights, {_with_parts(name, renamed): name for name in sorted(weights.outlines)})
+    shards, files = list(batches(weights.outlines, SHARD_BYTES)), {}
+    # An earlier export's index would win over a new single file. Without a config, half an export does not load.
+    for name in ("config.json", _INDEX):
+        (out / name).remove()
+    for number, shard in enumerate(shards, 1):
+        name = f"{STEM}{f'-{number:05}-of-{len(shards):05}' if len(shards) > 1 else ''}.safetensors"
+        (out / name).write(safetensors.torch.save(read_whole(weights, shard), {"format": "pt"}), durable=True)
+        files |= dict.fromkeys(shard, name)
+    if len(shards) > 1:
+        size = sum(outline.nbytes for outline in weights.outlines.values())
+        (out / _INDEX).write_json({"metadata": {"total_size": size}, "weight_map": files}, durable=True)
+    (out / "config.json").write_json(config, durable=True)
+
+
+def _with_parts(name: str, others: Mapping[str, str]) -> str:
+    return ".".join(others.get(part, part) for part in name.split("."))

@@ -1,0 +1,149 @@
+"""The keys and rules that every text-conditioned video transformer has."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from runner.manifest.kinds import Initializer, ModelSpec
+from runner.manifest.spec import Conflicts, Count, NameOrUri, Trajectory, settings
+from runner.vision.encoder_specs import PromptEncoderSpec, VaeSpec
+
+if TYPE_CHECKING:
+    import torch
+
+    from runner.data.pretrained import Pins
+    from runner.manifest.schema import Manifest
+    from runner.manifest.sources import Buckets
+    from runner.parallel.sequence import SequenceGroup
+    from runner.storage import Location
+    from runner.train.weights.sources import Source
+
+Frames = Annotated[int, Field(ge=1, le=4097)]
+Subfolder = Annotated[str, Field(pattern=r"^([\w-][\w.-]*)?$")]
+Rotary = Annotated[list[Annotated[int, Field(ge=2, multiple_of=2)]], Field(min_length=3, max_length=3)]
+"""How many of a head's values turn with time, with the row and with the column."""
+
+_FREE_BETWEEN_STAGES = frozenset(
+    ("pretrained", "revision", "subfolder", "dtype", "pixel_frames", "reads", "stored_text", "causal", "max_tokens")
+) | {"tiled", "encode_window", "decode_window", "encode_tile", "decode_tile"}
+
+
+class VideoModel(ModelSpec):
+    buckets_by = ("size", "frames")
+    class_name: ClassVar[str]
+    """In the published config.json."""
+    renamed: ClassVar[dict[str, str]] = {}
+    """Parts of our tensors' names, with what the published files have in their place."""
+
+    heads: Count
+    head_size: Count
+    blocks: Count
+    pretrained: NameOrUri | None = None
+    """A hub name or a local folder. Without one the weights start fresh."""
+    revision: str | None = None
+    subfolder: Subfolder
+    pixel_frames: Trajectory[Frames]
+    """Longer clips are cut to this."""
+    vae: VaeSpec
+    text: PromptEncoderSpec
+
+    @property
+    def latent_frames(self) -> int:
+        return (self.pixel_frames - 1) // self.vae.geometry[2] + 1
+
+    @abstractmethod
+    def config(self) -> dict[str, Any]:
+        """The sizes, by their names in config.json."""
+
+    @abstractmethod
+    def usual_buckets(self) -> Buckets:
+        """For a manifest that gives no sizes."""
+
+    def buckets(self, stated: Buckets) -> Buckets:
+        return stated if stated.all_sizes() else self.usual_buckets().model_copy(update={"frames": stated.frames})
+
+    def largest_latent(self, stated: Buckets) -> tuple[int, int, int, int]:
+        channels, space, time = self.vae.geometry
+        width, height = max(self.buckets(stated).all_sizes(), key=lambda size: size[0] * size[1])
+        frames = max(stated.frames, default=self.pixel_frames)
+        return channels, (frames - 1) // time + 1, height // space, width // space
+
+    def repeated_blocks(self, network: Any) -> list[torch.nn.Module]:
+        return [*network.transformer_blocks, *getattr(network, "single_transformer_blocks", ())]
+
+    def initializer(self) -> Initializer:
+        from runner.vision.initializer import initialize
+
+        return initialize
+
+    def sequence_conflict(self, size: int) -> str | None:
+        return f"that does not divide model.heads = {self.heads}." if self.heads % size else None
+
+    def split_sequence(self, network: Any, group: SequenceGroup) -> None:
+        network.attention.group = group
+
+    def converts_to_fp8(self, name: str, module: torch.nn.Module) -> bool:
+        import torch
+
+        return (
+            isinstance(module, torch.nn.Linear)
+            and name.startswith(("transformer_blocks.", "single_transformer_blocks."))
+            and ".norm" not in name
+            and all(size >= 256 and size % 16 == 0 for size in (module.in_features, module.out_features))
+        )
+
+    def pretrained_weights(self, pins: Pins) -> Source | None:
+        if self.pretrained is None:
+            return None
+        from runner.vision.folders import read_folder, require_config
+
+        folder = pins.folder(self.pretrained, self.revision, self.subfolder)
+        require_config(folder, self.config(), "[model]")
+        return read_folder(folder, self.renamed)
+
+    def export(self, layout: str, weights: Source, manifest: Manifest, out: Location) -> None:
+        from runner.vision.folders import write_folder
+
+        config = {"_class_name": self.class_name, **self.config()}
+        write_folder(out / self.subfolder if self.subfolder else out, config, weights, self.renamed)
+
+    def conflicts_with_parent(self, parent: ModelSpec) -> Conflicts:
+        # Some of these, such as the rotary sizes or the latents' scale, change no tensor's shape.
+        theirs = {key: value for key, value, _ in settings(parent)}
+        for key, value, _ in settings(self):
+            if theirs.get(key, value) != value and key[-1] not in _FREE_BETWEEN_STAGES:
+                message = f"found {value}, but the weights of init.from were trained with {theirs[key]}."
+                yield ".".join(key), f"{message} Make them equal; --set-all reaches every stage."
+
+    def check_revision(self, manifest: Manifest) -> Conflicts:
+        if self.revision and not self.pretrained:
+            yield "revision", "would do nothing without model.pretrained."
+
+    def check_frames(self, manifest: Manifest) -> Conflicts:
+        counts = [("/data.buckets.frames", count) for count in manifest.data.buckets.frames]
+        for key, count in [("pixel_frames", self.pixel_frames), *counts]:
+            yield from self.frame_conflicts(key, count)
+            if count > self.pixel_frames:
+                yield key, f"found {count}, but clips are cut to model.pixel_frames = {self.pixel_frames}."
+
+    def frame_conflicts(self, key: str, count: int) -> Conflicts:
+        if extra := (count - 1) % (time := self.vae.geometry[2]):
+            nearest = f"{count - extra} or {count - extra + time}"
+            yield key, f"found {count}; this VAE takes one frame and then {time} at a time, such as {nearest}."
+
+    def size_conflicts(self, key: str, size: tuple[int, ...], cells: int) -> Conflicts:
+        """The latent's sides must be multiples of `cells`."""
+        if any(side % (unit := cells * self.vae.geometry[1]) for side in size):
+            yield key, f"gives {' by '.join(map(str, size))} pixels; this model takes multiples of {unit}."
+
+    def bucket_conflicts(self, stated: Buckets, cells: int) -> Conflicts:
+        key = "/data.buckets.base" if stated.base else "/data.buckets.sizes"
+        yield from [c for size in self.buckets(stated).all_sizes() for c in self.size_conflicts(key, size, cells)][:1]
+
+
+def rotary_conflicts(rotary: list[int], head_size: int) -> Conflicts:
+    if sum(rotary) != head_size:
+        yield "rotary", f"found {rotary}, which does not add up to model.head_size = {head_size}."

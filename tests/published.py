@@ -1,0 +1,102 @@
+"""Tiny random models, saved by their own libraries in the folders of the published ones."""
+
+import json
+import re
+
+import diffusers
+import torch
+import transformers
+from diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video_image2video import DEFAULT_PROMPT_TEMPLATE
+from recorded import Recorded, fill_weights
+from safetensors.torch import save_file
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors
+
+from runner.vision.causal_vae import CausalVae
+
+SPECIAL = ["<pad>", "<s>", "</s>", "<unk>", "<image>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
+PIECES = r"\n+|\w+|[^\w\s]"
+WORDS = "a red green blue square cross moves left right up down grows car hand bottle"
+VOCABULARY = [*SPECIAL, *sorted(set(re.findall(PIECES, f"{DEFAULT_PROMPT_TEMPLATE['template']} {WORDS}")))]
+LAYERS = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+SIZES = ("heads=2", "head_size=16", "blocks=1", "single_blocks=1", "rotary=[4,6,6]", "text.width=16")
+
+
+def tokenizer(template, most):
+    words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(VOCABULARY)}, "<unk>"))
+    words.pre_tokenizer = pre_tokenizers.Split(Regex(PIECES), "removed", invert=True)
+    words.post_processor = processors.TemplateProcessing(template, special_tokens=[("<s>", 1), ("</s>", 2)])
+    names = {"pad_token": "<pad>", "unk_token": "<unk>", "extra_special_tokens": SPECIAL[1:]}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, model_max_length=most, **names)
+
+
+def clip(kind, **sizes):
+    tokens = {"vocab_size": len(VOCABULARY), "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    return kind(transformers.CLIPTextConfig(**LAYERS, **tokens, num_hidden_layers=1, **sizes))
+
+
+def hunyuan(folder, conditioning="token_replace"):
+    """The pipeline, and the settings that point a manifest at it."""
+    torch.manual_seed(0)
+    llava = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(**LAYERS, num_hidden_layers=2, image_size=48, patch_size=2),
+        text_config=transformers.LlamaConfig(**LAYERS, num_hidden_layers=4, vocab_size=len(VOCABULARY)),
+        image_token_index=SPECIAL.index("<image>"),
+        pad_token_id=0,
+    )
+    config = Recorded("hunyuan_i2v_lora")["network"]["config"] | {"pooled_projection_dim": 16, "num_refiner_layers": 1}
+    config |= {"image_condition_type": conditioning, "in_channels": 4 if conditioning == "token_replace" else 9}
+    pipeline = diffusers.HunyuanVideoImageToVideoPipeline(
+        text_encoder=transformers.LlavaForConditionalGeneration(llava).eval(),
+        tokenizer=tokenizer("<s> $A", 1024),
+        transformer=diffusers.HunyuanVideoTransformer3DModel(**config),
+        vae=diffusers.AutoencoderKLHunyuanVideo(
+            latent_channels=4, block_out_channels=(8, 8, 8, 8), layers_per_block=1, norm_num_groups=4
+        ),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=7.0),
+        text_encoder_2=clip(transformers.CLIPTextModel).eval(),
+        tokenizer_2=tokenizer("<s> $A </s>", 77),
+        image_processor=transformers.CLIPImageProcessorPil(size={"shortest_edge": 48}, crop_size=48),
+    )
+    pipeline.save_pretrained(folder, max_shard_size="200KB")
+    parts = ("vae.type=hunyuan", "vae.channels=4", "text.type=llava_clip", "text.pooled_width=16", "text.max_tokens=256")
+    return pipeline, _settings(folder, *SIZES, *parts, f"conditioning={conditioning}")
+
+
+def pyramid(folder, variant):
+    """The settings that point a manifest at it."""
+    torch.manual_seed(0)
+    recorded = Recorded("pyramid_flow_networks")
+    vae = fill_weights(CausalVae(recorded["vae"]["config"]), recorded["vae"], gains=True)
+    _save(folder / "causal_video_vae", recorded["vae"]["config"] | {"scaling_factor": 0.13025})
+    # The published VAE is a pickle of tensors.
+    torch.save(vae.state_dict(), folder / "causal_video_vae/diffusion_pytorch_model.bin")
+    t5 = transformers.T5Config(vocab_size=len(VOCABULARY), d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
+    if variant == "flux":
+        config = Recorded("pyramid_flow")["network"]["config"] | {"in_channels": 16, "pooled_projection_dim": 16}
+        network, clips = diffusers.FluxTransformer2DModel(**config), [clip(transformers.CLIPTextModel)]
+        sizes = (*SIZES, "text.type=t5_clip", "text.pooled_width=16")
+    else:
+        config = recorded["mmdit"]["config"]
+        network = diffusers.SD3Transformer2DModel(**config, out_channels=4)
+        # A fresh table would differ from this one.
+        network.pos_embed.pos_embed.mul_(0.5)
+        clips = [clip(transformers.CLIPTextModelWithProjection, projection_dim=size) for size in (3, 5)]
+        sizes = ("type=pyramid_mmdit", "heads=2", "head_size=16", "blocks=2", "sample_size=16", "table_size=12")
+        sizes += ("text.type=t5_two_clips", "text.width=16", "text.pooled_width=8")
+    for ending, encoder in zip(("", "_2", "_3"), [*clips, transformers.T5EncoderModel(t5)], strict=False):
+        encoder.save_pretrained(folder / f"text_encoder{ending}")
+        words = tokenizer("<s> $A </s>", 77) if encoder in clips else tokenizer("$A </s>", 512)
+        words.save_pretrained(folder / f"tokenizer{ending}")
+    _save(folder / "diffusion_transformer_384p", config | {"use_temporal_causal": True})
+    weights = {key.replace("norm_added", "norm_add") if variant == "sd3" else key: values for key, values in network.state_dict().items()}
+    save_file(weights, folder / "diffusion_transformer_384p/diffusion_pytorch_model.safetensors")
+    return _settings(folder, *sizes, "vae.type=pyramid", "vae.channels=4", "pixel_frames=17")
+
+
+def _save(folder, config):
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def _settings(folder, *keys):
+    return [f"model.{key}" for key in (*keys, *(f"{part}pretrained={folder}" for part in ("", "vae.", "text.")))]
