@@ -14,7 +14,8 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors
 from runner.vision.causal_vae import CausalVae
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<unk>", "<image>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
-PIECES = r"\n+|\w+|[^\w\s]"
+# As in Llama 3, a space before a digit is a token, which makes the template as long as with the real tokenizer.
+PIECES = r"\n+|\w+|[^\w\s]| (?=\d)"
 WORDS = "a red green blue square cross moves left right up down grows car hand bottle"
 VOCABULARY = [*SPECIAL, *sorted(set(re.findall(PIECES, f"{DEFAULT_PROMPT_TEMPLATE['template']} {WORDS}")))]
 LAYERS = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
@@ -58,7 +59,13 @@ def hunyuan(folder, conditioning="token_replace"):
         image_processor=transformers.CLIPImageProcessorPil(size={"shortest_edge": 48}, crop_size=48),
     )
     pipeline.save_pretrained(folder, max_shard_size="200KB")
-    parts = ("vae.type=hunyuan", "vae.channels=4", "text.type=llava_clip", "text.pooled_width=16", "text.max_tokens=256")
+    parts = (
+        "vae.type=hunyuan",
+        "vae.channels=4",
+        "text.type=llava_clip",
+        "text.pooled_width=16",
+        "text.max_tokens=256",
+    )
     return pipeline, _settings(folder, *SIZES, *parts, f"conditioning={conditioning}")
 
 
@@ -88,7 +95,10 @@ def pyramid(folder, variant):
         words = tokenizer("<s> $A </s>", 77) if encoder in clips else tokenizer("$A </s>", 512)
         words.save_pretrained(folder / f"tokenizer{ending}")
     _save(folder / "diffusion_transformer_384p", config | {"use_temporal_causal": True})
-    weights = {key.replace("norm_added", "norm_add") if variant == "sd3" else key: values for key, values in network.state_dict().items()}
+    weights = {
+        key.replace("norm_added", "norm_add") if variant == "sd3" else key: values
+        for key, values in network.state_dict().items()
+    }
     save_file(weights, folder / "diffusion_transformer_384p/diffusion_pytorch_model.safetensors")
     return _settings(folder, *sizes, "vae.type=pyramid", "vae.channels=4", "pixel_frames=17")
 

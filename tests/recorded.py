@@ -19,7 +19,9 @@ class Recorded(dict):
 
 def filled(name, shape, scale):
     i = torch.arange(math.prod(shape))
-    return (scale * (((31 * i * i + 17 * i + zlib.crc32(name.encode())) % 2003).double() / 2003 - 0.5)).float().view(shape)
+    return (
+        (scale * (((31 * i * i + 17 * i + zlib.crc32(name.encode())) % 2003).double() / 2003 - 0.5)).float().view(shape)
+    )
 
 
 def tensor(given):
@@ -31,7 +33,9 @@ def tensor(given):
 def fill_weights(network, section, *, gains=False, name=str, scale=lambda key: None):
     with torch.no_grad():
         for key, parameter in network.named_parameters():
-            values = filled(section["weight_prefix"] + name(key), parameter.shape, scale(key) or section["weight_scale"])
+            values = filled(
+                section["weight_prefix"] + name(key), parameter.shape, scale(key) or section["weight_scale"]
+            )
             parameter.copy_(values + (gains and parameter.ndim == 1 and key.endswith(".weight")))
     return network
 

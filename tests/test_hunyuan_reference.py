@@ -62,7 +62,9 @@ def test_objective(case):
     assert (spec.shift, spec.guidance) == (case["shift"], case["embedded_guidance"])
     objective = ImageToVideo(spec, case["mode"] == "token_replace")
     batch = clips(tensor(case["clean"]), tensor(case["first_frame_latent"]))
-    inputs, counts = objective.prepare(batch, None, FixedDraws(level=tensor(case["normal_draw"]), noise=tensor(case["noise"])))
+    inputs, counts = objective.prepare(
+        batch, None, FixedDraws(level=tensor(case["normal_draw"]), noise=tensor(case["noise"]))
+    )
 
     def network(x, timestep, prompts, guidance):
         close(x, expected["model_input"], 1e-5)
@@ -149,7 +151,9 @@ def test_network_and_kohya_file(tmp_path):
     close(network(*arguments), expected["output_with_lora"], section["tolerance"])
 
     write_kohya(adapters, model, lora, Location.of(tmp_path))
-    torch.testing.assert_close(load_file(tmp_path / KOHYA_FILE), {k: t.bfloat16() for k, t in kohya.items()}, rtol=0, atol=0)
+    torch.testing.assert_close(
+        load_file(tmp_path / KOHYA_FILE), {k: t.bfloat16() for k, t in kohya.items()}, rtol=0, atol=0
+    )
 
 
 def test_the_full_manifests_have_the_published_counts():

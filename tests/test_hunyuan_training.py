@@ -108,11 +108,16 @@ def test_also_after_a_compiled_and_sharded_run(tiny, adapted, tmp_path, caplog):
 
 def test_the_kohya_file_holds_the_weight_changes(tiny, adapted, tmp_path):
     kohya = load_file(exported(adapted, "kohya", tmp_path) / KOHYA_FILE)
-    merged, base = load_file(exported(adapted, "safetensors", tmp_path / "all.safetensors")), tiny.pipeline.transformer.state_dict()
+    merged, base = (
+        load_file(exported(adapted, "safetensors", tmp_path / "all.safetensors")),
+        tiny.pipeline.transformer.state_dict(),
+    )
     assert {tensor.dtype for tensor in kohya.values()} == {torch.bfloat16}
     for name, layers in all_adapters(1, 1, 1).items():
         stem = f"Hunyuan_video_I2V_lora_{name.replace('.', '_')}"
-        down, up, alpha = (kohya.pop(f"{stem}.{key}").float() for key in ("lora_down.weight", "lora_up.weight", "alpha"))
+        down, up, alpha = (
+            kohya.pop(f"{stem}.{key}").float() for key in ("lora_down.weight", "lora_up.weight", "alpha")
+        )
         change = torch.cat([merged.pop(f"{layer}.weight") - base.pop(f"{layer}.weight") for layer in layers])
         assert alpha.shape == () and alpha == 2
         torch.testing.assert_close(up @ down, change, atol=float(change.abs().max()) / 50, rtol=0)
@@ -137,7 +142,9 @@ def test_a_changed_base_stops_a_resume(tiny, tmp_path):
     assert "copy/transformer has changed" in log_of(resume(run, expect=Exit.BAD_INPUT))
 
 
-@pytest.mark.parametrize(("layout", "file", "error"), [("kohya", KOHYA_FILE, 0.05), ("diffusers", DIFFUSERS_FILE, 1e-5)])
+@pytest.mark.parametrize(
+    ("layout", "file", "error"), [("kohya", KOHYA_FILE, 0.05), ("diffusers", DIFFUSERS_FILE, 1e-5)]
+)
 def test_a_warm_start_from_either_file_under_another_alpha(tiny, adapted, tmp_path, layout, file, error):
     start = f"init.from={exported(adapted, layout, tmp_path) / file}"
     run = train(tiny.store, HUNYUAN_BASE, *tiny.settings, "lora.rank=2", start, "optimizer.lr=0", "train.steps=1")
@@ -180,7 +187,9 @@ def test_the_context_is_that_of_diffusers_pipeline(tiny, words, stride):
 @torch.no_grad()
 def test_a_caption_is_only_text(tiny):
     encoder = resolve(HUNYUAN_BASE, tiny.settings).manifest.model.text.build(Pins({}), CPU)
-    torch.testing.assert_close(*(encoder.context(text, BLACK, 4) for text in ("<image> {} <|eot_id|>", "< image > { } < | eot_id | >")))
+    torch.testing.assert_close(
+        *(encoder.context(text, BLACK, 4) for text in ("<image> {} <|eot_id|>", "< image > { } < | eot_id | >"))
+    )
 
 
 @pytest.mark.parametrize(("conditioning", "true_guidance"), [("token_replace", 1.0), ("latent_concat", 2.5)])
@@ -231,7 +240,11 @@ def test_the_originals_raw_and_prepared_data_train_as_they_are(tiny, tmp_path, m
 
 
 def test_the_demo_trains_on_real_video_and_samples_from_a_picture(store, real_data, tmp_path):
-    run = train(store, HUNYUAN, set_all=(*BRIEF, "data.take=1.0", "train.steps=20", f"data.uri={real_data}/video", "optimizer.lr=3e-3"))
+    run = train(
+        store,
+        HUNYUAN,
+        set_all=(*BRIEF, "data.take=1.0", "train.steps=20", f"data.uri={real_data}/video", "optimizer.lr=3e-3"),
+    )
     base = store.find("hunyuan-base")
     assert sum(column(base, "loss")[-5:]) < 0.8 * sum(column(base, "loss")[:5])
     inputs = options("--input", [f"image={PICTURE}", "frames=3", "width=48", "height=16"])

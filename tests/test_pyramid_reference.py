@@ -76,7 +76,9 @@ def test_training_step(case):
     if not case["autoregressive"]:
         objective._spec = objective._spec.model_copy(update={"temporal": None})
     objective.unit_counts = lambda slot: case["units_per_stage"]
-    latents, noise, context, pooled, mask = (tensor(case[k]) for k in ("raw_latent", "noise", "context", "pooled", "mask"))
+    latents, noise, context, pooled, mask = (
+        tensor(case[k]) for k in ("raw_latent", "noise", "context", "pooled", "mask")
+    )
     prompts = [Prompt(*pair) for pair in zip(map(torch.Tensor.__getitem__, context, mask.bool()), pooled, strict=True)]
     batch = [Clip(Posterior(x, torch.zeros(())), (8, 8), p, None) for x, p in zip(latents, prompts, strict=True)]
     expected = case["expected"]["samples"]
@@ -110,7 +112,9 @@ def test_positions(case):
     if text := case["text_mask"]:
         tokens = (torch.zeros(1, len(text), 1), torch.tensor([text]).bool(), torch.zeros(1, len(places), 1))
         rows = JointAttention().split(*tokens, (places, places), places[:, 0]).mask[0, 0].int().tolist()
-        for row, wanted, counts in zip(rows, case["expected"]["attention_rows"], [*text, *[1] * len(places)], strict=True):
+        for row, wanted, counts in zip(
+            rows, case["expected"]["attention_rows"], [*text, *[1] * len(places)], strict=True
+        ):
             assert not counts or "".join(map(str, row)) == wanted
 
 
@@ -146,7 +150,10 @@ def test_learning_rate(case):
 def test_vae(case):
     section = NETWORKS["vae"]
     vae = fill_weights(CausalVae(section["config"]), section, gains=True)
-    assert (len(vae.state_dict()), sum(p.numel() for p in vae.parameters())) == (section["entries"], section["parameters"])
+    assert (len(vae.state_dict()), sum(p.numel() for p in vae.parameters())) == (
+        section["entries"],
+        section["parameters"],
+    )
     close(getattr(vae, case["op"])(tensor(case["input"]), case["window"], case["tile"]), case["expected"], 1e-4)
 
 

@@ -54,7 +54,9 @@ def test_a_published_folder_trains_on_real_video_and_is_exported_in_its_layout(s
     after = load_file(tmp_path / "out" / WEIGHTS)
     torch.testing.assert_close(after, before, atol=4e-3, rtol=0)
     assert not torch.equal(after["proj_out.weight"], before["proj_out.weight"])
-    ours, theirs = (json.loads((tmp_path / side / WEIGHTS).with_name("config.json").read_text()) for side in ("out", "in"))
+    ours, theirs = (
+        json.loads((tmp_path / side / WEIGHTS).with_name("config.json").read_text()) for side in ("out", "in")
+    )
     assert ours.pop("_class_name").startswith("Pyramid") and ours | {"use_temporal_causal": True} == theirs
     assert "has no kohya form" in cli("export", run.id, "--format", "kohya", "--out", tmp_path / "no").err
 
@@ -124,7 +126,9 @@ def test_stored_latents_and_text_train_with_dropped_captions(store, whole_clips,
         torch.save(torch.full((1, 12, frames, 8, 8), float(number)).bfloat16(), tmp_path / f"{number}.pt")
         text = {"prompt_embed": torch.ones(1, 8, 32), "prompt_attention_mask": (torch.arange(8) <= number)[None].long()}
         torch.save(text | {"pooled_prompt_embed": torch.ones(1, 32)}, tmp_path / f"text{number}.pt")
-        rows.append({"video": "gone.mp4", "text": "two words", "latent": f"{number}.pt", "text_fea": f"text{number}.pt"})
+        rows.append(
+            {"video": "gone.mp4", "text": "two words", "latent": f"{number}.pt", "text_fea": f"text{number}.pt"}
+        )
     del rows[0]["text_fea"]
     (tmp_path / "clips.jsonl").write_text("\n".join(map(json.dumps, rows)))
     settings = (*BRIEF, "model.reads=latent", "model.stored_text=true", f"data.uri={tmp_path}/clips.jsonl")

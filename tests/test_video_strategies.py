@@ -8,11 +8,24 @@ from runner.data.media.video import read_video
 from runner.runs.store import Store
 
 SHARED = ("train.steps=6", "checkpoint.every=4", "log.every=1", "schedule.warmup_steps=0", "model.heads=6")
-SHARED += ("model.head_size=8", "sample.count=2", "sample.steps=2", "data.take=0.5", "data.held_out=0.1", "eval.every=6")
+SHARED += (
+    "model.head_size=8",
+    "sample.count=2",
+    "sample.steps=2",
+    "data.take=0.5",
+    "data.held_out=0.1",
+    "eval.every=6",
+)
 STAGED = ("train.global_batch=16", "train.micro_batch=4", "data.repeat=2", "model.pixel_frames=4", "ema.every=2")
 STAGED += ("sample.later_steps=2",)
 ROTARY = ("model.rotary=[4,2,2]", "model.single_blocks=1")
-SD3 = ("model.type=pyramid_mmdit", "model.blocks=2", "model.table_size=6", "model.vae.type=pixels", "model.vae.detail=2")
+SD3 = (
+    "model.type=pyramid_mmdit",
+    "model.blocks=2",
+    "model.table_size=6",
+    "model.vae.type=pixels",
+    "model.vae.detail=2",
+)
 SD3 += ("model.text.type=words", "model.text.width=8", "model.text.pooled_width=8")
 RECIPES = {
     "hunyuan": (HUNYUAN, (*SHARED, *ROTARY, "train.global_batch=6", "train.micro_batch=2")),
