@@ -18,7 +18,7 @@ BACKGROUND = (24, 24, 32)
 COLOURS = {"red": (240, 60, 50), "green": (60, 220, 80), "blue": (70, 110, 255)}
 SHAPES = ("square", "cross")
 # By folder and caption, what each frame adds to x, to y and to the radius.
-MOTIONS = {
+MOTIONS: dict[str, dict[str, tuple[float, float, float]]] = {
     "moving": {"moves left": (-2, 0, 0), "moves right": (2, 0, 0), "moves up": (0, -2, 0), "moves down": (0, 2, 0)},
     "growing": {"grows": (0, 0, 1.75)},
 }

@@ -112,6 +112,31 @@ def test_nonfinite_steps_in_a_row_fail_the_run_and_keep_the_good_checkpoint(stor
     assert "not finite in 3 steps in a row" in status["message"]
 
 
+def test_a_spike_in_an_early_slot_drops_the_whole_step_and_is_logged_as_it_was(store, toy):
+    settings = ("checkpoint.every=1", "checkpoint.keep=10", "train.spike_loss=20", "schedule.type=linear")
+    run = train(store, toy, "objective.spike_steps=[5]", *settings)
+    for part in ("weights", "ema", "optimizer"):
+        torch.testing.assert_close(tensors(run, part, 5), tensors(run, part, 4), atol=0, rtol=0)
+    assert column(run, "skipped_steps") == [0] * 4 + [1] * 6
+    assert column(run, "loss")[4] > 1000 and column(run, "grad_norm")[5] < 10
+    assert column(run, "lr") == column(train(store, toy, *settings), "lr")
+
+
+def test_spikes_in_a_row_fail_the_run_also_across_a_resume(store, toy):
+    settings = ("objective.spike_steps=[2, 4, 5, 6]", "train.spike_loss=20", "train.max_spikes=3")
+    run = resume(train(store, toy, *settings, stop_after=5), expect=Exit.FAILED)
+    assert "in 3 steps in a row, by step 6" in run.status()["message"]
+    assert resume(run, "train.max_spikes=4").status()["step"] == 10
+
+
+def test_an_ema_with_an_interval_decays_for_every_step_in_it(store, toy):
+    run = train(store, toy, "ema.every=3", "ema.warmup=false", "checkpoint.every=1", "checkpoint.keep=10")
+    before, live = tensors(run, "ema", 3), tensors(run, "weights", 6)
+    torch.testing.assert_close(tensors(run, "ema", 5), before, atol=0, rtol=0)
+    expected = {key: 0.9**3 * values + (1 - 0.9**3) * live[key] for key, values in before.items()}
+    torch.testing.assert_close(tensors(run, "ema", 6), expected)
+
+
 def test_fp16_overflow_lowers_the_scale_and_is_no_fault_until_none_is_left():
     guard = Guard(Formats("fp16", False, torch.device("cpu")), Train(global_batch=1, micro_batch=1, max_nonfinite=2))
     fine, overflow = torch.ones(1), torch.ones(1) / 0

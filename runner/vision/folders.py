@@ -50,7 +50,8 @@ def _weights(folder: Folder) -> Source:
 def write_folder(out: Location, config: dict[str, Any], weights: Source, renamed: Mapping[str, str]) -> None:
     """Only one shard is in memory at a time."""
     weights = Renamed(weights, {_with_parts(name, renamed): name for name in sorted(weights.outlines)})
-    shards, files = list(batches(weights.outlines, SHARD_BYTES)), {}
+    shards = list(batches(weights.outlines, SHARD_BYTES))
+    files: dict[str, str] = {}
     # An earlier export's index would win over a new single file. Without a config, half an export does not load.
     for name in ("config.json", _INDEX):
         (out / name).remove()

@@ -58,6 +58,8 @@ class Regression:
         faulty = slot.training and self.last in slot.positions
         if faulty and slot.step + 1 in self.spec.nonfinite_steps:
             target[-1] = float("nan")
+        if slot.training and 0 in slot.positions and slot.step + 1 in self.spec.spike_steps:
+            target += 100
         crash = faulty and slot.step + 1 == self.spec.crash_step
         return Prepared((x, target, scored, slot.step >= 3, crash), {"error": float(scored.sum())})
 

@@ -31,6 +31,8 @@ class ToyModel(ModelSpec):
 class ToyObjective(ObjectiveSpec):
     nonfinite_steps: list[int] = Field(default_factory=list)
     """In these steps, counted from 1, the last position's loss is NaN."""
+    spike_steps: list[int] = Field(default_factory=list)
+    """In these the first slot's loss is huge."""
     crash_step: Operational[int | None] = None
     """In this step the rank that has the last position raises."""
     pause: Operational[float] = 0.0

@@ -32,7 +32,8 @@ def write_diffusers(weights: Source, model: HunyuanModel, lora: Lora, out: Locat
 
 
 def write_kohya(weights: Source, model: HunyuanModel, lora: Lora, out: Location) -> None:
-    tensors, found = _scaled(weights, lora), {}
+    tensors = _scaled(weights, lora)
+    found: dict[str, torch.Tensor] = {}
     if stray := [
         key.removesuffix(UP) for key in tensors if key.endswith(UP) and not original_layer(key.removesuffix(UP))
     ]:

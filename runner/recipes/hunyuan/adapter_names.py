@@ -2,7 +2,7 @@
 
 import re
 
-_BLOCKS = {
+_BLOCKS: dict[tuple[str, str], dict[str, tuple[str, ...]]] = {
     ("double_blocks", "transformer_blocks"): {
         "img_attn_qkv": ("attn.to_q", "attn.to_k", "attn.to_v"),
         "txt_attn_qkv": ("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"),
