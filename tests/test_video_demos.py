@@ -14,7 +14,7 @@ from runner.storage import Location
 
 
 def frames(file):
-    return read_video(Location.of(file), 99).frames.float()
+    return read_video(Location.of(str(file)), 99).frames.float()
 
 
 def share_nearest_to_their_caption(run):
