@@ -35,7 +35,10 @@ def ls(as_json: Json = False, store: Runs = None) -> None:
 
 def status(run: RunName, as_json: Json = False, store: Runs = None) -> None:
     """Show a run's state, step and checkpoints, and why it ended."""
-    found = observe.status_of(Store(store).find(run))
+    stored = Store(store).find(run)
+    found = observe.status_of(stored)
+    if stored.latest().record["spec"]["manifest"]["checkpoint"].get("best"):
+        found["best"] = stored.best().step
     if as_json:
         print(json.dumps(found, indent=2))
         return
@@ -44,6 +47,7 @@ def status(run: RunName, as_json: Json = False, store: Runs = None) -> None:
         "step": _steps(found),
         "loss": _loss(found),
         "checkpoints": ", ".join(map(str, found["checkpoints"])),
+        "best": found.get("best"),
         "trains with": ", ".join(f"{key} {str(value).lower()}" for key, value in found.get("choices", {}).items()),
         "job": found["job"] and f"{found['job']['id']} ({found['job']['on']})",
         "image": found["image"] and (found["image"]["digest"] or found["image"]["name"]),

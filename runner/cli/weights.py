@@ -12,6 +12,8 @@ from runner.launch.tasks import run_task
 from runner.manifest.kinds import ExporterSpec
 from runner.manifest.layers import shown
 from runner.manifest.resolve import resolve_sampler
+from runner.runs.checkpoints import Checkpoint
+from runner.runs.run import Run
 from runner.runs.store import Store
 from runner.storage import Location
 
@@ -22,6 +24,15 @@ class Which(StrEnum):
 
 
 Weights = Annotated[Which | None, typer.Option("--weights", help="Default: the EMA, where the run has one.")]
+Best = Annotated[bool, typer.Option("--best", help="Use the checkpoint that checkpoint.best chose.")]
+
+
+def _checkpoint(run: Run, step: int | None, best: bool) -> Checkpoint:
+    if best and step is not None:
+        raise UserError("Give --step or --best, not both.")
+    if best and (step := run.best().step) is None:
+        raise UserError(f"{run.id} has no best checkpoint. That takes checkpoint.best, and an evaluation.")
+    return run.checkpoint(step)
 
 
 def sample(
@@ -35,10 +46,11 @@ def sample(
     step: Step = None,
     weights: Weights = None,
     store: Runs = None,
+    best: Best = False,
 ) -> None:
     """Write one sample for each prompt."""
     found, folder = Store(store).find(run), Location.of(out)
-    checkpoint = found.checkpoint(step)
+    checkpoint = _checkpoint(found, step, best)
     if folder.is_local and os.path.isfile(folder.uri):
         raise UserError(f"--out names a folder, but {out} is a file.")
     sampler = resolve_sampler(found.latest().spec.manifest, inputs or []).dump()
@@ -57,12 +69,13 @@ def export(
     weights: Weights = None,
     step: Step = None,
     store: Runs = None,
+    best: Best = False,
 ) -> None:
     """Write the model's weights for other tools."""
     ExporterSpec.concrete({"type": exporter})
     found = Store(store).find(run)
     ExporterSpec.of(exporter).require_fit(found.latest().spec.manifest)
-    checkpoint = found.checkpoint(step)
+    checkpoint = _checkpoint(found, step, best)
     arguments = {"exporter": exporter, "weights": weights or "auto", "out": Location.of(out).uri}
     result = run_task("export", run=found.folder.uri, step=checkpoint.step, **arguments)
     print(f"Wrote the {result['weights']} weights of step {checkpoint.step}, {result['tensors']} tensors, to {out}")

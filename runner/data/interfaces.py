@@ -74,6 +74,8 @@ class Survey(NamedTuple):
 
 
 class Dataset(Protocol):
+    """It may have `preview(row)`, which gives a row's caption and a `Sample` that shows it as the encoders saw it."""
+
     assets: Assets
     notes: list[str]
     """What the user should know about this data."""

@@ -42,6 +42,15 @@ class Pins:
         commit = self.pin(source, revision, str(Path(subfolder, file)))
         return Folder(source, commit, subfolder, f"{commit}/{subfolder}")
 
+    def file(self, source: str, revision: str | None, name: str) -> tuple[Path, str]:
+        """One file of a repository or folder, and what identifies it. A local `source` may be that file itself."""
+        if source.startswith("/"):
+            path = Path(source) if Path(source).is_file() else Path(source, name)
+            self.pin(str(path), revision, name)
+            return path, self.known[str(path)]
+        commit = self.pin(source, revision, name)
+        return fetch(source, commit, name), f"{commit}/{name}"
+
 
 @dataclass(frozen=True)
 class Folder:

@@ -82,11 +82,15 @@ class Curricular:
         self._bounds = np.searchsorted(members.rows, firsts).tolist()
         self._sweep = lru_cache(maxsize=2)(self._draw)
 
+    def weight(self, number: int, sweep: int) -> float:
+        """Of the rows in the bin with this number."""
+        return (1 + np.cos(np.pi * (min(1, sweep / self._passes) - number / (_BINS - 1)))) / 2
+
     def _draw(self, sweep: int) -> NDArray[Any]:
         members = self._members
         times = generator(members.seed, members.number, sweep).standard_exponential(len(members.rows))
         for number in range(_BINS):
-            weight = (1 + np.cos(np.pi * (min(1, sweep / self._passes) - number / (_BINS - 1)))) / 2
+            weight = self.weight(number, sweep)
             # Rows of no weight come last, so that any portion can be met.
             times[self._bounds[number] : self._bounds[number + 1]] /= max(weight, 1e-30)
         return np.argsort(times)[: self._drawn].astype(np.uint32)

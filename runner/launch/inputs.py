@@ -43,11 +43,11 @@ def describe_source(manifest: Manifest, store: Store) -> dict[str, Any] | None:
     """The parent that `init.from` names as a run or a file."""
     if manifest.init is None:
         return None
-    if not manifest.init.source.endswith(".safetensors"):
+    if not manifest.init.is_file:
         try:
             parent = store.find(manifest.init.source)
         except UserError as error:
-            raise UserError(f"init.from names no manifest, .safetensors file or run. {error}") from error
+            raise UserError(f"init.from names no manifest, file of weights or run. {error}") from error
         return describe_run(parent, manifest)
     file = Location.of(manifest.init.source)
     if not file.exists():

@@ -11,6 +11,7 @@ from runner.launch import inputs, observe
 from runner.launch.image import Image
 from runner.launch.launcher import Handle, Job
 from runner.manifest.changes import Difference, differences, refuse_unless_allowed
+from runner.manifest.kinds import MAIN
 from runner.manifest.runspec import RunSpec
 from runner.manifest.schema import Manifest
 from runner.manifest.spec import Change, places
@@ -140,7 +141,9 @@ def _image_to_keep(run: Run, new: Manifest) -> Image | None:
 def _notes(changes: list[Difference], old: Manifest, new: Manifest, step: int) -> list[str]:
     notes = [f"Changed {change}" for change in changes]
     if old.train.steps and new.train.steps and old.train.steps != new.train.steps:
-        was, now = (m.optimizer.lr * m.schedule.factor(step, m.train.steps or 1) for m in (old, new))
+        was, now = (
+            m.trained_networks()[MAIN].optimizer.lr * m.schedule.factor(step, m.train.steps or 1) for m in (old, new)
+        )
         effect = (
             f"the rate at step {step} goes from {was:.3g} to {now:.3g}" if was != now else "the rate stays as it is"
         )

@@ -9,7 +9,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
@@ -72,7 +72,7 @@ class ModelSpec(Component):
     buckets_by: ClassVar[tuple[Literal["size", "frames", "length"], ...]] = ()
     """Which keys of `[data.buckets]` its samples can follow."""
     export_formats: ClassVar[tuple[str, ...]] = ()
-    """Which of "diffusers" and "kohya" its `export` writes."""
+    """Which of "diffusers", "kohya" and "original" its `export` writes."""
 
     @abstractmethod
     def build(self) -> torch.nn.Module:
@@ -112,6 +112,10 @@ class ModelSpec(Component):
         """Published weights to start from, by their names in the network. A run does not copy the frozen ones."""
         return None
 
+    def added_to_pretrained(self) -> list[str]:
+        """Patterns of the parameters that the published weights lack, and that start fresh."""
+        return []
+
     def adapter_of(self, layer: str) -> str | None:
         """The name of the LoRA adapter that spans this linear layer. Layers with the same one share their A.
 
@@ -122,6 +126,14 @@ class ModelSpec(Component):
     def imported(self, weights: Source, manifest: Manifest) -> Source:
         """The tensors of an `init.from` file that another tool wrote, under their names in the network."""
         return weights
+
+    def adapted(self, weights: Source, manifest: Manifest) -> Source:
+        """The tensors of any `init.from`, made to fit: a table that has grown, say."""
+        return weights
+
+    def encoder_from(self, parent: ModelSpec) -> str | None:
+        """If such a parent's network is no start for this one, but a frozen encoder: that encoder's name."""
+        return None
 
     def exports_adapters(self, manifest: Manifest) -> bool:
         """Whether `export` takes this run's adapters alone, and not the weights with them merged in."""
@@ -198,12 +210,28 @@ class OptimizerSpec(Component):
     """Whether it can step any part of a tensor by itself, as sharding needs."""
 
     lr: NonNegative
+    lr_batch: Annotated[Count | None, Formerly(None)] = None
+    """The global batch that the rates are meant for. They are scaled in proportion to the run's."""
     weight_decay: NonNegative = 0.0
+    final_weight_decay: Annotated[NonNegative | None, Formerly(None)] = None
+    """The decay goes to this along a cosine, but in groups that have their own."""
     clip_norm: Positive | None = None
     groups: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")], Group] = Field(default_factory=dict)
 
     @abstractmethod
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer: ...
+
+    def scaled(self, global_batch: int) -> Self:
+        if self.lr_batch is None:
+            return self
+        factor = global_batch / self.lr_batch
+        groups = {name: g.model_copy(update={"lr": g.lr and g.lr * factor}) for name, g in self.groups.items()}
+        return self.model_copy(update={"lr": self.lr * factor, "lr_batch": None, "groups": groups})
+
+    def scheduled_decay(self, done: int, total: int) -> float | None:
+        if (end := self.final_weight_decay) is None:
+            return None
+        return end + (self.weight_decay - end) * (1 + math.cos(math.pi * done / max(1, total - 1))) / 2
 
 
 class ScheduleSpec(Component):
@@ -220,6 +248,10 @@ class ScheduleSpec(Component):
         steps = self.warmup_steps
         if done >= steps:
             return self.decay((done - steps) / max(1, total - steps))
+        return self.rise(done, steps)
+
+    def rise(self, done: int, steps: int) -> float:
+        """The factor within a warm-up of so many steps."""
         if self.warmup == "logarithmic":
             risen = math.log(max(done, 1)) / math.log(max(steps, 2))
         else:

@@ -20,6 +20,7 @@ from runner.manifest.kinds import (
 from runner.manifest.placement import Launch, Resources
 from runner.manifest.sources import SourceSpec
 from runner.manifest.spec import (
+    WEIGHT_FILES,
     BelowOne,
     Conflicts,
     Count,
@@ -37,7 +38,7 @@ from runner.manifest.spec import (
 
 class Init(Spec):
     source: NameOrUri = Field(alias="from")
-    """A manifest (an earlier stage), a run, or a .safetensors file."""
+    """A manifest (an earlier stage), a run, or a file of weights."""
     weights: Literal["both", "ema", "live"] = "both"
     """With "both", the weights start from the weights and the EMA from the EMA."""
     allow_missing: list[str] = Field(default_factory=list)
@@ -48,6 +49,10 @@ class Init(Spec):
     @property
     def is_stage(self) -> bool:
         return self.source.endswith(".toml")
+
+    @property
+    def is_file(self) -> bool:
+        return self.source.endswith(WEIGHT_FILES)
 
 
 class Train(Spec):
@@ -135,6 +140,17 @@ class Checkpoint(Spec):
     every: Count = 1000
     every_minutes: Positive | None = None
     keep: Count = 3
+    best: Annotated[Annotated[str, Field(min_length=1)] | None, Formerly(None)] = None
+    """The loss, or the name of a term or measure. The step that evaluates best by it is saved, and never pruned."""
+    best_is: Annotated[Literal["lowest", "highest"], Formerly("lowest")] = "lowest"
+
+    def check_best(self, manifest: Manifest) -> Conflicts:
+        if self.best and manifest.eval is None:
+            yield "best", "needs an [eval] table."
+        elif self.best and "/" in self.best:
+            yield "best", f'found "{self.best}". Write "{self.best.rpartition("/")[2]}".'
+        elif not self.best and self.best_is != "lowest":
+            yield "best_is", "would do nothing without best."
 
 
 class Log(Spec):
@@ -174,9 +190,13 @@ class Manifest(Spec):
     launch: Operational[Launch] = Field(default_factory=Launch)
 
     def trained_networks(self) -> dict[str, Network]:
-        """The optimiser and schedule of every network, the main one first."""
+        """The optimiser and schedule of every network, the main one first, with the rates for this batch."""
         further = {name: self.networks[name] for name in self.objective.further_networks()}
-        return {MAIN: Network(optimizer=self.optimizer, schedule=self.schedule), **further}
+        stated = {MAIN: Network(optimizer=self.optimizer, schedule=self.schedule), **further}
+        return {
+            name: Network(optimizer=network.optimizer.scaled(self.train.global_batch), schedule=network.schedule)
+            for name, network in stated.items()
+        }
 
     def uses_ema(self, weights: Weights) -> bool:
         return weights == "ema" or (weights == "auto" and self.ema is not None)

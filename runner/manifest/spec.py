@@ -22,6 +22,8 @@ Conflicts = Iterator[tuple[str, str]]
 
 T = TypeVar("T")
 
+WEIGHT_FILES = (".safetensors", ".ckpt", ".pth", ".pt", ".bin")
+
 
 class Change(Enum):
     """What it means to change a setting on resume. An unmarked field is as its table is."""
@@ -71,7 +73,7 @@ def _absolute(value: Any) -> Any:
 def _absolute_if_path(value: Any) -> Any:
     path = _absolute(value)
     if isinstance(value, Stated) and not (
-        value.startswith((".", "/", "~")) or value.endswith((".toml", ".safetensors", ".nemo")) or os.path.exists(path)
+        value.startswith((".", "/", "~")) or value.endswith((".toml", ".nemo", *WEIGHT_FILES)) or os.path.exists(path)
     ):
         return str(value)
     return path

@@ -122,8 +122,8 @@ class Checkpoints:
         """Newest first."""
         return [checkpoint for checkpoint in self._started() if (checkpoint.folder / COMMIT).exists()]
 
-    def prune(self, owner: Attempt, newest: int, keep: int, damaged: Collection[int]) -> None:
-        """Keep `keep` sound checkpoints up to the one just committed. Later steps are never touched."""
+    def prune(self, owner: Attempt, newest: int, keep: int, damaged: Collection[int], best: int | None = None) -> None:
+        """Keep `keep` sound checkpoints up to the one just committed, and the best. Later steps are never touched."""
         earlier = [checkpoint for checkpoint in self._started() if checkpoint.step < newest]
         kept = 1
         for checkpoint in earlier:
@@ -132,6 +132,8 @@ class Checkpoints:
                     checkpoint.check_sizes()
                     kept += 1
                     continue
+            if checkpoint.step == best:
+                continue
             owner.require_ownership()
             # The commit goes first, so that a half-deleted folder is no checkpoint.
             (checkpoint.folder / COMMIT).remove()

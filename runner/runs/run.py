@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 from runner.errors import UserError, listing
 from runner.manifest.runspec import RunSpec
 from runner.runs.attempt import Attempt, Health
+from runner.runs.best import Best
 from runner.runs.checkpoints import Checkpoint, Checkpoints, Damaged
 from runner.runs.journal import JournalReader
 from runner.storage import Location
@@ -99,6 +101,16 @@ class Run:
         steps = ", ".join(str(checkpoint.step) for checkpoint in reversed(committed))
         raise UserError(f"{self.id} has no checkpoint at step {step}. It has: {steps}.")
 
+    def best(self, up_to: float = math.inf) -> Best:
+        """Among the steps that have a checkpoint."""
+        best = Best(self.latest().spec.manifest.checkpoint)
+        if best.spec.best:
+            saved = {checkpoint.step for checkpoint in self.checkpoints.committed() if checkpoint.step <= up_to}
+            for record in self.metrics():
+                if record["step"] in saved:
+                    best.offer(record["step"], record)
+        return best
+
     def metrics(self) -> list[dict[str, Any]]:
         """Each logged step once, in order."""
         steps: list[dict[str, Any]] = []
@@ -120,7 +132,7 @@ class Run:
         progress = self.last_written("progress")
         manifest = attempt.record["spec"]["manifest"]
         saved = [checkpoint.step for checkpoint in self.checkpoints.committed()]
-        samples = self.samples.names()
+        samples = [name for name in self.samples.names() if name.startswith("step-")]
         inputs = self.last_written("inputs")
         created = datetime.fromtimestamp(Attempt(self.folder, 1).record["created"], UTC)
         return {

@@ -1,4 +1,4 @@
-"""The objective's losses on the held-out rows."""
+"""The objective's losses and measures on the held-out rows."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -6,42 +6,42 @@ from functools import partial
 
 import torch
 
+from runner.errors import UserError, suggest
 from runner.manifest.kinds import MAIN
 from runner.train.draws import Draws
-from runner.train.interfaces import EMA
+from runner.train.interfaces import EMA, Measure, Term
+from runner.train.loader import Loader
 from runner.train.loop import Loop
+from runner.train.totals import Totals
 
 
-def loss_names(losses: dict[str, float], first_phase: str) -> dict[str, float]:
-    """`loss` is the first phase's total and `loss/TERM` a term. Later phases' totals are `loss/PHASE`."""
-    return {"loss" if key == first_phase else f"loss/{key.rpartition('/')[2]}": value for key, value in losses.items()}
+def require_metric(name: str, loader: Loader) -> None:
+    known = ["loss", *loader.held_out_counts()]
+    if name not in known:
+        raise UserError(f'checkpoint.best: evaluation gives no "{name}". {suggest(name, known, "It gives")}')
 
 
 @torch.no_grad()
 def evaluate(loop: Loop, *, use_ema: bool, interrupted: Callable[[], bool]) -> dict[str, float] | None:
     """Every held-out row once, with the same noise at every step. None if the run was told to stop."""
     networks = loop.networks.modules | ({MAIN: loop.networks.modules[EMA]} if use_ema else {})
-    sums: dict[tuple[str, str], torch.Tensor] = {}
-    weights: dict[str, float] = {}
+    sums: dict[str, dict[str, Term | Measure]] = {phase: {} for phase in loop.objective.phases}
     counts: dict[str, float] = defaultdict(float)
     for item in loop.loader.held_out_work(loop.done):
         if interrupted():
             return None
         inputs, draws = item.inputs_on(loop.world.device), Draws(loop.seed, item.slot)
         carry: dict[str, torch.Tensor] = {}
-        for phase in loop.objective.phases:
+        for phase, own in sums.items():
             draws.seed_dropout(phase, loop.world.device)
             with loop.networks.calling(None) as run, loop.formats.autocast():
                 terms = run(partial(loop.objective.loss, phase, networks, inputs, carry))
             for name, term in terms.items():
-                sums[phase, name] = sums.get((phase, name), 0) + term.sum.double() * item.weight
+                own[name] = term._replace(sum=(own[name].sum if name in own else 0) + term.sum.double() * item.weight)
                 counts[name] += item.counts[name] * item.weight
-                weights[name] = term.weight
 
-    totals = loop.world.sum_on_host([float(value) for value in sums.values()])
-    counts = dict(zip(counts, loop.world.sum_on_host(list(counts.values())), strict=True))
-    losses = dict.fromkeys(loop.objective.phases, 0.0)
-    for (phase, name), total in zip(sums, totals, strict=True):
-        losses[f"{phase}/{name}"] = total / (counts[name] or 1)
-        losses[phase] += weights[name] * losses[f"{phase}/{name}"]
-    return {f"eval/{key}": value for key, value in loss_names(losses, next(iter(loop.objective.phases))).items()}
+    totals, everyones = Totals(), loop.world.sum_on_host(list(counts.values()))
+    shares = {name: 1 / (count or 1) for name, count in zip(counts, everyones, strict=True)}
+    for phase, own in sums.items():
+        totals.add(phase, own, shares)
+    return {f"eval/{key}": value for key, value in totals.over_ranks(loop.world).named().items()}

@@ -1,6 +1,6 @@
 """What the loop asks of a recipe."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ class Prepared(NamedTuple, Generic[Inputs]):
     inputs: Inputs
     """CPU tensors in named tuples, lists and dicts. The loop moves them to the device."""
     counts: dict[str, float]
-    """For every term of every phase, how many elements this slot adds to its sum."""
+    """For every term and measure of every phase, how many elements this slot adds to its sum."""
 
 
 class Term(NamedTuple):
@@ -30,6 +30,17 @@ class Term(NamedTuple):
     weight: float = 1.0
 
 
+class Measure(NamedTuple):
+    """Like a term, but only logged, and under its own name."""
+
+    sum: Tensor
+    summary: Callable[[Tensor], Tensor] | None = None
+    """Makes one number of the mean, which may then have axes."""
+
+
+Terms = Mapping[str, Term | Measure]
+
+
 class Objective(Protocol[Inputs]):
     phases: Mapping[str, tuple[str, ...]]
     """In order, each phase with the networks that it trains. The first phase's total is logged as `loss`."""
@@ -37,7 +48,7 @@ class Objective(Protocol[Inputs]):
     def prepare(self, batch: Sequence[Any], slot: Slot, draws: Draws) -> Prepared[Inputs]:
         """Collate and draw. This may run in a loader process."""
 
-    def loss(self, phase: str, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> dict[str, Term]:
+    def loss(self, phase: str, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> Terms:
         """`carry` passes detached tensors to the slot's later phases.
 
         Which networks are called, and in which order, must not depend on the data.

@@ -69,6 +69,9 @@ class Loader:
                 slot = Slot(step, self.steps, positions.start, positions, training=False)
                 yield self._prepare(slot, self.samples.held_out[positions.start : positions.stop].tolist(), first)
 
+    def held_out_counts(self) -> dict[str, float]:
+        return next(self.held_out_work(0)).counts
+
     def from_step(self, start: int) -> Iterator[list[Work]]:
         workers, pin = self.manifest.data.workers, self.world.device.type == "cuda"
         if not workers and not pin:

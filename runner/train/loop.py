@@ -16,13 +16,13 @@ from runner.train.interfaces import Objective, called_in
 from runner.train.loader import Loader, Work, counts_of
 from runner.train.networks.ensemble import Ensemble
 from runner.train.precision import Formats, Guard
+from runner.train.totals import Totals
 
 
 class StepResult(NamedTuple):
     """Still on the device: reading it makes the host wait."""
 
-    losses: dict[str, Tensor]
-    """Each term's mean over the whole step, by `phase/term`, and each phase's weighted total, by `phase`."""
+    totals: Totals
     gradient_norms: dict[str, Tensor]
 
 
@@ -56,9 +56,9 @@ class Loop:
             self.done += 1
             periodic.after_step(self.done, result, save=saves > 0)
 
-    def accumulate(self, work: list[Work], counts: dict[str, float]) -> dict[str, Tensor]:
+    def accumulate(self, work: list[Work], counts: dict[str, float]) -> Totals:
         """Forward and backward over this rank's slots. Gives this rank's part of each loss."""
-        losses: dict[str, Tensor] = {}
+        totals = Totals()
         last_phase = {name: phase for phase, names in self.objective.phases.items() for name in names}
         for item in work:
             inputs, draws = item.inputs_on(self.world.device), Draws(self.seed, item.slot)
@@ -69,30 +69,26 @@ class Loop:
                 draws.seed_dropout(phase, self.world.device)
                 last = [name for name in names if item is work[-1] and last_phase[name] == phase]
                 with self.networks.calling(called_in(self.objective, phase)) as run:
-                    run(partial(self.loss, phase, inputs, carry, shares, losses), names, last).backward()
-        return losses
+                    run(partial(self.loss, phase, inputs, carry, shares, totals), names, last).backward()
+        return totals
 
     def loss(
-        self, phase: str, inputs: Any, carry: dict[str, Tensor], shares: dict[str, float], losses: dict[str, Tensor]
+        self, phase: str, inputs: Any, carry: dict[str, Tensor], shares: dict[str, float], totals: Totals
     ) -> Tensor:
-        """What the backward starts from. Adds what is logged to `losses`."""
+        """What the backward starts from. Adds what is logged to `totals`."""
         with self.formats.autocast():
             terms = self.objective.loss(phase, self.networks.modules, inputs, carry)
-        means = {name: term.sum.float() * shares[name] for name, term in terms.items()}
-        total = torch.stack([terms[name].weight * mean for name, mean in means.items()]).sum()
-        for key, value in {phase: total, **{f"{phase}/{name}": mean for name, mean in means.items()}}.items():
-            losses[key] = losses.get(key, 0) + value.detach()
         # Engines average over the ranks, and the counts already cover them all.
-        return total * (self.guard.scale * self.world.size)
+        return totals.add(phase, terms, shares) * (self.guard.scale * self.world.size)
 
-    def update(self, own_losses: dict[str, Tensor]) -> StepResult:
+    def update(self, own: Totals) -> StepResult:
         """Step every optimiser and the EMA, or, if anything is not finite, none of them."""
-        losses = self.world.sum_on_device(torch.stack(list(own_losses.values())))
+        totals = own.over_ranks(self.world)
         scale, trained = self.guard.scale, self.networks.trained
         norms = {name: network.optimizer.collect_gradients() / scale for name, network in trained.items()}
-        skip = self.guard.judge(losses, torch.stack(list(norms.values())))
+        skip = self.guard.judge(torch.stack(list(totals.losses.values())), torch.stack(list(norms.values())))
         for name, network in trained.items():
             network.optimizer.step(self.done, self.loader.steps, norm=norms[name], scale=scale, skip=skip)
         if self.networks.ema:
             self.networks.ema.update(self.done, skip)
-        return StepResult(dict(zip(own_losses, losses, strict=True)), norms)
+        return StepResult(totals, norms)

@@ -63,6 +63,9 @@ class Optimizer:
         factor = self._spec.schedule.factor(done, total)
         return {name: rate * factor for name, rate in self._base_rates.items()}
 
+    def scheduled_decay(self, done: int, total: int) -> float | None:
+        return self._spec.optimizer.scheduled_decay(done, total)
+
     def collect_gradients(self) -> Tensor:
         """Gives the norm of the whole gradient, which is the same on every rank."""
         for path, gradient in self._engine.gradients().items():
@@ -81,8 +84,11 @@ class Optimizer:
         """The gradients are `scale` times too large; `norm` is that of the true ones."""
         if self._torch and self._gradients:
             rates, clip_norm = self.rates(done, total), self._spec.optimizer.clip_norm
+            decay, stated = self.scheduled_decay(done, total), self._spec.optimizer.groups
             for group in self._torch.param_groups:
                 group["lr"] = rates[group["name"]]
+                if decay is not None and getattr(stated.get(group["name"]), "weight_decay", None) is None:
+                    group["weight_decay"] = decay
             divisor = scale if clip_norm is None else scale * ((norm + 1e-6) / clip_norm).clamp(min=1)
             divisor, skip = (tensor.to(self._gradients[0].device) for tensor in (divisor, skip))
             if getattr(self._torch, "_step_supports_amp_scaling", False):

@@ -14,9 +14,10 @@ import torch
 from runner.manifest.kinds import MAIN
 from runner.manifest.schema import Manifest
 from runner.processes import StopFlag
+from runner.runs.best import Best
 from runner.runs.checkpoints import step_folder
 from runner.storage import Location
-from runner.train.evaluation import evaluate, loss_names
+from runner.train.evaluation import evaluate
 from runner.train.interfaces import EMA
 from runner.train.loop import Loop, StepResult
 from runner.train.reporting import Reporter
@@ -35,6 +36,7 @@ class Duties:
     stop: StopFlag
     reporter: Reporter | None
     saver: Saver | None
+    best: Best
     saved_step: int
     saved_time: float = field(default_factory=time.monotonic)
     cut_short: bool = False
@@ -66,7 +68,7 @@ class Duties:
         self.saved_step, self.saved_time = self.loop.done, time.monotonic()
         if self.saver:
             state = {"guard": self.loop.guard.state(), **self.constants}
-            self.saver.save(self.loop.done, self.loop.networks.state(), state, prune=healthy)
+            self.saver.save(self.loop.done, self.loop.networks.state(), state, prune=healthy, best=self.best.step)
 
     def inspect(self) -> None:
         """Evaluate and sample if either is due. They follow the save, so a resume repeats them for its first step."""
@@ -76,6 +78,8 @@ class Duties:
                 metrics = evaluate(loop, use_ema=manifest.uses_ema(manifest.eval.weights), interrupted=self._stopping)
             if metrics and self.reporter:
                 self.reporter.log_evaluation(loop.done, metrics)
+            if metrics and manifest.checkpoint.best and self.best.offer(loop.done, metrics):
+                self.save()
         if manifest.sample and self._due(manifest.sample.every):
             with self._inference():
                 self._sample(EMA if manifest.uses_ema(manifest.sample.weights) else MAIN)
@@ -117,14 +121,15 @@ class Duties:
 
     def _metrics(self, result: StepResult) -> dict[str, Any]:
         loop = self.loop
-        losses = {key: float(value) for key, value in result.losses.items()}
-        metrics: dict[str, Any] = loss_names(losses, next(iter(loop.objective.phases)))
+        metrics: dict[str, Any] = result.totals.named()
         for name, network in loop.networks.trained.items():
             suffix = "" if name == MAIN else f"/{name}"
             rates = network.optimizer.rates(loop.done - 1, loop.loader.steps)
             metrics[f"lr{suffix}"] = next(iter(rates.values()))
             metrics |= {f"lr{suffix}/{group}": rate for group, rate in rates.items() if group}
             metrics[f"grad_norm{suffix}"] = float(result.gradient_norms[name])
+            if (decay := network.optimizer.scheduled_decay(loop.done - 1, loop.loader.steps)) is not None:
+                metrics[f"weight_decay{suffix}"] = decay
         if loop.formats.compute == "fp16":
             metrics["loss_scale"] = float(loop.guard.scale)
         metrics["skipped_steps"] = int(loop.guard.skipped)

@@ -19,10 +19,11 @@ from runner.runs.checkpoints import Checkpoint, Damaged
 from runner.runs.run import Run
 from runner.storage import Location
 from runner.train.interfaces import EMA
-from runner.train.networks.adapters import is_adapter
+from runner.train.networks.adapters import is_adapter, matches
 from runner.train.networks.ensemble import Ensemble
 from runner.train.weights.fresh import Fresh
 from runner.train.weights.frozen import frozen_weights, write_frozen
+from runner.train.weights.kept import KEY, Kept, RunAssets
 from runner.train.weights.sources import Layered, Source, as_main
 from runner.train.weights.start import Start, mismatches, of_network
 from runner.train.weights.stored import Stored
@@ -45,10 +46,16 @@ class Restorer:
     def assets(self) -> Assets:
         """These are known, and a start that does not fit is refused, before any network has memory."""
         if (stored := self._run.newest_sound(lambda checkpoint: checkpoint.state()["assets"])[0]) is not None:
-            return stored
+            return RunAssets(stored, self._run.folder)
         with _reading_parent():
             start = self._origin[0]
-        return start.assets if start else {}
+        if start is None or not start.encoders:
+            return start.assets if start else {}
+        return RunAssets({**start.assets, KEY: self._world.from_main(lambda: self._keep(start))}, self._run.folder)
+
+    def _keep(self, start: Start) -> dict[str, str]:
+        with _reading_parent():
+            return {name: Kept.write(self._run.folder, read()).checksum for name, read in start.encoders.items()}
 
     def restore(self) -> Restored:
         say = self._world.say
@@ -121,10 +128,12 @@ class Restorer:
         if any(not is_adapter(key) and not (start and key in start.weights.outlines) for key in own):
             with self._world.without_timeout():
                 found = self._manifest.model.pretrained_weights(pins)
-        if found and (mistakes := mismatches(of_network(MAIN, own), found.outlines)):
-            raise UserError(f"The pretrained weights do not fit the model:\n{mistakes}")
         pretrained = as_main(found) if found else Layered()
         if found:
+            added = self._manifest.model.added_to_pretrained()
+            needed = {k: o for k, o in of_network(MAIN, own).items() if k in found.outlines or not matches(k, added)}
+            if mistakes := mismatches(needed, found.outlines):
+                raise UserError(f"The pretrained weights do not fit the model:\n{mistakes}")
             self._world.say(f"Pretrained weights come from {', '.join(pins.known)}.")
         if start and self._manifest.init:
             self._world.say(" ".join(start.check(self._plans, self._manifest.init, pretrained)))
@@ -136,7 +145,7 @@ class Restorer:
         parent = self._attempt.read("inputs")["parent"]
         if "file" in parent:
             return Start.from_file(Location.of(parent["file"]), self._manifest, self._scratch, self._world)
-        return Start.from_run(parent, init, self._manifest.lora)
+        return Start.from_run(parent, init, self._manifest)
 
 
 @contextmanager

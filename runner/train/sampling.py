@@ -15,6 +15,7 @@ from runner.manifest.schema import Manifest
 from runner.storage import Location, digest
 from runner.train.draws import seed_torch
 from runner.train.interfaces import CACHED, Sample, Sampler
+from runner.train.loader import Loader
 from runner.train.precision import Formats
 
 
@@ -61,6 +62,17 @@ def requests(
             gc.collect()
             torch.cuda.empty_cache()
     return found
+
+
+def write_preview(loader: Loader, folder: Location) -> None:
+    """The start of the first batch, where the data set can show its rows."""
+    if preview := getattr(loader.dataset, "preview", None):
+        entries = []
+        for number, row in enumerate(loader.order.rows(0, range(min(8, loader.manifest.train.global_batch)))):
+            caption, sample = preview(row)
+            (folder / f"{number}{sample.suffix}").write(sample.contents)
+            entries.append({"file": f"{number}{sample.suffix}", "prompt": caption, "note": sample.note})
+        (folder / "index.json").write_json(entries)
 
 
 def training_requests(manifest: Manifest, dataset: Dataset, device: torch.device) -> list[Request]:

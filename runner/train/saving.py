@@ -35,7 +35,9 @@ class Saver:
     _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "checkpoint"))
     _writing: Future[None] | None = None
 
-    def save(self, step: int, parts: dict[str, Pieces], state: dict[str, Any], *, prune: bool) -> None:
+    def save(
+        self, step: int, parts: dict[str, Pieces], state: dict[str, Any], *, prune: bool, best: int | None
+    ) -> None:
         self.wait()
         staged = {
             part: {key: self._stage(pieces[key], part, key) for key in sorted(pieces)} for part, pieces in parts.items()
@@ -43,7 +45,7 @@ class Saver:
         if self.world.device.type == "cuda":
             torch.cuda.synchronize(self.world.device)
         self.mark_busy(True)
-        self._writing = self._thread.submit(self._write, step, staged, state, prune)
+        self._writing = self._thread.submit(self._write, step, staged, state, prune, best)
 
     def wait(self) -> None:
         """Until this rank has done its part of the last checkpoint. Raises if that could not be saved."""
@@ -64,7 +66,7 @@ class Saver:
         coding = piece.coding and Coding(*map(copy, piece.coding, Coding._fields))
         return replace(piece, values=copy(piece.values, "values"), coding=coding)
 
-    def _write(self, step: int, parts: dict[str, Pieces], state: dict[str, Any], prune: bool) -> None:
+    def _write(self, step: int, parts: dict[str, Pieces], state: dict[str, Any], prune: bool, best: int | None) -> None:
         checkpoints = Checkpoints(self.attempt.run_folder)
         try:
             ranks = self._write_pieces(checkpoints.at(step), parts)
@@ -75,7 +77,8 @@ class Saver:
                 self.damaged = set(self.damaged) - {step}
                 self.reporter.saved(step)
                 if prune:
-                    checkpoints.prune(self.attempt, step, self.attempt.spec.manifest.checkpoint.keep, self.damaged)
+                    keep = self.attempt.spec.manifest.checkpoint.keep
+                    checkpoints.prune(self.attempt, step, keep, self.damaged, best)
         except OSError as error:
             message = f"Saving the checkpoint of step {step} failed: {error}. Earlier ones are kept."
             raise RunnerError(message) from error

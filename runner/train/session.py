@@ -19,6 +19,7 @@ from runner.runs.attempt import Attempt, package_versions
 from runner.runs.run import Run
 from runner.runs.scratch import Scratch
 from runner.train.data import Setting, open_data
+from runner.train.evaluation import require_metric
 from runner.train.loader import Loader, counts_of
 from runner.train.loop import Loop
 from runner.train.networks.ensemble import Ensemble
@@ -26,7 +27,7 @@ from runner.train.periodic import Duties
 from runner.train.precision import Formats, Guard
 from runner.train.reporting import Reporter
 from runner.train.restoring import Restorer
-from runner.train.sampling import training_requests
+from runner.train.sampling import training_requests, write_preview
 from runner.train.saving import Saver
 
 
@@ -43,6 +44,8 @@ class Session:
         # Frozen encoders do their work, and leave, before the networks fill the device.
         restorer = Restorer(attempt, self.networks, scratch.folder, world)
         loader = self._load_data(restorer.assets())
+        if self.manifest.checkpoint.best:
+            require_metric(self.manifest.checkpoint.best, loader)
         with world.without_timeout():
             self.requests = training_requests(self.manifest, loader.dataset, world.device)
         self.restored = restorer.restore()
@@ -75,11 +78,14 @@ class Session:
                 cleanup.callback(saver.wait)
             constants = {key: value for key, value in self.restored.state.items() if key in ("frozen", "pretrained")}
             constants = {"assets": loop.loader.dataset.assets, **constants}
+            best = world.from_main(lambda: self.run.best(loop.done))
             duties = Duties(
-                self.manifest, loop, constants, self.requests, self.run.samples, stop, reporter, saver, loop.done
+                self.manifest, loop, constants, self.requests, self.run.samples, stop, reporter, saver, best, loop.done
             )
             if loop.done:
                 duties.inspect()
+            elif world.is_main:
+                write_preview(loop.loader, self.run.samples / "first-batch")
             loop.run(duties, stop)
             duties.save()
         # torchrun ends all ranks as soon as one exits with 75.

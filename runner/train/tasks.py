@@ -24,6 +24,7 @@ from runner.train.networks.blueprint import Blueprint
 from runner.train.networks.placed import Placed
 from runner.train.precision import Formats
 from runner.train.sampling import requests
+from runner.train.weights.kept import RunAssets
 from runner.train.weights.sources import of_main
 from runner.train.weights.start import all_weights, chosen_weights, trained_weights
 
@@ -34,7 +35,8 @@ def sample(run: str, step: int, sampler: dict[str, Any], out: str) -> dict[str, 
     device = choose_device("auto")
     # The machine that samples need not have what the one that trained had.
     formats = Formats.choose(type(manifest.precision)(), device)
-    todo = requests(spec, [(prompt, {}) for prompt in spec.prompts], manifest, checkpoint.state()["assets"], device)
+    assets = RunAssets(checkpoint.state()["assets"], stored.folder)
+    todo = requests(spec, [(prompt, {}) for prompt in spec.prompts], manifest, assets, device)
     which, world = chosen_weights(checkpoint, spec.weights), World(device)
     weights = all_weights(stored, checkpoint, which, manifest.lora)
     blueprint = Blueprint(manifest, MAIN, formats, world.sequence)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from runner.data.index import Row
-from runner.data.interfaces import Encoder, Features, Measures
+from runner.data.interfaces import Encoder, Features, Measures, Unreadable
 from runner.data.samples import Samples
 
 _MOST_SEARCHED = 2000
@@ -31,11 +31,24 @@ class Caption(Encoder):
         return {"empty": lambda: {"values": self._encode("")}}
 
 
+def stored_text(arrays: Mapping[str, torch.Tensor], name: str, mask: str | None, width: int) -> torch.Tensor:
+    """A caption's stored token features without their padding, or with no `mask` its pooled vector."""
+    try:
+        values = arrays[name].squeeze(0)
+        values = values[arrays[mask].flatten().bool()] if mask else values
+    except (KeyError, IndexError) as error:
+        raise Unreadable(f"has text features that lack {name} or a fitting mask") from error
+    if values.ndim != 1 + bool(mask) or values.shape[-1] != width or not len(values):
+        raise Unreadable(f"has a {name} of {list(values.shape)}, but [model.text] has the width {width}")
+    return values
+
+
 def example_rows(samples: Samples, count: int) -> Iterator[tuple[str, int]]:
     """Rows with different captions, and of those the held-out ones first."""
     found: dict[str, int] = {}
     for row in np.concatenate([samples.held_out[:_MOST_SEARCHED], samples.training[:_MOST_SEARCHED]]).tolist():
-        found.setdefault(samples.index[row]["text"], row)
+        text = samples.index[row]["text"]
+        found.setdefault(text if isinstance(text, str) else text[0], row)
         if len(found) == count:
             break
     yield from sorted(found.items())

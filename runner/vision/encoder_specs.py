@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from runner.manifest.spec import Component, Conflicts, Count, NameOrUri, Positive, Spec
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from runner.vision.prompts import PromptEncoder
 
 Factor = Annotated[int, Field(ge=1, le=64)]
+Subfolder = Annotated[str, Field(pattern=r"^([\w-][\w.-]*(/[\w-][\w.-]*)*)?$")]
 
 
 class Published(Spec):
@@ -159,3 +160,42 @@ class T5TwoClips(PromptEncoderSpec, Published):
         from runner.vision.prompts import T5AndClips
 
         return T5AndClips(self, pins, device, t5="_3", clips=("", "_2"))
+
+
+class OneEncoder(PromptEncoderSpec, Published):
+    """Its pooled vector is as wide as its tokens."""
+
+    subfolder: Subfolder
+    tokenizer_subfolder: Subfolder
+
+    @model_validator(mode="before")
+    @classmethod
+    def _pooled_as_wide(cls, table: Any) -> Any:
+        return {"pooled_width": table["width"], **table} if isinstance(table, dict) and "width" in table else table
+
+
+class Clip(OneEncoder):
+    """As "clip_padded" it also gives the states of the padding, which Stable Diffusion attends to."""
+
+    width: Count = 768
+    max_tokens: Annotated[int, Field(ge=8, le=4096)] = 77
+    subfolder: Subfolder = "text_encoder"
+    tokenizer_subfolder: Subfolder = "tokenizer"
+
+    def build(self, pins: Pins, device: torch.device) -> PromptEncoder:
+        from runner.vision.prompts import OneModel
+
+        return OneModel(self, pins, device, "CLIPTextModel")
+
+
+class T5(OneEncoder):
+    width: Count = 2048
+    pooled_width: Count = 2048
+    max_tokens: Annotated[int, Field(ge=8, le=4096)] = 120
+    subfolder: Subfolder = ""
+    tokenizer_subfolder: Subfolder = ""
+
+    def build(self, pins: Pins, device: torch.device) -> PromptEncoder:
+        from runner.vision.prompts import OneModel
+
+        return OneModel(self, pins, device, "T5EncoderModel")

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Mapping
 from typing import Any
 
 import safetensors.torch
-import torch
 
 from runner.data.pretrained import Folder
 from runner.errors import UserError, listing
 from runner.storage import Location
-from runner.train.weights.file import WeightsFile
-from runner.train.weights.sources import InMemory, Layered, Renamed, Source, batches, read_whole
+from runner.train.weights.file import WeightsFile, open_weights
+from runner.train.weights.sources import Layered, Renamed, Source, batches, read_whole
 
 STEM = "diffusion_pytorch_model"
 SHARD_BYTES = 10 * 10**9
@@ -39,12 +37,8 @@ def _weights(folder: Folder) -> Source:
     if folder.has(_INDEX):
         names = sorted(set(folder.json(_INDEX)["weight_map"].values()))
         return Layered(*(WeightsFile(Location.of(folder.file(name))) for name in names))
-    if folder.has(f"{STEM}.safetensors") or not folder.has(f"{STEM}.bin"):
-        return WeightsFile(Location.of(folder.file(f"{STEM}.safetensors")))
-    try:
-        return InMemory(torch.load(folder.file(f"{STEM}.bin"), "cpu", weights_only=True, mmap=True))
-    except (pickle.UnpicklingError, RuntimeError) as error:
-        raise UserError(f"{folder}/{STEM}.bin is damaged, or holds more than tensors.") from error
+    pickled = not folder.has(f"{STEM}.safetensors") and folder.has(f"{STEM}.bin")
+    return open_weights(Location.of(folder.file(f"{STEM}.bin" if pickled else f"{STEM}.safetensors")))
 
 
 def write_folder(out: Location, config: dict[str, Any], weights: Source, renamed: Mapping[str, str]) -> None:

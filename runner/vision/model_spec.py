@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from runner.manifest.kinds import Initializer, ModelSpec
-from runner.manifest.spec import Conflicts, Count, NameOrUri, Trajectory, settings
-from runner.vision.encoder_specs import PromptEncoderSpec, VaeSpec
+from runner.manifest.spec import Conflicts, Count, NameOrUri, Spec, Trajectory, settings
+from runner.vision.encoder_specs import PromptEncoderSpec, Subfolder, VaeSpec
 
 if TYPE_CHECKING:
     import torch
@@ -22,13 +23,16 @@ if TYPE_CHECKING:
     from runner.train.weights.sources import Source
 
 Frames = Annotated[int, Field(ge=1, le=4097)]
-Subfolder = Annotated[str, Field(pattern=r"^([\w-][\w.-]*)?$")]
 Rotary = Annotated[list[Annotated[int, Field(ge=2, multiple_of=2)]], Field(min_length=3, max_length=3)]
 """How many of a head's values turn with time, with the row and with the column."""
 
-_FREE_BETWEEN_STAGES = frozenset(
-    ("pretrained", "revision", "subfolder", "dtype", "pixel_frames", "reads", "stored_text", "causal", "max_tokens")
-) | {"tiled", "encode_window", "decode_window", "encode_tile", "decode_tile"}
+_FREE_BETWEEN_STAGES = frozenset(("pixel_frames", "reads", "stored_text", "causal", "max_tokens")) | {
+    "tiled",
+    "encode_window",
+    "decode_window",
+    "encode_tile",
+    "decode_tile",
+}
 
 
 class VideoModel(ModelSpec):
@@ -112,11 +116,7 @@ class VideoModel(ModelSpec):
 
     def conflicts_with_parent(self, parent: ModelSpec) -> Conflicts:
         # Some of these, such as the rotary sizes or the latents' scale, change no tensor's shape.
-        theirs = {key: value for key, value, _ in settings(parent)}
-        for key, value, _ in settings(self):
-            if theirs.get(key, value) != value and key[-1] not in _FREE_BETWEEN_STAGES:
-                message = f"found {value}, but the weights of init.from were trained with {theirs[key]}."
-                yield ".".join(key), f"{message} Make them equal; --set-all reaches every stage."
+        yield from stage_conflicts(self, parent, _FREE_BETWEEN_STAGES)
 
     def check_revision(self, manifest: Manifest) -> Conflicts:
         if self.revision and not self.pretrained:
@@ -142,6 +142,15 @@ class VideoModel(ModelSpec):
     def bucket_conflicts(self, stated: Buckets, cells: int) -> Conflicts:
         key = "/data.buckets.base" if stated.base else "/data.buckets.sizes"
         yield from [c for size in self.buckets(stated).all_sizes() for c in self.size_conflicts(key, size, cells)][:1]
+
+
+def stage_conflicts(own: Spec, parent: Spec, free: Collection[str]) -> Conflicts:
+    """The keys that both have and that differ, but for those with a `free` last name."""
+    theirs = {key: value for key, value, _ in settings(parent)}
+    for key, value, _ in settings(own):
+        if theirs.get(key, value) != value and key[-1] not in (*free, "pretrained", "revision", "subfolder", "dtype"):
+            message = f"found {value}, but the weights of init.from were trained with {theirs[key]}."
+            yield ".".join(key), f"{message} Make them equal; --set-all reaches every stage."
 
 
 def rotary_conflicts(rotary: list[int], head_size: int) -> Conflicts:

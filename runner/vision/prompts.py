@@ -18,7 +18,7 @@ from runner.data.pretrained import Folder, Pins
 from runner.errors import UserError
 from runner.train.draws import normal
 from runner.vision.codecs import DTYPES
-from runner.vision.encoder_specs import LlavaClip, T5Clip, T5TwoClips, Words
+from runner.vision.encoder_specs import LlavaClip, OneEncoder, Published, T5Clip, T5TwoClips, Words
 
 _VERSION = 1
 
@@ -51,14 +51,14 @@ class WordVectors:
 
 
 class _Part:
-    """`text_encoderN` and `tokenizerN`."""
+    """A text model and its tokenizer, which are `text_encoderN` and `tokenizerN` unless the spec says."""
 
-    def __init__(
-        self, spec: LlavaClip | T5Clip | T5TwoClips, pins: Pins, device: torch.device, ending: str, kind: str
-    ) -> None:
+    def __init__(self, spec: Published, pins: Pins, device: torch.device, ending: str, kind: str) -> None:
         self._kind, self._dtype, self.device = kind, DTYPES[spec.dtype], device
-        self._weights = pins.folder(spec.pretrained, spec.revision, f"text_encoder{ending}")
-        self._tokens = pins.folder(spec.pretrained, spec.revision, f"tokenizer{ending}", "tokenizer_config.json")
+        weights = getattr(spec, "subfolder", f"text_encoder{ending}")
+        tokens = getattr(spec, "tokenizer_subfolder", f"tokenizer{ending}")
+        self._weights = pins.folder(spec.pretrained, spec.revision, weights)
+        self._tokens = pins.folder(spec.pretrained, spec.revision, tokens, "tokenizer_config.json")
         self.identity = [_VERSION, kind, spec.dtype, self._weights.identity, self._tokens.identity]
 
     @cached_property
@@ -73,9 +73,10 @@ class _Part:
 
         return self._weights.load_model(getattr(transformers, self._kind), self.device, dtype=self._dtype)
 
-    def run(self, text: str, **tokenizing: Any) -> Any:
+    def run(self, text: str, *, masked: bool = False, **tokenizing: Any) -> Any:
         ids = self.tokenizer(text, truncation=True, split_special_tokens=True, return_tensors="pt", **tokenizing)
-        return self.model(ids.input_ids.to(self.device))
+        mask = ids.attention_mask.to(self.device)
+        return self.model(ids.input_ids.to(self.device), attention_mask=mask if masked else None), mask[0].bool()
 
     def checked(self, features: Tensor, stated: int, key: str) -> Tensor:
         if (found := features.shape[-1]) != stated:
@@ -88,9 +89,36 @@ class _Part:
 def _pooled(clips: list[_Part], text: str, width: int) -> Tensor:
     """One CLIP gives its pooled output, and several their projected ones. They get no attention mask."""
     length = min(clips[0].tokenizer.model_max_length, clips[0].model.config.max_position_embeddings)
-    outputs = [clip.run(text, padding="max_length", max_length=length) for clip in clips]
+    outputs = [clip.run(text, padding="max_length", max_length=length)[0] for clip in clips]
     vectors = [output.text_embeds if len(clips) > 1 else output.pooler_output for output in outputs]
     return clips[-1].checked(torch.cat(vectors, 1)[0], width, "pooled_width")
+
+
+class OneModel:
+    """CLIP with its pooled output, or T5 with the mean of all its states, the padding's too."""
+
+    def __init__(self, spec: OneEncoder, pins: Pins, device: torch.device, kind: str) -> None:
+        self._spec, self._part = spec, _Part(spec, pins, device, "", kind)
+        sizes = [spec.type, spec.width, spec.pooled_width, spec.max_tokens]
+        self.context_identity = self.pooled_identity = [self._part.identity, sizes]
+        self._last: tuple[str, Tensor, Tensor] | None = None
+
+    def context(self, text: str, picture: Image.Image | None = None, stride: int = 1) -> Tensor:
+        return self._part.checked(self._encode(text)[0], self._spec.width, "width")
+
+    def pooled(self, text: str) -> Tensor:
+        return self._part.checked(self._encode(text)[1], self._spec.pooled_width, "pooled_width")
+
+    def _encode(self, text: str) -> tuple[Tensor, Tensor]:
+        if self._last is None or self._last[0] != text:
+            length, padded = self._spec.max_tokens, self._spec.type == "clip_padded"
+            if length > (most := getattr(self._part.model.config, "max_position_embeddings", length)):
+                raise UserError(f"model.text.max_tokens is {length}, but {self._spec.pretrained} takes {most}.")
+            output, mask = self._part.run(text, masked=not padded, padding="max_length", max_length=length)
+            states = output.last_hidden_state[0]
+            pooled = states.mean(0) if self._spec.type == "t5" else output.pooler_output[0]
+            self._last = text, states if padded else states[mask], pooled
+        return self._last[1:]
 
 
 class T5AndClips:
@@ -104,7 +132,7 @@ class T5AndClips:
         self.pooled_identity = [[clip.identity for clip in self._clips], spec.pooled_width]
 
     def context(self, text: str, picture: Image.Image | None = None, stride: int = 1) -> Tensor:
-        hidden = self._t5.run(text, max_length=self._spec.max_tokens).last_hidden_state[0]
+        hidden = self._t5.run(text, max_length=self._spec.max_tokens)[0].last_hidden_state[0]
         return self._t5.checked(hidden, self._spec.width, "width")
 
     def pooled(self, text: str) -> Tensor:

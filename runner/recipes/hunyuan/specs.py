@@ -11,7 +11,8 @@ from runner.manifest.kinds import Column, ObjectiveSpec
 from runner.manifest.sources import Buckets, SourceSpec
 from runner.manifest.spec import Conflicts, Count, Natural, NonNegative, Positive, Share, Trajectory
 from runner.recipes.hunyuan.adapter_names import original_layer
-from runner.vision.model_spec import Frames, Rotary, Subfolder, VideoModel, rotary_conflicts
+from runner.vision.encoder_specs import Subfolder
+from runner.vision.model_spec import Frames, Rotary, VideoModel, rotary_conflicts
 from runner.vision.sampler_spec import Steps, VideoSampler
 
 if TYPE_CHECKING:

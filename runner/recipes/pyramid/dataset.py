@@ -22,7 +22,7 @@ from runner.train.interfaces import CACHED
 from runner.vision.attention import Prompt
 from runner.vision.clips import Shapes, picture_pixels
 from runner.vision.codecs import Posterior
-from runner.vision.datasets import Caption, example_rows
+from runner.vision.datasets import Caption, example_rows, stored_text
 
 _MOST_INDEX = 100_000
 
@@ -104,17 +104,8 @@ class StoredCaption(Caption):
     def encode(self, row: Row) -> tuple[Features, Measures]:
         if "text_fea" not in row:
             return super().encode(row)
-        arrays = read_arrays(row["text_fea"])
-        try:
-            values = arrays[self._name].squeeze(0)
-            if self._name == "prompt_embed":
-                values = values[arrays["prompt_attention_mask"].flatten().bool()]
-        except (KeyError, IndexError) as error:
-            raise Unreadable(f"has text features that lack {self._name} or a fitting mask") from error
-        if values.ndim != 1 + (self._name == "prompt_embed") or values.shape[-1] != self._width or not len(values):
-            raise Unreadable(
-                f"has a {self._name} of {list(values.shape)}, but [model.text] has the width {self._width}"
-            )
+        mask = "prompt_attention_mask" if self._name == "prompt_embed" else None
+        values = stored_text(read_arrays(row["text_fea"]), self._name, mask, self._width)
         return {"values": values}, Measures()
 
 

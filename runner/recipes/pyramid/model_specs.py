@@ -9,7 +9,8 @@ from pydantic import Field
 from runner.manifest.kinds import Column
 from runner.manifest.sources import Buckets, SourceSpec
 from runner.manifest.spec import Conflicts, Count, Natural, Positive, Trajectory
-from runner.vision.model_spec import Frames, Rotary, Subfolder, VideoModel, rotary_conflicts
+from runner.vision.encoder_specs import Subfolder
+from runner.vision.model_spec import Frames, Rotary, VideoModel, rotary_conflicts
 
 if TYPE_CHECKING:
     import torch

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from runner.manifest.schema import Manifest
 from runner.parallel.sequence import SequenceGroup
 from runner.train.draws import Draws
-from runner.train.interfaces import called_in
+from runner.train.interfaces import Term, called_in
 from runner.train.networks.blueprint import Blueprint, blueprints
 from runner.train.networks.skeleton import units
 from runner.train.precision import Formats
@@ -156,6 +156,6 @@ def _moments(manifest: Manifest, plans: dict[str, Blueprint], formats: Formats, 
                         parameter.requires_grad_(name in learning)
                 with formats.autocast():
                     terms = objective.loss(phase, networks, inputs, carry)
-                torch.stack([term.sum.float() for term in terms.values()]).sum().backward()
+                torch.stack([term.sum.float() for term in terms.values() if isinstance(term, Term)]).sum().backward()
             counter.close_moment()
     return counter.moments

@@ -1,12 +1,16 @@
-"""The main network's weights as one safetensors file."""
+"""The main network's weights as one file: safetensors, or another tool's pickle of tensors."""
 
 from __future__ import annotations
 
 import json
 import os
+import zipfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from runner.data.interfaces import Assets
@@ -16,6 +20,7 @@ from runner.parallel.pieces import Piece, Pieces
 from runner.runs.attempt import require_known_format
 from runner.storage import Location
 from runner.train.networks.skeleton import outline
+from runner.train.weights.sources import InMemory
 
 FORMAT = 1
 _METADATA_KEY = "runner"
@@ -27,6 +32,31 @@ def write_weights_file(weights: dict[str, Tensor], manifest: Manifest, assets: A
         raise UserError(f"This format is one file, but {out} is a folder. Name a file such as model.safetensors.")
     header = json.dumps({"format": FORMAT, "model": manifest.model.dump(), "assets": assets}, sort_keys=True)
     out.write(safetensors.torch.save(weights, {_METADATA_KEY: header}), durable=True)
+
+
+def open_weights(file: Location, local_copy: Path | None = None) -> WeightsFile | PickledFile:
+    return (WeightsFile if file.name.endswith(".safetensors") else PickledFile)(file, local_copy)
+
+
+class PickledFile(InMemory):
+    """No code in it is run. A tensor in nested dicts is named by its keys, with "/" between them."""
+
+    def __init__(self, file: Location, local_copy: Path | None = None) -> None:
+        path = file.uri if file.is_local else str(local_copy)
+        try:
+            stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        except Exception as error:  # An unpickler fails in any number of ways on a damaged file.
+            raise UserError(f"{file} is damaged, or holds more than tensors and plain values.") from error
+        super().__init__(dict(_tensors_in(stored, ())))
+        self.assets: Assets = {}
+
+
+def _tensors_in(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield "/".join(keys), value.detach()
+    elif isinstance(value, dict) and len(keys) < 3:
+        for key, entry in value.items():
+            yield from _tensors_in(entry, (*keys, str(key)))
 
 
 class WeightsFile:

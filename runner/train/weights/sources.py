@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Protocol
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from runner.manifest.kinds import MAIN, ModelSpec
 from runner.parallel.pieces import Piece, Pieces
-from runner.train.networks.adapters import DOWN, UP, is_adapter
+from runner.train.networks.adapters import DOWN, UP, is_adapter, matches
 
 BATCH_BYTES = 256 << 20
 
@@ -78,6 +78,13 @@ class Renamed:
         while left:
             distinct = {self._names[key]: key for key in left}
             self._source.fill({theirs: left.pop(key) for theirs, key in distinct.items()})
+
+
+def state_dict_in(source: Source, place: str, ignored: Iterable[str]) -> Source:
+    """Another tool's tensors: those under `place` if there are any, without DDP's "module." or the ignored patterns."""
+    inner = {key.removeprefix(f"{place}/"): key for key in source.outlines if key.startswith(f"{place}/")}
+    names = {name.removeprefix("module."): key for name, key in (inner or {k: k for k in source.outlines}).items()}
+    return Renamed(source, {name: key for name, key in names.items() if not matches(name, ignored)})
 
 
 def as_main(source: Source) -> Source:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 from torch import Tensor
 
 from runner.data.interfaces import Assets
@@ -19,9 +20,19 @@ from runner.runs.run import Run
 from runner.storage import Location
 from runner.train.networks.adapters import is_adapter, matches
 from runner.train.networks.blueprint import Blueprint
-from runner.train.weights.file import WeightsFile
+from runner.train.weights.file import open_weights
 from runner.train.weights.frozen import frozen_weights
-from runner.train.weights.sources import Layered, Merged, Source, as_main, with_shared_adapters
+from runner.train.weights.kept import KEY, Kept, RunAssets
+from runner.train.weights.sources import (
+    Layered,
+    Merged,
+    Renamed,
+    Source,
+    as_main,
+    of_main,
+    read_whole,
+    with_shared_adapters,
+)
 from runner.train.weights.stored import Stored
 
 
@@ -60,33 +71,50 @@ class Start:
     weights: Source
     ema: Source
     assets: Assets
+    encoders: Mapping[str, Callable[[], bytes]] = field(default_factory=dict)
+    """The files that the new run is to keep."""
+    is_encoder: bool = False
+    """Whether the parent gives only an encoder, and no weights."""
 
     @classmethod
-    def from_run(cls, parent: dict[str, Any], init: Init, lora: Lora | None) -> Start:
-        run = Run(Location.of(parent["run"]))
+    def from_run(cls, parent: dict[str, Any], init: Init, manifest: Manifest) -> Start:
+        run, lora = Run(Location.of(parent["run"])), manifest.lora
         checkpoint = run.checkpoint(parent["step"])
+        label = f"{run.id}, step {checkpoint.step}"
         if init.weights == "ema" and not checkpoint.has("ema"):
             raise UserError(f'init.weights is "ema", but {run.id} has no EMA. Use "live".')
+        if name := manifest.model.encoder_from(run.latest().spec.manifest.model):
+            encoder = of_main(all_weights(run, checkpoint, chosen_weights(checkpoint, init.weights), None))
+            files = {name: lambda: safetensors.torch.save(read_whole(encoder, encoder.outlines))}
+            return cls(label, Layered(), Layered(), {}, files, is_encoder=True)
         weights = all_weights(run, checkpoint, "ema" if init.weights == "ema" else "live", lora)
         ema = all_weights(run, checkpoint, "ema", lora) if init.weights == "both" else Layered()
-        return cls(f"{run.id}, step {checkpoint.step}", weights, ema, checkpoint.state()["assets"])
+        assets = RunAssets(checkpoint.state()["assets"], run.folder)
+        files = {name: kept.read for name, kept in Kept.all_of(assets).items()}
+        return cls(label, _adapted(weights, manifest), _adapted(ema, manifest), assets, files)
 
     @classmethod
     def from_file(cls, file: Location, manifest: Manifest, scratch: Path, world: World) -> Start:
         if manifest.init and manifest.init.weights != "both":
             raise UserError(f"init.weights chooses among a run's weights, but {file} holds only one set. Remove it.")
-        copy = scratch / "init.safetensors"
+        copy = scratch / "init-weights"
         with world.without_timeout():
             if not file.is_local and world.local_rank == 0:
                 file.fs.get_file(file.uri, str(copy))
         try:
-            weights = WeightsFile(file, copy)
-            return cls(file.uri, as_main(manifest.model.imported(weights, manifest)), Layered(), weights.assets)
+            weights = open_weights(file, copy)
+            # A file brings no kept encoder with it.
+            assets = {key: value for key, value in weights.assets.items() if key != KEY}
+            return cls(
+                file.uri, _adapted(as_main(manifest.model.imported(weights, manifest)), manifest), Layered(), assets
+            )
         except UserError as error:
             raise UserError(f"init.from: {error}") from error
 
     def check(self, blueprints: Iterable[Blueprint], init: Init, beneath: Source) -> list[str]:
         """Refuse any mismatch that `init` does not allow. Says what stays fresh: what `beneath` lacks too."""
+        if self.is_encoder:
+            return [f"The {', '.join(self.encoders)} comes from {self.label}."]
         notes = [f"Weights come from {self.label}."]
         for blueprint in blueprints:
             name = blueprint.name
@@ -102,6 +130,11 @@ class Start:
             if fresh := sorted({"the adapters" if is_adapter(key) else key.partition(".")[0] for key in missing}):
                 notes.append(f"These start fresh: {', '.join(fresh)}.")
         return notes
+
+
+def _adapted(source: Source, manifest: Manifest) -> Source:
+    others = Renamed(source, {key: key for key in source.outlines if not key.startswith(f"{MAIN}/")})
+    return Layered(as_main(manifest.model.adapted(of_main(source), manifest)), others)
 
 
 def mismatches(own: Mapping[str, Tensor], given: Mapping[str, Tensor], init: Init | None = None) -> str:

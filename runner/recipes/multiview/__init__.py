@@ -1,0 +1,1 @@
+"""Multi-view video diffusion, after Animate3D: MVDream, AnimateDiff and an IP-Adapter in one UNet."""

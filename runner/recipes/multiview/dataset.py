@@ -1,0 +1,136 @@
+"""From rows to clips. The cache holds every frame that some start would take, and each start's picture embeddings."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from runner.data.index import Row
+from runner.data.interfaces import Assets, Encoder, Features, Measures, RowEncoder, Skipped, Survey, Unreadable
+from runner.data.media.video import Video, read_video
+from runner.data.pretrained import Pins
+from runner.data.samples import Samples
+from runner.recipes.multiview.model_spec import MultiViewModel
+from runner.train.interfaces import CACHED, Sample
+from runner.vision.clips import as_pixels, as_sample, first_picture
+from runner.vision.datasets import Caption, example_rows
+
+_PREVIEW_RATE = 8
+
+
+class Clip(NamedTuple):
+    mean: Tensor
+    """[N, C, source frames, h, w], scaled."""
+    deviation: Tensor
+    pictures: Tensor
+    """[N, starts, width]."""
+    angles: tuple[float, float]
+    """The elevation and the first azimuth."""
+    text: Tensor
+    empty: Tensor
+
+
+def blank_clip(model: MultiViewModel) -> Clip:
+    latents = torch.zeros(model.views, model.vae.geometry[0], model.stride * model.frames, *model.grid)
+    text = torch.zeros(model.text.max_tokens, model.text.width)
+    return Clip(latents, latents, torch.zeros(model.views, model.stride, model.picture.size), (0, 0), text, text)
+
+
+def side_by_side(views: Sequence[Tensor], rate: float, note: str = "") -> Sample:
+    return as_sample(torch.cat(list(views), -1), rate, note)
+
+
+class Views(Encoder):
+    reads = ("views",)
+
+    def __init__(self, model: MultiViewModel, pins: Pins, device: torch.device) -> None:
+        self._model, self.codec, self._picture = model, model.vae.build(pins, device), model.picture.build(pins, device)
+        sizes = [model.views, model.frames, model.source_frames, model.size]
+        self.identity = ["multiview 1", sizes, self.codec.identity, self._picture.identity]
+
+    def fit(self, picture: Image.Image) -> Image.Image:
+        return picture.resize((self._model.size[0], self._model.size[1]), Image.Resampling.BILINEAR)
+
+    def read(self, row: Row) -> list[Video]:
+        model = self._model
+        if len(row["views"]) != model.views:
+            raise Unreadable(f"has {len(row['views'])} views, but model.views is {model.views}")
+        videos = [read_video(file, model.stride * model.frames, None, self.fit) for file in row["views"]]
+        if len(counts := {video.source_frames for video in videos}) > 1:
+            raise Unreadable(f"has views of different lengths: {min(counts)} and {max(counts)} frames")
+        if min(len(video.frames) for video in videos) < model.stride * model.frames:
+            raise Skipped(f"fewer than {model.stride * model.frames} frames (see model.source_frames)")
+        return videos
+
+    def features(self, views: Sequence[Tensor], starts: int) -> Features:
+        """Each view is [3, frames, H, W]."""
+        mean, deviation = map(torch.stack, zip(*map(self.codec.encode, views), strict=True))
+        pictures = [[self._picture.embed(first_picture(view[:, start:])) for start in range(starts)] for view in views]
+        return {
+            "mean": self.codec.scale * mean,
+            "deviation": self.codec.scale * (deviation if deviation.ndim > 1 else deviation[0]),
+            "pictures": torch.stack([torch.stack(view) for view in pictures]),
+        }
+
+    def encode(self, row: Row) -> tuple[Features, Measures]:
+        videos, (width, height) = self.read(row), self._model.size
+        measures = Measures(width, height, self._model.frames, 0, videos[0].source_frames, videos[0].source_seconds)
+        return self.features([as_pixels(video.frames) for video in videos], self._model.stride), measures
+
+
+class Angles(Encoder):
+    reads = ("elevation", "azimuth")
+    identity = "multiview angles 1"
+
+    def encode(self, row: Row) -> tuple[Features, Measures]:
+        stated = f'has the elevation "{row["elevation"][:20]}" and the azimuth "{row["azimuth"][:20]}"'
+        try:
+            elevation, azimuth = (float(row[role]) for role in self.reads)
+        except ValueError:
+            raise Unreadable(f"{stated}; expected degrees, with a decimal point") from None
+        if not (abs(elevation) < 90 and math.isfinite(azimuth)):
+            raise Unreadable(f"{stated}; expected finite degrees, and an elevation between -90 and 90")
+        return {"degrees": torch.tensor([elevation, azimuth], dtype=torch.float64)}, Measures()
+
+
+class ClipEncoder(RowEncoder):
+    def __init__(self, model: MultiViewModel, assets: Assets, device: torch.device) -> None:
+        pins = Pins(dict(assets.get("pins", {})))
+        self.model, self.views, self._text = model, Views(model, pins, device), model.text.build(pins, device)
+        text = Caption(self.context, ["filled", self._text.context_identity])
+        self.encoders = {"views": self.views, "angles": Angles(), "text": text}
+        self.assets = {**assets, "pins": pins.known}
+
+    def context(self, caption: str) -> Tensor:
+        """The UNet has no mask, so every caption is filled to one length."""
+        tokens = self._text.context(caption)
+        return F.pad(tokens, (0, 0, 0, self.model.text.max_tokens - len(tokens)))
+
+    def dataset(self, samples: Samples, survey: Survey) -> Clips:
+        return Clips(samples, self)
+
+
+class Clips:
+    def __init__(self, samples: Samples, encoder: ClipEncoder) -> None:
+        self._samples, self._encoder, self.assets, self.notes = samples, encoder, encoder.assets, list[str]()
+
+    def __getitem__(self, row: int) -> Clip:
+        samples, views = self._samples, self._samples.features("views", row)
+        elevation, azimuth = samples.features("angles", row)["degrees"].tolist()
+        texts = (samples.features("text", row)["values"].float(), samples.variant("text", "empty")["values"].float())
+        deviation = views["deviation"].expand_as(views["mean"])
+        return Clip(views["mean"], deviation, views["pictures"], (elevation, azimuth), *texts)
+
+    def examples(self, count: int) -> list[tuple[str, dict[str, Any]]]:
+        return [(text, {CACHED: self[row]}) for text, row in example_rows(self._samples, count)]
+
+    def preview(self, row: int) -> tuple[str, Sample]:
+        cells, stride = self._samples.index[row], self._encoder.model.stride
+        views = [as_pixels(video.frames[::stride]) for video in self._encoder.views.read(cells)]
+        return cells["text"], side_by_side(views, _PREVIEW_RATE)

@@ -1,0 +1,54 @@
+"""From a view's first frame to the vector that the IP-Adapter reads. Weights are loaded on first use."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from runner.data.media.pictures import as_tensor
+from runner.data.pretrained import Pins
+from runner.errors import UserError
+from runner.recipes.multiview.model_spec import ClipPicture, Colours
+from runner.vision.codecs import DTYPES
+
+
+class PictureEncoder(Protocol):
+    identity: Any
+
+    def embed(self, picture: Image.Image) -> Tensor: ...
+
+
+class MeanColours:
+    def __init__(self, spec: Colours) -> None:
+        self._detail, self.identity = spec.detail, spec.dump()
+
+    def embed(self, picture: Image.Image) -> Tensor:
+        return F.adaptive_avg_pool2d(as_tensor(picture) / 127.5 - 1, self._detail).flatten()
+
+
+class ClipEmbedding:
+    def __init__(self, spec: ClipPicture, pins: Pins, device: torch.device) -> None:
+        self._spec, self._device = spec, device
+        self._folder = pins.folder(spec.pretrained, spec.revision, spec.subfolder)
+        self.identity = [spec.type, spec.dtype, spec.width, self._folder.identity]
+
+    @cached_property
+    def _model(self) -> Any:
+        from transformers import CLIPVisionModelWithProjection
+
+        model = self._folder.load_model(CLIPVisionModelWithProjection, self._device, dtype=DTYPES[self._spec.dtype])
+        if (found := model.config.projection_dim) != self._spec.width:
+            raise UserError(f"model.picture.width is {self._spec.width}, but {self._folder} gives {found} values.")
+        return model
+
+    def embed(self, picture: Image.Image) -> Tensor:
+        from transformers import CLIPImageProcessorPil
+
+        side = self._model.config.image_size
+        pixels = CLIPImageProcessorPil(size={"shortest_edge": side}, crop_size=side)(picture, return_tensors="pt")
+        return self._model(pixels.pixel_values.to(self._device, self._model.dtype)).image_embeds[0].float().cpu()

@@ -1,0 +1,94 @@
+"""DDIM from one still for each view to a clip, with guidance and FreeInit."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.data.interfaces import Assets
+from runner.errors import UserError
+from runner.recipes.multiview import diffusion
+from runner.recipes.multiview.dataset import Clip, ClipEncoder, side_by_side
+from runner.recipes.multiview.model_spec import MultiViewModel
+from runner.recipes.multiview.specs import DdimSampler
+from runner.recipes.multiview.unet import Conditions
+from runner.storage import Location
+from runner.train.draws import normal
+from runner.train.interfaces import Sample
+from runner.vision.clips import input_picture, picture_pixels
+from runner.vision.datasets import as_typed
+
+_USUAL_ANGLES = (15.0, 0.0)
+
+
+def animate(
+    network: Any, first: Tensor, given: Conditions, noise: Callable[[int], Tensor], spec: DdimSampler, prediction: str
+) -> Tensor:
+    """`first` is [N, C, 1, h, w]. `given` has the prompt's clip, and under guidance then the unconditional one."""
+
+    def denoise(x: Tensor) -> Tensor:
+        for timestep in diffusion.sampling_timesteps(spec.steps):
+            clips = diffusion.after_first(first, x).expand(len(given.text), -1, -1, -1, -1, -1)
+            output = network(clips, torch.full((len(clips),), timestep, device=x.device), given)[:, :, :, 1:].float()
+            guided = output[-1] + spec.guidance * (output[0] - output[-1])
+            x = diffusion.ddim_step(x, guided, timestep, spec.steps, prediction)
+        return x
+
+    result = denoise(start := noise(0))
+    for number in range(1, spec.passes):
+        result = denoise(diffusion.free_init(result, start, noise(number)))
+    return diffusion.after_first(first, result)
+
+
+class Animator:
+    def __init__(self, spec: DdimSampler, model: MultiViewModel, assets: Assets, device: torch.device) -> None:
+        self._spec, self._model, self._assets, self._device = spec, model, assets, device
+        # Copies share this list, so that all of them let go of the weights.
+        self._encoder = [ClipEncoder(model, assets, device)]
+        self._example: Clip | None = None
+        self._checked: dict[str, Clip] = {}
+
+    def given(self, cached: Clip) -> Animator:
+        if self._spec.stills:
+            return self
+        other = copy.copy(self)
+        other._example, other._checked = cached, {}
+        return other
+
+    def unload(self) -> None:
+        self._encoder[0] = ClipEncoder(self._model, self._assets, self._device)
+
+    @torch.no_grad()
+    def check(self, prompt: str) -> None:
+        self._checked[prompt] = self._example or self._from_stills(prompt)
+
+    def _from_stills(self, prompt: str) -> Clip:
+        spec, encoder = self._spec, self._encoder[0]
+        if spec.stills is None:
+            raise UserError("This model animates one still for each view. Give them, as with --input stills=FOLDER.")
+        names = (f"{spec.name}_{view}.png" if spec.name else f"{view}.png" for view in range(self._model.views))
+        stills = (encoder.views.fit(input_picture((Location.of(spec.stills) / name).uri)) for name in names)
+        mean, deviation, pictures = encoder.views.features(list(map(picture_pixels, stills)), starts=1).values()
+        text, empty = (encoder.context(caption).float() for caption in (as_typed(prompt), ""))
+        return Clip(mean, deviation.expand_as(mean), pictures, _USUAL_ANGLES, text, empty)
+
+    def generate(self, network: torch.nn.Module, prompt: str, noise_key: tuple[int, ...]) -> Sample:
+        spec, model, clip, codec = self._spec, self._model, self._checked[prompt], self._encoder[0].views.codec
+        mean, halves = clip.mean[:, :, :1], 1 + (spec.guidance > 1)
+        first = (mean + clip.deviation[:, :, :1] * normal(mean.shape, noise_key, "posterior")).to(self._device)
+        elevation, azimuth = (
+            b if a is None else a for a, b in zip((spec.elevation, spec.azimuth), clip.angles, strict=True)
+        )
+        cameras, pictures = diffusion.cameras(model.views, elevation, azimuth), clip.pictures[:, 0]
+        both = ([clip.text, clip.empty], [pictures, torch.zeros_like(pictures)], [cameras, cameras])
+        given = Conditions(*(torch.stack(pair[:halves]).to(self._device) for pair in both))
+        shape = (*mean.shape[:2], model.frames - 1, *model.grid)
+        views = animate(
+            network, first, given, lambda n: normal(shape, noise_key, n).to(self._device), spec, model.prediction
+        )
+        note = f"{'stills from the data, ' if self._example else ''}elevation {elevation:g}, azimuth {azimuth:g}"
+        return side_by_side([codec.decode(view.cpu() / codec.scale) for view in views], spec.fps, note)

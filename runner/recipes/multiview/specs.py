@@ -1,0 +1,63 @@
+"""`[objective]` and `[sample]`. The defaults are the published settings."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field
+
+from runner.manifest.kinds import ObjectiveSpec, SamplerSpec
+from runner.manifest.spec import Conflicts, NonNegative, Share, Uri
+from runner.recipes.multiview.model_spec import MultiViewModel
+
+if TYPE_CHECKING:
+    import torch
+
+    from runner.data.interfaces import Assets
+    from runner.manifest.schema import Manifest
+    from runner.train.interfaces import Objective, Sampler
+
+
+class Diffusion(ObjectiveSpec):
+    drop_text: Share = 0.1
+
+    def build(self, manifest: Manifest) -> Objective[Any]:
+        from runner.recipes.multiview.objective import Denoising
+
+        return Denoising(self, multiview_model(manifest))
+
+    def check_model(self, manifest: Manifest) -> Conflicts:
+        if not isinstance(manifest.model, MultiViewModel):
+            yield "type", f'"{self.type}" trains a "multiview_unet" model, not a "{manifest.model.type}" one.'
+
+
+class DdimSampler(SamplerSpec):
+    stills: Uri | None = None
+    """A folder with each view's first frame: 0.png, 1.png and so on."""
+    name: Annotated[str, Field(pattern=r"^[^/\\]*$")] = ""
+    """With one, the stills are NAME_0.png and so on."""
+    elevation: Annotated[float, Field(gt=-90, lt=90)] | None = None
+    """In degrees. Unless given, that of the data where the stills come from there, and else 15."""
+    azimuth: float | None = None
+    """Of the first view. Likewise the data's, or 0."""
+    steps: Annotated[int, Field(ge=1, le=500)] = 25
+    guidance: NonNegative = 7.5
+    passes: Annotated[int, Field(ge=1, le=100)] = 1
+    """FreeInit: each later pass starts from the low frequencies of the one before."""
+    fps: Annotated[float, Field(ge=0.1, le=240)] = 8.0
+
+    def build(self, manifest: Manifest, assets: Assets, device: torch.device) -> Sampler:
+        from runner.recipes.multiview.sampler import Animator
+
+        return Animator(self, multiview_model(manifest), assets, device)
+
+    def check_inputs(self, manifest: Manifest) -> Conflicts:
+        if not isinstance(manifest.model, MultiViewModel):
+            yield "type", f'"{self.type}" samples from a "multiview_unet" model, not a "{manifest.model.type}" one.'
+        if (self.prompts or self.name) and not self.stills:
+            yield "stills", "is missing. Prompts need first frames; without prompts both come from the data."
+
+
+def multiview_model(manifest: Manifest) -> MultiViewModel:
+    assert isinstance(manifest.model, MultiViewModel)
+    return manifest.model

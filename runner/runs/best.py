@@ -1,0 +1,24 @@
+"""Which evaluation was the best, for `checkpoint.best`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from runner.manifest.schema import Checkpoint
+
+
+@dataclass
+class Best:
+    spec: Checkpoint
+    step: int | None = None
+    cost: float = math.inf
+
+    def offer(self, step: int, metrics: Mapping[str, Any]) -> bool:
+        """Whether this step is the best so far. Of equal ones the earliest stays."""
+        value = metrics.get(f"eval/{self.spec.best}", metrics.get(f"eval/loss/{self.spec.best}"))
+        if value is not None and (cost := value if self.spec.best_is == "lowest" else -value) < self.cost:
+            self.step, self.cost = step, cost
+        return self.step == step

@@ -1,0 +1,50 @@
+"""Adds up a step's terms and measures, and names them for the log."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from runner.parallel.world import World
+from runner.train.interfaces import Measure, Term, Terms
+
+
+@dataclass
+class Totals:
+    """Means over the whole step, or one rank's part of them. They stay on the device until they are `named`."""
+
+    losses: dict[str, Tensor] = field(default_factory=dict)
+    """Each phase's weighted total, by `phase`, and its terms, by `phase/term`."""
+    measures: dict[str, Measure] = field(default_factory=dict)
+
+    def add(self, phase: str, terms: Terms, shares: Mapping[str, float]) -> Tensor:
+        """Gives this slot's part of the phase's total."""
+        weighted, means = [], {}
+        for name, term in terms.items():
+            mean = term.sum.float() * shares[name]
+            if isinstance(term, Term):
+                weighted.append(term.weight * mean)
+                means[f"{phase}/{name}"] = mean
+            else:
+                earlier = self.measures[name].sum if name in self.measures else 0
+                self.measures[name] = term._replace(sum=earlier + mean.detach())
+        total = torch.stack(weighted).sum()
+        for key, value in {phase: total, **means}.items():
+            self.losses[key] = self.losses.get(key, 0) + value.detach()
+        return total
+
+    def over_ranks(self, world: World) -> Totals:
+        own = [*self.losses.values(), *(measure.sum for measure in self.measures.values())]
+        joined = world.sum_on_device(torch.cat([tensor.flatten() for tensor in own]))
+        sums = (part.view_as(tensor) for part, tensor in zip(joined.split([t.numel() for t in own]), own, strict=True))
+        losses = {key: next(sums) for key in self.losses}
+        return Totals(losses, {name: measure._replace(sum=next(sums)) for name, measure in self.measures.items()})
+
+    def named(self) -> dict[str, float]:
+        """`loss` is the first phase's total and `loss/TERM` a term. Later phases' totals are `loss/PHASE`."""
+        names = ["loss", *(f"loss/{key.rpartition('/')[2]}" for key in [*self.losses][1:]), *self.measures]
+        measured = (summary(mean) if summary else mean for mean, summary in self.measures.values())
+        return dict(zip(names, torch.stack([*self.losses.values(), *measured]).tolist(), strict=True))
