@@ -25,11 +25,13 @@ from runner.processes import StopFlag
 from runner.runs.attempt import Health
 from runner.runs.journal import LogReader
 from runner.runs.scratch import Outcome, Scratch
+from runner.storage import Location
 
 ROOT = Path(__file__).parents[1]
 STAGE1, STAGE2 = ROOT / "manifests/tts_stage1.toml", ROOT / "manifests/tts_stage2.toml"
 HUNYUAN_BASE, HUNYUAN = ROOT / "manifests/hunyuan_i2v_base.toml", ROOT / "manifests/hunyuan_i2v_lora.toml"
-PYRAMID = ROOT / "manifests/pyramid_flow.toml"
+PYRAMID, MULTIVIEW = ROOT / "manifests/pyramid_flow.toml", ROOT / "manifests/multiview_video.toml"
+TOKENIZER, NEXT_SCALE = ROOT / "manifests/next_scale_tokenizer.toml", ROOT / "manifests/next_scale_t2i.toml"
 DEMO = ROOT / "runner/demo/speech"
 RUNNER = [sys.executable, "-m", "runner"]
 
@@ -187,6 +189,27 @@ def tensors(run, part="weights", step=None):
 
     stored = Stored(run.checkpoint(step), part)
     return read_whole(stored, stored.outlines)
+
+
+def pixels_of(file):
+    """[frames, 3, height, width] of a video, or [3, height, width] of a picture."""
+    from runner.data.media.pictures import as_tensor, read_picture
+    from runner.data.media.video import read_video
+
+    place = Location.of(str(file))
+    return (read_video(place, 999).frames if place.name.endswith(".mp4") else as_tensor(read_picture(place))).float()
+
+
+def blueprint(manifest):
+    """The main network's, without memory."""
+    import torch
+
+    from runner.parallel.sequence import SequenceGroup
+    from runner.train.networks.blueprint import Blueprint
+    from runner.train.precision import Formats
+
+    with torch.device("meta"):
+        return Blueprint(manifest, "model", Formats("bf16", False, torch.device("cpu")), SequenceGroup())
 
 
 def results(run):

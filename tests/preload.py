@@ -13,6 +13,7 @@ import torchao.float8  # noqa: F401
 
 import runner.parallel.fsdp
 import runner.recipes.hunyuan.transformer
+import runner.recipes.multiview.unet
 import runner.recipes.pyramid.networks
 import runner.recipes.tts.objective
 import runner.train.session  # noqa: F401

@@ -103,6 +103,52 @@ def pyramid(folder, variant):
     return _settings(folder, *sizes, "vae.type=pyramid", "vae.channels=4", "pixel_frames=17")
 
 
+def multiview(folder):
+    """diffusers' own union of the three parts, and the settings that point a manifest at them."""
+    torch.manual_seed(0)
+    sizes = Recorded("multiview_video")["tiny_unet"]["inputs"]
+    unet, motion = diffusers.UNet2DConditionModel(**sizes["unet"]), diffusers.MotionAdapter(**sizes["motion_adapter"])
+    union = diffusers.UNetMotionModel.from_unet2d(unet, motion)
+    unet.camera_embedding = diffusers.models.embeddings.TimestepEmbedding(16, 64)
+    unet.save_pretrained(folder / "base/unet")
+    motion.save_pretrained(folder / "motion")
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    vae = diffusers.AutoencoderKL(block_out_channels=[8] * 4, layers_per_block=1, norm_num_groups=4, **blocks)
+    vae.save_pretrained(folder / "base/vae")
+    stable_diffusion_text(folder / "base")
+    vision = transformers.CLIPVisionConfig(
+        **LAYERS, num_hidden_layers=1, image_size=32, patch_size=8, projection_dim=12
+    )
+    transformers.CLIPVisionModelWithProjection(vision).save_pretrained(folder / "ip/models/image_encoder")
+    layers = enumerate([16] * 5 + [32])
+    adapter = {
+        "image_proj": {"proj.weight": torch.randn(64, 12), "proj.bias": torch.randn(64)}
+        | {"norm.weight": torch.randn(16), "norm.bias": torch.randn(16)},
+        "ip_adapter": {
+            f"{2 * n + 1}.to_{role}_ip.weight": torch.randn(width, 16) / 4 for n, width in layers for role in "kv"
+        },
+    }
+    torch.save(adapter, folder / "ip/models/ip-adapter_sd15.bin")
+    union._load_ip_adapter_weights([adapter])
+    union.camera_embedding = unet.camera_embedding
+    keys = ["widths=[16,32]", "layers=2", "prediction=epsilon", "vae.type=image", "vae.channels=4", "picture.width=12"]
+    keys += [
+        "text.type=clip_padded",
+        "text.width=16",
+        "text.pooled_width=16",
+        "text.max_tokens=77",
+        "picture.type=clip",
+    ]
+    places = {"": "base", "vae.": "base", "text.": "base", "motion.": "motion", "ip_adapter.": "ip", "picture.": "ip"}
+    keys += [f"{part}pretrained={folder / place}" for part, place in places.items()]
+    return union, [f"model.{key}" for key in keys]
+
+
+def stable_diffusion_text(folder):
+    clip(transformers.CLIPTextModel).save_pretrained(folder / "text_encoder")
+    tokenizer("<s> $A </s>", 77).save_pretrained(folder / "tokenizer")
+
+
 def _save(folder, config):
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))

@@ -1,9 +1,10 @@
-"""Reads the values that the original video recipes gave. Large tensors are given by a formula or by a summary."""
+"""Reads the values that the original scripts gave. Large tensors are given by a formula or by a summary."""
 
 import json
 import math
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,8 +14,20 @@ class Recorded(dict):
     def __init__(self, name):
         super().__init__(json.loads((Path(__file__).parent / f"reference/{name}.json").read_text()))
 
+    def case(self, name):
+        """Its inputs with their tensors made, what is expected, and the tolerance."""
+        case = self[name]
+        return SimpleNamespace(**_with_tensors(case["inputs"])), case["expected"], case["atol"]
+
     def cases(self, section):
         return pytest.mark.parametrize("case", self[section]["cases"])
+
+
+def _with_tensors(table):
+    return {
+        key: value if not isinstance(value, dict) else tensor(value) if "data" in value else _with_tensors(value)
+        for key, value in table.items()
+    }
 
 
 def filled(name, shape, scale):
@@ -38,6 +51,17 @@ def fill_weights(network, section, *, gains=False, name=str, scale=lambda key: N
             )
             parameter.copy_(values + (gains and parameter.ndim == 1 and key.endswith(".weight")))
     return network
+
+
+@torch.no_grad()
+def fill_with_sines(network, a):
+    for name, parameter in network.named_parameters():
+        i = torch.arange(parameter.numel(), dtype=torch.float64)
+        s = (a * i * (1 + i % 7) + zlib.crc32(name.encode()) % 1000).sin().view_as(parameter)
+        parameter.copy_(
+            1.4 * s / parameter[0].numel() ** 0.5 if parameter.ndim > 1 else 0.1 * s + name.endswith("weight")
+        )
+    return network.eval()
 
 
 def close(got, expected, tolerance):

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import column, log_of, results, resume, rows_read, tensors, train
+from helpers import cli, column, log_of, results, resume, rows_read, tensors, train
 
 from runner.errors import Exit
 from runner.manifest.resolve import resolve
@@ -159,6 +159,37 @@ def test_checkpoints_follow_steps_or_minutes_and_one_is_written_at_the_end(store
     assert train(store, toy, "checkpoint.keep=2").status()["checkpoints"] == [8, 10]
     timed = train(store, toy, "checkpoint.every=1000", "checkpoint.every_minutes=1e-9")
     assert timed.status()["checkpoints"] == [8, 9, 10]
+
+
+def test_rates_scale_with_the_batch_and_the_decay_follows_its_cosine(store, toy):
+    group = 'optimizer.groups.head={match=["head.*"], lr=%s, weight_decay=0}'
+    decay = ("optimizer.weight_decay=0.5", "optimizer.final_weight_decay=0", "checkpoint.every=1", "checkpoint.keep=10")
+    scaled = train(store, toy, *decay, group % 0.25, "optimizer.lr=0.125", "optimizer.lr_batch=48")
+    plain = train(store, toy, *decay, group % 0.0625, "optimizer.lr=0.03125")
+    assert results(scaled) == results(plain)
+    assert column(plain, "weight_decay") == pytest.approx([(1 + math.cos(math.pi * n / 9)) / 4 for n in range(10)])
+    # With so large an eps, the decay alone moves the weights.
+    still = train(store, toy, *decay, group % 0.1, "optimizer.eps=1e12", "optimizer.lr=0.1")
+    torch.testing.assert_close(*(tensors(still, step=step)["model/head.weight"] for step in (1, 10)))
+    first, last = (tensors(still, step=step)["model/body.0.weight"] for step in (1, 10))
+    torch.testing.assert_close(last, first * math.prod(1 - 0.1 * d for d in column(still, "weight_decay")[1:]))
+
+
+@pytest.mark.parametrize("end", ["lowest", "highest"])
+def test_the_best_checkpoint_is_saved_and_kept_also_across_stops(store, toy, tmp_path, end):
+    settings = ("data.held_out=0.3", "eval.every=1", "checkpoint.keep=1", "checkpoint.best=error", "optimizer.lr=0.5")
+    run = train(store, toy, *settings, f"checkpoint.best_is={end}", "eval.weights=live", stop_after=3)
+    losses = column(resume(resume(run, stop_after=8)), "eval/loss")
+    best = 1 + losses.index({"lowest": min, "highest": max}[end](losses))
+    assert (
+        best < 10 and run.status()["checkpoints"] == [best, 10] and f"best         {best}" in cli("status", run.id).out
+    )
+    assert f"of step {best}," in cli("export", run.id, "--best", "--out", tmp_path / "best.safetensors").out
+
+
+def test_an_unknown_best_metric_is_refused_before_the_first_step(store, toy):
+    run = train(store, toy, "data.held_out=0.3", "eval.every=5", "checkpoint.best=eror", expect=Exit.BAD_INPUT)
+    assert 'Did you mean "error"' in log_of(run) and not run.metrics()
 
 
 def test_epochs_decide_the_steps(store, toy):

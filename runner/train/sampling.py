@@ -17,6 +17,7 @@ from runner.train.draws import seed_torch
 from runner.train.interfaces import CACHED, Sample, Sampler
 from runner.train.loader import Loader
 from runner.train.precision import Formats
+from runner.train.weights.kept import RunAssets
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,8 @@ def write_preview(loader: Loader, folder: Location) -> None:
         (folder / "index.json").write_json(entries)
 
 
-def training_requests(manifest: Manifest, dataset: Dataset, device: torch.device) -> list[Request]:
+def training_requests(manifest: Manifest, dataset: Dataset, run: Location, device: torch.device) -> list[Request]:
     if (spec := manifest.sample) is None:
         return []
     prompts = [(prompt, {}) for prompt in spec.prompts] if spec.prompts else dataset.examples(spec.count)
-    return requests(spec, prompts, manifest, dataset.assets, device)
+    return requests(spec, prompts, manifest, RunAssets(dataset.assets, run), device)

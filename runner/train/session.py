@@ -47,7 +47,7 @@ class Session:
         if self.manifest.checkpoint.best:
             require_metric(self.manifest.checkpoint.best, loader)
         with world.without_timeout():
-            self.requests = training_requests(self.manifest, loader.dataset, world.device)
+            self.requests = training_requests(self.manifest, loader.dataset, self.run.folder, world.device)
         self.restored = restorer.restore()
         self.first_step = self.restored.step
         if self.first_step:

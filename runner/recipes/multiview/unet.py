@@ -15,7 +15,7 @@ from runner.recipes.multiview.processors import Blender, MotionAttention, MultiV
 
 class Conditions(NamedTuple):
     text: Tensor
-    """[B, tokens, width]."""
+    """[B, tokens, width], or [B·N, ...] with a text for each view."""
     pictures: Tensor
     """[B, N, width]: the embedding of each view's frame 0."""
     cameras: Tensor
@@ -63,11 +63,12 @@ class UNet(nn.Module):
         time = self.time_embedding(self.time_proj(times.flatten())).view(batch, 1, frames, -1)
         embedding = (time + self.camera_embedding(given.cameras)[:, :, None]).flatten(0, 2)
         (tokens,) = self.encoder_hid_proj([given.pictures.flatten(0, 1)[:, None]])
-        context = (given.text.repeat_interleave(views * frames, 0), [tokens.repeat_interleave(frames, 0)])
+        text = given.text.repeat_interleave(len(embedding) // len(given.text), 0)
+        context = (text, [tokens.repeat_interleave(frames, 0)])
 
         def through(level: Any, x: Tensor, **more: Any) -> Any:
-            text = {"encoder_hidden_states": context} if hasattr(level, "attentions") else {}
-            return level(x, temb=embedding, num_frames=frames, **text, **more)
+            more |= {"encoder_hidden_states": context} if hasattr(level, "attentions") else {}
+            return level(x, temb=embedding, num_frames=frames, **more)
 
         skips = (x := self.conv_in(clips.transpose(2, 3).flatten(0, 2)),)
         for level in self.down_blocks:

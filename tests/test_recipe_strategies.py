@@ -1,21 +1,19 @@
-"""The video recipes on real ranks, against one plain process."""
+"""The picture and video recipes on real ranks, against one plain process."""
+
+import itertools
 
 import pytest
 import torch
-from helpers import HUNYUAN, PYRAMID, column, replays_exactly, train
+from helpers import HUNYUAN, MULTIVIEW, NEXT_SCALE, PYRAMID, TOKENIZER, column, pixels_of, replays_exactly, train
 
-from runner.data.media.video import read_video
 from runner.runs.store import Store
 
-SHARED = ("train.steps=6", "checkpoint.every=4", "log.every=1", "schedule.warmup_steps=0", "model.heads=6")
-SHARED += (
-    "model.head_size=8",
-    "sample.count=2",
-    "sample.steps=2",
-    "data.take=0.5",
-    "data.held_out=0.1",
-    "eval.every=6",
-)
+BRIEF = ("train.steps=6", "checkpoint.every=4", "log.every=1", "schedule.warmup_steps=0", "sample.count=2")
+BRIEF += ("data.take=0.5", "data.held_out=0.1", "eval.every=6")
+SHARED = (*BRIEF, "model.heads=6", "model.head_size=8", "sample.steps=2")
+VIEWS = ("model.widths=[8,16]", "model.frames=2", "model.size=[16,16]", "sample.steps=1", "train.global_batch=3")
+VIEWS += ("train.micro_batch=1", 'train.only=["*i2v.*", "*motion_modules.*"]', "model.motion.view_code=learned")
+PICTURES = (*BRIEF, "train.global_batch=6", "train.micro_batch=2", "optimizer.lr=1e-3")
 STAGED = ("train.global_batch=16", "train.micro_batch=4", "data.repeat=2", "model.pixel_frames=4", "ema.every=2")
 STAGED += ("sample.later_steps=2",)
 ROTARY = ("model.rotary=[4,2,2]", "model.single_blocks=1")
@@ -31,6 +29,12 @@ RECIPES = {
     "hunyuan": (HUNYUAN, (*SHARED, *ROTARY, "train.global_batch=6", "train.micro_batch=2")),
     "flux": (PYRAMID, (*SHARED, *STAGED, *ROTARY)),
     "sd3": (PYRAMID, (*SD3, *SHARED, *STAGED)),
+    "multiview": (MULTIVIEW, (*BRIEF, *VIEWS)),
+    "tokenizer": (TOKENIZER, (*PICTURES, "optimizer.type=sgd")),
+    "next_scale": (NEXT_SCALE, PICTURES),
+}
+LAST_STAGE = {
+    "next_scale": ("objective.progressive={until=0.9, first_scale=0}", "objective.keep_tokens=80", "sample.top_k=1")
 }
 LAYOUTS = {
     "ddp": ("type=ddp", "processes_per_node=3"),
@@ -48,7 +52,9 @@ def plain(tmp_path_factory):
 
     def run_of(recipe):
         manifest, settings = RECIPES[recipe]
-        return runs.get(recipe) or runs.setdefault(recipe, train(store, manifest, set_all=settings))
+        return runs.get(recipe) or runs.setdefault(
+            recipe, train(store, manifest, *LAST_STAGE.get(recipe, ()), set_all=settings)
+        )
 
     return store, run_of
 
@@ -56,15 +62,21 @@ def plain(tmp_path_factory):
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("recipe", "layout"),
-    [*((recipe, layout) for recipe in ("hunyuan", "flux") for layout in LAYOUTS), ("sd3", "fsdp"), ("sd3", "sequence")],
+    [
+        *itertools.product(("hunyuan", "flux", "multiview", "next_scale"), ("ddp", "fsdp", "zero3")),
+        *itertools.product(("hunyuan", "flux", "sd3"), ("sequence",)),
+        *(("hunyuan", "zero2"), ("sd3", "fsdp"), ("tokenizer", "fsdp"), ("tokenizer", "zero3")),
+    ],
 )
 def test_it_follows_one_process_and_resumes_exactly(plain, recipe, layout):
     (store, run_of), (manifest, settings) = plain, RECIPES[recipe]
     alone = run_of(recipe)
-    run = train(store, manifest, *(f"parallel.{setting}" for setting in LAYOUTS[layout]), set_all=settings)
+    own = (*LAST_STAGE.get(recipe, ()), *(f"parallel.{setting}" for setting in LAYOUTS[layout]))
+    run = train(store, manifest, *own, set_all=settings)
     assert column(run, "loss") == pytest.approx(column(alone, "loss"), abs=1e-4)
     assert column(run, "grad_norm") == pytest.approx(column(alone, "grad_norm"), rel=1e-3)
     assert run.metrics()[-1]["eval/loss"] == pytest.approx(alone.metrics()[-1]["eval/loss"], abs=1e-4)
-    ours, theirs = (read_video(each.samples / "step-00000006/1.mp4", 9).frames.float() for each in (run, alone))
+    name = "1.png" if recipe in ("tokenizer", "next_scale") else "1.mp4"
+    ours, theirs = (pixels_of(each.samples / "step-00000006" / name) for each in (run, alone))
     assert torch.dist(ours, theirs) < 0.1 * theirs.std() * theirs.numel() ** 0.5
     replays_exactly(run, 4)
