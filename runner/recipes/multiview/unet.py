@@ -77,7 +77,7 @@ class UNet(nn.Module):
         x = through(self.mid_block, x)
         for level in self.up_blocks:
             x = through(level, x, res_hidden_states_tuple=skips[-len(level.resnets) :])
-            skips = skips[: -len(level.resnets)]  # type: ignore[assignment]
+            skips = skips[: -len(level.resnets)]
         x = self.conv_out(self.conv_act(self.conv_norm_out(x)))
         return x.unflatten(0, (batch, views, frames)).transpose(2, 3)
 

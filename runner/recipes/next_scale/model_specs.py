@@ -158,7 +158,7 @@ class NextScaleModel(ScaledModel):
 
     def columns(self) -> dict[str, Column]:
         picture = Column("file_name", "image", other_names=("image_save_path",))
-        columns = {self.reads: picture if self.reads == "image" else Column("features", "array")}
+        columns = {"image": picture} if self.reads == "image" else {"features": Column("features", "array")}
         stored = {"text_features": Column("text_features", "array", required=False)} if self.stored_text else {}
         return {**columns, "text": Column("text", many=True), **stored}
 

@@ -110,11 +110,11 @@ class Block(nn.Module):
         self.ffn = nn.Sequential()
         self.ffn.fc1, self.ffn.act = nn.Linear(model.width, 4 * model.width), nn.GELU("tanh")
         self.ffn.fc2 = nn.Linear(4 * model.width, model.width)
-        self.ada_gss = nn.Parameter(torch.empty(1, 1, 6, model.width)) if model.shared_adaln else None
+        self.ada_gss: Any = nn.Parameter(torch.empty(1, 1, 6, model.width)) if model.shared_adaln else None
 
     def forward(self, x: Tensor, shared: Shared, kept: Tensor | None, past: Past | None) -> Tensor:
         """`kept` is [2, B, 1, 1]: stochastic depth's factors for the self-attention and for the MLP."""
-        modulation = None if self.ada_gss is None else (self.ada_gss + shared.modulation).unbind(2)
+        modulation = None if shared.modulation is None else shared.modulation.add(self.ada_gss).unbind(2)
 
         def branch(x: Tensor, number: int, layer: Any, *arguments: Any) -> Tensor:
             if modulation is None:
