@@ -10,6 +10,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, (PLUGIN, str(Path(__file__).parent), os.environ.get("PYTHONPATH")))
 )
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", OMP_NUM_THREADS="1", WANDB_MODE="offline")
+os.environ.update(WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
 os.environ.pop("RUNNER_RUNS", None)
 
 from helpers import ROOT, TOY, unavailable  # noqa: E402

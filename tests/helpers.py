@@ -214,8 +214,10 @@ def blueprint(manifest):
 
 def results(run):
     """All that a resume must reproduce: the last checkpoint's contents, and the metrics but for the speed."""
+    from runner.train.meter import TIMED
+
     files = sorted((entry["part"], entry["sha256"]) for entry in run.checkpoint().files.values())
-    return files, [{k: v for k, v in record.items() if k != "steps_per_second"} for record in run.metrics()]
+    return files, [{k: v for k, v in record.items() if k not in TIMED} for record in run.metrics()]
 
 
 def replays_exactly(run, step):

@@ -156,31 +156,6 @@ def test_compose_says_why_a_run_died(image_settings, store):
     assert result.code == 1 and "node0 ended with code 137" in result.err
 
 
-def test_a_plugin_and_a_code_change_reach_the_image_from_a_wheel(image_settings, store, toy, tmp_path):
-    uv, site = Path(sys.executable).with_name("uv"), tmp_path / "site"
-    shell(uv, "build", "--wheel", "--out-dir", tmp_path / "dist", ROOT)
-    shell(uv, "pip", "install", "--no-deps", "--target", site, *(tmp_path / "dist").glob("*.whl"))
-    installed = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": f"{site}:{os.environ['PYTHONPATH']}"}}
-    assert shell(sys.executable, "-c", "import runner; print(runner.__file__)", **installed).startswith(str(site))
-    plain = ["image", "--dry-run", *options("--set", image_settings)]
-    assert shell(*RUNNER, *plain, **installed) == cli(*plain).out.strip()
-
-    settings = options("--set", [*image_settings, f'launch.packages=["{ROOT / "tests/plugin"}"]'])
-    before = shell(*RUNNER, "image", *settings, **installed)
-    with (site / "runner/train/loop.py").open("a") as source:
-        source.write(f"print('changed {secrets.token_hex()}')\n")
-    start = time.monotonic()
-    after = shell(*RUNNER, "image", *settings, **installed)
-    seconds = time.monotonic() - start
-    print(f"The image was ready {seconds:.1f} s after a one-line change.")
-    assert after != before and seconds < 30
-
-    output = shell(*RUNNER, "launch", toy, "--on", "compose", "--run-id", "r", *settings, **installed)
-    assert "changed" in output and store.run("r").status()["step"] == 10
-    assert shell("docker", "run", "--rm", "--entrypoint", "id", after, "-u") == "10001"
-    shell("docker", "rmi", after)
-
-
 def test_the_compose_file_runs_as_another_user_compiles_and_goes_on(image_settings, tmp_path):
     small = "[train]\nsteps = 2\ncompile = true\n[model]\nblocks = 1\n[sample]\ncount = 1\n"
     shutil.copy(STAGE1, tmp_path)
@@ -332,3 +307,30 @@ def test_the_example_runs_under_plain_kubectl(cluster, unbroken):
     cluster.kubectl("wait", "job/runner-example", "--for=condition=Complete", "--timeout=300s")
     found = status(cluster.store.run("example"))
     assert (found["state"], found["step"], found["choices"]["processes"]) == ("finished", 100, 2)
+
+
+def test_the_example_plugin_and_a_code_change_reach_the_cluster_from_a_wheel(cluster, tmp_path):
+    uv, site, example = Path(sys.executable).with_name("uv"), tmp_path / "site", ROOT / "examples/spiral"
+    shell(uv, "build", "--wheel", "--out-dir", tmp_path / "dist", ROOT)
+    shell(uv, "pip", "install", "--no-deps", "--target", site, *(tmp_path / "dist").glob("*.whl"), example)
+    installed = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    assert shell(sys.executable, "-c", "import runner; print(runner.__file__)", **installed).startswith(str(site))
+
+    *local, registry = cluster.settings
+    settings = options("--set", [*local, f'launch.packages=["{example}"]'])
+    before = shell(*RUNNER, "image", *settings, **installed)
+    with (site / "runner/train/loop.py").open("a") as source:
+        source.write(f"print('changed {secrets.token_hex()}')\n")
+    start = time.monotonic()
+    after = shell(*RUNNER, "image", *settings, **installed)
+    seconds = time.monotonic() - start
+    print(f"The image was ready {seconds:.1f} s after a one-line change.")
+    assert after != before and seconds < 30
+    assert shell("docker", "run", "--rm", "--entrypoint", "id", after, "-u") == "10001"
+
+    (points := cluster.store.folder.parent / "points/points.csv").write((example / "points.csv").read_bytes())
+    place = ["--on", "kubernetes", "--runs", cluster.store.folder, "--run-id", "spiral"]
+    settings += options("--set", [registry, f"data.uri={points}"])
+    output = shell(*RUNNER, "launch", example / "spiral.toml", *place, *settings, **installed)
+    assert "changed" in output and "spiral finished at step 300" in output
+    assert (cluster.store.run("spiral").folder / "tensorboard").names()

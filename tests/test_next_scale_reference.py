@@ -181,7 +181,9 @@ def test_progressive_training():
     )
     batch = [picture._replace(tokens=own) for picture, own in zip(recorded_batch(), given.targets, strict=True)]
     losses = [
-        terms_of(manifest, lambda *call: given.logits[:, call[2]], batch, Slot(step, steps, 0, range(2)))[1]["tokens"]
+        terms_of(manifest, lambda *call: given.logits[:, call[2]], batch, Slot(step, steps, 0, range(2)))[1][
+            "cross_entropy"
+        ]
         for step in range(steps)
     ]
     assert [spec.last_scale(step, steps, 4) for step in range(steps)] == expected["stage"]
@@ -198,7 +200,11 @@ def test_dropped_tokens_are_as_if_masked_and_held_out_rows_drop_nothing():
     places = inputs.places
     assert places[:14].tolist() == list(range(14)) and len(places.unique()) == 20
     assert not torch.equal(places, terms_of(manifest, network, batch, Slot(21, 24, 0, range(2)))[0].places)
-    close(terms["tokens"], F.cross_entropy(logits[0].mT, inputs.tokens[:, places], label_smoothing=0.1).item(), 1e-5)
+    close(
+        terms["cross_entropy"],
+        F.cross_entropy(logits[0].mT, inputs.tokens[:, places], label_smoothing=0.1).item(),
+        1e-5,
+    )
     close(terms["L_tail"], F.cross_entropy(logits[0][:, 14:].mT, inputs.tokens[:, places[14:]]).item(), 1e-5)
 
     other = [picture._replace(empty=Prompt(torch.ones(1, 6), torch.ones(6))) for picture in batch]

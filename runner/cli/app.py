@@ -7,16 +7,16 @@ from typing import Annotated
 
 import typer
 
-from runner.cli import check, prepare, runs, training, weights
+from runner.cli import check, listing, new, prepare, runs, tools, training, weights
 from runner.cli.options import Runs
 from runner.errors import Exit, RunnerError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 for command in (
-    *(training.launch, training.resume, check.check, prepare.prepare, training.image, training.job),
-    *(runs.ls, runs.status, runs.logs, runs.stop, runs.wait, runs.rm, runs.metrics),
-    *(weights.sample, weights.export),
+    *(new.new, training.launch, training.resume, check.check, prepare.prepare, training.image, training.job),
+    *(listing.ls, runs.status, runs.logs, runs.stop, runs.wait, runs.rm, runs.metrics),
+    *(weights.sample, weights.export, tools.report, tools.schema, tools.doctor),
 ):
     app.command()(command)
 

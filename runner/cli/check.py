@@ -9,7 +9,10 @@ import typer
 from runner.cli.options import Json, ManifestPath, Runs, Set, SetAll
 from runner.cli.plan import describe
 from runner.launch.tasks import run_task
-from runner.manifest.resolve import resolve
+from runner.manifest.resolve import resolve_sweep
+from runner.manifest.runspec import RunSpec
+from runner.manifest.sweep import distinct
+from runner.runs.comparison import differing
 
 
 def check(
@@ -22,19 +25,27 @@ def check(
     store: Runs = None,
 ) -> None:
     """Report every mistake at once, then the plan. --json prints the resolved manifest with all defaults."""
-    spec = resolve(manifest, sets or [], set_all or [])
-    stages = [describe(stage.manifest) for stage in spec.stages()]
-    if model:
-        for lines, notes in zip(stages, run_task("check_model", spec=spec.dump()), strict=True):
-            lines += [f"  {note}" for note in notes]
-    if data:
-        for lines, notes in zip(stages, run_task("prepare", spec=spec.dump(), cache=None, processes=None), strict=True):
-            lines += [f"  {note}" for note in notes]
+    specs = resolve_sweep(manifest, sets or [], set_all or [])
+    shaping = ("model", "data", "train", "lora", "precision", "parallel") if model or data else ()
+    lines = [line for spec in distinct(specs, shaping) for line in _described(spec, model=model, data=data)]
+    if len(specs) > 1:
+        lines.append(f"A sweep of {len(specs)} runs, over {', '.join(differing([s.manifest for s in specs]))}.")
 
     unchecked = [*([] if data else ["the data (--data)"]), *([] if model else ["the networks and memory (--model)"])]
-    if spec.stages()[0].manifest.init:
+    if specs[0].stages()[0].manifest.init:
         unchecked.append("the weights of init.from")
     closing = f"No mistakes found. Not checked: {', '.join([*unchecked, 'devices'])}."
-    print(*(line for lines in stages for line in lines), closing, sep="\n", file=sys.stderr if as_json else sys.stdout)
+    print(*lines, closing, sep="\n", file=sys.stderr if as_json else sys.stdout)
     if as_json:
-        print(json.dumps(spec.manifest.dump(), indent=2))
+        resolved = [spec.manifest.dump() for spec in specs]
+        print(json.dumps(resolved if len(specs) > 1 else resolved[0], indent=2))
+
+
+def _described(spec: RunSpec, *, model: bool, data: bool) -> list[str]:
+    stages = [describe(stage.manifest) for stage in spec.stages()]
+    reports = [run_task("check_model", spec=spec.dump())] if model else []
+    reports += [run_task("prepare", spec=spec.dump(), cache=None, processes=None)] if data else []
+    for report in reports:
+        for lines, notes in zip(stages, report, strict=True):
+            lines += [f"  {note}" for note in notes]
+    return [line for lines in stages for line in lines]

@@ -6,7 +6,8 @@ import typer
 
 from runner.cli.options import ManifestPath, Runs, Set, SetAll
 from runner.launch.tasks import run_task
-from runner.manifest.resolve import resolve
+from runner.manifest.resolve import resolve_sweep
+from runner.manifest.sweep import distinct
 from runner.runs.store import Store
 
 Processes = Annotated[
@@ -18,8 +19,9 @@ def prepare(
     manifest: ManifestPath, sets: Set = None, set_all: SetAll = None, processes: Processes = None, store: Runs = None
 ) -> None:
     """Index the data and encode what the cache lacks. It goes on where it was interrupted. A launch does this too."""
-    spec, cache = resolve(manifest, sets or [], set_all or []), Store(store).cache
-    reports = run_task("prepare", spec=spec.dump(), cache=cache.uri, processes=processes)
-    for stage, lines in zip(spec.stages(), reports, strict=True):
-        print(f"{stage.manifest.name}:", *lines, sep="\n  ")
+    cache = Store(store).cache
+    for spec in distinct(resolve_sweep(manifest, sets or [], set_all or []), ("model", "data")):
+        reports = run_task("prepare", spec=spec.dump(), cache=cache.uri, processes=processes)
+        for stage, lines in zip(spec.stages(), reports, strict=True):
+            print(f"{stage.manifest.name}:", *lines, sep="\n  ")
     print(f"The cache is in {cache}.")

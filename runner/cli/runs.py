@@ -2,35 +2,17 @@
 
 import json
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from runner.cli.follow import conclude, follow
+from runner.cli.listing import loss_of, steps_of
 from runner.cli.options import Json, RunName, Runs
-from runner.errors import Exit, UserError
+from runner.errors import Exit
 from runner.launch import observe
 from runner.runs.journal import LogReader
 from runner.runs.store import Store
-
-
-def ls(as_json: Json = False, store: Runs = None) -> None:
-    """List the runs, oldest first."""
-    statuses = []
-    for run in Store(store).runs():
-        try:
-            statuses.append(observe.status_of(run))
-        except UserError as error:
-            print(f"{run.id} cannot be read: {error}", file=sys.stderr)
-    statuses.sort(key=lambda status: status["created"])
-    if as_json:
-        print(json.dumps(statuses, indent=2))
-        return
-    rows = [("ID", "STATE", "STEP", "LOSS", "CREATED")]
-    rows += [(s["id"], s["state"], _steps(s), _loss(s), s["created"]) for s in statuses]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
 def status(run: RunName, as_json: Json = False, store: Runs = None) -> None:
@@ -44,8 +26,8 @@ def status(run: RunName, as_json: Json = False, store: Runs = None) -> None:
         return
     lines = {
         **{key: found[key] for key in ("id", "state", "message")},
-        "step": _steps(found),
-        "loss": _loss(found),
+        "step": steps_of(found),
+        "loss": loss_of(found),
         "checkpoints": ", ".join(map(str, found["checkpoints"])),
         "best": found.get("best"),
         "trains with": ", ".join(f"{key} {str(value).lower()}" for key, value in found.get("choices", {}).items()),
@@ -108,12 +90,3 @@ def metrics(run: RunName, store: Runs = None) -> None:
     """Print each logged step once, as JSON Lines."""
     for record in Store(store).find(run).metrics():
         print(json.dumps(record))
-
-
-def _steps(status: dict[str, Any]) -> str:
-    return f"{status['step']}/{status['steps'] or '?'}"
-
-
-def _loss(status: dict[str, Any]) -> str:
-    loss = status["metrics"].get("loss")
-    return "" if loss is None else f"{loss:.4f}"

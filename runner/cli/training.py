@@ -7,16 +7,15 @@ from typing import Annotated
 
 import typer
 
-from runner.cli.follow import conclude, follow
 from runner.cli.options import Detach, ManifestPath, On, RunName, Runs, Set, SetAll
 from runner.cli.plan import describe
+from runner.cli.starting import start, start_sweep
 from runner.errors import UserError
-from runner.launch import observe
 from runner.launch.image import in_engine, in_registry, wanted_image
 from runner.launch.node import Node
-from runner.launch.submit import Submission, plan_launch, plan_resume
+from runner.launch.submit import plan_launch, plan_resume
 from runner.launch.takeover import enter
-from runner.manifest.resolve import amend, resolve, resolve_launch
+from runner.manifest.resolve import amend, resolve, resolve_launch, resolve_sweep
 from runner.processes import StopFlag
 from runner.runs.store import Store
 
@@ -31,14 +30,16 @@ def launch(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print what would be submitted.")] = False,
     store: Runs = None,
 ) -> None:
-    """Resolve, check, start and follow a run. Ctrl-C saves and stops it."""
-    spec = resolve(manifest, _with_launcher(sets, on), set_all or [])
+    """Resolve, check, start and follow a run, or the runs of a sweep. Ctrl-C saves and stops it."""
+    spec, *others = specs = resolve_sweep(manifest, _with_launcher(sets, on), set_all or [])
+    if others:
+        raise typer.Exit(start_sweep(specs, Store(store), run_id, detach=detach, dry_run=dry_run))
     submission = plan_launch(spec, Store(store), run_id)
     if dry_run:
         print(submission.render())
         return
     submission.notes += [line for stage in spec.stages() for line in describe(stage.manifest)]
-    _start(submission, detach)
+    raise typer.Exit(start(submission, detach))
 
 
 def resume(
@@ -59,8 +60,7 @@ def resume(
     spec = amend(found.latest().spec, _with_launcher(sets, on), set_all or [], stages=stages)
     submission = plan_resume(found, spec, allow_change=allow_change, upgrade=upgrade)
     if submission:
-        _start(submission, detach)
-        return
+        raise typer.Exit(start(submission, detach))
     print(f"{found.id} has finished. To train on, raise its length: --set train.steps=N", file=sys.stderr)
     if detach:
         print(found.id)
@@ -89,7 +89,7 @@ def image(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the name, and build nothing.")] = False,
 ) -> None:
     """Build the image unless it exists, push it if launch.registry is set, and print its name."""
-    settings = resolve(manifest, sets or []).manifest.launch if manifest else resolve_launch(sets or [])
+    settings = resolve_sweep(manifest, sets or [])[0].manifest.launch if manifest else resolve_launch(sets or [])
     if dry_run:
         print(wanted_image(settings).name)
     else:
@@ -98,21 +98,3 @@ def image(
 
 def _with_launcher(sets: list[str] | None, on: str | None) -> list[str]:
     return [*(sets or []), *([f"launch.on={on}"] if on else [])]
-
-
-def _start(submission: Submission, detach: bool) -> None:
-    run = submission.run
-    submission.prepare()
-    print(*submission.notes, f"Run {run.id}, in {run.folder}", sep="\n", file=sys.stderr if detach else sys.stdout)
-    stop = StopFlag().listen()
-    attempt = submission.submit(detach=detach)
-    if detach:
-        print(run.id)
-        return
-
-    def pass_on() -> None:
-        if not submission.launcher.interrupt():
-            observe.ask_to_stop(run)
-
-    follow(attempt, stop=stop, on_stop=pass_on)
-    raise typer.Exit(conclude(run))

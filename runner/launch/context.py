@@ -12,9 +12,9 @@ from pathlib import Path
 
 from runner.errors import UserError
 from runner.manifest.placement import Launch
+from runner.shipped import PACKAGE, shipped
 from runner.storage import digest
 
-PACKAGE = Path(__file__).parents[1]
 MAX_PACKAGE_BYTES = 256 << 20
 _NOT_SOURCE = ("__pycache__", "runs", "build", "dist", "venv", "node_modules")
 
@@ -30,9 +30,9 @@ class BuildContext:
         installed = metadata.distribution("runner")
         info = f"code/runner-{installed.version}.dist-info"
         files = {
-            "Dockerfile": _shipped("docker/Dockerfile"),
+            "Dockerfile": shipped("docker/Dockerfile").encode(),
             "ca-bundle.pem": _read(launch.build.ca_bundle, "launch.build.ca_bundle") if launch.build.ca_bundle else b"",
-            "dependencies/pins.txt": _shipped("requirements.txt"),
+            "dependencies/pins.txt": shipped("requirements.txt").encode(),
             "dependencies/names.txt": _lines(_dependencies(installed)),
             "packages/excluded.txt": b"runner\n",
             **_packages(launch.packages),
@@ -57,16 +57,6 @@ class BuildContext:
                 entry.size, entry.mode, entry.mtime = len(data), 0o644, 10**9
                 archive.addfile(entry, io.BytesIO(data))
         return stream.getvalue()
-
-
-def _shipped(path: str) -> bytes:
-    """A checkout has these files beside the package, and a wheel among its metadata."""
-    if (PACKAGE.parent / "docker/Dockerfile").exists():
-        return (PACKAGE.parent / path).read_bytes()
-    text = metadata.distribution("runner").read_text(f"extra_metadata/{Path(path).name}")
-    if text is None:
-        raise UserError("This installation of runner cannot build images. Name an existing one in launch.image.")
-    return text.encode()
 
 
 def _dependencies(installed: metadata.Distribution) -> list[str]:

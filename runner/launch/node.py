@@ -26,7 +26,7 @@ class Node:
         """A job that does not name node 0 is one node, though it may itself run in some Indexed Job."""
         if not (master := os.environ.get("RUNNER_MASTER_ADDR")):
             return cls()
-        rank = os.environ.get("RUNNER_NODE_RANK") or os.environ.get("JOB_COMPLETION_INDEX") or 0
+        rank = next(filter(None, map(os.environ.get, ("RUNNER_NODE_RANK", "JOB_COMPLETION_INDEX", "SLURM_NODEID"))), 0)
         return cls(int(rank), master, os.environ.get("RUNNER_REPLACED") == "1")
 
     def exit_code(self, health: Health) -> int:

@@ -26,7 +26,7 @@ class Local(LauncherSpec):
 
     def conflicts(self, manifest: Manifest) -> Conflicts:
         if manifest.parallel.nodes > 1:
-            ways = "Use --on compose or --on kubernetes, or set parallel.processes_per_node."
+            ways = "Use --on compose, kubernetes or slurm, or set parallel.processes_per_node."
             yield "/parallel.nodes", f"found {manifest.parallel.nodes}, but a local run has one node. {ways}"
 
 
@@ -51,6 +51,35 @@ class Compose(LauncherSpec):
         from runner.launch.compose import ComposeLauncher
 
         return ComposeLauncher(self)
+
+
+class Slurm(LauncherSpec):
+    usual_restarts = 3
+
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    minutes: Count | None = None
+    """The time limit; by default the partition's. Before it the run saves, and its job is queued again."""
+    max_requeues: Natural = 100
+    options: list[Annotated[str, Field(pattern=r"^--[a-z]")]] = Field(default_factory=list)
+    """Further ones for sbatch, such as "--constraint=h100"."""
+
+    def build(self) -> Launcher:
+        from runner.launch.slurm import SlurmLauncher
+
+        return SlurmLauncher(self)
+
+    def conflicts(self, manifest: Manifest) -> Conflicts:
+        launch = manifest.launch
+        # Slurm may send its signal up to a minute early.
+        if self.minutes and 60 * self.minutes <= launch.grace_seconds + 90:
+            message = (
+                f"found {self.minutes}, which leaves no time beside launch.grace_seconds = {launch.grace_seconds}."
+            )
+            yield "/launch.slurm.minutes", message
+        if launch.image:
+            yield "/launch.image", "would do nothing: Slurm jobs run in the installation that submits them."
 
 
 class Volume(Spec):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 from dataclasses import asdict, dataclass, field
 
@@ -10,8 +11,10 @@ from runner.errors import Exit, RunnerError, UserError
 from runner.launch import inputs, observe
 from runner.launch.image import Image
 from runner.launch.launcher import Handle, Job
+from runner.manifest import registry
 from runner.manifest.changes import Difference, differences, refuse_unless_allowed
 from runner.manifest.kinds import MAIN
+from runner.manifest.placement import Launch
 from runner.manifest.runspec import RunSpec
 from runner.manifest.schema import Manifest
 from runner.manifest.spec import Change, places
@@ -21,6 +24,7 @@ from runner.runs.run import Run
 from runner.runs.store import Store
 
 _IMAGE_INPUTS = ("base_image", "packages")
+_EXTRAS = {"wandb": "wandb", "mlflow": "mlflow-skinny"}
 
 
 @dataclass
@@ -88,6 +92,7 @@ class Submission:
             raise UserError(
                 f"launch.secrets names {', '.join(missing)}, which this environment lacks. Export it first."
             )
+        _require_trackers(stage, self.job.manifest.launch)
         gpus, last = self.job.manifest.resources.gpu_count(self.job.manifest), self.job.manifest
         if last.launch.on not in ("local", "external") and stage.resources.gpu_count(stage) > gpus:
             raise UserError(f"The stage {stage.name} needs more GPUs than {last.name}, whose [resources] the job has.")
@@ -99,6 +104,16 @@ class Submission:
             look_over(stage.data, stage.model.columns())
         if stage.init and not (self.step or stage.init.is_stage or self.launcher.nodes_alone_see(stage.init.source)):
             inputs.describe_source(stage, store)
+
+
+def _require_trackers(stage: Manifest, launch: Launch) -> None:
+    for name in stage.log.trackers:
+        library = registry.lookup("tracker", name).library
+        if launch.on in ("compose", "kubernetes"):
+            if name in _EXTRAS and not (launch.image or any(library in package for package in launch.packages)):
+                raise UserError(f'log.trackers: the image lacks {library}. Add "{_EXTRAS[name]}" to launch.packages.')
+        elif importlib.util.find_spec(library) is None:
+            raise UserError(f"log.trackers: {library} is not installed. Run: pip install {_EXTRAS.get(name, library)}")
 
 
 def plan_launch(spec: RunSpec, store: Store, run_id: str | None = None) -> Submission:

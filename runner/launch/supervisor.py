@@ -17,6 +17,7 @@ from runner.processes import StopFlag, repeating
 from runner.runs.attempt import HEARTBEAT_SECONDS, Attempt, Health, State
 from runner.runs.run import Run, RunIsLive
 from runner.runs.store import Store, slug
+from runner.trackers.relay import Relay
 
 _STATES: dict[int, State] = {Exit.FINISHED: "finished", Exit.STOPPED: "stopped"}
 
@@ -39,6 +40,7 @@ class Supervisor:
     def supervise(self) -> Health:
         self._tick()
         with repeating(self._tick, 0.2 if self._run.folder.is_local else 0.5):
+            trackers = Relay(self._attempt, self._log.say)
             try:
                 self._record_inputs()
                 code, message = self._train()
@@ -48,6 +50,7 @@ class Supervisor:
             except Exception as error:
                 code, message = Exit.FAILED, f"{type(error).__name__}: {error}"
                 self._log.say(f"{message}\n{traceback.format_exc()}")
+            trackers.close(_STATES.get(code, "failed"))
         health = Health(_STATES.get(code, "failed"), self._log.redacted(message), code)
         if self._is_evicted() and health.state != "finished":
             health = Health("pending", "Node 0 was told to stop, and waits to be replaced.", interrupted=True)

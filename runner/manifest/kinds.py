@@ -189,6 +189,7 @@ class SamplerSpec(Component):
     count: Count = 8
     seed: Natural = 0
     weights: Weights = "auto"
+    """Auto is the EMA where there is one."""
 
     @abstractmethod
     def build(self, manifest: Manifest, assets: Assets, device: torch.device) -> Sampler: ...
@@ -198,7 +199,7 @@ class Group(Spec):
     """Parameters with a rate or decay of their own."""
 
     match: Annotated[list[str], Field(min_length=1)]
-    """Patterns of parameter names; `*` stands for any text."""
+    """Patterns of parameter names; `*` stands for any text. Each must match, and groups must not overlap."""
     lr: NonNegative | None = None
     weight_decay: NonNegative | None = None
 
@@ -216,6 +217,7 @@ class OptimizerSpec(Component):
     final_weight_decay: Annotated[NonNegative | None, Formerly(None)] = None
     """The decay goes to this along a cosine, but in groups that have their own."""
     clip_norm: Positive | None = None
+    """Clips this network's gradient norm."""
     groups: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")], Group] = Field(default_factory=dict)
 
     @abstractmethod
@@ -240,8 +242,9 @@ class ScheduleSpec(Component):
 
     warmup_steps: Natural = 0
     warmup: Annotated[Literal["linear", "inclusive", "logarithmic"], Formerly("linear")] = "linear"
-    """An "inclusive" one is linear too, but its own last step has the full rate."""
+    """After n of W steps it has risen by n / W; if inclusive by n / (W - 1); if logarithmic by ln n / ln W."""
     initial_factor: Annotated[Share, Formerly(0.0)] = 0.0
+    """Of the rate, in the warm-up's first step."""
 
     def factor(self, done: int, total: int) -> float:
         """What multiplies the rates in the step that follows `done` of `total` steps."""
@@ -294,8 +297,9 @@ class ParallelSpec(Component):
     sequence: Count = 1
     """How many processes share each micro-batch, by splitting its tokens."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Auto takes the GPUs if there are any."""
     threads: Literal["auto"] | Annotated[int, Field(ge=1, le=1024)] = "auto"
-    """CPU threads for each process. Results repeat bit for bit only at the same count."""
+    """For each process. Auto is OMP_NUM_THREADS, else its share of the cores, up to 8. It affects rounding."""
     timeout_minutes: Positive = 30.0
     """How long a rank waits for the others in a collective."""
 

@@ -155,7 +155,7 @@ class Merged:
         for layer in layers:
             if _depth_exceeds(layer.table, MAX_DEPTH):
                 raise ManifestError([Problem(layer.source, "", f"is nested more than {MAX_DEPTH} deep")])
-            if not layer.source.startswith("--"):
+            if not (layer.source.startswith("--") or layer.source.endswith("[sweep]")):
                 self._default_origin = layer
             self._unset(layer)
             stated = {key: value for key, value in layer.table.items() if key != "unset"}

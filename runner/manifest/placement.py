@@ -63,6 +63,8 @@ class Resources(Spec):
     gpus: Natural | Literal["auto"] = "auto"
     gpu_memory: Size | None = None
     """Of one GPU. Only `runner check --model` reads it."""
+    peak_tflops: Annotated[Positive | None, Formerly(None)] = None
+    """Of one device, for MFU. It is known for A100, H100, H200 and L40S cards in 16 bits."""
     cpus: Positive | None = None
     memory: Size | None = None
     shared_memory: Size = "2Gi"
@@ -98,15 +100,17 @@ class Build(Spec):
 
 class _Launch(Spec):
     on: str = "local"
+    """Or "compose", "kubernetes" or "slurm". `--on` sets it."""
     max_restarts: Natural | Literal["auto"] = "auto"
-    """How often the workers start again from the last checkpoint after one of them is lost."""
+    """How often all workers start again from the last checkpoint. Auto is 0 for a local run, else 3."""
     grace_seconds: Count = 300
     """How long a stopping run may take to finish its step and save."""
     join_minutes: Positive = 15.0
     """How long the nodes wait for each other."""
     env: dict[VariableName, str] = Field(default_factory=dict)
+    """Environment for the workers. It is stored, so names that look secret are refused."""
     secrets: list[VariableName] = Field(default_factory=list)
-    """Names of environment variables whose values reach the workers but are never stored."""
+    """Names of variables whose values reach the workers, are never stored, and are blanked out in logs."""
     forward_credentials: bool = True
     """Whether containers get this environment's keys for the S3 locations that the run uses."""
     mounts: list[Mount] = Field(default_factory=list)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from runner.manifest.placement import Launch
 from runner.manifest.runspec import RunSpec
 from runner.manifest.schema import Manifest
 from runner.manifest.spec import Spec
+from runner.manifest.sweep import sweep_layers
 from runner.manifest.validate import validate
 
 MAX_STAGES = 16
@@ -23,13 +25,23 @@ MAX_STAGES = 16
 
 def resolve(path: str | os.PathLike[str], sets: Sequence[str] = (), set_all: Sequence[str] = ()) -> RunSpec:
     """`sets` reach the last stage, except for `launch.*`; `set_all` reach every stage. Both are `KEY=VALUE`."""
+    spec, *others = resolve_sweep(path, sets, set_all)
+    if others:
+        raise UserError(f"{shown(os.fspath(path))} has a [sweep], and this takes one run. Add --set unset=sweep.")
+    return spec
+
+
+def resolve_sweep(path: str | os.PathLike[str], sets: Sequence[str] = (), set_all: Sequence[str] = ()) -> list[RunSpec]:
+    """One for each combination of the `[sweep]`, which reaches the last stage. Without one there is one run."""
     problems: list[Problem] = []
     everywhere = option_layer("--set-all", set_all, problems)
     last = option_layer("--set", sets, problems)
-    earlier = [everywhere, _launch_only(last)]
+    earlier, read = [everywhere, _launch_only(last)], functools.cache(read_layers)
 
     def stage(file: str, options: list[Layer], later: tuple[str, ...]) -> RunSpec:
-        merged = Merged(Manifest, [*read_layers(file), *options])
+        merged = Merged(Manifest, [*read(file), *options])
+        if merged.table.pop("sweep", None) is not None and later:
+            problems.append(merged.problem(("sweep",), "an earlier stage is one run. Sweep the last."))
         merged.table.setdefault("name", Path(file).stem)
         manifest = _validated(merged, problems)
         init = vars(manifest).get("init")
@@ -51,12 +63,14 @@ def resolve(path: str | os.PathLike[str], sets: Sequence[str] = (), set_all: Seq
         return RunSpec(manifest, parent)
 
     try:
-        spec = stage(os.fspath(path), [everywhere, last], ())
+        options = [everywhere, last]
+        swept = sweep_layers(Merged(Manifest, [*read(os.fspath(path)), *options]), options)
+        specs = [stage(os.fspath(path), own, ()) for own in [[*options, layer] for layer in swept] or [options]]
     except ManifestError as error:
         raise ManifestError([*problems, *error.problems]) from None
     if problems:
         raise ManifestError(problems)
-    return spec
+    return specs
 
 
 def amend(spec: RunSpec, sets: Sequence[str], set_all: Sequence[str] = (), *, stages: bool = False) -> RunSpec:

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from runner.errors import suggest
+from runner.manifest import registry
 from runner.manifest.kinds import (
     MAIN,
     ModelSpec,
@@ -40,9 +41,9 @@ class Init(Spec):
     source: NameOrUri = Field(alias="from")
     """A manifest (an earlier stage), a run, or a file of weights."""
     weights: Literal["both", "ema", "live"] = "both"
-    """With "both", the weights start from the weights and the EMA from the EMA."""
+    """With "both", weights come from the weights and the EMA from the EMA. Else both come from that one."""
     allow_missing: list[str] = Field(default_factory=list)
-    """Patterns of the tensors that the source may lack."""
+    """Patterns of the tensors that the source may lack. A further network that it lacks wholly starts fresh."""
     allow_unused: list[str] = Field(default_factory=list)
     """Patterns of the source's tensors that this model may lack."""
 
@@ -57,19 +58,24 @@ class Init(Spec):
 
 class Train(Spec):
     steps: Count | None = None
+    """Give this or `epochs`. Raising either on resume is operational."""
     epochs: Positive | None = None
     global_batch: Annotated[int, Field(ge=1, le=2**20)]
+    """Samples in a step."""
     micro_batch: Operational[Count]
+    """Samples in one forward pass. It divides the global batch; accumulation follows from the two."""
     only: Structural[list[str]] = Field(default_factory=list)
     """Patterns of the main network's parameters that train. Without any, all do, or none beside a LoRA."""
     compile: Operational[bool] = False
+    """`torch.compile`, block by block. It needs a C++ compiler."""
     activation_checkpointing: Operational[bool | Share] = False
-    """True for every block, or the share of the blocks."""
+    """True for every block, or the share of the blocks: 0.25 is every fourth."""
     deterministic: Operational[bool] = False
+    """Deterministic kernels, which a GPU needs for an exact resume."""
     max_nonfinite: Operational[Count] = 5
     """This many non-finite steps in a row fail the run."""
     spike_loss: Annotated[Positive | None, Formerly(None)] = None
-    """A step whose `loss` is this or more is skipped. The schedule still advances."""
+    """A step whose `loss` is this or more is skipped whole, and logged as it was. The schedule advances."""
     max_spikes: Annotated[Operational[Count], Formerly(100)] = 100
     """This many such steps in a row fail the run."""
 
@@ -123,7 +129,9 @@ class Lora(Spec):
 
 class Precision(Spec):
     compute: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Auto is fp32 on a CPU, else bf16 if the GPU has it, else fp16. TF32 is on except under fp32."""
     fp8: bool | Literal["auto"] = False
+    """torchao's tensorwise FP8 for the layers that the recipe picks; emulated on a CPU. Auto: if the GPU has it."""
     frozen: Literal["fp32", "bf16", "fp8", "int8", "nf4"] = "fp32"
     """How the frozen linear layers in repeated blocks keep their weights."""
 
@@ -138,6 +146,7 @@ class Precision(Spec):
 
 class Checkpoint(Spec):
     every: Count = 1000
+    """In steps. There is always one at the end and on a stop."""
     every_minutes: Positive | None = None
     keep: Count = 3
     best: Annotated[Annotated[str, Field(min_length=1)] | None, Formerly(None)] = None
@@ -155,12 +164,30 @@ class Checkpoint(Spec):
 
 class Log(Spec):
     every: Count = 10
+    trackers: Annotated[list[str], Formerly([])] = Field(default_factory=lambda: ["tensorboard"])
+    """Any of "tensorboard", "wandb" and "mlflow"."""
+    project: Annotated[Annotated[str, Field(min_length=1)], Formerly("runner")] = "runner"
+    """The project of Weights & Biases, or the experiment of MLflow."""
+    profile: Annotated[list[Count], Formerly([])] = Field(default_factory=list)
+    """[first, last]: the steps that rank 0 runs under torch's profiler."""
+
+    def check_profile(self, manifest: Manifest) -> Conflicts:
+        if (steps := self.profile) and not (len(steps) == 2 and steps[0] <= steps[1] < steps[0] + 100):
+            yield "profile", f"found {steps}; expected the first and the last of up to 100 steps, such as [20, 22]."
+        elif steps and steps[0] > (manifest.train.steps or steps[0]):
+            yield "profile", f"found {steps}, but the run has {manifest.train.steps} steps."
+
+    def check_trackers(self, manifest: Manifest) -> Conflicts:
+        for name in self.trackers:
+            if name not in (known := registry.registered("tracker")):
+                yield "trackers", f'"{name}" is no known tracker. {suggest(name, known)}'
 
 
 class Eval(Spec):
     every: Count | None = None
     """Steps between evaluations. There is always one at the end."""
     weights: Weights = "auto"
+    """Auto is the EMA where there is one."""
 
     def check_data(self, manifest: Manifest) -> Conflicts:
         if not manifest.data.has_held_out:
@@ -169,7 +196,9 @@ class Eval(Spec):
 
 class Manifest(Spec):
     name: Operational[Annotated[str, Field(min_length=1, max_length=200)]]
+    """Begins the run's id. By default the file's name."""
     seed: Natural = 0
+    """Decides the first weights, the order and the noise."""
     init: Structural[Init | None] = None
     model: Structural[ModelSpec]
     objective: ObjectiveSpec
@@ -178,14 +207,18 @@ class Manifest(Spec):
     optimizer: OptimizerSpec
     schedule: ScheduleSpec = Field(default_factory=ScheduleSpec.of)
     networks: dict[str, Network] = Field(default_factory=dict)
+    """For each further network that the objective trains."""
     ema: Ema | None = None
+    """A float32 average of the main network. Adding or removing this table is structural."""
     lora: Structural[Lora | None] = None
     precision: Precision = Field(default_factory=Precision)
     parallel: Operational[ParallelSpec] = Field(default_factory=ParallelSpec.of)
     checkpoint: Operational[Checkpoint] = Field(default_factory=Checkpoint)
     log: Operational[Log] = Field(default_factory=Log)
     eval: Operational[Eval | None] = None
+    """The losses on the held-out rows, with the same noise each time."""
     sample: Operational[SamplerSpec | None] = None
+    """Samples go to the run's samples/ folder. The default type is the model's."""
     resources: Operational[Resources] = Field(default_factory=Resources)
     launch: Operational[Launch] = Field(default_factory=Launch)
 

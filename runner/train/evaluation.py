@@ -9,14 +9,14 @@ import torch
 from runner.errors import UserError, suggest
 from runner.manifest.kinds import MAIN
 from runner.train.draws import Draws
-from runner.train.interfaces import EMA, Measure, Term
+from runner.train.interfaces import EMA, TOKENS, Measure, Term
 from runner.train.loader import Loader
 from runner.train.loop import Loop
 from runner.train.totals import Totals
 
 
 def require_metric(name: str, loader: Loader) -> None:
-    known = ["loss", *loader.held_out_counts()]
+    known = ["loss", *loader.held_out_counts().keys() - {TOKENS}]
     if name not in known:
         raise UserError(f'checkpoint.best: evaluation gives no "{name}". {suggest(name, known, "It gives")}')
 

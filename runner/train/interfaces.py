@@ -13,6 +13,9 @@ Inputs = TypeVar("Inputs")
 EMA = f"{MAIN}.ema"
 """The name of the main network's averaged copy, where there is an `[ema]` table."""
 
+TOKENS = "tokens seen"
+"""A count under this name belongs to no term. It is what the main network is given, for the throughput."""
+
 Networks = Mapping[str, nn.Module]
 
 

@@ -12,8 +12,9 @@ from torch import Tensor
 from runner.parallel.world import World
 from runner.processes import StopFlag
 from runner.train.draws import Draws
-from runner.train.interfaces import Objective, called_in
+from runner.train.interfaces import TOKENS, Objective, called_in
 from runner.train.loader import Loader, Work, counts_of
+from runner.train.meter import Meter
 from runner.train.networks.ensemble import Ensemble
 from runner.train.precision import Formats, Guard
 from runner.train.totals import Totals
@@ -42,17 +43,20 @@ class Loop:
     formats: Formats
     guard: Guard
     world: World
+    meter: Meter
     done: int = 0
     """Finished optimiser steps."""
 
     def run(self, periodic: Periodic, stop: StopFlag) -> None:
         """Train to the last step, or until any rank is told to stop."""
-        for work in self.loader.from_step(self.done):
+        for work in self.meter.timing(self.loader.from_step(self.done)):
             own = counts_of(work)
             stops, saves, *counts = self.world.sum_on_host([stop.requested, periodic.wants_save(), *own.values()])
             if stops:
                 return
-            result = self.update(self.accumulate(work, dict(zip(own, counts, strict=True))))
+            everyones = dict(zip(own, counts, strict=True))
+            result = self.update(self.accumulate(work, everyones))
+            self.meter.count(self.loader.manifest.train.global_batch, everyones.get(TOKENS, 0))
             self.done += 1
             periodic.after_step(self.done, result, save=saves > 0)
 

@@ -20,6 +20,7 @@ from runner.storage import Location
 from runner.train.evaluation import evaluate
 from runner.train.interfaces import EMA
 from runner.train.loop import Loop, StepResult
+from runner.train.profiling import ProfilerWindow
 from runner.train.reporting import Reporter
 from runner.train.sampling import Request
 from runner.train.saving import Saver
@@ -37,6 +38,7 @@ class Duties:
     reporter: Reporter | None
     saver: Saver | None
     best: Best
+    profiler: ProfilerWindow
     saved_step: int
     saved_time: float = field(default_factory=time.monotonic)
     cut_short: bool = False
@@ -48,6 +50,7 @@ class Duties:
 
     def after_step(self, done: int, result: StepResult, *, save: bool) -> None:
         manifest = self.manifest
+        self.profiler.reach(done)
         if self.reporter:
             self.reporter.stepped(done)
         if self.saver:
@@ -67,21 +70,22 @@ class Duties:
         healthy = self._healthy()
         self.saved_step, self.saved_time = self.loop.done, time.monotonic()
         if self.saver:
-            state = {"guard": self.loop.guard.state(), **self.constants}
+            seen = {"samples": self.loop.meter.samples, "tokens": self.loop.meter.tokens}
+            state = {"guard": self.loop.guard.state(), "seen": seen, **self.constants}
             self.saver.save(self.loop.done, self.loop.networks.state(), state, prune=healthy, best=self.best.step)
 
     def inspect(self) -> None:
         """Evaluate and sample if either is due. They follow the save, so a resume repeats them for its first step."""
         manifest, loop = self.manifest, self.loop
         if manifest.eval and self._due(manifest.eval.every):
-            with self._inference():
+            with self.inference():
                 metrics = evaluate(loop, use_ema=manifest.uses_ema(manifest.eval.weights), interrupted=self._stopping)
             if metrics and self.reporter:
                 self.reporter.log_evaluation(loop.done, metrics)
             if metrics and manifest.checkpoint.best and self.best.offer(loop.done, metrics):
                 self.save()
         if manifest.sample and self._due(manifest.sample.every):
-            with self._inference():
+            with self.inference():
                 self._sample(EMA if manifest.uses_ema(manifest.sample.weights) else MAIN)
 
     def _sample(self, name: str) -> None:
@@ -111,7 +115,7 @@ class Duties:
         return self.cut_short
 
     @contextlib.contextmanager
-    def _inference(self) -> Iterator[None]:
+    def inference(self) -> Iterator[None]:
         # Eagerly, so that these shapes have no say in which kernels training gets.
         eager = torch.compiler.set_stance("force_eager") if self.manifest.train.compile else contextlib.nullcontext()
         self.loop.networks.set_training_mode(False)
@@ -134,4 +138,4 @@ class Duties:
             metrics["loss_scale"] = float(loop.guard.scale)
         metrics["skipped_steps"] = int(loop.guard.skipped)
         metrics["epoch"] = loop.done / loop.loader.order.steps_per_epoch
-        return metrics
+        return metrics | loop.meter.figures()

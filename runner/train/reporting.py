@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import threading
-import time
 from typing import Any
 
 from runner.runs.attempt import Attempt
@@ -22,16 +21,12 @@ class Reporter:
         self._progress = {"step": done, "steps": steps, "checkpoint": done or None, "metrics": earlier_metrics}
         self._written: dict[str, Any] = {}
         self._flushing = threading.Lock()
-        self._last_log = done, time.monotonic()
 
     def stepped(self, done: int) -> None:
         self._progress["step"] = done
 
     def log_step(self, done: int, metrics: dict[str, float]) -> None:
-        (last_done, last_time), now = self._last_log, time.monotonic()
-        self._last_log = done, now
-        record = self._record(done, {**metrics, "steps_per_second": (done - last_done) / (now - last_time)})
-        self._progress["metrics"] = record
+        self._progress["metrics"] = self._record(done, metrics)
         print(step_line(self._progress))
 
     def log_evaluation(self, done: int, metrics: dict[str, float]) -> None:

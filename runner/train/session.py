@@ -20,11 +20,14 @@ from runner.runs.run import Run
 from runner.runs.scratch import Scratch
 from runner.train.data import Setting, open_data
 from runner.train.evaluation import require_metric
+from runner.train.flops import seconds_per_token
 from runner.train.loader import Loader, counts_of
 from runner.train.loop import Loop
+from runner.train.meter import Meter
 from runner.train.networks.ensemble import Ensemble
 from runner.train.periodic import Duties
 from runner.train.precision import Formats, Guard
+from runner.train.profiling import ProfilerWindow
 from runner.train.reporting import Reporter
 from runner.train.restoring import Restorer
 from runner.train.sampling import training_requests, write_preview
@@ -54,7 +57,9 @@ class Session:
             self.guard.load(self.restored.state["guard"])
         if self.first_step > loader.steps:
             raise UserError(f"The run is at step {self.first_step}, past the {loader.steps} steps that it is to have.")
-        self.loop = Loop(self.manifest.seed, loader.objective, self.networks, loader, self.formats, self.guard, world)
+        seen = self.restored.state.get("seen", {"samples": self.first_step * self.manifest.train.global_batch})
+        parts = (self.networks, loader, self.formats, self.guard, world, Meter(world.device, **seen))
+        self.loop = Loop(self.manifest.seed, loader.objective, *parts)
         if self.manifest.train.compile and 0 < self.first_step < loader.steps:
             self._compile_as_the_first_step_did()
         self.loop.done = self.first_step
@@ -79,13 +84,17 @@ class Session:
             constants = {key: value for key, value in self.restored.state.items() if key in ("frozen", "pretrained")}
             constants = {"assets": loop.loader.dataset.assets, **constants}
             best = world.from_main(lambda: self.run.best(loop.done))
-            duties = Duties(
-                self.manifest, loop, constants, self.requests, self.run.samples, stop, reporter, saver, best, loop.done
-            )
+            profiler = ProfilerWindow(self.manifest.log.profile * world.is_main, self.run.folder / "profiles")
+            cleanup.callback(profiler.close)
+            outlets = (reporter, saver, best, profiler)
+            duties = Duties(self.manifest, loop, constants, self.requests, self.run.samples, stop, *outlets, loop.done)
+            with duties.inference():
+                loop.meter.seconds_per_token = seconds_per_token(self.manifest, loop)
             if loop.done:
                 duties.inspect()
             elif world.is_main:
                 write_preview(loop.loader, self.run.samples / "first-batch")
+            profiler.reach(loop.done)
             loop.run(duties, stop)
             duties.save()
         # torchrun ends all ranks as soon as one exits with 75.

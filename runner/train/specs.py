@@ -47,6 +47,7 @@ class Constant(ScheduleSpec):
 
 class Cosine(ScheduleSpec):
     final_factor: Share = 0.0
+    """Of the rate, at the end."""
 
     def decay(self, progress: float) -> float:
         return self.final_factor + (1 - self.final_factor) * (1 + math.cos(math.pi * progress)) / 2
@@ -54,6 +55,7 @@ class Cosine(ScheduleSpec):
 
 class Linear(ScheduleSpec):
     final_factor: Share = 0.0
+    """Of the rate, at the end."""
 
     def decay(self, progress: float) -> float:
         return self.final_factor + (1 - self.final_factor) * (1 - progress)

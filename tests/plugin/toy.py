@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from runner.data.interfaces import Encoder, Measures, RowEncoder
-from runner.train.interfaces import Prepared, Term
+from runner.train.interfaces import TOKENS, Prepared, Term
 
 
 class Network(nn.Module):
@@ -61,7 +61,7 @@ class Regression:
         if slot.training and 0 in slot.positions and slot.step + 1 in self.spec.spike_steps:
             target += 100
         crash = faulty and slot.step + 1 == self.spec.crash_step
-        return Prepared((x, target, scored, slot.step >= 3, crash), {"error": float(scored.sum())})
+        return Prepared((x, target, scored, slot.step >= 3, crash), {"error": float(scored.sum()), TOKENS: 2 * len(x)})
 
     def loss(self, phase, networks, inputs, carry):
         x, target, scored, late, crash = inputs

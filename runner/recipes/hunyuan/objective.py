@@ -11,9 +11,9 @@ from torch import Tensor
 from runner.manifest.kinds import MAIN
 from runner.recipes.hunyuan import flow
 from runner.recipes.hunyuan.dataset import Clip
-from runner.recipes.hunyuan.specs import RectifiedFlow
+from runner.recipes.hunyuan.specs import PATCH, RectifiedFlow
 from runner.train.draws import Draws, Slot
-from runner.train.interfaces import Networks, Prepared, Term
+from runner.train.interfaces import TOKENS, Networks, Prepared, Term
 from runner.vision.attention import Prompts
 
 
@@ -47,7 +47,7 @@ class ImageToVideo:
             flow.shifted(level, spec.shift),
             Prompts.of([clip.prompts[tuple(drops)] for clip, *drops in zip(batch, no_text, no_image, strict=True)]),
         )
-        return Prepared(inputs, {"flow": len(batch)})
+        return Prepared(inputs, {"flow": len(batch), TOKENS: inputs.clean[:, 0].numel() / PATCH**2})
 
     def loss(self, phase: str, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> dict[str, Term]:
         clean, noise, still, level, prompts = inputs

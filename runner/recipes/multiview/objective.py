@@ -15,7 +15,7 @@ from runner.recipes.multiview.model_spec import MultiViewModel
 from runner.recipes.multiview.specs import Diffusion
 from runner.recipes.multiview.unet import Conditions
 from runner.train.draws import Draws, Slot
-from runner.train.interfaces import Networks, Prepared, Term, Terms
+from runner.train.interfaces import TOKENS, Networks, Prepared, Term, Terms
 
 
 class Inputs(NamedTuple):
@@ -47,7 +47,7 @@ class Denoising:
         )
         times = _whole_numbers(draws.uniform("timestep"), diffusion.TIMESTEPS)
         inputs = Inputs(mean + deviation * spread, noise[:, :, :, 1:], times, diffusion.SIGNAL[times], given)
-        return Prepared(inputs, {"denoising": size})
+        return Prepared(inputs, {"denoising": size, TOKENS: mean[:, :, 0].numel()})
 
     def loss(self, phase: str, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> Terms:
         later, signal = inputs.latents[:, :, :, 1:], inputs.signal.view(-1, 1, 1, 1, 1, 1)

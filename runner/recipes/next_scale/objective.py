@@ -16,7 +16,7 @@ from runner.recipes.next_scale.pictures import codes_in_use
 from runner.recipes.next_scale.quantizer import Codes
 from runner.recipes.next_scale.specs import NextScale
 from runner.train.draws import Draws, Slot, normal
-from runner.train.interfaces import Measure, Networks, Prepared, Term, Terms
+from runner.train.interfaces import TOKENS, Measure, Networks, Prepared, Term, Terms
 from runner.vision.attention import Prompts
 
 
@@ -47,7 +47,8 @@ class NextScalePrediction:
         tokens = torch.stack([picture.tokens for picture in batch]).long()
         inputs = Inputs(tokens, Prompts.of(prompts), batch[0].codes, *self._scored(slot, draws))
         measures = [f"{kind}_{part}" for part in self._parts(inputs.scales) for kind in ("L", "acc")]
-        return Prepared(inputs, dict.fromkeys(("tokens", "codes_used", *measures), len(batch)))
+        counts = dict.fromkeys(("cross_entropy", "codes_used", *measures), float(len(batch)))
+        return Prepared(inputs, {**counts, TOKENS: len(batch) * len(inputs.places)})
 
     def loss(self, phase: str, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> Terms:
         places, smoothing = inputs.places, self._spec.label_smoothing
@@ -58,7 +59,7 @@ class NextScalePrediction:
         smoothed = plain.lerp(surprise.mean(2), smoothing) if smoothing else plain
         guesses = logits.argmax(2)
         scores = torch.stack([plain.detach(), 100.0 * (guesses == targets)]).sum(1)
-        terms: dict[str, Term | Measure] = {"tokens": Term((smoothed * inputs.weights).sum())}
+        terms: dict[str, Term | Measure] = {"cross_entropy": Term((smoothed * inputs.weights).sum())}
         for part, span in self._parts(inputs.scales).items():
             terms[f"L_{part}"], terms[f"acc_{part}"] = map(Measure, scores[:, span].mean(1))
         return {**terms, "codes_used": codes_in_use(guesses, logits.shape[2])}

@@ -15,11 +15,11 @@ from runner.errors import UserError
 from runner.manifest.kinds import MAIN
 from runner.manifest.schema import Manifest
 from runner.recipes.pyramid.dataset import Clip, normalized
-from runner.recipes.pyramid.model_specs import pyramid_model
+from runner.recipes.pyramid.model_specs import PATCH, pyramid_model
 from runner.recipes.pyramid.objective_spec import PyramidObjective
 from runner.recipes.pyramid.stages import TABLE, down, down_noise, history, ratio, stages, unit_frames, up
 from runner.train.draws import Draws, Slot
-from runner.train.interfaces import Networks, Prepared, Term
+from runner.train.interfaces import TOKENS, Networks, Prepared, Term
 from runner.vision.attention import Prompts
 
 
@@ -78,7 +78,8 @@ class StagedFlow:
             clips.append(end.lerp(start, ratio(index[rows]).view(-1, 1, 1, 1, 1)))
             prompts = Prompts.of([batch[row].empty if dropped[row] else batch[row].prompt for row in rows])
             calls.append(Call(clips, stage.timestep(index[rows]), prompts, start - end, weight))
-        return Prepared(calls, {"flow": len(batch)})
+        cells = sum(clip[:, 0].numel() for call in calls for clip in call.clips)
+        return Prepared(calls, {"flow": len(batch), TOKENS: cells / PATCH**2})
 
     def loss(self, phase: str, networks: Networks, inputs: list[Call], carry: dict[str, Tensor]) -> dict[str, Term]:
         sums = []

@@ -20,7 +20,7 @@ from runner.recipes.tts.dataset import Utterance
 from runner.recipes.tts.generator import Conditioning
 from runner.recipes.tts.objective_spec import CRITIC, FlowObjective
 from runner.train.draws import Draws, Slot
-from runner.train.interfaces import EMA, Networks, Prepared, Term
+from runner.train.interfaces import EMA, TOKENS, Networks, Prepared, Term
 
 GENERATOR = "generator"
 SPEAKER_WEIGHT = 0.1
@@ -70,7 +70,7 @@ class SpanInfilling:
             fraction = torch.where(draws.uniform("whole row") < spec.whole_row, 1.0, fraction)
         span = flow.span_mask(lengths, fraction, draws.uniform("span start"), latents.shape[1])
         no_text, no_speaker = flow.dropped(draws.uniform("dropout"), spec.drop_both, spec.drop_text, spec.drop_speaker)
-        counts = {"flow": float(span.sum())}
+        counts = {"flow": float(span.sum()), TOKENS: float(lengths.sum())}
 
         speaker, speaker_kept = None, ~no_speaker
         if vectors := [row.speaker for row in batch if row.speaker is not None]:

@@ -1,0 +1,1 @@
+"""An example of a plugin: flow matching on points in the plane."""

@@ -1,0 +1,80 @@
+"""Submits one run or a sweep's, and follows them."""
+
+from __future__ import annotations
+
+import sys
+
+from runner.cli.follow import conclude, follow
+from runner.errors import Exit, UserError
+from runner.launch import observe
+from runner.launch.submit import Submission, plan_launch
+from runner.manifest.changes import defining_settings
+from runner.manifest.runspec import RunSpec
+from runner.processes import StopFlag
+from runner.runs.attempt import Attempt
+from runner.runs.comparison import differing
+from runner.runs.store import Store
+
+
+def start(submission: Submission, detach: bool) -> int:
+    """Gives the exit code."""
+    _prepare(submission, detach)
+    stop = StopFlag().listen()
+    attempt = submission.submit(detach=detach)
+    if detach:
+        print(submission.run.id)
+        return Exit.FINISHED
+    return _follow(submission, attempt, stop)
+
+
+def start_sweep(specs: list[RunSpec], store: Store, run_id: str | None, *, detach: bool, dry_run: bool) -> int:
+    """This machine takes the runs in turn, and a scheduler all at once. Those that exist already are left alone."""
+    in_turn = specs[0].manifest.launch.on in ("local", "compose")
+    if in_turn and detach:
+        raise UserError("On one machine a sweep's runs take turns, so launch must stay. Use nohup or tmux.")
+    prefix = run_id or store.new_run(specs[0].manifest.name).id
+    settings, todo = differing([spec.manifest for spec in specs]), []
+    for number, spec in enumerate(specs):
+        run = store.run(f"{prefix}-{number + 1:0{len(str(len(specs)))}}")
+        if run.attempts() and defining_settings(run.attempts()[0].spec.manifest) == defining_settings(spec.manifest):
+            print(f"{run.id} exists already, and is {observe.health_of(run.latest()).state}.", file=sys.stderr)
+        else:
+            todo.append(plan_launch(spec, store, run.id))
+            own = ", ".join(f"{key} = {values[number]}" for key, values in settings.items())
+            todo[-1].notes.append(f"Run {number + 1} of {len(specs)}: {own}")
+    if dry_run:
+        print(*(submission.render() for submission in todo), sep="\n---\n")
+        return Exit.FINISHED
+
+    stop, codes, submitted = StopFlag().listen(), [], []
+    for submission in todo:
+        if not stop.requested:
+            _prepare(submission, detach)
+            attempt = submission.submit(detach=detach)
+            if detach:
+                print(submission.run.id)
+            elif in_turn:
+                codes.append(_follow(submission, attempt, stop))
+            else:
+                submitted.append((submission, attempt))
+    codes += [_follow(submission, attempt, stop) for submission, attempt in submitted]
+    if stop.requested:
+        print(f"To start the sweep's other runs, launch it again with --run-id {prefix}", file=sys.stderr)
+        return Exit.STOPPED
+    print(f"Compare them with: runner ls {prefix} --metric loss", file=sys.stderr)
+    return min(filter(None, codes), default=Exit.FINISHED)
+
+
+def _prepare(submission: Submission, detach: bool) -> None:
+    submission.prepare()
+    where = f"Run {submission.run.id}, in {submission.run.folder}"
+    print(*submission.notes, where, sep="\n", file=sys.stderr if detach else sys.stdout)
+
+
+def _follow(submission: Submission, attempt: Attempt, stop: StopFlag) -> int:
+    def pass_on() -> None:
+        if not submission.launcher.interrupt():
+            observe.ask_to_stop(submission.run)
+
+    follow(attempt, stop=stop, on_stop=pass_on)
+    return conclude(submission.run)

@@ -1,0 +1,59 @@
+"""`[sweep]`: each key has a list of values, and every combination is a run."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from runner.manifest.layers import Layer, ManifestError, Merged, Problem
+from runner.manifest.runspec import RunSpec
+from runner.manifest.spec import Key
+from runner.storage import digest
+
+MAX_RUNS = 256
+
+
+def sweep_layers(merged: Merged, options: Sequence[Layer]) -> list[Layer]:
+    """One layer for each run; none without a sweep. The first key changes slowest."""
+    if "sweep" not in merged.table:
+        return []
+    axes, problems = dict(_axes(merged.table["sweep"], ())), []
+    set_keys = {key for layer in options for key in layer.typed}
+    for key, values in axes.items():
+        if not key or not isinstance(values, list) or not values:
+            problems.append((key, "expected keys with lists of values, such as optimizer.lr = [1e-4, 3e-4]"))
+        elif key in set_keys or key[0] in ("name", "sweep", "unset"):
+            problems.append((key, "is set by an option too, or cannot be swept. Keep one."))
+    if not problems and (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
+        problems.append(((), f"makes {count:,} runs; the most is {MAX_RUNS}."))
+    origin = merged.origin(("sweep",))
+    if problems:
+        raise ManifestError([Problem(origin.source, ".".join(("sweep", *key)), text) for key, text in problems])
+    layers = []
+    for values in itertools.product(*axes.values()):
+        # No folder: the values know theirs already.
+        layers.append(Layer(f"{origin.source} [sweep]", "", {}))
+        for key, value in zip(axes, values, strict=True):
+            table = layers[-1].table
+            for part in key[:-1]:
+                table = table.setdefault(part, {})
+            table[key[-1]] = value
+    return layers
+
+
+def distinct(specs: Sequence[RunSpec], tables: Sequence[str]) -> list[RunSpec]:
+    """The first of each set of runs that agree in these tables."""
+    found: dict[str, RunSpec] = {}
+    for spec in specs:
+        found.setdefault(digest([spec.manifest.dump()[table] for table in tables]), spec)
+    return list(found.values())
+
+
+def _axes(table: Any, key: Key) -> Iterator[tuple[Key, Any]]:
+    if isinstance(table, dict) and table:
+        for name, value in table.items():
+            yield from _axes(value, (*key, *name.split(".")))
+    else:
+        yield key, table

@@ -1,0 +1,118 @@
+"""Gathers what the page shows."""
+
+from __future__ import annotations
+
+import base64
+import itertools
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import jinja2
+
+from runner.launch import observe
+from runner.report import charts
+from runner.runs.comparison import differing, flat_settings
+from runner.runs.run import Run
+from runner.storage import Location
+
+MAX_RUNS = 10
+MAX_SAMPLE_BYTES = 100 << 20
+_MEDIA = {"wav": "audio/wav", "mp4": "video/mp4", "png": "image/png"}
+_THROUGHPUT = ("samples_per_second", "tokens_per_second", "steps_per_second", "mfu", "data_wait", "memory_gib")
+_COUNTERS = ("step", "epoch", "samples", "tokens")
+
+
+class Shown(NamedTuple):
+    prompt: str
+    note: str
+    kind: str
+    source: str
+    """A data URI, or for what no browser shows the file's name."""
+
+
+def render(runs: Sequence[Run]) -> str:
+    manifests, metrics = [run.latest().spec.manifest for run in runs], [run.metrics() for run in runs]
+    curves = _curves(metrics)
+    samples, left_out = _samples(runs)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("runner.report", ""), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    return environment.get_template("page.html").render(
+        runs=[observe.status_of(run) for run in runs],
+        sections={
+            "Training": [chart for key, chart in curves.items() if key not in _THROUGHPUT and "eval/" not in key],
+            "Held out": [chart for key, chart in curves.items() if "eval/" in key],
+            "Throughput": [curves[key] for key in _THROUGHPUT if key in curves],
+        },
+        samples=samples,
+        left_out=left_out,
+        attempts=[_attempts(run) for run in runs],
+        differing=differing(manifests),
+        settings=flat_settings(manifests[0]),
+        size=charts,
+    )
+
+
+def _curves(metrics: Sequence[list[dict[str, Any]]]) -> dict[str, charts.Chart]:
+    series: dict[str, dict[int, list[charts.Point]]] = {}
+    for number, records in enumerate(metrics):
+        for record in records:
+            for key, value in record.items():
+                if value is not None and key not in _COUNTERS:
+                    series.setdefault(key, {}).setdefault(number, []).append((record["step"], value))
+    if not any(count for points in series.get("skipped_steps", {}).values() for _, count in points):
+        series.pop("skipped_steps", None)
+    return {key: charts.chart(key, own) for key, own in series.items()}
+
+
+def _samples(runs: Sequence[Run]) -> tuple[list[dict[str, list[Shown]]], int]:
+    """For each run its folders, the newest first, while there is room. Also how many were left out."""
+    found: list[dict[str, list[Shown]]] = [{} for _ in runs]
+    room, left_out = MAX_SAMPLE_BYTES, 0
+    for names in itertools.zip_longest(*(reversed(run.samples.names()) for run in runs)):
+        for own, run, name in zip(found, runs, names, strict=True):
+            if name is None:
+                continue
+            files = (run.samples / name).entries()
+            if (size := sum(file["size"] for file in files.values())) > room:
+                left_out += 1
+                continue
+            room -= size
+            title = f"step {int(name[5:])}" if name[5:].isdecimal() else name.replace("-", " ")
+            index = (run.samples / name / "index.json").read_json() or []
+            own[title] = [_shown(run.samples / name, entry) for entry in index if entry["file"] in files]
+    return found, left_out
+
+
+def _shown(folder: Location, entry: dict[str, str]) -> Shown:
+    if (media := _MEDIA.get(entry["file"].rpartition(".")[2])) is None:
+        return Shown(entry["prompt"], entry["note"], "file", entry["file"])
+    data = base64.b64encode((folder / entry["file"]).read()).decode()
+    return Shown(entry["prompt"], entry["note"], media.partition("/")[0], f"data:{media};base64,{data}")
+
+
+def _attempts(run: Run) -> list[dict[str, Any]]:
+    rows, attempts = [], run.attempts()
+    for attempt in attempts:
+        superseded = attempt is not attempts[-1]
+        health, choices = attempt.health() if superseded else observe.health_of(attempt), attempt.read("choices")
+        state, message = health.state, health.message
+        if superseded and not attempt.has_concluded():
+            evicted = attempt.read("status").get("interrupted")
+            state, message = (
+                ("stopped", "Its scheduler told it to.") if evicted else ("lost", "It ended without a word.")
+            )
+        started = datetime.fromtimestamp(attempt.record["created"], UTC).strftime("%Y-%m-%d %H:%M UTC")
+        layout = [choices["choices"][key] for key in ("processes", "device", "strategy", "compute")] if choices else []
+        rows.append(
+            {
+                "started": started,
+                "on": (attempt.record["job"] or {}).get("on", "in a later stage's job"),
+                "layout": "{} on {}, {}, {}".format(*layout) if layout else "",
+                "step": attempt.read("progress").get("step", ""),
+                "state": state,
+                "message": message,
+            }
+        )
+    return rows

@@ -1,0 +1,70 @@
+"""Reads an attempt's metrics as they come, and passes them on. Each tracker has a thread, so none can hold a run up."""
+
+from __future__ import annotations
+
+import json
+import threading
+import time
+from collections.abc import Callable
+
+from runner.manifest import registry
+from runner.runs.attempt import Attempt
+from runner.runs.journal import JournalReader
+from runner.runs.run import START_MARK, Run
+from runner.trackers.base import Tracker
+
+POLL_SECONDS = 5
+CLOSING_SECONDS = 20
+
+
+class Relay:
+    def __init__(self, attempt: Attempt, say: Callable[[str], None]) -> None:
+        self._attempt, self._say, self._ended, self._state = attempt, say, threading.Event(), ""
+        names = dict.fromkeys(attempt.spec.manifest.log.trackers)
+        self._threads = {name: threading.Thread(target=self._follow, args=(name,), daemon=True) for name in names}
+        for thread in self._threads.values():
+            thread.start()
+
+    def close(self, state: str) -> None:
+        self._state, deadline = state, time.monotonic() + CLOSING_SECONDS
+        self._ended.set()
+        for name, thread in self._threads.items():
+            thread.join(max(0, deadline - time.monotonic()))
+            if thread.is_alive():
+                self._say(f"The tracker {name} does not answer, and may lack the last steps. runner metrics has all.")
+
+    def _follow(self, name: str) -> None:
+        attempt, reader = self._attempt, JournalReader(self._attempt.folder / "metrics")
+        tracker: Tracker | None = None
+        pending: list[dict[str, float | None]] = []
+        pause, complained, last = POLL_SECONDS, False, False
+        while not last:
+            last = self._ended.wait(pause)
+            try:
+                pending += map(json.loads, reader.new_lines())
+                if pending and tracker is None:
+                    tracker = registry.lookup("tracker", name)(Run(attempt.run_folder), attempt.spec.manifest)
+                if tracker:
+                    _send(tracker, pending)
+                    tracker.close(self._state) if last else tracker.flush()
+                pause = POLL_SECONDS
+            except Exception as error:
+                if not complained:
+                    reason = f"{type(error).__name__}: {str(error).strip()[:300]}"
+                    self._say(f"The tracker {name} failed, and is tried again while the run goes on. {reason}")
+                pause, complained = min(2 * pause, 300), True
+
+
+def _send(tracker: Tracker, records: list[dict[str, float | None]]) -> None:
+    """Leaves in `records` what could not be sent."""
+    sent = 0
+    try:
+        for record in records:
+            metrics = {key: value for key, value in record.items() if value is not None}
+            if START_MARK in metrics:
+                tracker.restart(int(metrics[START_MARK]))
+            else:
+                tracker.log(int(metrics.pop("step")), metrics)
+            sent += 1
+    finally:
+        del records[:sent]

@@ -1,0 +1,72 @@
+"""Weights & Biases and MLflow. Their addresses and keys come from their own environment variables."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from runner.manifest.changes import defining_settings
+from runner.manifest.schema import Manifest
+from runner.runs.run import Run
+from runner.storage import digest
+from runner.trackers.base import Tracker
+
+
+def _identity(run: Run) -> str:
+    """The same for all attempts, wherever the store is moved, and new for a new run under an old id."""
+    return digest([run.id, run.attempts()[0].record["created"]])[:16]
+
+
+class WeightsAndBiases(Tracker):
+    library = "wandb"
+
+    def __init__(self, run: Run, manifest: Manifest) -> None:
+        import wandb
+
+        settings = wandb.Settings(console="off", silent=True, disable_git=True, x_disable_meta=True)
+        names = {"project": manifest.log.project, "id": _identity(run), "name": run.id}
+        self._run = wandb.init(**names, resume="allow", reinit="create_new", settings=settings)
+        self._run.config.update(defining_settings(manifest), allow_val_change=True)
+        # Its own step may not go back, as ours does after a crash.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._run.log({"step": step, **metrics})
+
+    def close(self, state: str) -> None:
+        self._run.finish(exit_code=int(state == "failed"))
+
+
+class MLflow(Tracker):
+    library = "mlflow"
+
+    def __init__(self, run: Run, manifest: Manifest) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        from mlflow import MlflowClient, entities
+
+        self._entities, self._pending = entities, list[Any]()
+        self._client = client = MlflowClient()
+        known = client.get_experiment_by_name(manifest.log.project)
+        experiment = known.experiment_id if known else client.create_experiment(manifest.log.project)
+        if earlier := client.search_runs([experiment], f"tags.runner = '{_identity(run)}'"):
+            self._id = earlier[0].info.run_id
+            client.update_run(self._id, "RUNNING")
+        else:
+            self._id = client.create_run(experiment, tags={"runner": _identity(run)}, run_name=run.id).info.run_id
+            settings = [entities.Param(key, str(value)) for key, value in defining_settings(manifest).items()]
+            client.log_batch(self._id, params=settings)
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        now = round(1000 * time.time())
+        self._pending += [self._entities.Metric(key, value, now, step) for key, value in metrics.items()]
+
+    def flush(self) -> None:
+        if self._pending:
+            self._client.log_batch(self._id, self._pending)
+            self._pending = []
+
+    def close(self, state: str) -> None:
+        self.flush()
+        self._client.set_terminated(self._id, {"finished": "FINISHED", "failed": "FAILED"}.get(state, "KILLED"))

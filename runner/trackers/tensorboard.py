@@ -1,0 +1,57 @@
+"""Event files in the run's `tensorboard/` folder."""
+
+from __future__ import annotations
+
+import io
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from runner.manifest.schema import Manifest
+from runner.runs.run import Run
+from runner.trackers.base import Tracker
+
+_REMOTE_SECONDS = 60
+
+
+class TensorBoard(Tracker):
+    library = "tensorboard"
+
+    def __init__(self, run: Run, manifest: Manifest) -> None:
+        from tensorboard.compat.proto import event_pb2
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self._run, self._events, self._pending = run, event_pb2, io.BytesIO()
+        self._writer, self._opened = RecordWriter(self._pending), time.time_ns()
+        self._add(file_version="brain.Event:2")
+
+    def restart(self, step: int) -> None:
+        self._add(step=step + 1, session_log={"status": self._events.SessionLog.START})
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._add(step=step, summary={"value": [{"tag": key, "simple_value": value} for key, value in metrics.items()]})
+
+    def flush(self) -> None:
+        if self._run.folder.is_local or time.time_ns() - self._opened > _REMOTE_SECONDS * 1e9:
+            self._write()
+
+    def close(self, state: str) -> None:
+        self._write()
+
+    def _add(self, **fields: object) -> None:
+        self._writer.write(self._events.Event(wall_time=time.time(), **fields).SerializeToString())
+
+    def _write(self) -> None:
+        if not ((data := self._pending.getvalue()) and self._run.attempts()):
+            return
+        file = self._run.folder / "tensorboard" / f"events.out.tfevents.{self._opened}"
+        if file.is_local:
+            Path(file.parent.uri).mkdir(exist_ok=True)
+            with open(file.uri, "ab") as stream:
+                stream.write(data)
+        else:
+            # Such a store cannot append.
+            file.write(data)
+            self._opened = time.time_ns()
+        self._pending.seek(0)
+        self._pending.truncate()

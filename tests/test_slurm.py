@@ -1,0 +1,74 @@
+"""Slurm, for real: eval "$(.ci/test-slurm up)"."""
+
+import json
+import os
+import subprocess
+
+import pytest
+from helpers import cli, log_of, options, reaches, results, train, unavailable, until
+
+
+@pytest.fixture
+def submit(store, toy):
+    if "TEST_SLURM" not in os.environ:
+        unavailable('there is no Slurm: eval "$(.ci/test-slurm up)" starts one')
+
+    def launch(run_id, *settings):
+        result = cli("launch", toy, "--on", "slurm", "--detach", "--run-id", run_id, *options("--set", settings))
+        assert (result.code, result.out) == (0, f"{run_id}\n"), result.err
+        return store.run(run_id)
+
+    yield launch
+    subprocess.run(["scancel", f"--user={os.getuid()}"], check=True)
+
+
+def status(run):
+    return json.loads(cli("status", run.folder, "--json").out)
+
+
+@pytest.mark.slurm
+def test_two_nodes_that_reach_their_time_limit_are_requeued_and_end_as_an_unbroken_run(submit, store, toy):
+    unbroken = train(store, toy, "train.steps=130", "parallel.processes_per_node=2", "parallel.threads=1")
+    limit = ("launch.slurm.minutes=2", "launch.grace_seconds=20", "launch.max_restarts=0", "parallel.threads=1")
+    # The signal comes within 70 seconds, and these steps take longer.
+    run = submit("long", "train.steps=130", "objective.pause=0.27", "parallel.nodes=2", *limit)
+    until(lambda: status(run)["state"] not in ("pending", "running"), timeout=900)
+    assert status(run)["state"] == "finished" and len(run.attempts()) > 1, log_of(run)
+    assert "Resuming from step" in log_of(run) and status(run)["restarts"] == 0 and results(run) == results(unbroken)
+
+
+@pytest.mark.slurm
+def test_the_verbs_work_and_status_says_why(submit, store, toy, tmp_path, monkeypatch):
+    refused = cli("launch", toy, "--on", "slurm", "--set", "launch.slurm.partition=none")
+    assert refused.code == 2 and "partition" in refused.err and not store.runs()
+
+    monkeypatch.setenv("RUNNER_RUNS", str(tmp_path / "100%j $(x) 'runs'"))
+    run = type(store)().run(submit("queued", "launch.slurm.partition=closed", "train.steps=100000").id)
+    until(lambda: "is queued (PartitionDown)" in status(run)["message"])
+    assert cli("rm", "queued").code == cli("resume", "queued").code == 2
+    assert cli("stop", "queued").code == 0 and status(run)["state"] == "stopped"
+
+    assert cli("resume", "queued", "--detach", "--set", "launch.slurm.partition=main").code == 0
+    reaches(run, 2)
+    subprocess.run(["scancel", "--name", status(run)["job"]["id"]], check=True)
+    until(lambda: status(run)["state"] == "stopped")
+    assert "cancelled" in status(run)["message"] and run.checkpoint().step == status(run)["step"]
+    assert (run.latest().folder / "slurm.log").exists()
+
+    assert cli("resume", "queued", "--detach").code == 0
+    reaches(run, run.checkpoint().step + 2)
+    assert cli("stop", "queued").code == 0 and run.checkpoint().step == status(run)["step"]
+    until(lambda: not subprocess.check_output(["squeue", "--noheader"]))
+    assert cli("rm", "queued").code == 0
+
+
+def test_the_batch_job_reserves_the_resources_and_holds_no_secret(store, toy, monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", "hidden-value")
+    settings = ("parallel={nodes=2, processes_per_node=4, device='cuda'}", "data.workers=2", "resources.memory=64Gi")
+    settings += ('launch.secrets=["HUB_TOKEN"]', 'launch.slurm={minutes=60, options=["--comment=a b"]}')
+    out = cli("launch", toy, "--on", "slurm", "--dry-run", *options("--set", settings)).out
+    assert "--nodes=2 --ntasks-per-node=1 --cpus-per-task=12 --gpus-per-node=4 --mem=65536M --time=60" in out
+    assert "--signal=TERM@330" in out and "'--comment=a b'" in out and "hidden-value" not in out
+    assert "leaves no time" in cli("launch", toy, "--on", "slurm", "--set", "launch.slurm.minutes=5").err
+    monkeypatch.setenv("PATH", "")
+    assert "Slurm is not installed" in cli("launch", toy, "--on", "slurm").err

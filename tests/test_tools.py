@@ -1,0 +1,75 @@
+"""`new`, `schema`, `doctor`, completion and the Python API."""
+
+import json
+import os
+import subprocess
+
+import jsonschema
+import pytest
+import tomli
+from helpers import ROOT, RUNNER, cli, column, few_clips, reaches
+
+from runner import api
+from runner.cli.new import RECIPES
+from runner.manifest.resolve import resolve
+
+
+@pytest.mark.parametrize("full", [[], ["--full"]])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_new_manifests_are_ours_with_the_data_in_every_stage(tmp_path, recipe, full):
+    (data := tmp_path / 'my "clips" #1 é').mkdir()
+    assert cli("new", recipe, tmp_path / "mine", "--data", data, *full).code == 0
+    ours = resolve(ROOT / "manifests" / ("full" if full else "") / RECIPES[recipe], set_all=[f"data.uri={data}"])
+    for own, usual in zip(resolve(tmp_path / "mine" / RECIPES[recipe]).stages(), ours.stages(), strict=True):
+        assert own.manifest.model_copy(update={"init": None}) == usual.manifest.model_copy(update={"init": None})
+
+
+def test_new_overwrites_nothing_and_names_mistakes(tmp_path):
+    (tmp_path / "tts_stage2.toml").write_text("mine")
+    assert "exists already" in cli("new", "tts", tmp_path).err and os.listdir(tmp_path) == ["tts_stage2.toml"]
+    assert 'Did you mean "pyramid"' in cli("new", "pyramids", tmp_path).err
+    assert cli("new", "pyramid", tmp_path, "--data", tmp_path / "nowhere").code == 2
+    assert cli("new", "pyramid", tmp_path / "tts_stage2.toml").code == 2
+    assert cli("new", "tts", tmp_path / "mine", "--data", few_clips(tmp_path / "clips", 2)).code == 0
+    assert sorted(os.listdir(tmp_path / "mine")) == ["tts_stage1.toml", "tts_stage2.toml"]
+
+
+def test_the_schema_takes_our_manifests_and_finds_mistakes():
+    jsonschema.Draft7Validator.check_schema(schema := json.loads(cli("schema").out))
+    validator = jsonschema.Draft7Validator(schema)
+    for file in (ROOT / "manifests").rglob("*.toml"):
+        validator.validate(tomli.loads(file.read_text()))
+    wrong = ("trian.steps = 1", "train.steps = 0", 'model.type = "no"', 'model = {type = "toy", wdith = 1}')
+    wrong += ('optimizer.groups.a.lr = "x"', 'model = {type = "tts", codec = {type = "mel", hop = 0.5}}')
+    assert not [text for text in wrong if validator.is_valid(tomli.loads(text))]
+
+
+def test_doctor_gives_each_remedy_and_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "none"))
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    result = cli("doctor", "--runs", tmp_path / "runs")
+    assert [line.split()[0] for line in result.out.splitlines()] == ["ok"] * 2 + ["absent"] * 4
+    assert result.code == 0 and "install g++" in result.out and not os.listdir(tmp_path)
+    (tmp_path / "file").touch()
+    monkeypatch.setattr("runner.launch.doctor._devices", lambda: "")
+    result = cli("doctor", "--runs", tmp_path / "file/runs")
+    assert result.code == 1 and "BROKEN  store" in result.out
+
+
+def test_the_shell_completes_commands():
+    variables = {"_RUNNER_COMPLETE": "complete_bash", "COMP_WORDS": "runner re", "COMP_CWORD": "1"}
+    assert subprocess.check_output(RUNNER, env=os.environ | variables, text=True).split() == ["resume", "report"]
+
+
+@pytest.mark.long
+def test_the_api_launches_stops_and_resumes(toy, tmp_path):
+    run = api.launch(api.resolve(toy, ["objective.pause=0.05", "train.steps=1000"]), runs=tmp_path / "runs")
+    reaches(stored := run._run, 2)
+    assert run.stop() == "stopped" and run.status()["checkpoints"][-1] == (step := run.status()["step"])
+    shorter = [f"train.steps={step + 2}"]
+    with pytest.raises(api.UserError, match="allow-change"):
+        api.resume(run.uri, shorter)
+    assert api.resume(run.id, shorter, runs=tmp_path / "runs", allow_change=True).wait() == "finished"
+    assert column(api.find(run.uri), "step") == list(range(1, step + 3)) and api.resume(run.uri).wait() == "finished"
+    assert len(stored.attempts()) == 2
