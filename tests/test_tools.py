@@ -66,7 +66,8 @@ def test_the_shell_completes_commands():
 def test_the_api_launches_stops_and_resumes(toy, tmp_path):
     run = api.launch(api.resolve(toy, ["objective.pause=0.05", "train.steps=1000"]), runs=tmp_path / "runs")
     reaches(stored := run._run, 2)
-    assert run.stop() == "stopped" and run.status()["checkpoints"][-1] == (step := run.status()["step"])
+    assert run.stop() == "stopped" and run.status()["checkpoints"][-1] == run.status()["step"]
+    step = run.status()["step"]
     shorter = [f"train.steps={step + 2}"]
     with pytest.raises(api.UserError, match="allow-change"):
         api.resume(run.uri, shorter)

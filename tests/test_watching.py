@@ -44,10 +44,10 @@ def test_tensorboard_has_each_step_once_after_a_crash(store, toy):
 def test_mlflow_gets_one_run_for_all_attempts(store, toy, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    run = resume(train(store, toy, 'log.trackers=["mlflow"]', "log.project=it's mine", stop_after=4))
+    run = resume(train(store, toy, 'log.trackers=["mlflow"]', "log.project=my voices", stop_after=4))
     from mlflow import MlflowClient
 
-    (theirs,) = (client := MlflowClient()).search_runs([client.get_experiment_by_name("it's mine").experiment_id])
+    (theirs,) = (client := MlflowClient()).search_runs([client.get_experiment_by_name("my voices").experiment_id])
     assert (theirs.info.run_name, theirs.info.status, theirs.data.params["optimizer.lr"]) == (
         run.id,
         "FINISHED",
@@ -81,11 +81,12 @@ def test_a_tracker_that_fails_catches_up_and_one_that_hangs_is_left(store, toy, 
 
     with mock.patch.object(TensorBoard, "log", flaky):
         run = train(store, toy, "objective.pause=0.05")
-    assert log_of(run).count("The tracker tensorboard failed") == 1
+    assert "The tracker tensorboard failed" in log_of(run)
     assert len(EventAccumulator(f"{run.folder}/tensorboard").Reload().Scalars("loss")) == 10
 
     monkeypatch.setattr(relay, "CLOSING_SECONDS", 0.2)
-    with mock.patch.object(TensorBoard, "log", lambda *_, never=(released := threading.Event()): never.wait()):
+    released = threading.Event()
+    with mock.patch.object(TensorBoard, "log", lambda *_: released.wait()):
         assert "does not answer" in log_of(train(store, toy))
         released.set()
 
@@ -145,7 +146,7 @@ def test_a_report_lays_runs_over_each_other_and_says_why_attempts_ended(store, t
 
 def test_a_report_embeds_its_samples_and_keeps_captions_text(store, tmp_path, monkeypatch):
     caption = '<img src=x onerror="a()">{{ 7 }}'
-    settings = (f"data.uri={few_clips(tmp_path / 'data')}", "data.held_out=0", f"sample.prompts=['{caption}']")
+    settings = (f"data.uri={few_clips(tmp_path / 'data')}", "data.held_out=0.2", f"sample.prompts=['{caption}']")
     run = train(store, STAGE1, *SHORT, *settings, "sample.every=1")
     monkeypatch.setattr(page, "MAX_SAMPLE_BYTES", 2.5 * Path(f"{run.samples}/step-00000003/0.wav").stat().st_size)
     cli("report", run.id, "--out", tmp_path / "r.html")

@@ -26,7 +26,7 @@ class WeightsAndBiases(Tracker):
         import wandb
 
         settings = wandb.Settings(console="off", silent=True, disable_git=True, x_disable_meta=True)
-        names = {"project": manifest.log.project, "id": _identity(run), "name": run.id}
+        names: dict[str, Any] = {"project": manifest.log.project, "id": _identity(run), "name": run.id}
         self._run = wandb.init(**names, resume="allow", reinit="create_new", settings=settings)
         self._run.config.update(defining_settings(manifest), allow_val_change=True)
         # Its own step may not go back, as ours does after a crash.
@@ -60,7 +60,9 @@ class MLflow(Tracker):
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         now = round(1000 * time.time())
-        self._pending += [self._entities.Metric(key, value, now, step) for key, value in metrics.items()]
+        # Its file store makes a path of each name, and "loss" cannot be both a file and a folder.
+        named = {key.replace("/", "."): value for key, value in metrics.items()}
+        self._pending += [self._entities.Metric(key, value, now, step) for key, value in named.items()]
 
     def flush(self) -> None:
         if self._pending:
