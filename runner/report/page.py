@@ -63,6 +63,11 @@ def _curves(metrics: Sequence[list[dict[str, Any]]]) -> dict[str, charts.Chart]:
                     series.setdefault(key, {}).setdefault(number, []).append((record["step"], value))
     if not any(count for points in series.get("skipped_steps", {}).values() for _, count in points):
         series.pop("skipped_steps", None)
+    for total in ("loss", "eval/loss"):
+        if len(terms := [key for key in series if key.startswith(f"{total}/")]) == 1 and series[terms[0]] == series.get(
+            total
+        ):
+            del series[terms[0]]
     return {key: charts.chart(key, own) for key, own in series.items()}
 
 
