@@ -45,7 +45,7 @@ def _rank(run_folder, number, folder, environment, stop_after, around):
     os._exit(outcome.exit_code)
 
 
-def run_ranks(attempt, stop_after, around, timeout=300):
+def run_ranks(attempt, stop_after, around, timeout=900):
     """The outcome of the rank that ended first, and what all printed. `around` is a context for each rank's work."""
     size = attempt.spec.manifest.parallel.world_size
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -51,9 +51,8 @@ def share_nearest_to_their_caption(run, data):
     ],
     ids=lambda value: getattr(value, "stem", value),
 )
-def test_the_samples_do_as_their_captions_say(store, manifest, data, monkeypatch, request):
+def test_the_samples_do_as_their_captions_say(store, manifest, data, request):
     folder = request.getfixturevalue("real_data") / "images" if data == "photographs" else DEMO / data
-    monkeypatch.delenv("OMP_NUM_THREADS")
     start = time.monotonic()
     finish(spawn("launch", manifest, *["--set-all", f"data.uri={folder}"] * (data == "photographs")), timeout=600)
     print(f"{manifest.name} took {time.monotonic() - start:.0f} s.")

@@ -98,7 +98,7 @@ def test_diffusers_loads_the_adapter_and_reproduces_our_output(tiny, adapted, tm
     require_diffusers_to_reproduce(adapted, tiny, tmp_path, caplog)
 
 
-@pytest.mark.full
+@pytest.mark.exhaustive
 @pytest.mark.long
 def test_also_after_a_compiled_and_sharded_run(tiny, adapted, tmp_path, caplog):
     sharded = ("parallel.type=fsdp", "parallel.processes_per_node=2", "train.compile=true", "train.global_batch=4")

@@ -15,7 +15,7 @@ UV = Path(sys.executable).with_name("uv")
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "source", [pytest.param("wheel", marks=pytest.mark.full), pytest.param("git", marks=pytest.mark.measure)]
+    "source", [pytest.param("wheel", marks=pytest.mark.full), pytest.param("git", marks=pytest.mark.exhaustive)]
 )
 def test_from_an_empty_environment(tmp_path, source):
     variables = {

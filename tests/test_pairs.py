@@ -32,6 +32,7 @@ FEATURES = {
 }
 TOGETHER = (("adamw8bit", "bf16", "fp8"), ("fp16", "lora", "frozen"), ("adamw", "fp32", "compile"))
 EVERYDAY = {("type=fsdp", "lora"), ("type=deepspeed zero_stage=3", "fp8"), ("type=deepspeed zero_stage=2", "lora")}
+IN_CI = {("type=fsdp", "compile"), ("type=ddp sequence=2", "fp8"), ("type=ddp", "lora")}
 SMALL = (*SHORT, "train.global_batch=2", "train.micro_batch=1", "checkpoint.every=2", "model.blocks=1")
 SMALL += ("unset=sample", "unset=eval", "optimizer.lr=1e-4")
 
@@ -48,8 +49,8 @@ def runs():
     for strategy, cells in table().items():
         for group in TOGETHER:
             features = tuple(feature for feature in group if cells[feature] == "yes")
-            everyday = any((strategy, feature) in EVERYDAY for feature in features)
-            marks = [] if everyday else [pytest.mark.full]
+            cells_run = {(strategy, feature) for feature in features}
+            marks = [] if cells_run & EVERYDAY else [pytest.mark.full if cells_run & IN_CI else pytest.mark.exhaustive]
             yield pytest.param(strategy, features, id=f"{strategy} {' '.join(features)}", marks=marks)
 
 
@@ -95,7 +96,9 @@ def test_the_table_is_whole_and_what_it_refuses_is_refused_with_a_reason():
 
 @pytest.mark.parametrize(("strategy", "features"), [*runs()])
 def test_it_steps_saves_resumes_and_steps(start, strategy, features):
-    run, alone = start(strategy, features), start("", features)
+    # Split tokens are rounded quite unlike whole ones, so such a run is held to the true values, not to other noise.
+    exact = tuple("fp32" if feature in ("bf16", "fp16") else feature for feature in features)
+    run, alone = start(strategy, features), start("", exact if "sequence" in strategy else features)
     tolerance = 1e-4 if "fp32" in features else 0.02
     assert column(run, "loss") == pytest.approx(column(alone, "loss"), rel=tolerance)
     # In FP8 the least change to the weights rounds everything anew, so later gradients are only roughly alike.

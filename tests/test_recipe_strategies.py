@@ -44,6 +44,12 @@ LAYOUTS = {
     # Three divides neither the text nor the video, and one rank holds the end of the first frame.
     "sequence": ("type=ddp", "processes_per_node=3", "sequence=3"),
 }
+CASES = [
+    *itertools.product(("hunyuan", "flux", "multiview", "next_scale"), ("ddp", "fsdp", "zero3")),
+    *itertools.product(("hunyuan", "flux", "sd3"), ("sequence",)),
+    *(("hunyuan", "zero2"), ("sd3", "fsdp"), ("tokenizer", "fsdp"), ("tokenizer", "zero3")),
+]
+IN_CI = {("hunyuan", "sequence"), ("flux", "fsdp"), ("multiview", "ddp"), ("next_scale", "zero3")}
 
 
 @pytest.fixture(scope="module")
@@ -59,14 +65,9 @@ def plain(tmp_path_factory):
     return store, run_of
 
 
-@pytest.mark.full
 @pytest.mark.parametrize(
     ("recipe", "layout"),
-    [
-        *itertools.product(("hunyuan", "flux", "multiview", "next_scale"), ("ddp", "fsdp", "zero3")),
-        *itertools.product(("hunyuan", "flux", "sd3"), ("sequence",)),
-        *(("hunyuan", "zero2"), ("sd3", "fsdp"), ("tokenizer", "fsdp"), ("tokenizer", "zero3")),
-    ],
+    [pytest.param(*case, marks=pytest.mark.full if case in IN_CI else pytest.mark.exhaustive) for case in CASES],
 )
 def test_it_follows_one_process_and_resumes_exactly(plain, recipe, layout):
     (store, run_of), (manifest, settings) = plain, RECIPES[recipe]

@@ -65,6 +65,7 @@ def test_of_simultaneous_creations_exactly_one_wins(bucket):
     assert won.count(True) == 1 and (bucket / "race.json").read_json() == won.index(True)
 
 
+@pytest.mark.full
 def test_a_run_on_s3_equals_one_on_disk(bucket, store, tmp_path):
     data = few_clips(tmp_path / "data")
     for file in filter(lambda path: path.is_file(), data.rglob("*")):

@@ -33,16 +33,14 @@ def layout(kind, ranks, *settings):
     return (f"parallel.type={kind}", f"parallel.processes_per_node={ranks}", *(f"parallel.{s}" for s in settings))
 
 
-def case(name, settings, *, weights=1, optimizer=1, everyday=False):
+def case(name, settings, *, weights=1, optimizer=1, mark=pytest.mark.exhaustive):
     """`weights` and `optimizer` say into how many shards the main network's are cut."""
-    return pytest.param(
-        settings, weights, optimizer, id=name, marks=[pytest.mark.long if everyday else pytest.mark.full]
-    )
+    return pytest.param(settings, weights, optimizer, id=name, marks=[mark])
 
 
 STRATEGIES = [
     case("ddp", layout("ddp", 3)),
-    case("fsdp", layout("fsdp", 3), weights=3, optimizer=3, everyday=True),
+    case("fsdp", layout("fsdp", 3), weights=3, optimizer=3, mark=pytest.mark.long),
     case("fsdp-gradients", layout("fsdp", 2, "sharding=gradients", 'replicate=["critic"]'), weights=2, optimizer=2),
     case(
         "fsdp-hybrid-sequence",
@@ -52,11 +50,11 @@ STRATEGIES = [
     ),
     case("fsdp-offload", layout("fsdp", 2, "offload=true"), weights=2, optimizer=2),
     case("zero1", layout("deepspeed", 3, "zero_stage=1"), optimizer=3),
-    case("zero2", layout("deepspeed", 3, "zero_stage=2"), optimizer=3),
+    case("zero2", layout("deepspeed", 3, "zero_stage=2"), optimizer=3, mark=pytest.mark.full),
     case("zero2-offload", layout("deepspeed", 2, "zero_stage=2", "offload=true"), optimizer=2),
     case("zero3", layout("deepspeed", 3, "zero_stage=3"), weights=3, optimizer=3),
     case("zero3-offload", layout("deepspeed", 2, "zero_stage=3", "offload=true"), weights=2, optimizer=2),
-    case("sequence", layout("ddp", 2, "sequence=2")),
+    case("sequence", layout("ddp", 2, "sequence=2"), mark=pytest.mark.full),
 ]
 
 

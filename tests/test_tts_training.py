@@ -69,6 +69,7 @@ def test_low_precision_follows_float32(shared, stage2, compute):
 
 
 @pytest.mark.long
+@pytest.mark.full
 def test_compiled_training_follows_eager_and_resumes_exactly(store):
     settings = (*SHORT, "train.steps=4", "model.blocks=1")
     unbroken = train(store, STAGE1, *settings, "train.compile=true")
