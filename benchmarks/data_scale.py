@@ -55,9 +55,11 @@ def manifest_for(folder: Path, order: str) -> Manifest:
     return resolve(Path(__file__).parents[1] / "manifests/tts_stage1.toml", settings).manifest
 
 
-def index(folder: Path) -> Summary:
-    manifest = manifest_for(folder, "shuffle")
-    return build_index(manifest.data, manifest.model.columns(), Location.of(folder / "cache"))
+def index(folder: Path) -> tuple[Summary, float]:
+    """With its CPU seconds, which other work on the machine hardly moves."""
+    manifest, began = manifest_for(folder, "shuffle"), time.process_time()
+    summary = build_index(manifest.data, manifest.model.columns(), Location.of(folder / "cache"))
+    return summary, time.process_time() - began
 
 
 def start(folder: Path, summary: Summary, name: str, step: int | None) -> float:
@@ -110,8 +112,8 @@ def main(*sizes: str) -> None:
     for rows in map(int, sizes or ("1000000", "10000000")):
         with tempfile.TemporaryDirectory() as name:
             write_data(folder := Path(name), rows)
-            summary, seconds, memory = measured(index, folder)
-            print(f"{rows:,} rows: indexing {seconds:.1f} s, {memory:.2f} GB", flush=True)
+            (summary, seconds), _, memory = measured(index, folder)
+            print(f"{rows:,} rows: indexing {seconds:.1f} CPU s, {memory:.2f} GB", flush=True)
             report_starts(folder, summary)
 
 
