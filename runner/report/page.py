@@ -19,8 +19,8 @@ from runner.storage import Location
 MAX_RUNS = 10
 MAX_SAMPLE_BYTES = 100 << 20
 _MEDIA = {"wav": "audio/wav", "mp4": "video/mp4", "png": "image/png"}
-_THROUGHPUT = ("samples_per_second", "tokens_per_second", "steps_per_second", "mfu", "data_wait", "memory_gib")
-_COUNTERS = ("step", "epoch", "samples", "tokens")
+_THROUGHPUT = ("samples_per_second", "tokens_per_second", "mfu", "data_wait", "memory_gib")
+_NOT_DRAWN = ("step", "epoch", "samples", "tokens", "steps_per_second")
 
 
 class Shown(NamedTuple):
@@ -41,8 +41,7 @@ def render(runs: Sequence[Run]) -> str:
     return environment.get_template("page.html").render(
         runs=[observe.status_of(run) for run in runs],
         sections={
-            "Training": [chart for key, chart in curves.items() if key not in _THROUGHPUT and "eval/" not in key],
-            "Held out": [chart for key, chart in curves.items() if "eval/" in key],
+            "Curves": [curves[key] for key in sorted(curves, key=_prominence) if key not in _THROUGHPUT],
             "Throughput": [curves[key] for key in _THROUGHPUT if key in curves],
         },
         samples=samples,
@@ -54,12 +53,16 @@ def render(runs: Sequence[Run]) -> str:
     )
 
 
+def _prominence(key: str) -> tuple[bool, bool]:
+    return key not in ("loss", "eval/loss"), key.startswith("eval/")
+
+
 def _curves(metrics: Sequence[list[dict[str, Any]]]) -> dict[str, charts.Chart]:
     series: dict[str, dict[int, list[charts.Point]]] = {}
     for number, records in enumerate(metrics):
         for record in records:
             for key, value in record.items():
-                if value is not None and key not in _COUNTERS:
+                if value is not None and key not in _NOT_DRAWN:
                     series.setdefault(key, {}).setdefault(number, []).append((record["step"], value))
     if not any(count for points in series.get("skipped_steps", {}).values() for _, count in points):
         series.pop("skipped_steps", None)
