@@ -9,6 +9,7 @@ from runner.train import tasks
 
 
 @pytest.mark.long
+@pytest.mark.full
 def test_trained_on_real_speech_it_says_the_right_word_in_the_right_voice(store, real_speech, tmp_path):
     output = finish(spawn("launch", STAGE2, "--run-id", "real", "--set-all", f"data.uri={real_speech}"), timeout=900)
     run, judge = store.run("real"), Judge(real_speech)
