@@ -1,5 +1,7 @@
 """The `runner` command. Nothing that it imports may import torch."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -45,6 +47,10 @@ def root(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    # A command is mostly imports, whose objects all live on: collecting among them, also at the exit, is lost time.
+    usual = gc.get_threshold()
+    gc.set_threshold(500_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="runner")
     except RunnerError as error:
@@ -54,3 +60,5 @@ def main() -> None:
         print(f"Error: {error}", file=sys.stderr)
         wrong_place = (PermissionError, FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError)
         sys.exit(Exit.BAD_INPUT if isinstance(error, wrong_place) else Exit.FAILED)
+    finally:
+        gc.set_threshold(*usual)
