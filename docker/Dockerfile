@@ -6,12 +6,12 @@ USER root
 
 # For a proxy that re-signs traffic. Without launch.build.ca_bundle the file is empty.
 COPY ca-bundle.pem /opt/runner/
-# torch.compile needs a compiler and Python's headers at run time.
+# torch.compile needs a compiler and Python's headers at run time, and NCCL the verbs libraries for InfiniBand.
 RUN extra=/opt/runner/ca-bundle.pem; set -e; \
     if [ -s $extra ]; then mkdir -p /etc/ssl/certs && cat $extra >>/etc/ssl/certs/ca-certificates.crt; fi; \
     apt-get update; \
     DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        ca-certificates g++ python3 python3-dev python3-venv; \
+        ca-certificates g++ ibverbs-providers libibverbs1 python3 python3-dev python3-venv; \
     rm -rf /var/lib/apt/lists/*; \
     cat /etc/ssl/certs/ca-certificates.crt $extra >/opt/runner/trusted.pem; \
     useradd --uid 10001 --no-log-init --home-dir /tmp/home runner; \

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import signal
 import socket
@@ -17,6 +18,7 @@ import psutil
 
 PARENT_VARIABLE = "RUNNER_PARENT_PID"
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_LONGEST_LOOK_SECONDS = 5
 
 
 class Process(TypedDict):
@@ -56,6 +58,14 @@ def known_dead(process: Process) -> bool:
         return False
 
 
+def known_running(process: Process) -> bool:
+    """On this machine, and not suspended."""
+    with contextlib.suppress(psutil.Error):
+        here = process["machine"] == _machine() and not known_dead(process)
+        return here and psutil.Process(process["pid"]).status() != psutil.STATUS_STOPPED
+    return False
+
+
 def die_with_parent() -> None:
     """End this process when the one that started it ends, even by kill -9, and ask the same of its children."""
     parent = os.environ.get(PARENT_VARIABLE)
@@ -63,7 +73,7 @@ def die_with_parent() -> None:
 
     def watch() -> None:
         while str(os.getppid()) == parent:
-            time.sleep(0.05)
+            time.sleep(0.1)
         os.kill(os.getpid(), signal.SIGKILL)
 
     if parent:
@@ -88,6 +98,32 @@ class StopFlag:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._handle)
         return self
+
+
+class Silence:
+    """For how long a value that should keep changing has not, by this process's own clock."""
+
+    def __init__(self) -> None:
+        self._value: object = None
+        self._seconds, self._looked_at = 0.0, time.monotonic()
+
+    def seconds(self, value: object) -> float:
+        # While the watcher itself was suspended or cut off from the store, it could have seen nothing.
+        watched = min((now := time.monotonic()) - self._looked_at, _LONGEST_LOOK_SECONDS)
+        self._seconds = self._seconds + watched if value == self._value else 0
+        self._value, self._looked_at = value, now
+        return self._seconds
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """For heavy imports. Their objects all live on, so looking for garbage among them is lost time, now and later."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextlib.contextmanager

@@ -7,19 +7,18 @@ import hashlib
 import io
 import json
 import os
-import uuid
+import secrets
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from runner.errors import UserError
+from runner.remote import file_system
 
 DEMO_SCHEME = "demo://"
 _DEMO_FOLDER = Path(__file__).parent / "demo"
-_OPENED: dict[int, Any] = {}
-"""A forked loader process must not finalise these. That would take their sockets out of the epoll set that it shares
-with its rank, which would then wait for ever for the store's answers."""
 
 
 def digest(value: Any) -> str:
@@ -64,17 +63,11 @@ class Location:
 
     @property
     def fs(self) -> Any:
+        if not self.is_local:
+            return file_system(self.uri)
         import fsspec
 
-        if self.is_local:
-            return fsspec.filesystem("file")
-        protocol = self.uri.partition("://")[0]
-        try:
-            # Other processes write here too, so a remembered listing would be wrong.
-            opened = fsspec.filesystem(protocol, use_listings_cache=False)
-        except (ImportError, ValueError) as error:
-            raise UserError(f"Cannot open {self}: {error}") from error
-        return _OPENED.setdefault(id(opened), opened)
+        return fsspec.filesystem("file")
 
     def exists(self) -> bool:
         return os.path.exists(self.uri) if self.is_local else self.fs.exists(self.uri)
@@ -114,6 +107,10 @@ class Location:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
+    def modified(self) -> float:
+        """By the store's clock."""
+        return os.path.getmtime(self.uri) if self.is_local else self.fs.modified(self.uri).timestamp()
+
     def checksum(self) -> str:
         with self.open() as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -147,18 +144,24 @@ class Location:
     def remove(self) -> None:
         """Delete this file or folder, if it exists."""
         with contextlib.suppress(FileNotFoundError):
-            if self.is_local:
-                self.fs.rm(self.uri, recursive=True)
-            else:
+            if not self.is_local:
                 # rm() would read brackets in a name as a pattern.
                 for path in self.fs.find(self.uri):
-                    self.fs.rm_file(path)
+                    with contextlib.suppress(FileNotFoundError):
+                        self.fs.rm_file(path)
+                # On Azure and GCS a store may have real folders, which outlast their files.
+                if not set(self.uri) & set("*?[") and self.exists():
+                    self.fs.rm(self.uri, recursive=True)
+            elif os.path.isdir(self.uri) and not os.path.islink(self.uri):
+                shutil.rmtree(self.uri)
+            else:
+                os.unlink(self.uri)
 
     @contextlib.contextmanager
     def _staged(self, data: bytes, durable: bool) -> Iterator[Path]:
         folder = Path(self.uri).parent
         folder.mkdir(parents=True, exist_ok=True)
-        staged = folder / f".{uuid.uuid4().hex}.tmp"
+        staged = folder / f".{secrets.token_hex(16)}.tmp"
         try:
             with staged.open("wb") as file:
                 file.write(data)

@@ -1,33 +1,18 @@
 """Tiny random models, saved by their own libraries in the folders of the published ones."""
 
 import json
-import re
 
 import diffusers
 import torch
 import transformers
-from diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video_image2video import DEFAULT_PROMPT_TEMPLATE
 from recorded import Recorded, fill_weights
 from safetensors.torch import save_file
-from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors
 
+from benchmarks.word_tokenizer import SPECIAL, VOCABULARY, tokenizer
 from runner.vision.causal_vae import CausalVae
 
-SPECIAL = ["<pad>", "<s>", "</s>", "<unk>", "<image>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
-# As in Llama 3, a space before a digit is a token, which makes the template as long as with the real tokenizer.
-PIECES = r"\n+|\w+|[^\w\s]| (?=\d)"
-WORDS = "a red green blue square cross moves left right up down grows car hand bottle"
-VOCABULARY = [*SPECIAL, *sorted(set(re.findall(PIECES, f"{DEFAULT_PROMPT_TEMPLATE['template']} {WORDS}")))]
 LAYERS = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 SIZES = ("heads=2", "head_size=16", "blocks=1", "single_blocks=1", "rotary=[4,6,6]", "text.width=16")
-
-
-def tokenizer(template, most):
-    words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(VOCABULARY)}, "<unk>"))
-    words.pre_tokenizer = pre_tokenizers.Split(Regex(PIECES), "removed", invert=True)
-    words.post_processor = processors.TemplateProcessing(template, special_tokens=[("<s>", 1), ("</s>", 2)])
-    names = {"pad_token": "<pad>", "unk_token": "<unk>", "extra_special_tokens": SPECIAL[1:]}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, model_max_length=most, **names)
 
 
 def clip(kind, **sizes):

@@ -13,6 +13,7 @@ from helpers import HUNYUAN, HUNYUAN_BASE, ROOT, cli, column, log_of, options, r
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from benchmarks.word_tokenizer import WORDS
 from runner.data.media.video import read_video
 from runner.data.pretrained import Folder, Pins
 from runner.errors import Exit
@@ -178,7 +179,7 @@ def test_sizes_that_differ_from_the_published_config_are_refused(tiny):
 @torch.no_grad()
 def test_the_context_is_that_of_diffusers_pipeline(tiny, words, stride):
     encoder = resolve(HUNYUAN_BASE, tiny.settings).manifest.model.text.build(Pins({}), CPU)
-    caption, picture = " ".join((published.WORDS.split() * 30)[:words]), Image.open(PICTURE)
+    caption, picture = " ".join((WORDS.split() * 30)[:words]), Image.open(PICTURE)
     context, pooled, mask = tiny.pipeline.encode_prompt(picture, caption, image_embed_interleave=stride)
     torch.testing.assert_close(encoder.context(caption, picture, stride), context[0, mask[0].bool()])
     torch.testing.assert_close(encoder.pooled(caption), pooled[0])

@@ -13,6 +13,7 @@ from helpers import NEXT_SCALE, ROOT, TOKENIZER, cli, column, log_of, options, r
 from PIL import Image
 from safetensors.torch import load_file
 
+from benchmarks.word_tokenizer import WORDS
 from runner.data.media.pictures import read_picture
 from runner.data.pretrained import Pins
 from runner.errors import Exit
@@ -151,7 +152,7 @@ def test_the_fork_s_table_and_cached_features_train_as_its_pictures_do(chain, va
         (tmp_path / folder / "laion-5b").mkdir(parents=True)
     for number, file in enumerate(sorted(DEMO.glob("*.png"))[::16]):
         shutil.copy(file, tmp_path / f"disk/laion-5b/{number}.png")
-        caption = " ".join(published.WORDS.split()[number : 2 * number + 1])
+        caption = " ".join(WORDS.split()[number : 2 * number + 1])
         rows.append(f"{number},{tmp_path}/disk/laion-5b/{number}.png,{caption}")
         ids = published.tokenizer("<s> $A </s>", 77)(caption, padding="max_length", return_tensors="pt")
         with torch.no_grad():

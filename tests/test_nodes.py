@@ -27,7 +27,6 @@ def node(store, toy):
 
 @pytest.mark.long
 @pytest.mark.full
-@pytest.mark.full
 def test_a_run_outlives_each_node_being_evicted_and_lost(node, store, toy):
     run, nodes = store.run("r"), [node(0, "launch.max_restarts=2"), node(1)]
     faults = ((1, signal.SIGTERM), (0, signal.SIGTERM), (1, signal.SIGKILL), (0, signal.SIGKILL))

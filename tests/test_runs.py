@@ -1,6 +1,7 @@
 """The run store: ownership, checkpoints, resume and stages, on the toy recipe and in this process."""
 
 import json
+import os
 import shutil
 import threading
 import time
@@ -103,7 +104,11 @@ def test_a_live_run_refuses_resume_and_rm_until_its_heartbeat_is_stale(store, to
     for command in ("resume", "rm"):
         result = cli(command, run.id)
         assert result.code == 2 and "is running" in result.err
-    edit_status(run.latest(), heartbeat=time.time() - 61)
+    # By the store's clock it is fresh, whatever its writer's says.
+    edit_status(run.latest(), heartbeat=time.time() - 3600)
+    assert run.status()["state"] == "running"
+    edit_status(run.latest(), heartbeat=time.time() + 3600)
+    os.utime((run.latest().folder / "status.json").uri, (time.time() - 62,) * 2)
     assert run.status()["state"] == "lost" and cli("wait", run.id).code == 1
     assert resume(run).status()["attempt"] == 2
 

@@ -1,56 +1,26 @@
 """The run store and the data on a real S3 server, MinIO, which the tests start on the loopback address."""
 
-import secrets
 import shutil
-import socket
-import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import SHORT, STAGE2, cli, few_clips, finish, options, reaches, results, spawn, train, unavailable, until
+from helpers import SHORT, STAGE2, cli, few_clips, finish, options, reaches, results, spawn, train, unavailable
 from layouts import LAYOUTS, read_samples, write
 
+from benchmarks.s3_server import minio
 from runner.data.files import Files
 from runner.errors import UserError
 from runner.runs.store import Store
-from runner.storage import Location
 
 
 @pytest.fixture(scope="module")
 def bucket(tmp_path_factory):
     if not shutil.which("minio"):
         unavailable("there is no minio on the PATH")
-    import s3fs
-
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    password, folder = secrets.token_hex(12), tmp_path_factory.mktemp("s3")
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("AWS_ACCESS_KEY_ID", "MINIO_ROOT_USER"):
-            patch.setenv(name, "test")
-        for name in ("AWS_SECRET_ACCESS_KEY", "MINIO_ROOT_PASSWORD"):
-            patch.setenv(name, password)
-        for name in ("MINIO_UPDATE", "MINIO_BROWSER"):
-            patch.setenv(name, "off")
-        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
-        s3fs.S3FileSystem.clear_instance_cache()
-        command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{port}", "--certs-dir", folder / "certs"]
-        server = subprocess.Popen([*command, folder / "data"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-
-        def listening():
-            with socket.socket() as client:
-                return client.connect_ex(("127.0.0.1", port)) == 0
-
-        try:
-            until(listening)
-            Location.of("s3://bucket").fs.mkdir("bucket")
-            yield Location.of("s3://bucket")
-        finally:
-            server.kill()
-            server.wait()
-            s3fs.S3FileSystem.clear_instance_cache()
+    with minio(tmp_path_factory.mktemp("s3")) as bucket:
+        yield bucket
 
 
 def test_of_simultaneous_creations_exactly_one_wins(bucket):

@@ -6,6 +6,7 @@ import base64
 import contextlib
 import fcntl
 import os
+import threading
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +15,8 @@ from typing import Any, Protocol
 from runner.data.sources.records import content_digest
 from runner.errors import UserError
 from runner.storage import Location, digest
+
+_MOST_COMING = 8
 
 
 class File(Protocol):
@@ -29,6 +32,9 @@ class Files:
 
     folder: Path | None = None
     room: int = 0
+    fetching_reads: int = 0
+    """How many reads needed such a copy."""
+    _coming: set[str] = field(default_factory=set)
     _row_groups: dict[tuple[str, int, str], Any] = field(default_factory=dict)
 
     def read(self, kind: str, uri: str, *inner: Any) -> bytes:
@@ -43,11 +49,30 @@ class Files:
         return self.read_range(uri, *inner) if kind == "range" else self._read_cell(uri, *inner)
 
     def read_range(self, uri: str, start: int, size: int) -> bytes:
-        if "://" in uri and self.folder is None:
+        if "://" not in uri:
+            descriptor = os.open(uri, os.O_RDONLY)
+            try:
+                return os.pread(descriptor, size, start)
+            finally:
+                os.close(descriptor)
+        if self.folder is None:
             return Location(uri).fs.cat_file(uri, start=start, end=start + size) if size else b""
         with self._open(uri) as file:
             file.seek(start)
             return file.read(size)
+
+    def fetch_ahead(self, uri: str) -> None:
+        """In the background. A failure is left for the read to meet."""
+
+        def fetch() -> None:
+            with contextlib.suppress(OSError):
+                self._open_copy(uri).close()
+            self._coming.discard(uri)
+
+        wanted = "://" in uri and uri not in self._coming and len(self._coming) < _MOST_COMING
+        if wanted and not self._copy_of(uri).exists():
+            self._coming.add(uri)
+            threading.Thread(target=fetch, daemon=True).start()
 
     def _read_cell(self, uri: str, group: int, row: int, column: str, entry: int | None = None) -> bytes:
         import pyarrow.parquet as pq
@@ -65,11 +90,19 @@ class Files:
     def _open(self, uri: str) -> Any:
         if "://" not in uri or self.folder is None:
             return Location(uri).open()
-        copy = self.folder / f"{digest(uri)[:32]}.shard"
+        self.fetching_reads += 1
+        return self._open_copy(uri)
+
+    def _copy_of(self, uri: str) -> Path:
+        assert self.folder
+        return self.folder / f"{digest(uri)[:32]}.shard"
+
+    def _open_copy(self, uri: str) -> Any:
+        copy = self._copy_of(uri)
         with contextlib.suppress(FileNotFoundError):
             os.utime(copy)
             return copy.open("rb")
-        self.folder.mkdir(parents=True, exist_ok=True)
+        copy.parent.mkdir(parents=True, exist_ok=True)
         with copy.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             with contextlib.suppress(FileNotFoundError):
@@ -77,7 +110,7 @@ class Files:
             partial = copy.with_suffix(".part")
             Location(uri).fs.get_file(uri, str(partial))
             file = partial.open("rb")
-            self._make_room(self.folder, partial.stat().st_size)
+            self._make_room(copy.parent, partial.stat().st_size)
             partial.rename(copy)
             return file
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,9 +12,12 @@ import safetensors.torch
 from numpy.typing import NDArray
 
 from runner.data.cache.shelf import Shelf
-from runner.data.files import Files
+from runner.data.files import Files, IndexedFile
 from runner.data.index import Index
 from runner.data.interfaces import Features
+from runner.storage import Location
+
+_MOST_KEPT_ROWS, _MOST_KEPT_BYTES = 10_000, 64 << 20
 
 
 class Group(NamedTuple):
@@ -46,6 +49,28 @@ class Samples:
     def sizes(self) -> list[tuple[int, int]]:
         return sorted({group.bucket[:2] for group in (*self.groups, *self.held_out_groups)})
 
+    @property
+    def fit_in_memory(self) -> bool:
+        """Whether there are so few features that a data set may keep all its samples."""
+        few = len(self.index) <= _MOST_KEPT_ROWS
+        return few and sum(int(places["size"].sum()) for places in self.places.values()) <= _MOST_KEPT_BYTES
+
+    @contextlib.contextmanager
+    def fetching_ahead(self, later: Callable[[], list[int]]) -> Iterator[None]:
+        """If the block reads remote shards or cache files, those of the `later` rows are fetched in the background."""
+        cached, loose = self.files.fetching_reads, self.index.files.fetching_reads
+        yield
+        if self.files.fetching_reads > cached:
+            rows = later()
+            for encoder, places in self.places.items():
+                for number in set(places["segment"][rows].tolist()):
+                    self.files.fetch_ahead(self._file_of(encoder, number).uri)
+        if self.index.files.fetching_reads > loose:
+            cells = [cell for row in later() for cell in self.index[row].values()]
+            files = [entry for cell in cells for entry in (cell if isinstance(cell, list) else [cell])]
+            for uri in {f.place[1] for f in files if isinstance(f, IndexedFile) and f.place[0] != "file"}:
+                self.index.files.fetch_ahead(uri)
+
     def features(self, encoder: str, row: int) -> Features:
         if (data := self.entry(encoder, row)) is None:
             return self.shelves[encoder].encode(self.index[row])[0]
@@ -54,14 +79,16 @@ class Samples:
     def entry(self, encoder: str, row: int) -> bytes | None:
         """None if it is damaged. Its segment is then given up, for the next start to build again."""
         number, crc, start, size = self.places[encoder][row].tolist()
-        shelf, segment = self.shelves[encoder], self.segments[encoder][number]
-        file = shelf.folder / f"{segment}.bin"
+        file = self._file_of(encoder, number)
         with contextlib.suppress(FileNotFoundError):
             if zlib.crc32(data := self.files.read_range(file.uri, start, size)) == crc:
                 return data
         print(f"The cache's {file} is damaged, so {self.index.label(row)} is encoded again.")
-        shelf.discard(segment)
+        self.shelves[encoder].discard(self.segments[encoder][number])
         return None
+
+    def _file_of(self, encoder: str, segment: int) -> Location:
+        return self.shelves[encoder].folder / f"{self.segments[encoder][segment]}.bin"
 
     def variant(self, encoder: str, name: str) -> Features:
         if (encoder, name) not in self._variants:

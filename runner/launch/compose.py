@@ -23,6 +23,7 @@ class ComposeLauncher:
     def check(self, job: Job) -> list[str]:
         if not self._spec.host_network:
             containers.refuse_loopback_endpoint(job, "Set launch.compose.host_network = true.")
+        containers.require_file_systems(job)
         store = job.attempt.run_folder.parent.uri
         if missing := [path for path in self._mounts(job) if path != store and not os.path.exists(path)]:
             raise UserError(f"{missing[0]} does not exist, so it cannot be mounted.")
@@ -55,7 +56,9 @@ class ComposeLauncher:
         assert image
         project = containers.as_yaml(self._project(job, image, handle)).encode()
         try:
-            docker("compose", "--env-file", os.devnull, "--file", "-", "up", "--detach", stdin=project)
+            # COMPOSE_PROJECT_NAME would outrank the name in the file.
+            options = ("--env-file", os.devnull, "--project-name", job.name, "--file", "-")
+            docker("compose", *options, "up", "--detach", stdin=project)
         except Refused as error:
             self.remove(handle)
             if "could not select device driver" in str(error):
@@ -168,5 +171,5 @@ def _reason(container: dict[str, Any]) -> str:
         return f"The container {node} ran out of memory: raise resources.memory."
     if not state["ExitCode"]:
         return ""
-    said = state["Error"] or docker("logs", "--tail", "1", container["Id"])
+    said = state["Error"] or docker("logs", "--tail", "1", container["Id"], with_errors=True)
     return f"The container {node} ended with code {state['ExitCode']}{f': {said}' if said else '.'}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import urlsplit
@@ -23,6 +24,7 @@ GRACE_MARGIN_SECONDS = 30
 _ENDPOINTS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "FSSPEC_S3_ENDPOINT_URL")
 _S3_SETTINGS = (*_ENDPOINTS, "AWS_REGION", "AWS_DEFAULT_REGION", "AWS_EC2_METADATA_DISABLED")
 _S3_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "FSSPEC_S3_KEY", "FSSPEC_S3_SECRET")
+_FILE_SYSTEMS = {"gs": "gcsfs", "gcs": "gcsfs", "abfs": "adlfs", "abfss": "adlfs", "az": "adlfs"}
 
 
 def needed_places(job: Job) -> list[tuple[str, str]]:
@@ -52,7 +54,9 @@ def plain_variables(job: Job) -> dict[str, str]:
     forwarded = {name: os.environ[name] for name in _S3_SETTINGS if name in os.environ} if _uses_s3(job) else {}
     if secret := [name for name, value in forwarded.items() if holds_credentials(value)]:
         raise UserError(f"{secret[0]} holds a password. Give keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
-    return forwarded | job.manifest.launch.env
+    # The CUDA image asks for all of a machine's GPUs, and gets them where NVIDIA's runtime is the default.
+    no_gpus = {} if job.manifest.resources.gpu_count(job.manifest) else {"NVIDIA_VISIBLE_DEVICES": "void"}
+    return forwarded | no_gpus | job.manifest.launch.env
 
 
 def secret_names(job: Job) -> list[str]:
@@ -67,6 +71,14 @@ def credential_notes(job: Job) -> list[str]:
     return []
 
 
+def require_file_systems(job: Job) -> None:
+    launch = job.manifest.launch
+    for key, uri in needed_places(job):
+        library = _FILE_SYSTEMS.get(uri.partition("://")[0])
+        if library and not (launch.image or any(library in package for package in launch.packages)):
+            raise UserError(f'{key}: the image cannot open {uri}. Add "{library}" to launch.packages.')
+
+
 def refuse_loopback_endpoint(job: Job, way_out: str) -> None:
     for name, value in plain_variables(job).items():
         host = urlsplit(value).hostname or "" if name in _ENDPOINTS else ""
@@ -79,6 +91,14 @@ def literal(text: str) -> str:
     return text.replace("$", "$$")
 
 
+class _Dumper(yaml.SafeDumper):
+    """Also quotes text such as 1e-3 and 089, which Go's YAML takes for numbers though Python's does not."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+.\d][\w.+-]*$"), list("-+.0123456789"))
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile(r"[yYnN]$"), list("yYnN"))
+
+
 def as_yaml(*documents: Mapping[str, Any]) -> str:
     # By way of JSON, so that nothing is a subclass or is written as an alias.
-    return yaml.safe_dump_all(json.loads(json.dumps(documents)), sort_keys=False, width=120).rstrip()
+    return yaml.dump_all(json.loads(json.dumps(documents)), Dumper=_Dumper, sort_keys=False, width=120).rstrip()

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import json
-import os
 import subprocess
 import sys
-from collections.abc import Mapping
 from typing import Any
 
 from runner.errors import RunnerError, UserError
@@ -20,7 +18,7 @@ class Refused(RunnerError):
     """docker ran and said no."""
 
 
-def docker(*arguments: str, stdin: bytes = b"", environment: Mapping[str, str] = {}, show: bool = False) -> str:
+def docker(*arguments: str, stdin: bytes = b"", show: bool = False, with_errors: bool = False) -> str:
     """Its standard output. With `show`, all output goes to our standard error as it comes."""
     target = sys.__stderr__ if show else subprocess.PIPE
     try:
@@ -28,14 +26,13 @@ def docker(*arguments: str, stdin: bytes = b"", environment: Mapping[str, str] =
             ["docker", *arguments],
             input=stdin,
             stdout=target,
-            stderr=target,
-            env={**os.environ, **environment},
+            stderr=subprocess.STDOUT if with_errors else target,
             check=False,
         )
     except FileNotFoundError:
         raise Unreachable("Docker is not installed: there is no docker command on the PATH.") from None
     if done.returncode == 0:
-        return (done.stdout or b"").decode().strip()
+        return (done.stdout or b"").decode(errors="replace").strip()
     said = (done.stderr or b"").decode(errors="replace").strip()
     if "permission denied" in said.lower() and "docker" in said and ".sock" in said:
         raise Unreachable("This user may not use Docker: join the docker group, or use a rootless engine.")

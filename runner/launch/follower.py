@@ -10,9 +10,9 @@ from typing import Any
 from runner.errors import Exit
 from runner.launch.commands import Meeting
 from runner.launch.node import Log, Node
-from runner.launch.rounds import POLL_SECONDS, Silence
+from runner.launch.rounds import POLL_SECONDS
 from runner.launch.workers import run_workers
-from runner.processes import StopFlag, repeating
+from runner.processes import Silence, StopFlag, repeating
 from runner.runs.attempt import HEARTBEAT_SECONDS, Attempt
 from runner.runs.run import Run
 from runner.storage import Location
@@ -57,7 +57,7 @@ class Follower:
         if self._order.get("id") != self._answer["round"]:
             self._abort.request()
         if self._exit_code is None:
-            self._log.flush()
+            self._log.flush_if_due()
             if time.monotonic() - self._answered_at >= HEARTBEAT_SECONDS:
                 self._say_to_node_0()
 

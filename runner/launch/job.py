@@ -7,7 +7,7 @@ import sys
 import traceback
 
 from runner.errors import Exit, RunnerError
-from runner.processes import StopFlag, die_with_parent
+from runner.processes import StopFlag, die_with_parent, importing
 
 CRASHED = 70
 """The job itself broke, as when the store is away. Unlike for a failed run, a scheduler may try again."""
@@ -18,17 +18,19 @@ def main(run: str, attempt: str) -> int:
     stop = StopFlag().listen()
     die_with_parent()
     try:
-        from runner.launch.node import Node
-        from runner.launch.takeover import take_part
-        from runner.runs.attempt import Attempt
-        from runner.storage import Location
+        with importing():
+            from runner.launch.node import Node
+            from runner.launch.takeover import take_part
+            from runner.runs.attempt import Attempt
+            from runner.storage import Location
 
         return take_part(Attempt(Location.of(run), int(attempt)), Node.from_environment(), stop)
     except RunnerError as error:
         print(error, file=sys.stderr)
         return Exit.BAD_INPUT
     except Exception as error:
-        traceback.print_exc()
+        if not isinstance(error, OSError):
+            traceback.print_exc()
         print(f"The job for {run} broke: {type(error).__name__}: {error}", file=sys.stderr)
         return CRASHED
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from dataclasses import dataclass
 
 from runner.errors import Exit
@@ -40,7 +41,9 @@ class Log:
     """Output for the run store, and for the container's own log, with secrets blanked out."""
 
     def __init__(self, folder: Location, spec: RunSpec) -> None:
-        self._journal = Journal(folder, ".log")
+        self._journal, self._due = Journal(folder, ".log"), 0.0
+        # GCS takes one write a second to an object.
+        self._pause = 0 if folder.is_local else 1.1
         named = {name for stage in spec.stages() for name in stage.manifest.launch.secrets}
         # A very short value of a variable that merely looks secret would blank out ordinary words and numbers.
         values = [
@@ -55,6 +58,11 @@ class Log:
 
     def flush(self) -> None:
         self._journal.flush()
+
+    def flush_if_due(self) -> None:
+        if time.monotonic() >= self._due:
+            self.flush()
+            self._due = time.monotonic() + self._pause
 
     def redacted(self, text: str) -> str:
         for secret in self._secrets:

@@ -82,7 +82,10 @@ def wait_for_end(run: Run, *, stopping: bool = False) -> None:
 
 
 def poll_seconds(attempt: Attempt) -> float:
-    return 0.1 if attempt.folder.is_local and not attempt.record["image"] else 0.7
+    if attempt.record["image"] or not attempt.folder.is_local:
+        return 0.7
+    # Someone is waiting for a start. Later on, looking only takes time from the workers.
+    return 0.1 if time.time() - attempt.record["created"] < 10 else 0.4
 
 
 def clean_up(attempt: Attempt, *, entirely: bool) -> str | None:

@@ -17,26 +17,13 @@ from runner.errors import Exit
 from runner.launch.commands import Meeting
 from runner.launch.node import Node
 from runner.launch.workers import ORDERLY, run_workers
-from runner.processes import StopFlag, repeating
+from runner.processes import Silence, StopFlag, repeating
 from runner.runs.attempt import STALE_SECONDS, Attempt
 from runner.runs.scratch import Outcome
 
 POLL_SECONDS = 0.5
 ANSWER_SECONDS = 12
 """How long node 0 waits for the others' outcomes, once its own workers have ended."""
-
-
-class Silence:
-    """For how long a value that should keep changing has not."""
-
-    def __init__(self) -> None:
-        self._value: object = None
-        self._since = time.monotonic()
-
-    def seconds(self, value: object) -> float:
-        if value != self._value:
-            self._value, self._since = value, time.monotonic()
-        return time.monotonic() - self._since
 
 
 class Round:
@@ -105,9 +92,12 @@ class Round:
     def _cause(self, own: Outcome) -> Outcome:
         """Of all nodes' outcomes, the one that the others are an echo of."""
         deadline = time.monotonic() + ANSWER_SECONDS
-        while own.echo and len(self._outcomes) < len(self._others) and time.monotonic() < deadline:
+        unsure = own.echo or own.hung_at is not None
+        while unsure and len(self._outcomes) < len(self._others) and time.monotonic() < deadline:
             time.sleep(0.1)
         outcomes = [own, *(self._outcomes.get(rank) or self._lost(rank) for rank in self._others)]
+        if hung := [outcome for outcome in outcomes if outcome.hung_at is not None]:
+            return min(hung, key=lambda outcome: outcome.hung_at or 0)
         causes = [outcome for outcome in outcomes if not outcome.echo and outcome.exit_code != Exit.FINISHED]
         failures = [outcome for outcome in causes if outcome.exit_code != Exit.STOPPED]
         return (failures or causes or [own])[0]

@@ -106,7 +106,8 @@ class SlurmLauncher:
             "qos": spec.qos,
             # Without "B:" it goes to the tasks, and not to the script.
             "signal": f"TERM@{lead}",
-            "output": output and output.replace("%", "%%"),
+            # With a backslash in it, Slurm expands no % in a name, and drops single backslashes.
+            "output": output and (output.replace("\\", "\\\\") if "\\" in output else output.replace("%", "%%")),
             "open-mode": "append",
             "export": "ALL",
         }

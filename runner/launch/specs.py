@@ -78,6 +78,9 @@ class Slurm(LauncherSpec):
                 f"found {self.minutes}, which leaves no time beside launch.grace_seconds = {launch.grace_seconds}."
             )
             yield "/launch.slurm.minutes", message
+        for option in self.options:
+            if option.partition("=")[0] in ("--job-name", "--cluster", "--clusters"):
+                yield "/launch.slurm.options", f"found {option}, with which runner could not find its job again."
         if launch.image:
             yield "/launch.image", "would do nothing: Slurm jobs run in the installation that submits them."
 

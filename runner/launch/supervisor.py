@@ -20,6 +20,7 @@ from runner.runs.store import Store, slug
 from runner.trackers.relay import Relay
 
 _STATES: dict[int, State] = {Exit.FINISHED: "finished", Exit.STOPPED: "stopped"}
+_RESERVE_BYTES = 512 << 10
 
 
 class Stopped(RunnerError):
@@ -34,6 +35,7 @@ class Supervisor:
         self._attempt, self._job, self._stop, self._node = attempt, job or attempt, stop, node
         self._spec, self._restarts = attempt.spec, restarts
         self._run, self._store = Run(attempt.run_folder), Store(attempt.run_folder.parent.uri)
+        self._reserve = attempt.folder / "reserve"
         self._log = Log(attempt.log_folder(0), self._job.spec)
         self._health, self._reported_at, self._reporting = Health("pending"), 0.0, threading.Lock()
 
@@ -42,14 +44,21 @@ class Supervisor:
         with repeating(self._tick, 0.2 if self._run.folder.is_local else 0.5):
             trackers = Relay(self._attempt, self._log.say)
             try:
+                if self._reserve.is_local:
+                    self._reserve.write(bytes(_RESERVE_BYTES))
                 self._record_inputs()
                 code, message = self._train()
             except RunnerError as error:
                 code, message = error.exit_code, str(error)
                 self._log.say(message)
+            except OSError as error:
+                code, message = Exit.FAILED, str(error)
+                self._log.say(message)
             except Exception as error:
                 code, message = Exit.FAILED, f"{type(error).__name__}: {error}"
                 self._log.say(f"{message}\n{traceback.format_exc()}")
+            if self._reserve.is_local:
+                self._reserve.remove()
             trackers.close(_STATES.get(code, "failed"))
         health = Health(_STATES.get(code, "failed"), self._log.redacted(message), code)
         if self._is_evicted() and health.state != "finished":
@@ -142,7 +151,7 @@ class Supervisor:
         if self._attempt.exists():
             if time.monotonic() - self._reported_at >= HEARTBEAT_SECONDS:
                 self._report()
-            self._log.flush()
+            self._log.flush_if_due()
 
     def _report_round(self, waiting_for: str | None) -> None:
         if (health := Health("pending", waiting_for) if waiting_for else Health("running")) != self._health:

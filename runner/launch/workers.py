@@ -15,7 +15,8 @@ import psutil
 
 from runner.errors import Exit
 from runner.launch.commands import Meeting, module_command, torchrun_command, worker_environment
-from runner.processes import StopFlag
+from runner.launch.hangs import HangWatch
+from runner.processes import STOP_SIGNALS, StopFlag
 from runner.runs.attempt import Attempt
 from runner.runs.scratch import Outcome, Scratch
 
@@ -23,7 +24,7 @@ STRAGGLER_SECONDS = 5
 """After one rank fails, the others get this long to notice. Under NCCL they never do."""
 
 ORDERLY = (Exit.FINISHED, Exit.STOPPED)
-_TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
+_TERMINATED = {code for number in STOP_SIGNALS for code in (-number, 128 + number)}
 
 
 def run_workers(
@@ -40,6 +41,9 @@ class _Workers:
         self._memory_kills = _memory_kills()
         self._killed: set[int] = set()
         self._overdue = self._gave_up = False
+        self._ranks: dict[int, psutil.Process | None] = {}
+        self._hangs = HangWatch(scratch, self._manifest.parallel.timeout_minutes)
+        self._hang: Outcome | None = None
         worker = module_command("runner.train.worker", attempt.run_folder.uri, str(attempt.number), str(scratch.folder))
         self._torchrun = subprocess.Popen(
             [*torchrun_command(self._manifest, str(scratch.folder), meeting), *worker],
@@ -62,18 +66,38 @@ class _Workers:
             if stop.requested and stopped_at is None:
                 stopped_at = now
                 ending_at = ending_at or (None if self._ask_to_stop() else now)
-            if ending_at is None and (abort.requested or self._any_gone()):
+            living = self._living()
+            # Ranks that end in order do so together, after a barrier. So once one has gone, all are about to.
+            if ending_at is None and (abort.requested or len(living) < len(self._ranks)):
                 ending_at = now
-            self._overdue = self._overdue or (stopped_at is not None and now - stopped_at > grace)
-            patience = grace if self._scratch.is_saving() else STRAGGLER_SECONDS
-            if self._overdue or (ending_at is not None and now - ending_at > patience):
+                if self._hangs.suspects and self._manifest.parallel.nodes > 1:
+                    self._hang = self._hangs.verdict(living)
+            if ending_at is None and self._hangs.look(living):
+                self._hang, ending_at = self._hangs.verdict(living), now
+                self._show_stack(living[self._hang.rank])
                 self._end()
-            time.sleep(0.05)
+            self._overdue = self._overdue or (stopped_at is not None and now - stopped_at > grace)
+            if self._overdue or (ending_at is not None and now - ending_at > self._patience()):
+                self._end()
+            time.sleep(0.2 if ending_at is None and living else 0.05)
         self._reader.join(timeout=5)
         return self._verdict(stop.requested)
 
+    def _patience(self) -> float:
+        return self._manifest.launch.grace_seconds if self._scratch.is_saving() else STRAGGLER_SECONDS
+
+    def _show_stack(self, rank: psutil.Process) -> None:
+        with contextlib.suppress(psutil.Error):
+            rank.send_signal(signal.SIGUSR1)
+            time.sleep(0.5)
+
     def _end(self) -> None:
-        self._killed |= self._signal_ranks(signal.SIGKILL)
+        # A loader process that is suspended would not notice that its rank has gone.
+        with contextlib.suppress(psutil.Error):
+            loaders = [child for rank in self._living().values() for child in rank.children(recursive=True)]
+            self._killed |= self._signal_ranks(signal.SIGKILL)
+            for loader in loaders:
+                loader.kill()
         try:
             self._torchrun.wait(timeout=2)
         except subprocess.TimeoutExpired:
@@ -91,7 +115,6 @@ class _Workers:
     def _ask_to_stop(self) -> bool:
         """False if the workers have not all started, and so have nothing to save."""
         started = len(self._scratch.pids()) == self._manifest.parallel.processes_per_node
-        # Straight to the workers where they all exist: older torchruns give them only 30 seconds.
         if started:
             self._signal_ranks(signal.SIGTERM)
         else:
@@ -99,11 +122,16 @@ class _Workers:
         return started
 
     def _living(self) -> dict[int, psutil.Process]:
+        if len(self._ranks) < self._manifest.parallel.processes_per_node:
+            for rank, pid in self._scratch.pids().items():
+                if rank not in self._ranks:
+                    self._ranks[rank] = None
+                    with contextlib.suppress(psutil.Error):
+                        self._ranks[rank] = psutil.Process(pid)
         living = {}
-        for rank, pid in self._scratch.pids().items():
+        for rank, process in self._ranks.items():
             with contextlib.suppress(psutil.Error):
-                process = psutil.Process(pid)
-                if process.ppid() == self._torchrun.pid and process.status() != psutil.STATUS_ZOMBIE:
+                if process and process.status() != psutil.STATUS_ZOMBIE:
                     living[rank] = process
         return living
 
@@ -114,16 +142,14 @@ class _Workers:
                 process.send_signal(number)
         return set(living)
 
-    def _any_gone(self) -> bool:
-        """Ranks that end in order do so together, after a barrier. So once one has gone, all are about to."""
-        return bool(self._scratch.pids().keys() - self._living().keys())
-
     def _verdict(self, stop_requested: bool) -> Outcome:
         outcomes, now = self._scratch.outcomes(), time.time()
         ended = sorted(outcomes.values(), key=lambda outcome: (outcome.echo, outcome.time))
         errors = [outcome for outcome in ended if outcome.exit_code not in ORDERLY]
         if len(outcomes) == self._manifest.parallel.processes_per_node and not errors:
             return ended[0]
+        if self._hang and all(error.echo for error in errors):
+            return self._hang
         if _memory_kills() > self._memory_kills and -signal.SIGKILL in (
             *self._scratch.exit_codes().values(),
             self._torchrun.returncode,
@@ -132,14 +158,15 @@ class _Workers:
             return Outcome(0, Exit.FAILED, now, f"A worker ran out of memory and was killed. {advice}")
         # A rank that died without a word is the cause, and the others' errors are its echo.
         for rank, code in self._scratch.exit_codes().items():
-            if rank not in outcomes and rank not in self._killed and code != -signal.SIGTERM:
+            if rank not in outcomes and rank not in self._killed and code not in _TERMINATED:
                 return Outcome(rank, Exit.FAILED, now, f"Rank {rank} {_ending(code)}", retry=True)
         if self._overdue:
             grace = self._manifest.launch.grace_seconds
             return Outcome(0, Exit.FAILED, now, f"The workers did not stop within launch.grace_seconds = {grace}.")
         # During start-up a signal simply ends a rank, and may break its peers' collectives. Nothing is lost.
-        terminated = -signal.SIGTERM in self._scratch.exit_codes().values() or self._torchrun.returncode in _TERMINATED
-        if (stop_requested or (terminated and not errors)) and not any(error.unsaved for error in errors):
+        terminated = _TERMINATED & {*self._scratch.exit_codes().values(), self._torchrun.returncode}
+        explained = all(error.echo and self._manifest.parallel.nodes == 1 for error in errors)
+        if (stop_requested or (terminated and explained)) and not any(error.unsaved for error in errors):
             return Outcome(0, Exit.STOPPED, now)
         if errors:
             return errors[0]

@@ -301,7 +301,7 @@ class ParallelSpec(Component):
     threads: Literal["auto"] | Annotated[int, Field(ge=1, le=1024)] = "auto"
     """For each process. Auto is OMP_NUM_THREADS, else its share of the cores, up to 8. It affects rounding."""
     timeout_minutes: Positive = 30.0
-    """How long a rank waits for the others in a collective."""
+    """Ranks that make no progress for so long count as hung, and are ended."""
 
     @property
     def world_size(self) -> int:

@@ -16,7 +16,7 @@ from runner.errors import UserError
 from runner.parallel.engine import Engine, Scope, T
 from runner.parallel.pieces import Piece, Pieces
 from runner.parallel.specs import FSDP
-from runner.parallel.world import World
+from runner.parallel.world import World, share_timeout
 
 
 @cache
@@ -33,6 +33,8 @@ class FSDPEngine(Engine):
         super().__init__(network, world)
         self._spec, self._mesh = spec, _mesh(world, spec.shards)
         self.shard_group = self._mesh.get_group(self._mesh.ndim - 1)
+        for group in self._mesh.get_all_groups():
+            share_timeout(group, spec)
         self._scope = Scope(network)
         self._units: list[Any] = []
 

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from runner.activity import Activity
 from runner.errors import RunnerError, UserError
 from runner.manifest.kinds import ParallelSpec
 from runner.parallel.sequence import SequenceGroup
@@ -35,16 +36,18 @@ class World:
     saving_group: dist.ProcessGroup | None = None
     """For the thread that writes checkpoints."""
     sequence: SequenceGroup = field(default_factory=SequenceGroup)
+    activity: Activity = field(default_factory=Activity)
 
     @classmethod
-    def join(cls, spec: ParallelSpec) -> World:
+    def join(cls, spec: ParallelSpec, activity: Activity | None = None) -> World:
         """Read torchrun's environment, choose the device and meet the other ranks."""
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         rank, size, local_rank, local_size = (int(os.environ[name]) for name in names)
         device = choose_device(spec.device, local_rank, local_size)
+        activity = activity or Activity()
         if size == 1 and not spec.needs_process_group:
-            return cls(device)
-        timeout = timedelta(minutes=spec.timeout_minutes)
+            return cls(device, activity=activity)
+        timeout = _timeout(spec)
         if device.type == "cuda":
             dist.init_process_group("nccl", timeout=timeout, device_id=device)
         else:
@@ -55,7 +58,7 @@ class World:
         if spec.sequence > 1:
             group, _ = dist.new_subgroups(spec.sequence, timeout=timeout)
             sequence = SequenceGroup(spec.sequence, rank % spec.sequence, group)
-        return cls(device, rank, size, local_rank, local_size, host_group, saving_group, sequence)
+        return cls(device, rank, size, local_rank, local_size, host_group, saving_group, sequence, activity)
 
     @property
     def is_main(self) -> bool:
@@ -101,7 +104,10 @@ class World:
 
     @contextmanager
     def without_timeout(self) -> Iterator[None]:
-        """For work without collectives that takes the ranks unequal times, perhaps hours. It ends as a barrier."""
+        """For work without collectives of the host's group that takes the ranks unequal times, perhaps hours.
+
+        It ends as a barrier.
+        """
         if self.size == 1:
             yield
             return
@@ -114,7 +120,8 @@ class World:
         meeting = ThreadPoolExecutor(1, "meeting").submit(keep_meeting)
         yield
         over.set()
-        meeting.result()
+        with self.activity.patiently():
+            meeting.result()
 
     def from_main(self, work: Callable[[], T]) -> T:
         """Rank 0's result, or its complaint, on every rank."""
@@ -127,6 +134,17 @@ class World:
         if isinstance(result := self.gather(result)[0], RunnerError):
             raise result
         return result
+
+
+def _timeout(spec: ParallelSpec) -> timedelta:
+    """Longer than the supervisor's, since that can name the rank that hangs."""
+    return timedelta(minutes=min(spec.timeout_minutes, 10**6) + 1)
+
+
+def share_timeout(group: dist.ProcessGroup, spec: ParallelSpec) -> None:
+    """For a group that a library has made. It would have NCCL's 10 minutes."""
+    c10d: Any = dist.distributed_c10d
+    (getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout)(_timeout(spec), group)
 
 
 def choose_device(wanted: str, local_rank: int = 0, local_size: int = 1) -> torch.device:

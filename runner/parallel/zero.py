@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from runner.parallel.engine import Engine, Scope, T
 from runner.parallel.pieces import Piece, Pieces
 from runner.parallel.specs import DeepSpeed
-from runner.parallel.world import World
+from runner.parallel.world import World, share_timeout
 
 _SMALLEST_BUCKET = 1 << 20
 
@@ -65,6 +65,7 @@ class ZeroEngine(Engine):
             parameter.register_post_accumulate_grad_hook(self._used.add)
         idle = _Idle([*self._trained.values()], {"lr": 0.0}) if self._trained else None
         self._engine = self._deepspeed.initialize(model=Scope(self.network), optimizer=idle, config=self._config())[0]
+        share_timeout(self._deepspeed.utils.groups._get_data_parallel_group(), self._spec)
 
     def run(self, work: Callable[[], T], *, learning: bool = False, last: bool = False) -> T:
         if not learning:
@@ -83,6 +84,8 @@ class ZeroEngine(Engine):
         }
 
     def gradients(self) -> dict[str, Tensor]:
+        # Offloaded ones are still on their way to the host. DeepSpeed waits for them only in its own step.
+        self._engine.optimizer._wait_for_offload_copies()
         return {
             name: p._hp_mapping.get_lp_grad_fragment(p._index_in_param_group)
             for name, p in self._trained.items()
@@ -97,6 +100,8 @@ class ZeroEngine(Engine):
         return {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_clipping": 0.0,
+            # This timer would wait for the device in every micro-batch.
+            "timers": {"throughput": {"enabled": False}},
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
             "zero_optimization": {
@@ -108,7 +113,8 @@ class ZeroEngine(Engine):
         }
 
     def _stage_config(self) -> dict[str, Any]:
-        return {}
+        # Its own norm makes the host wait, but offloading insists on it.
+        return {"compute_grad_norm": self._spec.offload}
 
     @property
     def _host(self) -> dict[str, Any]:

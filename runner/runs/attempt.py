@@ -7,6 +7,7 @@ index.json     the supervisor: which file in the store's cache lists the rows, a
 choices.json   rank 0: what each "auto" chose, and the workers' package versions
 progress.json  rank 0: the last finished step and its metrics
 stop.json      `runner stop`
+reserve        the supervisor, while it runs: room for saying that the disk is full
 round.json     the supervisor, and node-K.json each other node: see launch/rounds.py
 logs/K/        node K's journal
 metrics/       rank 0's journal
@@ -14,6 +15,7 @@ metrics/       rank 0's journal
 
 from __future__ import annotations
 
+import contextlib
 import platform
 import time
 from dataclasses import dataclass, fields
@@ -23,10 +25,12 @@ from typing import Any, Literal
 
 from runner.errors import Exit, RunnerError, UserError
 from runner.manifest.runspec import RunSpec
-from runner.processes import known_dead, this_process
+from runner.processes import known_dead, known_running, this_process
 from runner.storage import Location
 
 FORMAT = 1
+CACHE = ".cache"
+"""The store's folder for what can be computed again: fingerprints and features."""
 HEARTBEAT_SECONDS = 5
 STALE_SECONDS = 60
 _RECORDED = (
@@ -165,9 +169,20 @@ class Attempt:
         # Neither the submitter of a container nor a node that has left in order is expected to live on.
         if health.live and known_dead(process) and not health.interrupted and (status or not self.record["image"]):
             return health, "Its process ended without a word, as after kill -9."
-        if health.live and time.time() - heartbeat > STALE_SECONDS:
-            return health, f"It has sent no heartbeat for {time.time() - heartbeat:.0f} seconds."
+        # One that is seen to run may only be cut off from the store.
+        unseen = health.live and not (status and known_running(process))
+        if unseen and (seconds := self._age("status" if status else "attempt", heartbeat)) > STALE_SECONDS:
+            return health, f"It has sent no heartbeat for {seconds:.0f} seconds."
         return health, None
+
+    def _age(self, name: str, written_at: float) -> float:
+        """The writer's clock and ours may disagree. So unless it looks fresh, the store's own clock decides."""
+        if not -HEARTBEAT_SECONDS < (seconds := time.time() - written_at) <= STALE_SECONDS:
+            # A reader without the right to write has only its own clock.
+            with contextlib.suppress(OSError):
+                (probe := self.run_folder.parent / CACHE / "clock").write(b"")
+                seconds = probe.modified() - (self.folder / f"{name}.json").modified()
+        return seconds
 
     def request_stop(self) -> None:
         self.write("stop", {"time": time.time()})

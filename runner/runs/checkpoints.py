@@ -23,6 +23,7 @@ from runner.storage import Location, digest
 FORMAT = 1
 COMMIT = "commit.json"
 _FOLDER = re.compile(r"step-(\d+)")
+_WRITER = re.compile(r"attempt(\d+)-")
 
 
 class Damaged(RunnerError):
@@ -93,11 +94,23 @@ class Checkpoint:
         return name, {"part": part, "size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
 
     def commit(self, owner: Attempt, files: dict[str, dict[str, Any]]) -> None:
-        owner.require_ownership()
+        file = self.folder / COMMIT
         commit = {"format": FORMAT, "step": self.step, "files": files, "checksum": digest(files)}
-        (self.folder / COMMIT).write_json(commit, durable=True)
+        owner.require_ownership()
+        # An attempt that was suspended just here, and has been superseded since, must not undo its successor's work.
+        if not file.create_json(commit):
+            owner.require_ownership()
+            file.write_json(commit, durable=True)
         for leftover in set(self.folder.names()) - {COMMIT, *files}:
-            (self.folder / leftover).remove()
+            if not (writer := _WRITER.match(leftover)) or int(writer[1]) <= owner.number:
+                (self.folder / leftover).remove()
+
+    def abandon(self, owner: Attempt) -> None:
+        """Remove what this attempt has written, unless it is committed."""
+        if COMMIT not in (names := self.folder.names()):
+            for name in names:
+                if name.startswith(f"attempt{owner.number}-"):
+                    (self.folder / name).remove()
 
     def _require_size(self, name: str, entry: dict[str, Any], size: int | None) -> None:
         if size != entry["size"]:

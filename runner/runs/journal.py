@@ -1,6 +1,7 @@
 """Text that grows, on stores that cannot append: numbered parts, of which only the last is ever rewritten."""
 
 import threading
+from collections.abc import Iterator
 
 from runner.runs.attempt import Attempt
 from runner.storage import Location
@@ -55,6 +56,11 @@ class JournalReader:
                 lines += text[self._offset if part == self._part else 0 :].decode(errors="replace").split("\n")[:-1]
                 self._part, self._offset = part, len(text)
         return lines
+
+
+def lines_backwards(folder: Location) -> Iterator[str]:
+    for part in reversed(_parts(folder)):
+        yield from reversed((folder / part).read().decode(errors="replace").split("\n")[:-1])
 
 
 class LogReader:

@@ -10,16 +10,14 @@ from typing import Any, TypeVar
 
 from runner.errors import UserError, listing
 from runner.manifest.runspec import RunSpec
-from runner.runs.attempt import Attempt, Health
+from runner.runs.attempt import CACHE, Attempt, Health
 from runner.runs.best import Best
 from runner.runs.checkpoints import Checkpoint, Checkpoints, Damaged
-from runner.runs.journal import JournalReader
+from runner.runs.journal import JournalReader, lines_backwards
 from runner.storage import Location
 
 T = TypeVar("T")
 
-CACHE = ".cache"
-"""The store's folder for what can be computed again: fingerprints and features."""
 
 START_MARK = "starts_after"
 """Key of the record that opens each start's metrics. It supersedes what was logged for later steps."""
@@ -124,6 +122,11 @@ class Run:
                 elif "loss" in record:
                     steps.append(record)
         return steps
+
+    def last_logged(self, up_to: int) -> dict[str, Any]:
+        """The newest record of a step up to this one. It reads no more than it must."""
+        lines = (line for attempt in reversed(self.attempts()) for line in lines_backwards(attempt.folder / "metrics"))
+        return next((r for r in map(json.loads, lines if up_to else ()) if "loss" in r and r["step"] <= up_to), {})
 
     def status(self, attempt: Attempt | None = None, health: Health | None = None) -> dict[str, Any]:
         """By default, of the latest attempt as the store alone knows it."""

@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from runner.activity import Activity, Sighting
 from runner.storage import Location
 
 
@@ -22,14 +23,21 @@ class Outcome:
     """Whether this rank had finished steps since it started."""
     echo: bool = False
     """Whether it only noticed that another rank had failed."""
+    hung_at: int | None = None
+    """For a hang, how far the rank had got. The least over the nodes is the cause."""
 
 
 @dataclass(frozen=True)
 class Scratch:
     folder: Path
 
-    def announce(self, rank: int) -> None:
+    def announce(self, rank: int) -> Activity:
+        activity = Activity(self.folder / f"activity-{rank}")
         Location.of(self.folder / f"pid-{rank}").write_json(os.getpid())
+        return activity
+
+    def sighting(self, rank: int) -> Sighting:
+        return Sighting.of(self.folder / f"activity-{rank}")
 
     def pids(self) -> dict[int, int]:
         return {int(file.name.removeprefix("pid-")): int(file.read_text()) for file in self.folder.glob("pid-*")}

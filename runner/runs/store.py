@@ -11,7 +11,8 @@ import time
 
 from runner.errors import UserError, suggest
 from runner.manifest.changes import defining_settings
-from runner.runs.run import CACHE, Run
+from runner.runs.attempt import CACHE
+from runner.runs.run import Run
 from runner.storage import Location, digest
 
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")

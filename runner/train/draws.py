@@ -47,7 +47,11 @@ class Draws:
 
     def uniform(self, name: str) -> Tensor:
         """[B], one number in [0, 1) for each position."""
-        return torch.tensor([_unit(derive(self._stream, position, name)) for position in self._slot.positions])
+        # The same text as `derive` hashes, and the same bits as `_unit` keeps, at a third of the cost.
+        before, after = f"({self._stream!r}, ", f", {name!r})"
+        texts = (f"{before}{position}{after}".encode() for position in self._slot.positions)
+        bits = np.frombuffer(b"".join([hashlib.blake2b(text, digest_size=16).digest() for text in texts]), ">u4")
+        return torch.from_numpy((bits[::4] >> 8).astype(np.float32) / (1 << 24))
 
     def joint_uniform(self, name: str) -> float:
         """One number in [0, 1) for the whole slot."""

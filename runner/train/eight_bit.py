@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from runner.parallel.pieces import BLOCK, Coding
+from runner.train.adamw import AdamW
 
 SMALLEST_CODED = 4096
 """Smaller tensors, such as biases and gains, keep float32 moments."""
@@ -25,7 +26,9 @@ def _codebook(device: torch.device, *, signed: bool) -> Tensor:
     return create_dynamic_map(signed=signed).to(device)
 
 
-class AdamW8bit(torch.optim.Optimizer):
+class AdamW8bit(AdamW):
+    _step_supports_amp_scaling = False
+
     def first_state(self, values: Tensor) -> dict[str, Any]:
         state: dict[str, Any] = {"step": torch.zeros(())}
         coded = values.numel() >= SMALLEST_CODED
@@ -46,7 +49,7 @@ class AdamW8bit(torch.optim.Optimizer):
     def _update(self, values: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
         from bitsandbytes.functional import optimizer_update_8bit_blockwise, optimizer_update_32bit
 
-        state = self.state[values] = self.state[values] or self.first_state(values)
+        state = self._state_of(values)
         state["step"] += 1
         arguments = {
             "g": gradient,

@@ -20,6 +20,10 @@ from runner.parallel.world import World
 from runner.processes import STOP_SIGNALS, die_with_parent
 from runner.train.draws import Draws, Slot
 from runner.train.interfaces import Objective
+from runner.train.parcels import Parcel
+
+_STEPS_AHEAD = 32
+"""For fetching remote files."""
 
 
 class Work(NamedTuple):
@@ -50,13 +54,7 @@ class Loader:
 
     def __getitem__(self, step: int) -> list[Work]:
         """The work of the step that follows `step` finished ones."""
-        train = self.manifest.train
-        work = []
-        for number in self.world.share(range(train.slots), self.world.sequence.size):
-            first = (number or 0) * train.micro_batch
-            slot = Slot(step, self.steps, number or 0, range(first, first + train.micro_batch))
-            work.append(self._prepare(slot, self.order.rows(step, slot.positions), number))
-        return work
+        return [self._prepare(slot, self.order.rows(step, slot.positions), n) for n, slot in self._slots(step)]
 
     def held_out_work(self, step: int) -> Iterator[Work]:
         """Bucket after bucket, so that the ranks have the same shape at each turn."""
@@ -75,12 +73,12 @@ class Loader:
     def from_step(self, start: int) -> Iterator[list[Work]]:
         workers, pin = self.manifest.data.workers, self.world.device.type == "cuda"
         if not workers and not pin:
-            return map(self.__getitem__, range(start, self.steps))
-        loader: DataLoader[list[Work]] = DataLoader(
-            self,  # type: ignore[arg-type]
+            return map(self._in_turn, range(start, self.steps))
+        loader: DataLoader[Any] = DataLoader(
+            range(self.steps),  # type: ignore[arg-type]
             batch_size=None,
             sampler=range(start, self.steps),
-            collate_fn=lambda work: work,
+            collate_fn=lambda step: Parcel.of(self._in_turn(step)),  # type: ignore[arg-type]
             num_workers=workers,
             pin_memory=pin,
             worker_init_fn=lambda _: die_with_parent(),
@@ -89,9 +87,23 @@ class Loader:
         # Loader processes inherit this mask. A signal to the whole group must not end them before the rank has saved.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            return iter(loader)
+            return map(Parcel.opened, iter(loader))
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _in_turn(self, step: int) -> list[Work]:
+        later = min(step + _STEPS_AHEAD, self.steps - 1)
+        with self.samples.fetching_ahead(
+            lambda: [row for _, slot in self._slots(later) for row in self.order.rows(later, slot.positions)]
+        ):
+            return self[step]
+
+    def _slots(self, step: int) -> Iterator[tuple[int | None, Slot]]:
+        """Each with its number, which is None for a filler."""
+        train = self.manifest.train
+        for number in self.world.share(range(train.slots), self.world.sequence.size):
+            first = (number or 0) * train.micro_batch
+            yield number, Slot(step, self.steps, number or 0, range(first, first + train.micro_batch))
 
     def _prepare(self, slot: Slot, rows: list[int], number: int | None) -> Work:
         batch = [self.dataset[row] for row in rows]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from runner.activity import Doing
 from runner.parallel.world import World
 from runner.processes import StopFlag
 from runner.train.draws import Draws
@@ -49,7 +50,9 @@ class Loop:
 
     def run(self, periodic: Periodic, stop: StopFlag) -> None:
         """Train to the last step, or until any rank is told to stop."""
+        self.world.activity.begin(Doing.LOADING, self.done + 1)
         for work in self.meter.timing(self.loader.from_step(self.done)):
+            self.world.activity.begin(Doing.WAITING)
             own = counts_of(work)
             stops, saves, *counts = self.world.sum_on_host([stop.requested, periodic.wants_save(), *own.values()])
             if stops:
@@ -59,6 +62,7 @@ class Loop:
             self.meter.count(self.loader.manifest.train.global_batch, everyones.get(TOKENS, 0))
             self.done += 1
             periodic.after_step(self.done, result, save=saves > 0)
+            self.world.activity.begin(Doing.LOADING, self.done + 1)
 
     def accumulate(self, work: list[Work], counts: dict[str, float]) -> Totals:
         """Forward and backward over this rank's slots. Gives this rank's part of each loss."""
@@ -73,7 +77,10 @@ class Loop:
                 draws.seed_dropout(phase, self.world.device)
                 last = [name for name in names if item is work[-1] and last_phase[name] == phase]
                 with self.networks.calling(called_in(self.objective, phase)) as run:
-                    run(partial(self.loss, phase, inputs, carry, shares, totals), names, last).backward()
+                    self.world.activity.begin(Doing.FORWARD)
+                    loss = run(partial(self.loss, phase, inputs, carry, shares, totals), names, last)
+                    self.world.activity.begin(Doing.BACKWARD)
+                    loss.backward()
         return totals
 
     def loss(
@@ -87,6 +94,7 @@ class Loop:
 
     def update(self, own: Totals) -> StepResult:
         """Step every optimiser and the EMA, or, if anything is not finite, none of them."""
+        self.world.activity.begin(Doing.UPDATING)
         totals = own.over_ranks(self.world)
         scale, trained = self.guard.scale, self.networks.trained
         norms = {name: network.optimizer.collect_gradients() / scale for name, network in trained.items()}

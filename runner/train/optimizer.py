@@ -17,7 +17,7 @@ from runner.manifest.kinds import MAIN, OptimizerSpec
 from runner.manifest.schema import Network
 from runner.parallel.engine import Engine
 from runner.parallel.pieces import Piece, Pieces
-from runner.train.eight_bit import AdamW8bit
+from runner.train.adamw import AdamW
 from runner.train.networks.adapters import matches, require_matches
 from runner.train.weights.sources import Source
 
@@ -140,7 +140,7 @@ class Optimizer:
 
     def _blank_state(self, piece: Piece, outlines: dict[str, Tensor]) -> dict[str, object]:
         assert self._torch
-        if isinstance(self._torch, AdamW8bit):
+        if isinstance(self._torch, AdamW):
             return self._torch.first_state(piece.values)
         fused = self._torch.defaults.get("fused")
         return {

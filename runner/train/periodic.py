@@ -10,7 +10,9 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 
+from runner.activity import Doing
 from runner.manifest.kinds import MAIN
 from runner.manifest.schema import Manifest
 from runner.processes import StopFlag
@@ -50,11 +52,14 @@ class Duties:
 
     def after_step(self, done: int, result: StepResult, *, save: bool) -> None:
         manifest = self.manifest
+        self.loop.world.activity.begin(Doing.LOGGING)
         self.profiler.reach(done)
         if self.reporter:
             self.reporter.stepped(done)
         if self.saver:
             self.saver.raise_if_failed()
+            if not self.saver.has_room:
+                self.saver.reserve(self.loop.networks.state())
         if self._due(manifest.log.every) or (manifest.eval and self._due(manifest.eval.every)):
             if self.reporter:
                 self.reporter.log_step(done, self._metrics(result))
@@ -67,6 +72,7 @@ class Duties:
     def save(self) -> None:
         if self.loop.done == self.saved_step:
             return
+        self.finish_saving()
         healthy = self._healthy()
         self.saved_step, self.saved_time = self.loop.done, time.monotonic()
         if self.saver:
@@ -74,18 +80,28 @@ class Duties:
             state = {"guard": self.loop.guard.state(), "seen": seen, **self.constants}
             self.saver.save(self.loop.done, self.loop.networks.state(), state, prune=healthy, best=self.best.step)
 
+    def finish_saving(self) -> None:
+        """All ranks wait for the last checkpoint, for as long as it is getting on."""
+        self.loop.world.activity.begin(Doing.SAVING, self.loop.done)
+        with self.loop.world.without_timeout():
+            if self.saver:
+                self.saver.wait()
+
     def inspect(self) -> None:
         """Evaluate and sample if either is due. They follow the save, so a resume repeats them for its first step."""
         manifest, loop = self.manifest, self.loop
         if manifest.eval and self._due(manifest.eval.every):
+            use_ema, interrupted = manifest.uses_ema(manifest.eval.weights), partial(self._stopping, Doing.EVALUATING)
+            loop.world.activity.begin(Doing.EVALUATING, loop.done)
             with self.inference():
-                metrics = evaluate(loop, use_ema=manifest.uses_ema(manifest.eval.weights), interrupted=self._stopping)
+                metrics = evaluate(loop, use_ema=use_ema, interrupted=interrupted)
             if metrics and self.reporter:
                 self.reporter.log_evaluation(loop.done, metrics)
             if metrics and manifest.checkpoint.best and self.best.offer(loop.done, metrics):
                 self.save()
         if manifest.sample and self._due(manifest.sample.every):
-            with self.inference():
+            # A sample may take hours. It is no hang while some layer is being called.
+            with self.inference(), register_module_forward_pre_hook(loop.world.activity.pulse):
                 self._sample(EMA if manifest.uses_ema(manifest.sample.weights) else MAIN)
 
     def _sample(self, name: str) -> None:
@@ -93,13 +109,14 @@ class Duties:
         together = world.size if networks.placed[name].engine.splits_weights else world.sequence.size
         written = []
         for request in world.share(self.requests, together):
-            if self._stopping():
+            if self._stopping(Doing.SAMPLING):
                 return
-            if request:
-                with torch.no_grad(), networks.calling([name]) as run:
-                    sample = run(partial(request.generate, networks.modules[name], self.loop.formats))
-                if world.rank % together == 0:
-                    written.append((request.number, request.write(sample, folder)))
+            with world.without_timeout():
+                if request:
+                    with torch.no_grad(), networks.calling([name]) as run:
+                        sample = run(partial(request.generate, networks.modules[name], self.loop.formats))
+                    if world.rank % together == 0:
+                        written.append((request.number, request.write(sample, folder)))
         everyone = sorted(entry for entries in world.gather(written) for entry in entries)
         if world.is_main:
             (folder / "index.json").write_json([entry for _, entry in everyone])
@@ -110,8 +127,10 @@ class Duties:
     def _healthy(self) -> bool:
         return self.loop.guard.healthy(self.loop.done)
 
-    def _stopping(self) -> bool:
+    def _stopping(self, otherwise: Doing) -> bool:
+        self.loop.world.activity.begin(Doing.WAITING, self.loop.done)
         self.cut_short = self.loop.world.any(self.stop.requested)
+        self.loop.world.activity.begin(otherwise)
         return self.cut_short
 
     @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -35,6 +36,26 @@ class Saver:
     _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "checkpoint"))
     _writing: Future[None] | None = None
 
+    @property
+    def has_room(self) -> bool:
+        return bool(self._staging or self._writing)
+
+    @property
+    def is_writing(self) -> bool:
+        return self._writing is not None and not self._writing.done()
+
+    def reserve(self, parts: dict[str, Pieces]) -> None:
+        """Get the host memory now, in the background. Fresh pages would make the first save several times slower."""
+
+        def touch() -> None:
+            if self.world.device.type == "cuda":
+                torch.cuda.set_device(self.world.device)
+            for part, pieces in parts.items():
+                for key, piece in pieces.items():
+                    self._room(piece.values, part, key, "values").zero_()
+
+        self._writing = self._thread.submit(touch)
+
     def save(
         self, step: int, parts: dict[str, Pieces], state: dict[str, Any], *, prune: bool, best: int | None
     ) -> None:
@@ -57,11 +78,14 @@ class Saver:
         if self._writing and self._writing.done():
             self.wait()
 
+    def _room(self, tensor: Tensor, *key: str) -> Tensor:
+        if key not in self._staging:
+            self._staging[key] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+        return self._staging[key]
+
     def _stage(self, piece: Piece, *name: str) -> Piece:
         def copy(tensor: Tensor, role: str) -> Tensor:
-            if (key := (*name, role)) not in self._staging:
-                self._staging[key] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
-            return self._staging[key].copy_(tensor, non_blocking=True)
+            return self._room(tensor, *name, role).copy_(tensor, non_blocking=True)
 
         coding = piece.coding and Coding(*map(copy, piece.coding, Coding._fields))
         return replace(piece, values=copy(piece.values, "values"), coding=coding)
@@ -80,7 +104,10 @@ class Saver:
                     keep = self.attempt.spec.manifest.checkpoint.keep
                     checkpoints.prune(self.attempt, step, keep, self.damaged, best)
         except OSError as error:
-            message = f"Saving the checkpoint of step {step} failed: {error}. Earlier ones are kept."
+            # What was written of it would keep a full disk full.
+            with contextlib.suppress(OSError):
+                checkpoints.at(step).abandon(self.attempt)
+            message = f"Saving the checkpoint of step {step} failed: {str(error).rstrip('.')}. Earlier ones are kept."
             raise RunnerError(message) from error
         finally:
             self.mark_busy(False)
@@ -89,7 +116,7 @@ class Saver:
         written, failure = Written(self.world.rank), None
         try:
             for part, pieces in parts.items():
-                written.add(checkpoint, self.attempt, part, pieces)
+                written.add(checkpoint, self.attempt, part, pieces, self.world.activity.pulse)
         except Exception as error:
             # The others wait for this rank's word, whatever it is.
             failure = str(error) or type(error).__name__

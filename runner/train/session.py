@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from runner.activity import Doing
 from runner.data.index import Summary
 from runner.data.interfaces import Assets
 from runner.data.order import Order
@@ -69,8 +70,7 @@ class Session:
         with contextlib.ExitStack() as cleanup:
             reporter = saver = None
             if world.is_main:
-                logged = [record for record in self.run.metrics() if record["step"] <= loop.done]
-                reporter = Reporter(self.attempt, loop.done, loop.loader.steps, logged[-1] if logged else {})
+                reporter = Reporter(self.attempt, loop.done, loop.loader.steps, self.run.last_logged(loop.done))
                 reporter.flush()
                 cleanup.callback(reporter.flush, durable=True)
                 cleanup.enter_context(repeating(reporter.flush, 0.25 if self.run.folder.is_local else 2))
@@ -97,6 +97,7 @@ class Session:
             profiler.reach(loop.done)
             loop.run(duties, stop)
             duties.save()
+            duties.finish_saving()
         # torchrun ends all ranks as soon as one exits with 75.
         world.barrier()
         return Exit.FINISHED if loop.done == loop.loader.steps and not duties.cut_short else Exit.STOPPED
@@ -146,6 +147,7 @@ class Session:
             network.engine.finish_step()
         for buffer, value in zip(buffers, kept, strict=True):
             buffer.copy_(value)
+        self.world.activity.begin(Doing.STARTING)
 
 
 def _configure_torch(manifest: Manifest) -> None:

@@ -28,9 +28,9 @@ class AdamW(OptimizerSpec):
     eps: Positive = 1e-8
 
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        import torch
+        from runner.train import adamw
 
-        return torch.optim.AdamW(groups, betas=(self.betas[0], self.betas[1]), eps=self.eps, fused=True)
+        return adamw.AdamW(groups, {"betas": self.betas, "eps": self.eps})
 
 
 class AdamW8bit(AdamW):

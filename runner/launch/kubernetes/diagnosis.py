@@ -38,8 +38,14 @@ def _true_conditions(thing: Object) -> dict[str, Any]:
     return {c["type"]: c for c in thing["status"].get("conditions", []) if c["status"] == "True"}
 
 
+def _is_ready(pod: Object) -> bool:
+    return "Ready" in _true_conditions(pod)
+
+
 def _trouble(pod: Object, last_warning: Callable[[str], str]) -> str:
     status = pod["status"]
+    if pod["metadata"].get("deletionTimestamp") and status.get("phase") == "Running" and not _is_ready(pod):
+        return "is being deleted. On a dead machine it is replaced only once that Node is deleted or out of service"
     for condition in status.get("conditions", []):
         if condition["type"] == "PodScheduled" and condition["status"] == "False":
             return f"is unschedulable: {condition.get('message', condition.get('reason'))}"

@@ -42,6 +42,7 @@ class KubernetesLauncher:
                 'Move them to an object store (--runs s3://..., data.uri = "s3://..."), mount a volume that holds '
                 "them at the same path (launch.kubernetes.volumes), or run --on compose."
             )
+        containers.require_file_systems(job)
         containers.refuse_loopback_endpoint(job, "Give pods another address for it in launch.env.")
         host_paths = ['Note: launch.mounts become hostPath volumes, which "restricted" namespaces refuse.']
         return [*containers.credential_notes(job), *(host_paths if mounts else [])]

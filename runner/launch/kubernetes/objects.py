@@ -9,7 +9,7 @@ from runner.errors import Exit
 from runner.launch import containers
 from runner.launch.containers import literal
 from runner.launch.launcher import Job
-from runner.launch.specs import Kubernetes
+from runner.launch.specs import Kubernetes, Volume
 
 Object = dict[str, Any]
 
@@ -59,7 +59,7 @@ def _pod(job: Job, spec: Kubernetes, image: str, has_secret: bool) -> Object:
     launch, resources = job.manifest.launch, job.manifest.resources
     volumes: list[tuple[str, Mapping[str, Any], bool]] = [
         ("/dev/shm", {"emptyDir": {"medium": "Memory", "sizeLimit": resources.shared_memory}}, False),
-        *((volume.path, volume.source, volume.read_only) for volume in spec.volumes),
+        *((volume.path, _source(volume), volume.read_only) for volume in spec.volumes),
         *((mount.path, {"hostPath": {"path": mount.path}}, mount.read_only) for mount in launch.mounts),
     ]
     variables = {
@@ -108,6 +108,13 @@ def _pod(job: Job, spec: Kubernetes, image: str, has_secret: bool) -> Object:
         "imagePullSecrets": [{"name": name} for name in spec.pull_secrets],
     }
     return _given(pod) | {"automountServiceAccountToken": False, "enableServiceLinks": False}
+
+
+def _source(volume: Volume) -> Mapping[str, Any]:
+    """The kubelet gives a volume's files to `fsGroup`, also under a read-only mount, unless the claim is read-only."""
+    if volume.read_only and "persistentVolumeClaim" in volume.source:
+        return patched(volume.source, {"persistentVolumeClaim": {"readOnly": True}})
+    return volume.source
 
 
 def _given(table: Object) -> Object:

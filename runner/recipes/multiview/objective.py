@@ -46,7 +46,9 @@ class Denoising:
             torch.stack([diffusion.cameras(model.views, *clip.angles) for clip in batch]),
         )
         times = _whole_numbers(draws.uniform("timestep"), diffusion.TIMESTEPS)
-        inputs = Inputs(mean + deviation * spread, noise[:, :, :, 1:], times, diffusion.SIGNAL[times], given)
+        inputs = Inputs(
+            mean + deviation * spread, noise[:, :, :, 1:].contiguous(), times, diffusion.SIGNAL[times], given
+        )
         return Prepared(inputs, {"denoising": size, TOKENS: mean[:, :, 0].numel()})
 
     def loss(self, phase: str, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> Terms:

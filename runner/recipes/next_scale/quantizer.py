@@ -38,7 +38,7 @@ class Quantizer:
         with torch.autocast(so_far.device.type, enabled=False):
             codes = F.embedding(tokens, self.book).mT.unflatten(2, (self.scales[scale], -1))
             if scale < len(self.scales) - 1:
-                codes = F.interpolate(codes, so_far.shape[2:], mode="bicubic")
+                codes = _enlarged(codes, so_far.shape[2])
             return so_far + (codes + self.convolve(convolution_of(scale, len(self.scales)), codes)) / 2
 
     def quantized(self, features: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -80,3 +80,16 @@ class Codes(NamedTuple):
 
     def quantizer(self, scales: Sequence[int]) -> Quantizer:
         return Quantizer(scales, self.book, lambda n, x: F.conv2d(x, self.weights[n], self.biases[n], padding=1))
+
+
+def _enlarged(codes: Tensor, side: int) -> Tensor:
+    if codes.is_cuda and codes.requires_grad and torch.are_deterministic_algorithms_enabled():
+        # In torch 2.11 bicubic's backward has no deterministic CUDA kernel.
+        return enlarged_by_products(codes, side)
+    return F.interpolate(codes, (side, side), mode="bicubic")
+
+
+def enlarged_by_products(codes: Tensor, side: int) -> Tensor:
+    eye = torch.eye(codes.shape[2], device=codes.device)[None, None]
+    weights = F.interpolate(eye, (side, codes.shape[2]), mode="bicubic")[0, 0]
+    return weights @ codes @ weights.T

@@ -11,6 +11,7 @@ import statistics
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -132,6 +133,7 @@ def _speaker_of(samples: Samples, row: int) -> str:
 class Utterances:
     def __init__(self, encoder: SpeechEncoder, samples: Samples, survey: Survey) -> None:
         self._model, self._samples, facts = encoder.model, samples, survey.facts
+        self._utterance = cache(self._read) if samples.fit_in_memory else self._read
         self.assets: Assets = {**encoder.inherited, "pins": encoder.pins.known, "lengths": facts["lengths"]}
         if self._model.codec.standardize:
             self.assets.setdefault("latent_scale", facts["latent_scale"])
@@ -148,6 +150,9 @@ class Utterances:
             self.notes += _notes_on_voices(facts)
 
     def __getitem__(self, row: int) -> Utterance:
+        return self._utterance(row)
+
+    def _read(self, row: int) -> Utterance:
         samples, vector = self._samples, None
         if speaker := self._model.speaker:
             if speaker.encoder.per_speaker:

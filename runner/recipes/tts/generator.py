@@ -3,7 +3,9 @@
 Shapes: B rows, T latent frames of D values, N text tokens, width d, K blocks, H heads, speaker vectors of E values.
 """
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,9 @@ from torch import Tensor, nn
 
 from runner.parallel.sequence import SequenceGroup
 from runner.recipes.tts.layers import RMSNorm, frequencies, reset, rms, sinusoids
-from runner.recipes.tts.model_spec import TTSModel
+
+if TYPE_CHECKING:
+    from runner.recipes.tts.model_spec import TTSModel
 
 
 class Conditioning(NamedTuple):

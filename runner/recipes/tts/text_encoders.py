@@ -1,10 +1,16 @@
 """Bidirectional text encoders, trained with the rest of the generator."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor, nn
 
-from runner.recipes.tts.encoder_specs import TextEncoderSpec
 from runner.recipes.tts.layers import SelfAttention, feed_forward, sinusoids
+
+if TYPE_CHECKING:
+    from runner.recipes.tts.encoder_specs import TextEncoderSpec
 
 
 class PlainLayer(nn.Module):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from runner.manifest.kinds import MAIN, Initializer
 from runner.manifest.schema import Manifest
@@ -43,10 +44,20 @@ def skeleton(manifest: Manifest, name: str) -> nn.Module:
         if initializer_of(manifest, name):
             hook = register_module_parameter_registration_hook(_without_memory)  # type: ignore[arg-type]
             stack.callback(hook.remove)
+            stack.enter_context(_NoDraws())
         network = construct(manifest, name)
     for parameter in network.parameters():
         give(parameter, outline(parameter.shape))
     return network
+
+
+class _NoDraws(TorchFunctionMode):
+    """Drawing normal values into a tensor without memory does nothing, but imports sympy for it."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function is nn.init.normal_ and keywords["tensor"].is_meta:
+            return keywords["tensor"]
+        return function(*arguments, **(keywords or {}))
 
 
 def _without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:

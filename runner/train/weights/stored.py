@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,7 +33,14 @@ class Written:
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
     index: dict[str, dict[str, Any]] = field(default_factory=dict)
 
-    def add(self, checkpoint: Checkpoint, owner: Attempt, part: str, pieces: Pieces) -> None:
+    def add(
+        self,
+        checkpoint: Checkpoint,
+        owner: Attempt,
+        part: str,
+        pieces: Pieces,
+        on_file: Callable[[], None] = lambda: None,
+    ) -> None:
         # Other ranks need the single numbers too, and should not have to read a large file for them.
         small = {key: piece.values for key, piece in pieces.items() if not piece.shape}
         large = {key: piece.values for key, piece in pieces.items() if piece.shape}
@@ -47,6 +54,7 @@ class Written:
                 if piece.coding:
                     batch |= {f"{key}#{name}": tensor for name, tensor in piece.coding._asdict().items()}
             self.files.update([checkpoint.write(owner, part, suffix, safetensors.torch.save(batch))])
+            on_file()
 
 
 def commit(checkpoint: Checkpoint, owner: Attempt, ranks: Iterable[Written], state: dict[str, Any]) -> None:

@@ -1,0 +1,1 @@
+"""Speed, memory and faults, measured on the real product. docs/performance.md and docs/faults.md give the figures."""

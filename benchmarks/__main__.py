@@ -1,0 +1,32 @@
+"""Every CPU row of docs/performance.md, or those that are named: python -m benchmarks [ROW...]"""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import checkpoints, long_run, overhead, recipes, remote_data
+
+ROWS = {
+    "check": overhead.check,
+    "start": overhead.start,
+    "step": overhead.step,
+    **recipes.ROWS,
+    "checkpoint": checkpoints.stall,
+    "data": remote_data.waiting,
+    "memory": long_run.growth,
+}
+
+
+def main(*names: str) -> None:
+    if unknown := set(names) - ROWS.keys():
+        sys.exit(f"There is no row {min(unknown)}. Choose from: {', '.join(ROWS)}.")
+    os.environ.update(OMP_NUM_THREADS="1", AWS_EC2_METADATA_DISABLED="true")
+    for name in names or ROWS:
+        with tempfile.TemporaryDirectory(prefix="runner-benchmark-") as folder:
+            for line in ROWS[name](Path(folder)):
+                print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,196 @@
+"""A plain loop that works as a recipe's original does: python -m benchmarks.baselines.originals RECIPE MANIFEST K=V...
+
+It has the product's networks and arithmetic, and fused AdamW. Like the original it runs the frozen encoders at every
+step, on the whole batch, and pads text to its full length. Its files are decoded beforehand, as loader processes would.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import random
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.parts import CPU, opened_data
+from runner.data.media.pictures import read_picture
+from runner.data.samples import Samples
+from runner.manifest.kinds import MAIN
+from runner.manifest.resolve import resolve
+from runner.parallel.sequence import SequenceGroup
+from runner.recipes.next_scale.pictures import centre_square
+from runner.recipes.tts import flow
+from runner.recipes.tts.generator import Conditioning
+from runner.recipes.tts.objective import SpanInfilling
+from runner.train.draws import Draws, Slot
+from runner.train.interfaces import Term
+from runner.train.networks.blueprint import blueprints
+from runner.train.networks.skeleton import give
+from runner.train.precision import Formats
+from runner.vision.attention import Prompts
+from runner.vision.clips import as_pixels, first_picture
+
+Encoding = Callable[[list[int]], Any]
+"""The frozen encoders' work for these rows. Its results equal the cached ones, which the step then uses."""
+
+
+def _text(part: Any, captions: list[str], length: int, *, masked: bool) -> Any:
+    ids = part.tokenizer(captions, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+    return part.model(ids.input_ids, attention_mask=ids.attention_mask if masked else None)
+
+
+def _captions(samples: Samples, rows: list[int]) -> list[str]:
+    return [text if isinstance(text := samples.index[row]["text"], str) else text[0] for row in rows]
+
+
+def tts(model: Any, encoder: Any, samples: Samples) -> Encoding:
+    clips = {row: encoder.latents.clip(samples.index[row]["audio"]) for row in samples.training.tolist()}
+    for clip in clips.values():
+        encoder.voice.encoder.encode(clip)
+    return lambda rows: [encoder.voice.encoder.encode(clips[row]) for row in rows]
+
+
+def hunyuan(model: Any, encoder: Any, samples: Samples) -> Encoding:
+    def encode(rows: list[int]) -> Any:
+        (row,), (caption,), latents = rows, _captions(samples, rows), encoder.latents
+        first = samples.features("latents", row)["latents"][:, :1] / latents.codec.scale
+        for_still, for_text = (first_picture(latents.codec.decode(first)) for _ in range(2))
+        padded = caption + " a" * model.text.max_tokens
+        return latents.still(for_still), encoder.text.context(padded, for_text, 4), encoder.text.pooled(caption)
+
+    return encode
+
+
+def pyramid(model: Any, encoder: Any, samples: Samples) -> Encoding:
+    def encode(rows: list[int]) -> Any:
+        captions, (clip,) = _captions(samples, rows), encoder.text._clips
+        return _text(encoder.text._t5, captions, 128, masked=True), _text(clip, captions, 77, masked=False)
+
+    return encode
+
+
+def multiview(model: Any, encoder: Any, samples: Samples) -> Encoding:
+    views, clip = encoder.views, encoder.views._picture._model
+    videos = {row: [as_pixels(v.frames) for v in views.read(samples.index[row])] for row in samples.training.tolist()}
+
+    def encode(rows: list[int]) -> Any:
+        pixels = torch.stack([view for row in rows for view in videos[row]]).transpose(1, 2)
+        pictures = clip(F.interpolate(pixels[:, 0], clip.config.image_size, mode="bicubic"))
+        text = _text(encoder._text._part, _captions(samples, rows), 77, masked=False)
+        return views.codec._vae.encode(pixels.flatten(0, 1)).latent_dist.sample(), pictures, text
+
+    return encode
+
+
+def next_scale(model: Any, encoder: Any, samples: Samples) -> Encoding:
+    tokenizer, rows = encoder.tokens.tokenizer, samples.training.tolist()
+    pictures = {row: centre_square(read_picture(samples.index[row]["image"]), model) for row in rows}
+
+    def encode(rows: list[int]) -> Any:
+        tokens = tokenizer.quantizer().tokens(tokenizer.features(torch.stack([pictures[row] for row in rows])))
+        return tokens, _text(encoder.captions._text._part, _captions(samples, rows), 77, masked=True)
+
+    return encode
+
+
+class FivePasses(SpanInfilling):
+    """Every pass of the generator reads the text anew, fake and real go apart, and each span is made on the host."""
+
+    def loss(self, phase: str, networks: Any, inputs: Any, carry: dict[str, Tensor]) -> dict[str, Term]:
+        generator, critic, valid = networks[MAIN], networks["critic"], inputs.valid
+
+        def passing(x: Tensor, context: Tensor, t: Tensor, span: Tensor) -> Any:
+            text = generator.encode_text(inputs.tokens, inputs.token_mask)
+            return generator(x, context, t, span, valid, Conditioning(text, inputs.token_mask, inputs.speaker))
+
+        def features(latents: Tensor, draw: str) -> Tensor:
+            t, noise = inputs.noising[draw]
+            x = flow.on_path(noise, latents, t, valid)
+            return torch.cat(passing(x, x, t, torch.zeros_like(valid)).hidden, -1)
+
+        def error(given: Tensor, label: float) -> Term:
+            scores, scored = critic(given, valid)
+            return Term(flow.least_squares(scores, label, scored))
+
+        if phase == "critic":
+            with torch.no_grad():
+                fake, real = features(carry["fake"], "critic"), features(inputs.latents, "critic")
+            return {"critic": Term(error(fake, 0).sum + error(real, 1).sum)}
+        span = torch.zeros_like(valid)
+        for row, (length, fraction, place) in enumerate(zip(valid.sum(1), *torch.rand(2, len(valid)), strict=True)):
+            size = max(1, int((0.7 + 0.3 * fraction.item()) * length.item()))
+            start = int(place.item() * (length - size + 1))
+            span[row, start : start + size] = True
+        text = generator.encode_text(inputs.tokens, inputs.token_mask)
+        terms = self._infilling_terms(generator, text, inputs._replace(span=span))
+        t, noise = inputs.noising["fake"]
+        x = flow.on_path(noise, inputs.latents, t, valid)
+        fake = x + (1 - t[:, None, None]) * passing(x, torch.zeros_like(x), t, valid).velocity
+        carry["fake"] = fake.detach()
+        return {**terms, "adversarial": error(features(fake, "judged"), 1)}
+
+
+def _padded(inputs: Any, length: int) -> Any:
+    if isinstance(inputs, list):
+        return [_padded(call, length) for call in inputs]
+    if not hasattr(inputs, "prompts"):
+        return inputs
+    context, mask, pooled = inputs.prompts
+    mask, missing = torch.ones(context.shape[:2], dtype=torch.bool) if mask is None else mask, length - context.shape[1]
+    return inputs._replace(prompts=Prompts(F.pad(context, (0, 0, 0, missing)), F.pad(mask, (0, missing)), pooled))
+
+
+def main(recipe: str, path: str, *settings: str) -> None:
+    manifest: Any = resolve(path, settings).manifest
+    model, size = manifest.model, manifest.train.micro_batch
+    samples, dataset = opened_data(manifest, Path(manifest.data.uri).parent)
+    rows = {row: dataset[row] for row in samples.training.tolist()}
+    # A batch has one shape, but any lengths.
+    pools = [
+        [row for group in groups for row in samples.training[group.start : group.stop].tolist()]
+        for _, groups in itertools.groupby(samples.groups, lambda group: group.bucket[:3])
+    ]
+    with torch.no_grad():
+        encode = globals()[recipe](model, model.row_encoder(manifest.data, {}, CPU), samples)
+    plans = blueprints(manifest.model_copy(update={"ema": None}), Formats("fp32", False, CPU), SequenceGroup())
+    networks = {name: plan.network for name, plan in plans.items()}
+    for parameter in (parameter for network in networks.values() for parameter in network.parameters()):
+        give(parameter, 0.02 * torch.randn(parameter.shape))
+    trained = {name: [p for p in network.parameters() if p.requires_grad] for name, network in networks.items()}
+    optimizers = {name: torch.optim.AdamW(own, 1e-4, fused=True) for name, own in trained.items()}
+    average = copy.deepcopy(trained[MAIN]) if manifest.ema else []
+    objective = FivePasses(manifest.objective, 1) if recipe == "tts" else manifest.objective.build(manifest)
+    text_length = model.text.max_tokens + (144 if recipe == "hunyuan" else 0)
+
+    for step in itertools.count():
+        chosen, slot = (
+            random.sample(random.choices(pools, [*map(len, pools)])[0], size),
+            Slot(step, 10**7, 0, range(size)),
+        )
+        with torch.no_grad():
+            encode(chosen)
+        inputs, counts = objective.prepare([rows[row] for row in chosen], slot, Draws(manifest.seed, slot))
+        inputs, carry, losses = _padded(inputs, text_length), dict[str, Tensor](), []
+        for phase, (name,) in objective.phases.items():
+            terms = objective.loss(phase, networks, inputs, carry).items()
+            loss = sum(term.weight * term.sum / (counts[key] or 1) for key, term in terms if isinstance(term, Term))
+            loss.backward(inputs=trained[name])
+            losses.append(loss.item())
+        for name, optimizer in optimizers.items():
+            torch.nn.utils.clip_grad_norm_(trained[name], 1.0, foreach=True)
+            optimizer.step()
+            optimizer.zero_grad()
+        if average:
+            with torch.no_grad():
+                torch._foreach_lerp_(average, trained[MAIN], 0.01)
+        print(f"step {step + 1} loss {losses[0]:.4f}", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

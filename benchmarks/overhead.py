@@ -1,0 +1,52 @@
+"""What runner adds to a small model's step, and to a command's start."""
+
+import importlib.util
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks import racing
+from benchmarks.racing import ENDLESS, RUNNER, TTS
+
+_SETTINGS = (*ENDLESS, "unset=eval")
+
+
+def check(folder: Path) -> Iterator[str]:
+    commands = ([*RUNNER, "check", TTS.with_name("tts_stage2.toml")], [sys.executable, "-c", "import torch"])
+    pairs = [(racing.seconds_to_end(commands[0]), racing.seconds_to_end(commands[1])) for _ in range(8)]
+    yield f"runner check, against importing torch: {racing.compared(pairs[1:])}"
+
+
+def start(folder: Path) -> Iterator[str]:
+    ours = racing.launch(TTS, folder, *ENDLESS, "log.every=1")
+    bare = racing.torchrun(1, "benchmarks.baselines.tuned", _network_and_rows(folder), 1)
+    pairs = [(racing.seconds_to_step(ours), racing.seconds_to_step(bare)) for _ in range(6)]
+    yield f"Command to first step, against bare torchrun: {racing.compared(pairs[1:])}"
+
+
+def step(folder: Path) -> Iterator[str]:
+    file = _network_and_rows(folder)
+    baselines = ["tuned", *(["under_lightning"] if importlib.util.find_spec("lightning") else [])]
+    for ranks in (1, 2):
+        layout = (f"parallel.processes_per_node={ranks}", f"train.global_batch={16 * ranks}")
+        commands = [racing.launch(TTS, folder, *_SETTINGS, *layout)]
+        commands += [racing.torchrun(ranks, f"benchmarks.baselines.{name}", file, 10) for name in baselines]
+        ours, plain, *lightning = racing.seconds_per_step(commands, warm_up=50, seconds=25)
+        beside = f"Lightning {lightning[0] / plain:.3f}" if lightning else "Lightning is not installed"
+        times = f"{1000 * ours:.1f} ms against {1000 * plain:.1f} ms"
+        yield f"Step time on {ranks} rank{'s' * (ranks > 1)}, against a tuned loop: {ours / plain:.3f} ({times}); {beside}"
+
+
+def _network_and_rows(folder: Path) -> Path:
+    import torch
+
+    from benchmarks.parts import opened_data
+    from runner.manifest.kinds import MAIN
+    from runner.manifest.resolve import resolve
+    from runner.train.weights.fresh import build_network
+
+    manifest = resolve(TTS).manifest
+    samples, dataset = opened_data(manifest, folder)
+    rows = [dataset[row][:2] for row in samples.training.tolist()]
+    torch.save((build_network(manifest, MAIN), rows), file := folder / "plain.pt")
+    return file

@@ -1,0 +1,46 @@
+"""Useful samples a second for each recipe, against a loop that works as its original does."""
+
+from __future__ import annotations
+
+import random
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from benchmarks import racing
+from runner.runs.store import Store
+
+_NAMES = ("tts", "hunyuan", "pyramid", "multiview", "next_scale")
+_ratios: list[float] = []
+
+
+def _speed(name: str, folder: Path) -> Iterator[str]:
+    import torch
+
+    from benchmarks import shrunk
+    from benchmarks.parts import opened_data
+    from runner.data.index import Summary
+    from runner.data.order import Order
+
+    random.seed(0)
+    torch.manual_seed(0)
+    path, settings = getattr(shrunk, name)(folder)
+    settings += [*racing.ENDLESS, "log.every=1", "unset=sample"]
+    original = [sys.executable, "-m", "benchmarks.baselines.originals", name, path, *settings]
+    ours, theirs = racing.seconds_per_step([racing.launch(path, folder, *settings), original], warm_up=3, seconds=25)
+
+    attempt = Store(folder / "runs").runs()[0].latest()
+    manifest, summary = attempt.spec.manifest, Summary.load(attempt.read("index"))
+    samples, batch = opened_data(manifest, folder)[0], manifest.train.global_batch
+    order = Order(manifest.data, summary, samples.training, samples.groups, manifest.train, manifest.seed)
+    # The repeats that pad our buckets are not useful.
+    useful = batch - order.padding / order.steps_per_epoch
+    _ratios.append(ratio := (useful / ours) / (batch / theirs))
+    yield f"Useful samples a second, {name}: {ratio:.2f} ({useful / ours:.2f} against {batch / theirs:.2f})"
+    if len(_ratios) == len(_NAMES):
+        yield f"Useful samples a second, geometric mean: {statistics.geometric_mean(_ratios):.2f}"
+
+
+ROWS: dict[str, Callable[[Path], Iterator[str]]] = {name: partial(_speed, name) for name in _NAMES}
