@@ -60,6 +60,6 @@ def stall(folder: Path) -> Iterator[str]:
             saver.wait()
             yield (
                 f"Stall for a checkpoint of {size / 1e9:.1f} GB to {name}, against a copy: "
-                f"{statistics.median(ratios):.2f} ({statistics.median(seconds):.2f} s), the first time {ratios[0]:.2f}; "
+                f"{statistics.median(ratios):.2f} ({statistics.median(seconds):.2f} s), at first {ratios[0]:.2f}; "
                 f"pauses of over 10 ms while it is written add {statistics.median(later):.2f}"
             )

@@ -34,7 +34,7 @@ def step(folder: Path) -> Iterator[str]:
         ours, plain, *lightning = racing.seconds_per_step(commands, warm_up=50, seconds=25)
         beside = f"Lightning {lightning[0] / plain:.3f}" if lightning else "Lightning is not installed"
         times = f"{1000 * ours:.1f} ms against {1000 * plain:.1f} ms"
-        yield f"Step time on {ranks} rank{'s' * (ranks > 1)}, against a tuned loop: {ours / plain:.3f} ({times}); {beside}"
+        yield f"Step time, ranks {ranks}, against a tuned loop: {ours / plain:.3f} ({times}); {beside}"
 
 
 def _network_and_rows(folder: Path) -> Path:

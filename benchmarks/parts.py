@@ -20,11 +20,11 @@ from runner.parallel.pieces import Pieces
 from runner.parallel.world import World
 from runner.storage import Location
 from runner.train.data import Setting, open_data
-from runner.train.loader import Loader, counts_of
+from runner.train.loader import Loader, Work, counts_of
 from runner.train.loop import Loop, StepResult
 from runner.train.meter import Meter
 from runner.train.networks.ensemble import Ensemble
-from runner.train.precision import Formats, Guard
+from runner.train.precision import Formats, Guard, configure_torch
 from runner.train.weights.sources import Layered
 
 CPU = torch.device("cpu")
@@ -53,19 +53,21 @@ class Noise:
 def largest_loop(manifest: Manifest, device: torch.device) -> Loop:
     """The real loop on random weights, where every row is the model's largest sample."""
     world, formats = World(device), Formats.choose(manifest.precision, device)
+    configure_torch(manifest)
     networks = Ensemble(manifest, formats, world)
     networks.place(Noise(networks.frozen))
     trained = {key: piece.values for network in networks.placed.values() for key, piece in network.parameters.items()}
     networks.load(Noise(trained), Layered())
     rows: Any = [manifest.model.largest_sample(manifest.data)]
     order: Any = SimpleNamespace(steps=10**6, rows=lambda step, positions: [0] * len(positions))
-    loader = Loader(manifest, manifest.objective.build(manifest), rows, order, rows, world)
+    samples: Any = SimpleNamespace(fetching_ahead=lambda later: contextlib.nullcontext(), fit_in_memory=False)
+    loader = Loader(manifest, manifest.objective.build(manifest), rows, order, samples, world)
     guard = Guard(formats, manifest.train)
     return Loop(manifest.seed, loader.objective, networks, loader, formats, guard, world, Meter(device))
 
 
-def one_step(loop: Loop) -> StepResult:
-    work = loop.loader[loop.done]
+def one_step(loop: Loop, work: list[Work] | None = None) -> StepResult:
+    work = work or loop.loader[loop.done]
     result = loop.update(loop.accumulate(work, counts_of(work)))
     loop.done += 1
     return result

@@ -65,7 +65,7 @@ class Program:
 
     def require_alive(self) -> None:
         if self._process.poll() is not None:
-            raise RuntimeError(f"{self._process.args} ended:\n{''.join(self._output[-40:])}")
+            raise RuntimeError(f"{self._process.args!r} ended:\n{''.join(self._output[-40:])}")
 
     def family(self) -> list[psutil.Process]:
         head = psutil.Process(self._process.pid)

@@ -1,7 +1,8 @@
 """Each recipe with its frozen encoders, on random weights and data of mixed lengths and shapes.
 
 Trained and frozen networks are shrunk alike from the published ones: to about a sixteenth of the width and an eighth
-of the depth. Each function writes encoders and data into a folder, and gives a manifest with the settings for them.
+of the depth. Pictures have about a quarter of their sides. Each function writes encoders and data into a folder, and
+gives a manifest with the settings for them.
 """
 
 from __future__ import annotations
@@ -69,14 +70,14 @@ def tts(folder: Path) -> Case:
     with (demo := ROOT / "runner/demo/speech/metadata.csv").open() as table:
         digits = list(csv.DictReader(table))
     rows = []
-    for row in range(384):
+    for row in range(1152):
         chosen = random.choices(digits, k=1 + row % 12)
         clips = [read_audio(Location.of(demo.parent / digit["file_name"]), 10, "") for digit in chosen]
         (folder / f"{row}.wav").write_bytes(Audio(torch.cat([clip.samples for clip in clips]), clips[0].rate).wav())
         rows.append((f"{row}.wav", " ".join(digit["text"] for digit in chosen), "anyone"))
     settings = [_table(folder, "file_name text speaker", rows), "data.buckets.lengths=[32, 64, 96, 128, 160]"]
     settings += ["unset=init", "unset=eval", "data.held_out=0", "model.speaker.encoder.per_speaker=false"]
-    settings += ["objective.adversarial.features=live", "train.global_batch=8", "train.micro_batch=8"]
+    settings += ["objective.adversarial.features=live"]
     return _MANIFESTS / "tts_stage2.toml", settings
 
 
@@ -130,12 +131,12 @@ def multiview(folder: Path) -> Case:
     clips = []
     for row in range(8):
         for view in range(4):
-            frames = torch.randint(256, (8 + row, 3, 64 + 16 * (row % 3), 96), dtype=torch.uint8)
+            frames = torch.randint(256, (16 + row, 3, 64 + 16 * (row % 3), 96), dtype=torch.uint8)
             (folder / f"{row}-{view}.mp4").write_bytes(write_video(frames, 8))
         files, angle = [f"{row}-{view}.mp4" for view in range(4)], {"elv": 15, "azi_start": 10 * row}
         clips.append({"data_path": files, "text_prompt": _caption(40), "angle": angle})
     (folder / "clips.json").write_text(json.dumps(clips))
-    settings = _model("widths=[24,40,80,80]", "views=4", "frames=8", "source_frames=8", "size=[128,128]")
+    settings = _model("widths=[24,40,80,80]", "views=4", "frames=16", "source_frames=16", "size=[64,64]")
     settings += _model("vae.type=image", "vae.channels=4", "picture.type=clip", "picture.width=64")
     settings += _model("text.type=clip_padded", "text.width=48", "text.max_tokens=77")
     settings += _model(*(f"{part}.pretrained={folder}" for part in ("vae", "text", "picture")))
@@ -148,13 +149,13 @@ def next_scale(folder: Path) -> Case:
     for row in range(_ROWS):
         pixels = torch.randint(256, (256 + 64 * (row % 3), 320, 3), dtype=torch.uint8)
         Image.fromarray(pixels.numpy()).save(folder / f"{row}.jpg")
-    settings = _model("scales=[1,2,3,4,5,6,8,10,13,16]", "depth=4", "heads=2", "head_size=64")
+    settings = _model("scales=[1,2,3,4]", "depth=4", "heads=2", "head_size=64")
     settings += _model("tokenizer.width=8", "tokenizer.multipliers=[1,1,2,2,4]", "tokenizer.vocabulary=256")
     settings += _model(f"tokenizer.pretrained={folder / 'tokenizer.pth'}", f"text.pretrained={folder}")
     settings += _model("text.type=clip", "text.max_tokens=77")
     settings += [_table(folder, "file_name text", [(f"{row}.jpg", _caption(60)) for row in range(_ROWS)])]
     settings += [f"unset={key}" for key in ("init", "eval", "checkpoint.best", "objective.progressive")]
-    settings += ["data.held_out=0", "train.global_batch=2", "train.micro_batch=2"]
+    settings += ["data.held_out=0", "train.global_batch=16", "train.micro_batch=16"]
     model: Any = resolve(manifest := _MANIFESTS / "next_scale_t2i.toml", settings).manifest.model
     torch.save(Tokenizer(model.tokenizer, model.scales).state_dict(), folder / "tokenizer.pth")
     return manifest, settings

@@ -73,6 +73,11 @@ class Activity:
         self._moves, self.doing, self._step = self._moves + 1, doing, self._step if step is None else step
         self._show()
 
+    def advance(self, *_: object) -> None:
+        """A move within what it is doing, just before it needs the other ranks."""
+        self._moves += 1
+        self._show()
+
     def pulse(self, *_: object) -> None:
         """Long work is getting on. Any thread may say so."""
         self._pulses += 1

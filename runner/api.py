@@ -9,8 +9,8 @@ from typing import Any
 
 from runner.errors import RunnerError, UserError
 from runner.launch import observe
-from runner.launch.submit import Submission, plan_launch, plan_resume
-from runner.manifest.resolve import amend, resolve, resolve_sweep
+from runner.launch.submit import Submission, amended, plan_launch, plan_resume
+from runner.manifest.resolve import resolve, resolve_sweep
 from runner.manifest.runspec import RunSpec
 from runner.runs.attempt import State
 from runner.runs.run import Run
@@ -67,7 +67,7 @@ def resume(
 ) -> Handle:
     """`run` is an id, a unique prefix or a URI, and `sets` are `KEY=VALUE`. A finished run is left as it is."""
     found = Store(runs).find(run)
-    spec = amend(found.latest().spec, sets, stages=not found.checkpoints.committed())
+    spec = amended(found, sets)
     submission = plan_resume(found, spec, allow_change=allow_change, upgrade=upgrade)
     return _submit(submission) if submission else Handle(found)
 

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import SHORT, STAGE1, cli, column, few_clips, log_of, options, results, resume, tensors, train
-from runner.train.eight_bit import AdamW8bit
 from safetensors.torch import load_file
 from torch import nn
 
@@ -14,6 +13,7 @@ from runner.errors import Exit
 from runner.manifest.resolve import resolve
 from runner.runs.store import Store
 from runner.train import tasks
+from runner.train.eight_bit import AdamW8bit
 from runner.train.networks.packed import PackedLinear
 from runner.train.networks.skeleton import construct, give
 from runner.train.weights.fresh import build_network

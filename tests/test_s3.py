@@ -4,13 +4,17 @@ import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
-from helpers import SHORT, STAGE2, cli, few_clips, finish, options, reaches, results, spawn, train, unavailable
+from helpers import SHORT, STAGE2, cli, few_clips, finish, options, reaches, results, spawn, train, unavailable, until
 from layouts import LAYOUTS, read_samples, write
 
 from benchmarks.s3_server import minio
+from runner.data.cache.shelf import PLACE
 from runner.data.files import Files
+from runner.data.samples import Samples
 from runner.errors import UserError
 from runner.runs.store import Store
 
@@ -76,6 +80,19 @@ def test_the_same_speech_on_s3_trains_to_identical_losses_in_every_layout(bucket
                 run(folder, remote)
         else:
             assert run(folder / name, remote) == on_disk, layout
+
+
+def test_the_shards_of_later_steps_are_fetched_before_they_are_read(bucket, tmp_path):
+    files, places = Files(tmp_path, room=1000), {"e": np.array([(0, 0, 0, 1), (1, 0, 0, 1)], PLACE)}
+    shelves, index = {"e": SimpleNamespace(folder=bucket)}, SimpleNamespace(files=Files())
+    for name in "xy":
+        (bucket / f"{name}.bin").write(name.encode())
+    samples = Samples(index, None, None, [], [], shelves, {"e": ["x", "y"]}, places, files)
+    with samples.fetching_ahead(lambda: [1]):
+        files.read_range(f"{bucket}/x.bin", 0, 1)
+    until(lambda: len([*tmp_path.glob("*.shard")]) == 2, timeout=20)
+    (bucket / "y.bin").remove()
+    assert files.read_range(f"{bucket}/y.bin", 0, 1) == b"y"
 
 
 def test_remote_shards_are_fetched_once_and_make_room_for_each_other(bucket, tmp_path, monkeypatch):

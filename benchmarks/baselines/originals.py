@@ -162,7 +162,9 @@ def main(recipe: str, path: str, *settings: str) -> None:
     networks = {name: plan.network for name, plan in plans.items()}
     for parameter in (parameter for network in networks.values() for parameter in network.parameters()):
         give(parameter, 0.02 * torch.randn(parameter.shape))
-    trained = {name: [p for p in network.parameters() if p.requires_grad] for name, network in networks.items()}
+    trained: dict[str, Any] = {
+        name: [p for p in network.parameters() if p.requires_grad] for name, network in networks.items()
+    }
     optimizers = {name: torch.optim.AdamW(own, 1e-4, fused=True) for name, own in trained.items()}
     average = copy.deepcopy(trained[MAIN]) if manifest.ema else []
     objective = FivePasses(manifest.objective, 1) if recipe == "tts" else manifest.objective.build(manifest)
@@ -179,7 +181,9 @@ def main(recipe: str, path: str, *settings: str) -> None:
         inputs, carry, losses = _padded(inputs, text_length), dict[str, Tensor](), []
         for phase, (name,) in objective.phases.items():
             terms = objective.loss(phase, networks, inputs, carry).items()
-            loss = sum(term.weight * term.sum / (counts[key] or 1) for key, term in terms if isinstance(term, Term))
+            loss: Any = sum(
+                term.weight * term.sum / (counts[key] or 1) for key, term in terms if isinstance(term, Term)
+            )
             loss.backward(inputs=trained[name])
             losses.append(loss.item())
         for name, optimizer in optimizers.items():

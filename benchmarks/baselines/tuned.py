@@ -60,7 +60,7 @@ def main(file: str, log_every: str) -> None:
     torch.manual_seed(rank)
     generator, rows = torch.load(file, weights_only=False)
     model: nn.Module = Infilling(generator)
-    live, average = list(model.parameters()), list(copy.deepcopy(model).parameters())
+    live, average = list[Tensor](model.parameters()), list[Tensor](copy.deepcopy(model).parameters())
     if ranks > 1:
         dist.init_process_group("gloo")
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)

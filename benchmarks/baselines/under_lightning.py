@@ -12,11 +12,12 @@ import torch
 from benchmarks.baselines.tuned import Batch, Infilling, batches, optimizer_of
 
 
-class Module(lightning.LightningModule):
+class Module(lightning.LightningModule):  # type: ignore[misc]
     def __init__(self, generator: Any, log_every: int) -> None:
         super().__init__()
         self.model, self.log_every = Infilling(generator), log_every
-        self.live, self.average = list(self.model.parameters()), list(copy.deepcopy(self.model).parameters())
+        self.live: Any = list(self.model.parameters())
+        self.average = copy.deepcopy(self.live)
 
     def training_step(self, batch: Batch) -> torch.Tensor:
         self.log("loss", loss := self.model(*batch))

@@ -13,9 +13,9 @@ from runner.cli.starting import start, start_sweep
 from runner.errors import UserError
 from runner.launch.image import in_engine, in_registry, wanted_image
 from runner.launch.node import Node
-from runner.launch.submit import plan_launch, plan_resume
+from runner.launch.submit import amended, plan_launch, plan_resume
 from runner.launch.takeover import enter
-from runner.manifest.resolve import amend, resolve, resolve_launch, resolve_sweep
+from runner.manifest.resolve import resolve, resolve_launch, resolve_sweep
 from runner.processes import StopFlag
 from runner.runs.store import Store
 
@@ -56,8 +56,7 @@ def resume(
 ) -> None:
     """Go on from the newest sound checkpoint. The manifest is not needed."""
     found = Store(store).find(run)
-    stages = not found.checkpoints.committed()
-    spec = amend(found.latest().spec, _with_launcher(sets, on), set_all or [], stages=stages)
+    spec = amended(found, _with_launcher(sets, on), set_all or [])
     submission = plan_resume(found, spec, allow_change=allow_change, upgrade=upgrade)
     if submission:
         raise typer.Exit(start(submission, detach))

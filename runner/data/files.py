@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
-from runner.data.sources.records import content_digest
+from runner.data.sources.records import cell_bytes, content_digest
 from runner.errors import UserError
 from runner.storage import Location, digest
 
@@ -76,8 +76,6 @@ class Files:
 
     def _read_cell(self, uri: str, group: int, row: int, column: str, entry: int | None = None) -> bytes:
         import pyarrow.parquet as pq
-
-        from runner.data.sources.parquet import cell_bytes
 
         # Parquet decodes a column of a whole row group at once, so the last few are kept.
         if (cells := self._row_groups.pop((uri, group, column), None)) is None:

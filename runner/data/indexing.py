@@ -18,9 +18,10 @@ from runner.data.cache import sealed
 from runner.data.cache.digests import Digests
 from runner.data.index import Span, Summary, batch_keys, schema
 from runner.data.progress import Progress
+from runner.data.sources.file_cells import Loose
 from runner.data.sources.reading import Reading, readings, require_few_unusable
 from runner.data.sources.records import Embedded, Part
-from runner.data.sources.roles import Loose, Tally
+from runner.data.sources.roles import Tally
 from runner.manifest.kinds import Column
 from runner.manifest.sources import SourceSpec
 from runner.storage import Location, digest

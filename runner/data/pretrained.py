@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,16 @@ class Pins:
     known: dict[str, str]
     """By source: a hub repository's commit, or a hash of a local path's files. A run keeps these in its assets."""
 
+    _asked: dict[str, str | None] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, assets: Mapping[str, Any]) -> Pins:
+        return cls(dict(assets.get("pins", {})))
+
+    def added_to(self, assets: Mapping[str, Any]) -> dict[str, Any]:
+        """What is pinned later appears there too."""
+        return {**assets, "pins": self.known}
+
     def pin(self, source: str, revision: str | None, file: str) -> str | None:
         """Fix the source's version, looking for `file` in it. Gives the revision to load; None for a local path."""
         if source.startswith("/"):
@@ -32,6 +43,9 @@ class Pins:
         if source not in self.known:
             # The hub's cache keeps each file under its commit.
             self.known[source] = fetch(source, revision, file).parents[file.count("/")].name
+            self._asked[source] = revision
+        elif revision not in (None, self.known[source], self._asked.get(source, revision)):
+            raise UserError(f'"{source}" is asked for at the revision {revision} and at another. Give it only one.')
         return self.known[source]
 
     def folder(self, source: str, revision: str | None, subfolder: str, file: str = "config.json") -> Folder:

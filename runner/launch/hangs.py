@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import psutil
 
@@ -24,7 +24,7 @@ class HangWatch:
         self._busy: dict[int, Sighting] = {}
         self._seconds = 0.0
 
-    def look(self, ranks: Mapping[int, psutil.Process]) -> bool:
+    def look(self, ranks: Iterable[int]) -> bool:
         """Whether the deadline has passed."""
         seen = {rank: self._scratch.sighting(rank) for rank in ranks}
         self._busy = {rank: own for rank, own in seen.items() if own.doing != Doing.STARTING and not own.patient}

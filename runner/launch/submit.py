@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
 from runner.data.sources.reading import look_over
@@ -15,6 +16,7 @@ from runner.manifest import registry
 from runner.manifest.changes import Difference, differences, refuse_unless_allowed
 from runner.manifest.kinds import MAIN
 from runner.manifest.placement import Launch
+from runner.manifest.resolve import amend
 from runner.manifest.runspec import RunSpec
 from runner.manifest.schema import Manifest
 from runner.manifest.spec import Change, places
@@ -118,6 +120,11 @@ def _require_trackers(stage: Manifest, launch: Launch) -> None:
 
 def plan_launch(spec: RunSpec, store: Store, run_id: str | None = None) -> Submission:
     return Submission(store.new_run(spec.manifest.name, run_id), spec).check()
+
+
+def amended(run: Run, sets: Sequence[str], set_all: Sequence[str] = ()) -> RunSpec:
+    """Its earlier stages matter only until it has a checkpoint."""
+    return amend(run.latest().spec, sets, set_all, stages=not run.checkpoints.committed())
 
 
 def plan_resume(run: Run, spec: RunSpec, *, allow_change: bool = False, upgrade: bool = False) -> Submission | None:

@@ -186,7 +186,7 @@ class SamplerSpec(Component):
     """Steps between samples. They are always written at the end."""
     prompts: list[str] = Field(default_factory=list)
     """Without any, `count` prompts are taken from the data."""
-    count: Count = 8
+    count: Annotated[int, Field(ge=1, le=2**20)] = 8
     seed: Natural = 0
     weights: Weights = "auto"
     """Auto is the EMA where there is one."""

@@ -86,6 +86,7 @@ class World:
 
     def sum_on_device(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
+            self.activity.advance()
             dist.all_reduce(tensor)
         return tensor
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from runner.errors import RunnerError, UserError
-from runner.manifest.schema import Precision, Train
+from runner.manifest.schema import Manifest, Precision, Train
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FIRST_SCALE = 2.0**16
@@ -44,6 +45,14 @@ class Formats:
         # Autocast's cache would hand a weight that was cast without gradient to a later pass that needs one.
         dtype = _DTYPES[self.compute] if enabled else None
         return torch.autocast(self.device.type, dtype, enabled=enabled, cache_enabled=False)
+
+
+def configure_torch(manifest: Manifest) -> None:
+    torch.backends.cuda.matmul.allow_tf32 = manifest.precision.compute != "fp32"
+    torch.backends.cudnn.allow_tf32 = manifest.precision.compute != "fp32"
+    if manifest.train.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
 
 
 class Guard:

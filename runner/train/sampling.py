@@ -34,10 +34,13 @@ class Request:
             return self.sampler.generate(network, self.prompt, (self.seed, self.number))
 
     def write(self, sample: Sample, folder: Location) -> dict[str, Any]:
-        """The file is named by the prompt's number, never by its text."""
-        name = f"{self.number}{sample.suffix}"
-        (folder / name).write(sample.contents)
-        return {"file": name, "prompt": self.prompt, "note": sample.note}
+        return _write(self.number, self.prompt, sample, folder)
+
+
+def _write(number: int, prompt: str, sample: Sample, folder: Location) -> dict[str, Any]:
+    """The file is named by the prompt's number, never by its text. Gives its entry for index.json."""
+    (folder / (name := f"{number}{sample.suffix}")).write(sample.contents)
+    return {"file": name, "prompt": prompt, "note": sample.note}
 
 
 def requests(
@@ -68,12 +71,9 @@ def requests(
 def write_preview(loader: Loader, folder: Location) -> None:
     """The start of the first batch, where the data set can show its rows."""
     if preview := getattr(loader.dataset, "preview", None):
-        entries = []
-        for number, row in enumerate(loader.order.rows(0, range(min(8, loader.manifest.train.global_batch)))):
-            caption, sample = preview(row)
-            (folder / f"{number}{sample.suffix}").write(sample.contents)
-            entries.append({"file": f"{number}{sample.suffix}", "prompt": caption, "note": sample.note})
-        (folder / "index.json").write_json(entries)
+        rows = loader.order.rows(0, range(min(8, loader.manifest.train.global_batch)))
+        shown = enumerate(map(preview, rows))
+        (folder / "index.json").write_json([_write(n, caption, sample, folder) for n, (caption, sample) in shown])
 
 
 def training_requests(manifest: Manifest, dataset: Dataset, run: Location, device: torch.device) -> list[Request]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from runner.data.index import Summary
 from runner.data.interfaces import Assets
 from runner.data.order import Order
 from runner.errors import Exit, UserError
-from runner.manifest.schema import Manifest
 from runner.parallel.world import World
 from runner.processes import StopFlag, repeating
 from runner.runs.attempt import Attempt, package_versions
@@ -27,7 +25,7 @@ from runner.train.loop import Loop
 from runner.train.meter import Meter
 from runner.train.networks.ensemble import Ensemble
 from runner.train.periodic import Duties
-from runner.train.precision import Formats, Guard
+from runner.train.precision import Formats, Guard, configure_torch
 from runner.train.profiling import ProfilerWindow
 from runner.train.reporting import Reporter
 from runner.train.restoring import Restorer
@@ -40,7 +38,7 @@ class Session:
         self.attempt, self.scratch, self.world = attempt, scratch, world
         self.run, self.manifest = Run(attempt.run_folder), attempt.spec.manifest
         self.formats = Formats.choose(self.manifest.precision, world.device)
-        _configure_torch(self.manifest)
+        configure_torch(self.manifest)
         self._record_choices()
         self.networks = Ensemble(self.manifest, self.formats, world)
         self.guard = Guard(self.formats, self.manifest.train)
@@ -148,11 +146,3 @@ class Session:
         for buffer, value in zip(buffers, kept, strict=True):
             buffer.copy_(value)
         self.world.activity.begin(Doing.STARTING)
-
-
-def _configure_torch(manifest: Manifest) -> None:
-    torch.backends.cuda.matmul.allow_tf32 = manifest.precision.compute != "fp32"
-    torch.backends.cudnn.allow_tf32 = manifest.precision.compute != "fp32"
-    if manifest.train.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)

@@ -2,5 +2,5 @@
 
 import logging
 
-# diffusers looks for classes that torchao has dropped. They matter only to pickles, which we never read.
+# diffusers looks for classes that torchao has dropped. They matter only to its own quantised pickles.
 logging.getLogger("diffusers.quantizers.torchao.torchao_quantizer").setLevel(logging.ERROR)

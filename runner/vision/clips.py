@@ -43,7 +43,7 @@ class Shapes:
         video = read_video(file, max(indices) + 1 if indices else self._most, rate, self.fit)
         if indices and max(indices) >= len(video.frames):
             raise Unreadable(f"has {len(video.frames)} frames, but the row asks for number {max(indices)}")
-        frames = video.frames[list(indices)] if indices else video.frames
+        frames = video.frames[list(indices[: self._most])] if indices else video.frames
         count, (height, width) = self._frames_of(len(frames)), frames.shape[2:]
         measures = Measures(width, height, count, source_frames=video.source_frames, seconds=video.source_seconds)
         return as_pixels(frames[:count]), measures

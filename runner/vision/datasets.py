@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import unicodedata
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -10,10 +11,12 @@ import numpy as np
 import torch
 
 from runner.data.index import Row
-from runner.data.interfaces import Encoder, Features, Measures, Unreadable
+from runner.data.interfaces import Assets, Encoder, Features, Measures, Unreadable
 from runner.data.samples import Samples
+from runner.train.interfaces import CACHED
 
 _MOST_SEARCHED = 2000
+_MOST_TOKENS = 4096
 
 
 class Caption(Encoder):
@@ -40,7 +43,25 @@ def stored_text(arrays: Mapping[str, torch.Tensor], name: str, mask: str | None,
         raise Unreadable(f"has text features that lack {name} or a fitting mask") from error
     if values.ndim != 1 + bool(mask) or values.shape[-1] != width or not len(values):
         raise Unreadable(f"has a {name} of {list(values.shape)}, but [model.text] has the width {width}")
+    if mask and len(values) > _MOST_TOKENS:
+        raise Unreadable(f"has a {name} of more than {_MOST_TOKENS} tokens")
     return values
+
+
+class CaptionedRows(ABC):
+    """A data set whose rows have a `text`, and whose samples during training come from the cache."""
+
+    def __init__(self, samples: Samples, assets: Assets) -> None:
+        self._samples, self.assets, self.notes = samples, assets, list[str]()
+
+    @abstractmethod
+    def __getitem__(self, row: int) -> Any: ...
+
+    def for_sampler(self, row: int) -> Any:
+        return self[row]
+
+    def examples(self, count: int) -> list[tuple[str, dict[str, Any]]]:
+        return [(text, {CACHED: self.for_sampler(row)}) for text, row in example_rows(self._samples, count)]
 
 
 def example_rows(samples: Samples, count: int) -> Iterator[tuple[str, int]]:

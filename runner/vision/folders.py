@@ -35,7 +35,10 @@ def read_folder(folder: Folder, renamed: Mapping[str, str]) -> Source:
 
 def _weights(folder: Folder) -> Source:
     if folder.has(_INDEX):
-        names = sorted(set(folder.json(_INDEX)["weight_map"].values()))
+        files = index.get("weight_map") if isinstance(index := folder.json(_INDEX), dict) else None
+        if not isinstance(files, dict) or not all(isinstance(n, str) and "/" not in n for n in files.values()):
+            raise UserError(f"{folder}/{_INDEX} has no weight_map, or one that names files outside its folder.")
+        names = sorted(set(files.values()))
         return Layered(*(WeightsFile(Location.of(folder.file(name))) for name in names))
     pickled = not folder.has(f"{STEM}.safetensors") and folder.has(f"{STEM}.bin")
     return open_weights(Location.of(folder.file(f"{STEM}.bin" if pickled else f"{STEM}.safetensors")))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Collection
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from runner.manifest.kinds import Initializer, ModelSpec
-from runner.manifest.spec import Conflicts, Count, NameOrUri, Spec, Trajectory, settings
+from runner.manifest.rules import heads_conflict, stage_conflicts, suits_fp8
+from runner.manifest.spec import Conflicts, Count, NameOrUri, Trajectory
 from runner.vision.encoder_specs import PromptEncoderSpec, Subfolder, VaeSpec
 
 if TYPE_CHECKING:
@@ -26,13 +26,12 @@ Frames = Annotated[int, Field(ge=1, le=4097)]
 Rotary = Annotated[list[Annotated[int, Field(ge=2, multiple_of=2)]], Field(min_length=3, max_length=3)]
 """How many of a head's values turn with time, with the row and with the column."""
 
-_FREE_BETWEEN_STAGES = frozenset(("pixel_frames", "reads", "stored_text", "causal", "max_tokens")) | {
-    "tiled",
-    "encode_window",
-    "decode_window",
-    "encode_tile",
-    "decode_tile",
-}
+ORIGINS = ("pretrained", "revision", "subfolder", "dtype")
+"""Where weights come from may change between stages."""
+_FREE_BETWEEN_STAGES = (
+    *(*ORIGINS, "pixel_frames", "reads", "stored_text", "causal", "max_tokens"),
+    *("tiled", "encode_window", "decode_window", "encode_tile", "decode_tile"),
+)
 
 
 class VideoModel(ModelSpec):
@@ -84,20 +83,14 @@ class VideoModel(ModelSpec):
         return initialize
 
     def sequence_conflict(self, size: int) -> str | None:
-        return f"that does not divide model.heads = {self.heads}." if self.heads % size else None
+        return heads_conflict(self.heads, size)
 
     def split_sequence(self, network: Any, group: SequenceGroup) -> None:
         network.attention.group = group
 
     def converts_to_fp8(self, name: str, module: torch.nn.Module) -> bool:
-        import torch
-
-        return (
-            isinstance(module, torch.nn.Linear)
-            and name.startswith(("transformer_blocks.", "single_transformer_blocks."))
-            and ".norm" not in name
-            and all(size >= 256 and size % 16 == 0 for size in (module.in_features, module.out_features))
-        )
+        in_block = name.startswith(("transformer_blocks.", "single_transformer_blocks."))
+        return in_block and ".norm" not in name and suits_fp8(module)
 
     def pretrained_weights(self, pins: Pins) -> Source | None:
         if self.pretrained is None:
@@ -115,7 +108,6 @@ class VideoModel(ModelSpec):
         write_folder(out / self.subfolder if self.subfolder else out, config, weights, self.renamed)
 
     def conflicts_with_parent(self, parent: ModelSpec) -> Conflicts:
-        # Some of these, such as the rotary sizes or the latents' scale, change no tensor's shape.
         yield from stage_conflicts(self, parent, _FREE_BETWEEN_STAGES)
 
     def check_revision(self, manifest: Manifest) -> Conflicts:
@@ -142,15 +134,6 @@ class VideoModel(ModelSpec):
     def bucket_conflicts(self, stated: Buckets, cells: int) -> Conflicts:
         key = "/data.buckets.base" if stated.base else "/data.buckets.sizes"
         yield from [c for size in self.buckets(stated).all_sizes() for c in self.size_conflicts(key, size, cells)][:1]
-
-
-def stage_conflicts(own: Spec, parent: Spec, free: Collection[str]) -> Conflicts:
-    """The keys that both have and that differ, but for those with a `free` last name."""
-    theirs = {key: value for key, value, _ in settings(parent)}
-    for key, value, _ in settings(own):
-        if theirs.get(key, value) != value and key[-1] not in (*free, "pretrained", "revision", "subfolder", "dtype"):
-            message = f"found {value}, but the weights of init.from were trained with {theirs[key]}."
-            yield ".".join(key), f"{message} Make them equal; --set-all reaches every stage."
 
 
 def rotary_conflicts(rotary: list[int], head_size: int) -> Conflicts:

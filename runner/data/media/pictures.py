@@ -53,10 +53,9 @@ def cover(
     picture: Image.Image,
     size: tuple[int, int],
     resample: Image.Resampling = Image.Resampling.BICUBIC,
-    centre: tuple[float, float] = (0.5, 0.5),
 ) -> Image.Image:
     """Scale it, with antialiasing, until it covers (width, height), and crop the rest."""
-    return ImageOps.fit(picture, size, resample, centering=centre)
+    return ImageOps.fit(picture, size, resample)
 
 
 def as_tensor(picture: Image.Image) -> Tensor:

@@ -5,7 +5,15 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from runner.data.sources.paths import Outside, inside
-from runner.data.sources.records import MAX_JSON_BYTES, Record, Wanted, json_record, object_record, read_json_file
+from runner.data.sources.records import (
+    MAX_JSON_BYTES,
+    Record,
+    Wanted,
+    json_record,
+    object_record,
+    read_json_file,
+    read_limited,
+)
 from runner.errors import UserError
 from runner.storage import Location
 
@@ -32,7 +40,7 @@ def read_each(names: Sequence[str], folder: Location, wanted: Wanted) -> Iterato
     def read(name: str) -> Record:
         try:
             return json_record(name, (folder / inside(folder, name)).read(most=MAX_JSON_BYTES + 1))
-        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError):
             return Record(name, {}, "does not exist")
         except Outside as reason:
             return Record(name, {}, str(reason))
@@ -45,7 +53,7 @@ def read_each(names: Sequence[str], folder: Location, wanted: Wanted) -> Iterato
 def read_listed(root: Location, file: Location, wanted: Wanted) -> Iterator[Record]:
     """A text file with the path of one JSON file a line."""
     try:
-        lines = file.read().decode("utf-8-sig").splitlines()
+        lines = read_limited(file).decode("utf-8-sig").splitlines()
     except UnicodeDecodeError:
         raise UserError(f"{file} is not UTF-8 text. Save it as that.") from None
     return read_each([line.strip() for line in lines if line.strip()], root, wanted)

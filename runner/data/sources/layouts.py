@@ -18,7 +18,6 @@ _METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet
 _SPLIT = re.compile(r"(?:^|[/_-])(train|test|validation|valid|val|dev)(?=[/_.-])")
 _ENDINGS = {
     "csv": (".csv", ".tsv"),
-    "json": (".jsonl", ".ndjson", ".json"),
     "parquet": (".parquet",),
     "webdataset": (".tar", ".tar.gz", ".tgz"),
 }

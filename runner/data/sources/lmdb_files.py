@@ -6,18 +6,21 @@ import contextlib
 import io
 import os
 import pickle
+import pickletools
 from collections.abc import Iterator
 from typing import Any
 
 import lmdb
 
-from runner.data.sources.records import Embedded, Record, Wanted, content_digest, flatten, read_json_file
+from runner.data.sources.records import Embedded, Record, Wanted, content_digest, object_record, read_json_file
 from runner.errors import UserError
 from runner.storage import Location
 
 SIDE_FILES = ("-info.json", "-prompt.json")
 _CAPTIONS = ("prompt", "florence_en", "gpt_caption", "minicpm_caption")
 _PICKLED = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+_MOST_REPEATS = 8
+_REPEATABLE = [[kind] for kind in (pickletools.pyunicode, pickletools.pybytes, pickletools.pybytes_or_str)]
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -27,7 +30,27 @@ class _PlainUnpickler(pickle.Unpickler):
 
 def _unpickled(data: bytes) -> Any:
     """Text, bytes, numbers and their containers. What is no pickle stays as it is."""
-    return _PlainUnpickler(io.BytesIO(data)).load() if data.startswith(_PICKLED) else data
+    if not data.startswith(_PICKLED):
+        return data
+    _require_bounded(data)
+    return _PlainUnpickler(io.BytesIO(data)).load()
+
+
+def _require_bounded(data: bytes) -> None:
+    """A few bytes could otherwise ask for a huge table of objects, or for one that holds another 2 ** 60 times."""
+    repeatable: dict[Any, bool] = {}
+    made, repeats = list[Any](), 0
+    for operation, argument, _ in pickletools.genops(data):
+        name = operation.name
+        if name == "MEMOIZE" or name.endswith("PUT"):
+            repeatable[number := len(repeatable) if name == "MEMOIZE" else int(argument or 0)] = made in _REPEATABLE
+            if number > len(data):
+                raise pickle.UnpicklingError("it numbers more objects than it has")
+        elif name == "DUP" or (name.endswith("GET") and not repeatable.get(argument)):
+            if (repeats := repeats + 1) > _MOST_REPEATS:
+                raise pickle.UnpicklingError("it holds the same lists or tables many times over")
+        elif name != "FRAME":
+            made = operation.stack_after
 
 
 @contextlib.contextmanager
@@ -65,7 +88,7 @@ def read_lmdb(file: Location, wanted: Wanted) -> Iterator[Record]:
                 fields[name] = Embedded(where, place, content_digest(entry)) if isinstance(entry, bytes) else entry
             for side in (info.get(key), prompts.get(key)):
                 fields |= side if isinstance(side, dict) else dict.fromkeys(_CAPTIONS if side else (), side)
-            yield Record(where, flatten(fields))
+            yield object_record(where, fields)
 
 
 def _as_record(value: Any) -> dict[str, Any]:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from runner.data.sources.records import Embedded, Record, Wanted, content_digest, flatten, plain
+from runner.data.sources.records import Embedded, Record, Wanted, cell_bytes, content_digest, object_record, plain
 from runner.data.sources.table import require_columns
 from runner.errors import UserError
 from runner.storage import Location
@@ -33,7 +31,7 @@ def read_parquet(file: Location, wanted: Wanted) -> Iterator[Record]:
                     for name, value in cells.items():
                         if plain(name) in wanted.files:
                             cells[name] = _as_file(value, where, ["parquet", file.uri, group, row, name])
-                    yield Record(where, flatten(cells))
+                    yield object_record(where, cells)
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{file} cannot be read as Parquet: {str(error).splitlines()[0]}") from None
 
@@ -45,17 +43,3 @@ def _as_file(value: Any, where: str, place: list[Any]) -> Any:
     if (data := cell_bytes(value)) is None:
         return path if isinstance(value, dict) else value
     return Embedded(path or where, place, content_digest(data))
-
-
-def cell_bytes(value: Any) -> bytes | None:
-    """The file that a cell holds, if it holds one. Numbers become a .npy file."""
-    if isinstance(value, dict):
-        return value.get("bytes")
-    if isinstance(value, list):
-        file = io.BytesIO()
-        try:
-            np.save(file, np.array(value, np.float32))
-        except (ValueError, TypeError):
-            return None
-        return file.getvalue()
-    return value if isinstance(value, bytes) else None

@@ -77,8 +77,14 @@ def files_under(folder: Location) -> list[str]:
             continue
         visited.add(real)
         folders[:] = sorted(name for name in folders if not is_hidden(name))
-        found += [os.path.join(current, name)[len(folder.uri) :].lstrip("/") for name in names if not is_hidden(name)]
+        # Reading a pipe or a device might never end.
+        own = (path for name in names if not is_hidden(name) and not _is_special(path := os.path.join(current, name)))
+        found += [path[len(folder.uri) :].lstrip("/") for path in own]
     return sorted(found)
+
+
+def _is_special(path: str) -> bool:
+    return not os.path.isfile(path) and os.path.exists(path)
 
 
 def is_hidden(path: str) -> bool:

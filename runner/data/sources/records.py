@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ MAX_TEXT = 100_000
 """Characters in one cell."""
 MAX_JSON_BYTES = 64 << 20
 """Of one record."""
+_LONGEST_NAME = 512
+_MOST_FIELDS = 1 << 20
 
 SUFFIXES = {
     "audio": ("wav", "flac", "ogg", "opus", "mp3", "aiff"),
@@ -24,6 +27,10 @@ SUFFIXES = {
     "video": ("mp4", "mov", "mkv", "webm", "avi", "m4v", "gif"),
     "array": ("npy", "npz", "pt", "pth", "safetensors"),
 }
+
+
+class Unusable(Exception):
+    """What follows a record's place in the complaint about it."""
 
 
 class Embedded(NamedTuple):
@@ -74,15 +81,38 @@ def plain(name: str) -> str:
     return "_".join(name.lower().replace("-", " ").split())
 
 
-def flatten(value: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(value: Mapping[str, Any]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
-    for key, entry in value.items():
-        name = prefix + plain(str(key))
-        if isinstance(entry, dict):
-            fields |= flatten(entry, f"{name}.")
-        elif entry is not None:
-            fields[name] = entry
+    # A pickle's tables may hold each other, or one table many times over.
+    budget = iter(range(_MOST_FIELDS))
+
+    def add(table: Mapping[str, Any], prefix: str) -> None:
+        for key, entry in table.items():
+            if len(prefix) + len(str(key)) > _LONGEST_NAME or next(budget, None) is None:
+                raise Unusable(f"is nested too deeply, or has a name of more than {_LONGEST_NAME} characters")
+            if isinstance(entry, dict):
+                add(entry, f"{prefix}{plain(str(key))}.")
+            elif entry is not None:
+                fields[prefix + plain(str(key))] = entry
+
+    add(value, "")
     return fields
+
+
+def cell_bytes(value: Any) -> bytes | None:
+    """The file that a cell holds, if it holds one. Numbers become a .npy file."""
+    if isinstance(value, dict):
+        value = value.get("bytes")
+    elif isinstance(value, list):
+        import numpy as np
+
+        file = io.BytesIO()
+        try:
+            np.save(file, np.array(value, np.float32))
+        except (ValueError, TypeError):
+            return None
+        return file.getvalue()
+    return value if isinstance(value, bytes) else None
 
 
 def parse_json(data: bytes) -> Any:
@@ -93,9 +123,15 @@ def parse_json(data: bytes) -> Any:
         raise ValueError("it is nested too deeply") from None
 
 
+def read_limited(file: Location) -> bytes:
+    if file.fs.size(file.uri) > MAX_FILE_BYTES:
+        raise UserError(f"{file} is larger than {MAX_FILE_BYTES >> 30} GiB.")
+    return file.read()
+
+
 def read_json_file(file: Location) -> Any:
     try:
-        return parse_json(file.read())
+        return parse_json(read_limited(file))
     except ValueError as error:
         hint = " If it has one record a line, name it .jsonl." if str(error).startswith("Extra data") else ""
         raise UserError(f"{file} is not JSON in UTF-8: {error}.{hint}") from None
@@ -111,4 +147,7 @@ def json_record(where: str, data: bytes) -> Record:
 
 
 def object_record(where: str, value: Any) -> Record:
-    return Record(where, flatten(value)) if isinstance(value, dict) else Record(where, {}, "is no JSON object")
+    try:
+        return Record(where, flatten(value)) if isinstance(value, dict) else Record(where, {}, "is no JSON object")
+    except Unusable as problem:
+        return Record(where, {}, str(problem))

@@ -2,47 +2,29 @@
 
 from __future__ import annotations
 
-import base64
-import math
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from runner.data.sources.paths import Finder, Found, Outside, inside
+from runner.data.sources.file_cells import MissingFile, file_cell
+from runner.data.sources.filters import passes
+from runner.data.sources.paths import Finder
 from runner.data.sources.records import (
-    MAX_FILE_BYTES,
     MAX_TEXT,
     SUFFIXES,
-    Embedded,
     Part,
     Record,
+    Unusable,
     Wanted,
-    content_digest,
     plain,
 )
 from runner.errors import UserError, listing, suggest
 from runner.manifest.kinds import Column
-from runner.manifest.sources import Beside, Filter, SourceSpec
+from runner.manifest.sources import SourceSpec
 from runner.storage import Location
 
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\ud800-\udfff]")
-_LATIN = re.compile("[A-Za-z]")
-
-
-class Loose(NamedTuple):
-    """A file of its own, whose digest is not known yet."""
-
-    name: str
-    found: Found
-
-
-class _Unusable(Exception):
-    pass
-
-
-class _Missing(_Unusable):
-    pass
 
 
 class Tally:
@@ -98,14 +80,14 @@ class Roles:
             seen.update(record.fields if len(seen) < 200 else self.wanted.names.intersection(record.fields))
             try:
                 if record.problem:
-                    raise _Unusable(f" {record.problem}")
+                    raise Unusable(f" {record.problem}")
                 if failed := self._source.filters and self._failed_filter(record):
                     tally.filtered[failed] = tally.filtered.get(failed, 0) + 1
                 else:
                     yield record.where, self._cells(record, root, finder)
-            except _Unusable as problem:
+            except Unusable as problem:
                 tally.unusable += 1
-                tally.missing_files |= isinstance(problem, _Missing)
+                tally.missing_files |= isinstance(problem, MissingFile)
                 tally.problems += [f"{record.where}{problem}"][: Tally.MOST_LISTED - len(tally.problems)]
         tally.fields = sorted(seen)
 
@@ -123,8 +105,10 @@ class Roles:
 
     def _failed_filter(self, record: Record) -> str | None:
         for name, rule in self._source.filters.items():
-            cell, divisor = (record.fields.get(plain(column or ""), "") for column in (rule.column, rule.per))
-            if cell != "" and not _passes(rule, self._text(cell, rule.column), str(divisor)):
+            cell, divisor = (
+                record.fields.get(plain(column), "") if column else "" for column in (rule.column, rule.per)
+            )
+            if cell != "" and not passes(rule, self._text(cell, rule.column), str(divisor)):
                 return f"{self._table}.filters.{name}"
         return None
 
@@ -136,87 +120,25 @@ class Roles:
                 values = [entry for value in values for entry in (value if isinstance(value, list) else [value])]
             if column.is_file:
                 beside = self._source.beside.get(role)
-                values = [_file(value, root, beside, finder) for value in values[: None if column.many else 1]]
+                values = [file_cell(value, root, beside, finder) for value in values[: None if column.many else 1]]
             else:
                 values = [text for value in values if (text := self._text(value, self._names[role][0]))]
             if values:
                 cells[role] = values if column.many else values[0]
             elif role in self._needed:
-                raise _Unusable(f' has no "{self._names[role][0]}"')
+                raise Unusable(f' has no "{self._names[role][0]}"')
         return cells
 
     def _text(self, value: Any, name: str) -> str:
         if not isinstance(value, str):
             if isinstance(value, list | tuple | bytes | Location):
-                raise _Unusable(f' has no text in "{name}", but a list or a file')
+                raise Unusable(f' has no text in "{name}", but a list or a file')
             value = str(value).lower() if isinstance(value, bool) else str(value)
         if len(value) > MAX_TEXT:
-            raise _Unusable(f' has more than {MAX_TEXT:,} characters in "{name}"')
+            raise Unusable(f' has more than {MAX_TEXT:,} characters in "{name}"')
         if _CONTROL.search(value):
-            raise _Unusable(" holds control characters")
+            raise Unusable(" holds control characters")
         for pattern in self._strip:
             value = pattern.sub("", value)
         value = value.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
         return unicodedata.normalize("NFC", value.strip())
-
-
-def _passes(rule: Filter, text: str, divisor: str) -> bool:
-    if (rule.min is not None or rule.max is not None) and (divisor or not rule.per):
-        try:
-            number = float(text) / float(divisor or 1)
-        except (ValueError, ZeroDivisionError):
-            found = f"{text[:40]} / {divisor[:40]}" if rule.per else text[:40]
-            raise _Unusable(f' has "{found}" in "{rule.column}", which is no number with a decimal point') from None
-        lowest, highest = -math.inf if rule.min is None else rule.min, math.inf if rule.max is None else rule.max
-        if number < lowest or number > highest:
-            return False
-    return (
-        (rule.min_length or 0) <= len(text) <= (MAX_TEXT if rule.max_length is None else rule.max_length)
-        and (rule.one_of is None or text in rule.one_of)
-        and text not in (rule.none_of or ())
-        and (rule.matches is None or re.search(rule.matches, text) is not None)
-        and (rule.lacks is None or re.search(rule.lacks, text) is None)
-        and (rule.min_latin is None or len(_LATIN.findall(text)) > rule.min_latin * len("".join(text.split())))
-    )
-
-
-def _file(value: Any, root: Location, beside: Beside | None, finder: Finder) -> Embedded | Loose:
-    if isinstance(value, Embedded) and not beside:
-        return value
-    if isinstance(value, list):
-        return _inline_array(value)
-    if isinstance(value, Location):
-        root, value = root if value.uri.startswith(f"{root}/") else value.parent, value.uri
-    stated = value.name if isinstance(value, Embedded) else str(value).strip()
-    if len(stated) > 4096 or "\n" in stated:
-        raise _Unusable(f': "{stated[:40]}…" is no path')
-    try:
-        if beside:
-            root, stated = Location.of(beside.folder), _named_after(stated, root, beside)
-        name = inside(root, stated)
-    except Outside as reason:
-        raise _Unusable(f": {stated} {reason}") from None
-    if (found := finder.find((root / name).uri)) is None:
-        raise _Missing(f": {name} does not exist in {root}")
-    if found.size > MAX_FILE_BYTES:
-        raise _Unusable(f": {name} is larger than {MAX_FILE_BYTES >> 30} GiB")
-    return Loose(unicodedata.normalize("NFC", name), found)
-
-
-def _named_after(path: str, root: Location, beside: Beside) -> str:
-    parts = path.replace("\\", "/").split("/")
-    if beside.marker is None:
-        path = inside(root, path)
-    elif beside.marker in parts:
-        path = "/".join(parts[parts.index(beside.marker) :])
-    else:
-        raise Outside(f'lies in no folder "{beside.marker}"')
-    return re.sub(r"\.[^./]*$", "", path) + beside.suffix
-
-
-def _inline_array(numbers: list[Any]) -> Embedded:
-    from runner.data.sources.parquet import cell_bytes
-
-    if (data := cell_bytes(numbers)) is None:
-        raise _Unusable(" has a list where one file or an even array of numbers belongs")
-    return Embedded("", ["inline", base64.b64encode(data).decode()], content_digest(data))

@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from runner.data.sources.records import Record, Wanted, plain
@@ -13,6 +14,7 @@ from runner.storage import Location
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 20
 _LONGEST_LINE = 1 << 22
+csv.field_size_limit(_LONGEST_LINE)
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 
@@ -21,7 +23,7 @@ def read_table(file: Location, wanted: Wanted) -> Iterator[Record]:
         lines = _lines(file, text)
         top = list(itertools.islice(lines, 10 * _TITLE_ROWS))
         delimiter, header_line, header = _find_header(file, top, wanted)
-        if twice := [name for name in header if name in wanted.names and header.count(name) > 1]:
+        if twice := [name for name, count in Counter(header).items() if count > 1 and name in wanted.names]:
             raise UserError(f'{file} cannot be used: its header names "{twice[0]}" twice.')
         width = max(i for i, name in enumerate(header) if name) + 1
         for line, cells in _rows(file, itertools.chain(top, lines), delimiter, strict=True):

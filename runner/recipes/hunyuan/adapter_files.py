@@ -5,8 +5,6 @@ Neither of their samplers is told our alpha, so alpha / rank goes into B on the 
 
 from __future__ import annotations
 
-import json
-
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -17,6 +15,7 @@ from runner.recipes.hunyuan.adapter_names import all_adapters, original_layer
 from runner.recipes.hunyuan.specs import HunyuanModel
 from runner.storage import Location
 from runner.train.networks.adapters import DOWN, UP, is_adapter
+from runner.train.weights.file import metadata_table
 from runner.train.weights.sources import InMemory, Source, read_whole
 
 KOHYA_FILE = "pytorch_lora_kohaya_weights.safetensors"
@@ -63,6 +62,9 @@ def read_adapter(weights: Source, model: HunyuanModel, lora: Lora | None) -> Sou
             mistakes.append(f"{layer} has only one of its two factors")
             continue
         down = tensors[layer + DOWN]
+        if down.ndim != 2 or tensors.get(f"{layer}.alpha", torch.ones(())).numel() != 1:
+            mistakes.append(f"{layer} has an A that is no matrix, or an alpha that is not one number")
+            continue
         if len(down) != lora.rank:
             raise UserError(f"the file's adapters have the rank {len(down)}, but lora.rank is {lora.rank}.")
         if not torch.equal(shared.setdefault(original_layer(layer) or layer, down), down):
@@ -76,7 +78,7 @@ def read_adapter(weights: Source, model: HunyuanModel, lora: Lora | None) -> Sou
 
 def _stated_alpha(weights: Source) -> float | None:
     """diffusers may keep peft's settings in the file's header."""
-    header = json.loads(getattr(weights, "metadata", {}).get("lora_adapter_metadata", "{}"))
+    header = metadata_table(getattr(weights, "metadata", {}), "lora_adapter_metadata")
     if header.get(f"{_DIFFUSERS}alpha_pattern") or header.get(f"{_DIFFUSERS}use_rslora"):
         raise UserError("the file's adapters have alphas by pattern or by rsLoRA, which [lora] cannot follow.")
     return header.get(f"{_DIFFUSERS}lora_alpha")

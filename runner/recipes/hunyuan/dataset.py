@@ -6,7 +6,7 @@ The data has no separate still. It is latent frame 0, decoded by itself to 8-bit
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from PIL import Image
@@ -19,11 +19,10 @@ from runner.data.pretrained import Pins
 from runner.data.samples import Samples
 from runner.manifest.sources import Buckets
 from runner.recipes.hunyuan.specs import PATCH, HunyuanModel
-from runner.train.interfaces import CACHED
 from runner.vision.attention import Prompt
 from runner.vision.clips import Shapes, first_picture, picture_pixels
 from runner.vision.codecs import Posterior
-from runner.vision.datasets import Caption, example_rows
+from runner.vision.datasets import Caption, CaptionedRows
 from runner.vision.prompts import PromptEncoder
 
 BLACK = Image.new("RGB", (336, 336))
@@ -96,23 +95,22 @@ class Context(Encoder):
 
 class ClipEncoder(RowEncoder):
     def __init__(self, model: HunyuanModel, buckets: Buckets, assets: Assets, device: torch.device) -> None:
-        pins = Pins(dict(assets.get("pins", {})))
+        pins = Pins.of(assets)
         self.latents, self.text = Latents(model, buckets, pins, device), model.text.build(pins, device)
         self.encoders = {
             "latents": self.latents,
             "context": Context(model, self.latents, self.text),
             "pooled": Caption(self.text.pooled, ["pooled", self.text.pooled_identity]),
         }
-        self._assets = {**assets, "pins": pins.known}
+        self._assets = pins.added_to(assets)
 
     def dataset(self, samples: Samples, survey: Survey) -> Clips:
         return Clips(samples, self._assets)
 
 
-class Clips:
+class Clips(CaptionedRows):
     def __init__(self, samples: Samples, assets: Assets) -> None:
-        self._samples, self.notes = samples, list[str]()
-        self.assets = {**assets, "frames": max(group.bucket[2] for group in samples.groups)}
+        super().__init__(samples, {**assets, "frames": max(group.bucket[2] for group in samples.groups)})
 
     def __getitem__(self, row: int) -> Clip:
         samples = self._samples
@@ -126,6 +124,3 @@ class Clips:
             (True, True): Prompt(context["neither"], empty),
         }
         return Clip(latents["latents"], Posterior(latents["still"], latents["deviation"]), prompts)
-
-    def examples(self, count: int) -> list[tuple[str, dict[str, Any]]]:
-        return [(text, {CACHED: self[row]}) for text, row in example_rows(self._samples, count)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +18,7 @@ from runner.train.interfaces import Sample
 from runner.vision.attention import Prompt, Prompts
 from runner.vision.clips import as_sample, input_picture
 from runner.vision.datasets import as_typed
+from runner.vision.samplers import EncodingSampler
 
 _STABILITY = 0.001
 
@@ -47,31 +47,20 @@ def animate(network: Any, noise: Tensor, given: Given, spec: EulerSampler, *, re
     return flow.network_input(end, still, replace=True) if replace else end
 
 
-class Animator:
+class Animator(EncodingSampler[ClipEncoder, Clip, Given]):
     def __init__(self, spec: EulerSampler, manifest: Manifest, assets: Assets, device: torch.device) -> None:
         self._spec, self._model, self._device = spec, hunyuan_model(manifest), device
-        self._arguments = (self._model, manifest.data.buckets, assets, device)
         self._usual_frames = assets["frames"]
-        # Copies share this list, so that all of them let go of the weights.
-        self._encoder = [ClipEncoder(*self._arguments)]
-        self._example: Clip | None = None
-        self._checked: dict[str, Given] = {}
+        super().__init__(lambda: ClipEncoder(self._model, manifest.data.buckets, assets, device))
 
     def given(self, cached: Clip) -> Animator:
-        if self._spec.image:
-            return self
-        if self._spec.size:
+        if self._spec.size and not self._spec.image:
             raise UserError("sample.width needs sample.image. A first frame from the data keeps its own size.")
-        other = copy.copy(self)
-        other._example, other._checked = cached, {}
-        return other
-
-    def unload(self) -> None:
-        self._encoder[0] = ClipEncoder(*self._arguments)
+        return self if self._spec.image else super().given(cached)
 
     @torch.no_grad()
     def check(self, prompt: str) -> None:
-        spec, encoder, example = self._spec, self._encoder[0], self._example
+        spec, encoder, example = self._spec, self._encoder, self._example
         stride, time = self._model.picture_stride, self._model.vae.geometry[2]
 
         def encoded(text: str, picture: Any) -> Prompt:
@@ -92,7 +81,7 @@ class Animator:
         self._checked[prompt] = Given(still, frames, own, negative)
 
     def generate(self, network: torch.nn.Module, prompt: str, noise_key: tuple[int, ...]) -> Sample:
-        given, codec = self._checked[prompt], self._encoder[0].latents.codec
+        given, codec = self._checked[prompt], self._encoder.latents.codec
         channels, _, height, width = given.still.shape
         noise = normal((1, channels, given.frames, height, width), noise_key).to(self._device)
         latents = animate(network, noise, given, self._spec, replace=self._model.replaces_tokens)

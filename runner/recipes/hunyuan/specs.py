@@ -8,6 +8,7 @@ from pydantic import Field
 
 from runner.errors import UserError
 from runner.manifest.kinds import Column, ObjectiveSpec
+from runner.manifest.rules import model_of, wrong_model
 from runner.manifest.sources import Buckets, SourceSpec
 from runner.manifest.spec import Conflicts, Count, Natural, NonNegative, Positive, Share, Trajectory
 from runner.recipes.hunyuan.adapter_names import original_layer
@@ -140,8 +141,7 @@ class RectifiedFlow(ObjectiveSpec):
         return ImageToVideo(self, hunyuan_model(manifest).replaces_tokens)
 
     def check_model(self, manifest: Manifest) -> Conflicts:
-        if not isinstance(manifest.model, HunyuanModel):
-            yield "type", f'"{self.type}" trains a "hunyuan_i2v" model, not a "{manifest.model.type}" one.'
+        yield from wrong_model(self, manifest, HunyuanModel, '"hunyuan_i2v"')
 
 
 class EulerSampler(VideoSampler):
@@ -161,8 +161,7 @@ class EulerSampler(VideoSampler):
     def check_model(self, manifest: Manifest) -> Conflicts:
         if isinstance(manifest.model, HunyuanModel):
             yield from self.shape_conflicts(manifest.model, PATCH)
-        else:
-            yield "type", f'"{self.type}" samples from a "hunyuan_i2v" model, not a "{manifest.model.type}" one.'
+        yield from wrong_model(self, manifest, HunyuanModel, '"hunyuan_i2v"')
 
     def check_inputs(self, manifest: Manifest) -> Conflicts:
         if self.negative_prompt and self.true_guidance == 1:
@@ -172,5 +171,4 @@ class EulerSampler(VideoSampler):
 
 
 def hunyuan_model(manifest: Manifest) -> HunyuanModel:
-    assert isinstance(manifest.model, HunyuanModel)
-    return manifest.model
+    return model_of(manifest, HunyuanModel)

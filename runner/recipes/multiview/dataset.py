@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,9 +17,9 @@ from runner.data.media.video import Video, read_video
 from runner.data.pretrained import Pins
 from runner.data.samples import Samples
 from runner.recipes.multiview.model_spec import MultiViewModel
-from runner.train.interfaces import CACHED, Sample
+from runner.train.interfaces import Sample
 from runner.vision.clips import as_pixels, as_sample, first_picture
-from runner.vision.datasets import Caption, example_rows
+from runner.vision.datasets import Caption, CaptionedRows
 
 _PREVIEW_RATE = 8
 
@@ -101,11 +101,11 @@ class Angles(Encoder):
 
 class ClipEncoder(RowEncoder):
     def __init__(self, model: MultiViewModel, assets: Assets, device: torch.device) -> None:
-        pins = Pins(dict(assets.get("pins", {})))
+        pins = Pins.of(assets)
         self.model, self.views, self._text = model, Views(model, pins, device), model.text.build(pins, device)
         text = Caption(self.context, ["filled", self._text.context_identity])
         self.encoders = {"views": self.views, "angles": Angles(), "text": text}
-        self.assets = {**assets, "pins": pins.known}
+        self.assets = pins.added_to(assets)
 
     def context(self, caption: str) -> Tensor:
         """The UNet has no mask, so every caption is filled to one length."""
@@ -116,9 +116,10 @@ class ClipEncoder(RowEncoder):
         return Clips(samples, self)
 
 
-class Clips:
+class Clips(CaptionedRows):
     def __init__(self, samples: Samples, encoder: ClipEncoder) -> None:
-        self._samples, self._encoder, self.assets, self.notes = samples, encoder, encoder.assets, list[str]()
+        super().__init__(samples, encoder.assets)
+        self._encoder = encoder
 
     def __getitem__(self, row: int) -> Clip:
         samples, views = self._samples, self._samples.features("views", row)
@@ -126,9 +127,6 @@ class Clips:
         texts = (samples.features("text", row)["values"].float(), samples.variant("text", "empty")["values"].float())
         deviation = views["deviation"].expand_as(views["mean"])
         return Clip(views["mean"], deviation, views["pictures"], (elevation, azimuth), *texts)
-
-    def examples(self, count: int) -> list[tuple[str, dict[str, Any]]]:
-        return [(text, {CACHED: self[row]}) for text, row in example_rows(self._samples, count)]
 
     def preview(self, row: int) -> tuple[str, Sample]:
         cells, stride = self._samples.index[row], self._encoder.model.stride

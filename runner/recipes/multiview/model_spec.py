@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
 from runner.manifest.kinds import Column, Initializer, ModelSpec
+from runner.manifest.rules import stage_conflicts
 from runner.manifest.sources import Pixels, SourceSpec
-from runner.manifest.spec import Component, Conflicts, Count, NameOrUri, Spec, Trajectory
-from runner.vision.encoder_specs import PromptEncoderSpec, Published, Subfolder, VaeSpec
-from runner.vision.model_spec import stage_conflicts
+from runner.manifest.spec import Conflicts, Count, NameOrUri, Spec, Trajectory
+from runner.recipes.multiview.picture_specs import PictureEncoderSpec
+from runner.vision.encoder_specs import PromptEncoderSpec, Subfolder, VaeSpec
+from runner.vision.model_spec import ORIGINS
 
 if TYPE_CHECKING:
     import torch
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from runner.data.interfaces import Assets, RowEncoder
     from runner.data.pretrained import Pins
     from runner.manifest.schema import Manifest
-    from runner.recipes.multiview.picture_encoders import PictureEncoder
     from runner.storage import Location
     from runner.train.weights.sources import Source
 
@@ -27,46 +27,6 @@ MOST_FRAMES = 32
 """The length of the motion modules' position table."""
 
 Code = Literal["sinusoid", "learned", "none"]
-
-
-class PictureEncoderSpec(Component):
-    kind: ClassVar[str] = "picture_encoder"
-
-    @property
-    @abstractmethod
-    def size(self) -> int: ...
-
-    @abstractmethod
-    def build(self, pins: Pins, device: torch.device) -> PictureEncoder: ...
-
-
-class Colours(PictureEncoderSpec):
-    """No weights: the mean colours of `detail` by `detail` squares."""
-
-    detail: Annotated[int, Field(ge=1, le=16)] = 2
-
-    @property
-    def size(self) -> int:
-        return 3 * self.detail**2
-
-    def build(self, pins: Pins, device: torch.device) -> PictureEncoder:
-        from runner.recipes.multiview.picture_encoders import MeanColours
-
-        return MeanColours(self)
-
-
-class ClipPicture(PictureEncoderSpec, Published):
-    subfolder: Subfolder = "models/image_encoder"
-    width: Count = 1024
-
-    @property
-    def size(self) -> int:
-        return self.width
-
-    def build(self, pins: Pins, device: torch.device) -> PictureEncoder:
-        from runner.recipes.multiview.picture_encoders import ClipEmbedding
-
-        return ClipEmbedding(self, pins, device)
 
 
 class Part(Spec):
@@ -205,7 +165,9 @@ class MultiViewModel(ModelSpec, Part):
         write_checkpoint(weights, self, manifest, out)
 
     def conflicts_with_parent(self, parent: ModelSpec) -> Conflicts:
-        yield from stage_conflicts(self, parent, ("views", "frames", "source_frames", "size", "file", "max_tokens"))
+        yield from stage_conflicts(
+            self, parent, (*ORIGINS, "views", "frames", "source_frames", "size", "file", "max_tokens")
+        )
 
     def check_sizes(self, manifest: Manifest) -> Conflicts:
         for key, count in (

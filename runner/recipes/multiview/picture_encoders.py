@@ -13,7 +13,7 @@ from torch import Tensor
 from runner.data.media.pictures import as_tensor
 from runner.data.pretrained import Pins
 from runner.errors import UserError
-from runner.recipes.multiview.model_spec import ClipPicture, Colours
+from runner.recipes.multiview.picture_specs import ClipPicture, Colours
 from runner.vision.codecs import DTYPES
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +20,7 @@ from runner.train.draws import normal
 from runner.train.interfaces import Sample
 from runner.vision.clips import input_picture, picture_pixels
 from runner.vision.datasets import as_typed
+from runner.vision.samplers import EncodingSampler
 
 _USUAL_ANGLES = (15.0, 0.0)
 
@@ -44,30 +44,20 @@ def animate(
     return diffusion.after_first(first, result)
 
 
-class Animator:
+class Animator(EncodingSampler[ClipEncoder, Clip, Clip]):
     def __init__(self, spec: DdimSampler, model: MultiViewModel, assets: Assets, device: torch.device) -> None:
-        self._spec, self._model, self._assets, self._device = spec, model, assets, device
-        # Copies share this list, so that all of them let go of the weights.
-        self._encoder = [ClipEncoder(model, assets, device)]
-        self._example: Clip | None = None
-        self._checked: dict[str, Clip] = {}
+        super().__init__(lambda: ClipEncoder(model, assets, device))
+        self._spec, self._model, self._device = spec, model, device
 
     def given(self, cached: Clip) -> Animator:
-        if self._spec.stills:
-            return self
-        other = copy.copy(self)
-        other._example, other._checked = cached, {}
-        return other
-
-    def unload(self) -> None:
-        self._encoder[0] = ClipEncoder(self._model, self._assets, self._device)
+        return self if self._spec.stills else super().given(cached)
 
     @torch.no_grad()
     def check(self, prompt: str) -> None:
         self._checked[prompt] = self._example or self._from_stills(prompt)
 
     def _from_stills(self, prompt: str) -> Clip:
-        spec, encoder = self._spec, self._encoder[0]
+        spec, encoder = self._spec, self._encoder
         if spec.stills is None:
             raise UserError("This model animates one still for each view. Give them, as with --input stills=FOLDER.")
         names = (f"{spec.name}_{view}.png" if spec.name else f"{view}.png" for view in range(self._model.views))
@@ -77,7 +67,7 @@ class Animator:
         return Clip(mean, deviation.expand_as(mean), pictures, _USUAL_ANGLES, text, empty)
 
     def generate(self, network: torch.nn.Module, prompt: str, noise_key: tuple[int, ...]) -> Sample:
-        spec, model, clip, codec = self._spec, self._model, self._checked[prompt], self._encoder[0].views.codec
+        spec, model, clip, codec = self._spec, self._model, self._checked[prompt], self._encoder.views.codec
         mean, halves = clip.mean[:, :, :1], 1 + (spec.guidance > 1)
         first = (mean + clip.deviation[:, :, :1] * normal(mean.shape, noise_key, "posterior")).to(self._device)
         elevation, azimuth = (

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field
 
 from runner.manifest.kinds import ObjectiveSpec, SamplerSpec
+from runner.manifest.rules import model_of, wrong_model
 from runner.manifest.spec import Conflicts, NonNegative, Share, Uri
 from runner.recipes.multiview.model_spec import MultiViewModel
 
@@ -27,8 +28,7 @@ class Diffusion(ObjectiveSpec):
         return Denoising(self, multiview_model(manifest))
 
     def check_model(self, manifest: Manifest) -> Conflicts:
-        if not isinstance(manifest.model, MultiViewModel):
-            yield "type", f'"{self.type}" trains a "multiview_unet" model, not a "{manifest.model.type}" one.'
+        yield from wrong_model(self, manifest, MultiViewModel, '"multiview_unet"')
 
 
 class DdimSampler(SamplerSpec):
@@ -52,12 +52,10 @@ class DdimSampler(SamplerSpec):
         return Animator(self, multiview_model(manifest), assets, device)
 
     def check_inputs(self, manifest: Manifest) -> Conflicts:
-        if not isinstance(manifest.model, MultiViewModel):
-            yield "type", f'"{self.type}" samples from a "multiview_unet" model, not a "{manifest.model.type}" one.'
+        yield from wrong_model(self, manifest, MultiViewModel, '"multiview_unet"')
         if (self.prompts or self.name) and not self.stills:
             yield "stills", "is missing. Prompts need first frames; without prompts both come from the data."
 
 
 def multiview_model(manifest: Manifest) -> MultiViewModel:
-    assert isinstance(manifest.model, MultiViewModel)
-    return manifest.model
+    return model_of(manifest, MultiViewModel)

@@ -22,12 +22,11 @@ from runner.recipes.next_scale.pictures import centre_square
 from runner.recipes.next_scale.published import read_tokenizer
 from runner.recipes.next_scale.quantizer import CONVOLUTIONS, Codes
 from runner.recipes.next_scale.tokenizer import Tokenizer
-from runner.train.interfaces import CACHED
 from runner.train.weights.kept import Kept
 from runner.train.weights.sources import InMemory, Source, read_whole
 from runner.train.weights.start import mismatches
 from runner.vision.attention import Prompt
-from runner.vision.datasets import example_rows, stored_text
+from runner.vision.datasets import CaptionedRows, stored_text
 
 
 class Picture(NamedTuple):
@@ -118,18 +117,18 @@ class Captions(Encoder):
 
 class PictureEncoder(RowEncoder):
     def __init__(self, model: NextScaleModel, assets: Assets, device: torch.device) -> None:
-        pins = Pins(dict(assets.get("pins", {})))
+        pins = Pins.of(assets)
         self.tokens, self.captions = Tokens(model, assets, pins, device), Captions(model, pins, device)
         self.encoders = {"tokens": self.tokens, "captions": self.captions}
-        self._assets = {**assets, "pins": pins.known}
+        self._assets = pins.added_to(assets)
 
     def dataset(self, samples: Samples, survey: Survey) -> Pictures:
         return Pictures(samples, self._assets)
 
 
-class Pictures:
+class Pictures(CaptionedRows):
     def __init__(self, samples: Samples, assets: Assets) -> None:
-        self._samples, self.assets, self.notes = samples, assets, list[str]()
+        super().__init__(samples, assets)
         self._constants = (Prompt(**samples.variant("captions", "empty")), Codes(**samples.variant("tokens", "codes")))
 
     def __getitem__(self, row: int) -> Picture:
@@ -137,6 +136,5 @@ class Pictures:
         prompts = [Prompt(text[f"context {n}"], text[f"pooled {n}"]) for n in range(len(text) // 2)]
         return Picture(self._samples.features("tokens", row)["tokens"], prompts, *self._constants)
 
-    def examples(self, count: int) -> list[tuple[str, dict[str, Any]]]:
-        rows = example_rows(self._samples, count)
-        return [(text, {CACHED: (self[row].prompts[0], self._constants[0])}) for text, row in rows]
+    def for_sampler(self, row: int) -> Any:
+        return self[row].prompts[0], self._constants[0]

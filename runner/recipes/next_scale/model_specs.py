@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field
 
 from runner.manifest.kinds import Column, Initializer, ModelSpec
+from runner.manifest.rules import stage_conflicts, suits_fp8
 from runner.manifest.sources import SourceSpec
 from runner.manifest.spec import BelowOne, Conflicts, Count, NameOrUri, Positive, Spec, Trajectory
 from runner.vision.encoder_specs import PromptEncoderSpec, Subfolder
-from runner.vision.model_spec import stage_conflicts
+from runner.vision.model_spec import ORIGINS
 
 if TYPE_CHECKING:
     import torch
@@ -69,7 +70,8 @@ class ScaledModel(ModelSpec):
         return list(itertools.accumulate(side**2 for side in self.scales))
 
     def conflicts_with_parent(self, parent: ModelSpec) -> Conflicts:
-        yield from stage_conflicts(self, parent, (*_FREE_BETWEEN_STAGES, *(["type"] * bool(self.encoder_from(parent)))))
+        other_type = ["type"] * bool(self.encoder_from(parent))
+        yield from stage_conflicts(self, parent, (*ORIGINS, *_FREE_BETWEEN_STAGES, *other_type))
 
     def check_scales(self, manifest: Manifest) -> Conflicts:
         if self.scales[0] != 1 or any(a >= b for a, b in itertools.pairwise(self.scales)):
@@ -93,7 +95,7 @@ class TokenizerModel(ScaledModel):
         return {"image": Column("file_name", "image", other_names=("image_save_path",))}
 
     def row_encoder(self, data: SourceSpec, assets: Assets, device: torch.device) -> RowEncoder:
-        from runner.recipes.next_scale.tokenizer_training import PictureReader
+        from runner.recipes.next_scale.tokenizer_data import PictureReader
 
         return PictureReader(self)
 
@@ -153,8 +155,7 @@ class NextScaleModel(ScaledModel):
         return initialize
 
     def converts_to_fp8(self, name: str, module: torch.nn.Module) -> bool:
-        sizes = [getattr(module, key, 0) for key in ("in_features", "out_features")]
-        return name.startswith("blocks.") and all(size >= 256 and size % 16 == 0 for size in sizes)
+        return name.startswith("blocks.") and suits_fp8(module)
 
     def columns(self) -> dict[str, Column]:
         picture = Column("file_name", "image", other_names=("image_save_path",))

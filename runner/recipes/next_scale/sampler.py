@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from typing import Any
 
@@ -19,6 +18,7 @@ from runner.train.interfaces import Sample
 from runner.vision.attention import Prompt, Prompts
 from runner.vision.clips import as_sample
 from runner.vision.datasets import as_typed
+from runner.vision.samplers import EncodingSampler
 
 
 def probabilities(logits: Tensor, top_k: int, top_p: float) -> Tensor:
@@ -43,29 +43,18 @@ def paint(network: Any, prompts: Prompts, quantizer: Quantizer, spec: ScaleSampl
     return torch.cat(tokens, 1), features
 
 
-class Painter:
+class Painter(EncodingSampler[PictureEncoder, tuple[Prompt, Prompt], Prompts]):
     def __init__(self, spec: ScaleSampler, model: NextScaleModel, assets: Assets, device: torch.device) -> None:
-        self._spec, self._arguments, self._device = spec, (model, assets, device), device
-        # Copies share this list, so that all of them let go of the weights.
-        self._encoder = [PictureEncoder(*self._arguments)]
-        self._example: tuple[Prompt, Prompt] | None = None
-        self._checked: dict[str, Prompts] = {}
-
-    def given(self, cached: tuple[Prompt, Prompt]) -> Painter:
-        other = copy.copy(self)
-        other._example, other._checked = cached, {}
-        return other
-
-    def unload(self) -> None:
-        self._encoder[0] = PictureEncoder(*self._arguments)
+        super().__init__(lambda: PictureEncoder(model, assets, device))
+        self._spec, self._device = spec, device
 
     @torch.no_grad()
     def check(self, prompt: str) -> None:
-        encode = self._encoder[0].captions.prompt
+        encode = self._encoder.captions.prompt
         self._checked[prompt] = Prompts.of(self._example or (encode(as_typed(prompt)), encode("")))
 
     def generate(self, network: torch.nn.Module, prompt: str, noise_key: tuple[int, ...]) -> Sample:
-        tokenizer = self._encoder[0].tokens.tokenizer
+        tokenizer = self._encoder.tokens.tokenizer
         _, features = paint(network, self._checked[prompt].to(self._device), tokenizer.quantizer(), self._spec)
         with torch.autocast(self._device.type, enabled=False):
             return as_sample(tokenizer.decode(features).transpose(0, 1).cpu(), 1)

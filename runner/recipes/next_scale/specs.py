@@ -1,14 +1,14 @@
-"""`[objective]`, `[schedule]` and `[sample]`, for the transformer and for its tokenizer."""
+"""`[objective]` and `[sample]`, for the transformer and for its tokenizer."""
 
 from __future__ import annotations
 
 import bisect
-import math
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
-from runner.manifest.kinds import ObjectiveSpec, SamplerSpec, ScheduleSpec
+from runner.manifest.kinds import ObjectiveSpec, SamplerSpec
+from runner.manifest.rules import model_of, wrong_model
 from runner.manifest.spec import BelowOne, Conflicts, Count, Natural, NonNegative, Share, Spec, Uri
 from runner.recipes.next_scale.model_specs import NextScaleModel, TokenizerModel
 
@@ -22,15 +22,15 @@ if TYPE_CHECKING:
 
 Part = Annotated[float, Field(gt=0, le=1)]
 
-_FLAT_START = {"lin": 0.15, "lin0": 0.05, "lin00": 0.0, "exp": 0.15}
+
+class ForTransformer(Spec):
+    def check_model(self: Any, manifest: Manifest) -> Conflicts:
+        yield from wrong_model(self, manifest, NextScaleModel, '"next_scale"')
 
 
-class ForModel(Spec):
-    model: ClassVar[str]
-
-    def check_model(self, manifest: Manifest) -> Conflicts:
-        if manifest.model.type != self.model:
-            yield "type", f'is for a "{self.model}" model, not a "{manifest.model.type}" one.'
+class ForTokenizer(Spec):
+    def check_model(self: Any, manifest: Manifest) -> Conflicts:
+        yield from wrong_model(self, manifest, TokenizerModel, '"multiscale_vq"')
 
 
 class Progressive(Spec):
@@ -65,9 +65,7 @@ class Progressive(Spec):
             )
 
 
-class NextScale(ObjectiveSpec, ForModel):
-    model = "next_scale"
-
+class NextScale(ObjectiveSpec, ForTransformer):
     drop_text: Share = 0.1
     label_smoothing: BelowOne = 0.0
     keep_tokens: Count | None = None
@@ -91,9 +89,7 @@ class NextScale(ObjectiveSpec, ForModel):
                 yield "keep_tokens", f"found {self.keep_tokens}; expected more than {before} and less than {tokens}."
 
 
-class Reconstruction(ObjectiveSpec, ForModel):
-    model = "multiscale_vq"
-
+class Reconstruction(ObjectiveSpec, ForTokenizer):
     l1_weight: NonNegative = 0.2
     commitment: NonNegative = 0.25
 
@@ -103,36 +99,7 @@ class Reconstruction(ObjectiveSpec, ForModel):
         return Autoencoding(self)
 
 
-class VarSchedule(ScheduleSpec):
-    """VAR's schedules, by their names there. The last step has the final rate."""
-
-    curve: Annotated[str, Field(pattern=r"^(cos|exp|lin|lin0|lin00|lin0\.0*[1-9]\d*)$")] = "lin0"
-    warmup_share: BelowOne = 0.02
-    """Of the run's steps, unless `warmup_steps` is given."""
-    initial_factor: Share = 0.005
-    final_factor: Part = 0.01
-
-    def factor(self, done: int, total: int) -> float:
-        steps = self.warmup_steps or round(self.warmup_share * total)
-        if done < steps:
-            return self.rise(done, steps)
-        return self.decay(min(1, (done - steps) / max(1, total - 1 - steps)))
-
-    def decay(self, progress: float) -> float:
-        end = self.final_factor
-        if self.curve == "cos":
-            return end + (1 - end) * (1 + math.cos(math.pi * progress)) / 2
-        if self.curve in _FLAT_START:
-            left = min(1, (1 - progress) / (1 - _FLAT_START[self.curve]))
-            return end ** (1 - left) if self.curve == "exp" else end + (1 - end) * left
-        knee = float(self.curve.removeprefix("lin"))
-        fallen = progress / 2 if progress < knee else 1 - (1 - knee / 2) * (1 - progress) / (1 - knee)
-        return 1 - (1 - end) * fallen
-
-
-class ScaleSampler(SamplerSpec, ForModel):
-    model = "next_scale"
-
+class ScaleSampler(SamplerSpec, ForTransformer):
     guidance: NonNegative = 4.0
     """At the last scale, rising from 0 at the first."""
     top_k: Count = 600
@@ -146,18 +113,15 @@ class ScaleSampler(SamplerSpec, ForModel):
         return Painter(self, next_scale_model(manifest), assets, device)
 
 
-class ReconstructionSampler(SamplerSpec, ForModel):
+class ReconstructionSampler(SamplerSpec, ForTokenizer):
     """A picture beside what the tokenizer makes of it. A prompt is only its label."""
-
-    model = "multiscale_vq"
 
     image: Uri | None = None
 
     def build(self, manifest: Manifest, assets: Assets, device: torch.device) -> Sampler:
         from runner.recipes.next_scale.tokenizer_training import Comparer
 
-        assert isinstance(manifest.model, TokenizerModel)
-        return Comparer(self, manifest.model, device)
+        return Comparer(self, model_of(manifest, TokenizerModel), device)
 
     def check_inputs(self, manifest: Manifest) -> Conflicts:
         if self.prompts and not self.image:
@@ -165,5 +129,4 @@ class ReconstructionSampler(SamplerSpec, ForModel):
 
 
 def next_scale_model(manifest: Manifest) -> NextScaleModel:
-    assert isinstance(manifest.model, NextScaleModel)
-    return manifest.model
+    return model_of(manifest, NextScaleModel)

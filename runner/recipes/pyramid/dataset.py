@@ -18,11 +18,10 @@ from runner.data.pretrained import Pins
 from runner.data.samples import Samples
 from runner.manifest.sources import Buckets
 from runner.recipes.pyramid.model_specs import PATCH, PyramidModel
-from runner.train.interfaces import CACHED
 from runner.vision.attention import Prompt
 from runner.vision.clips import Shapes, picture_pixels
 from runner.vision.codecs import Posterior
-from runner.vision.datasets import Caption, example_rows, stored_text
+from runner.vision.datasets import Caption, CaptionedRows, stored_text
 
 _MOST_INDEX = 100_000
 
@@ -111,7 +110,7 @@ class StoredCaption(Caption):
 
 class ClipEncoder(RowEncoder):
     def __init__(self, model: PyramidModel, buckets: Buckets, assets: Assets, device: torch.device) -> None:
-        pins = Pins(dict(assets.get("pins", {})))
+        pins = Pins.of(assets)
         self.latents, self.text = Latents(model, buckets, pins, device), model.text.build(pins, device)
         context = (self.text.context, ["context", self.text.context_identity])
         pooled = (self.text.pooled, ["pooled", self.text.pooled_identity])
@@ -121,17 +120,16 @@ class ClipEncoder(RowEncoder):
                 "context": StoredCaption(*context, "prompt_embed", model.text.width),
                 "pooled": StoredCaption(*pooled, "pooled_prompt_embed", model.text.pooled_width),
             }
-        self._assets = {**assets, "pins": pins.known}
+        self._assets = pins.added_to(assets)
 
     def dataset(self, samples: Samples, survey: Survey) -> Clips:
         return Clips(samples, self._assets)
 
 
-class Clips:
+class Clips(CaptionedRows):
     def __init__(self, samples: Samples, assets: Assets) -> None:
-        self._samples, self.notes = samples, list[str]()
         width, height, frames, _ = max(samples.groups, key=lambda group: group.stop - group.start).bucket
-        self.assets = {**assets, "size": [width, height], "frames": frames}
+        super().__init__(samples, {**assets, "size": [width, height], "frames": frames})
 
     def __getitem__(self, row: int) -> Clip:
         samples, latents = self._samples, self._samples.features("latents", row)
@@ -140,5 +138,5 @@ class Clips:
         height, width = latents["size"].tolist()
         return Clip(Posterior(latents["mean"], latents["deviation"]), (height, width), prompt, empty)
 
-    def examples(self, count: int) -> list[tuple[str, dict[str, Any]]]:
-        return [(text, {CACHED: self[row][2:]}) for text, row in example_rows(self._samples, count)]
+    def for_sampler(self, row: int) -> Any:
+        return self[row][2:]

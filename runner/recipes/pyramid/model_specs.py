@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from runner.manifest.kinds import Column
+from runner.manifest.rules import model_of
 from runner.manifest.sources import Buckets, SourceSpec
 from runner.manifest.spec import Conflicts, Count, Natural, Positive, Trajectory
 from runner.vision.encoder_specs import Subfolder
@@ -142,5 +143,4 @@ class MMDiT(PyramidModel):
 
 
 def pyramid_model(manifest: Manifest) -> PyramidModel:
-    assert isinstance(manifest.model, PyramidModel)
-    return manifest.model
+    return model_of(manifest, PyramidModel)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field
 
 from runner.manifest.kinds import ObjectiveSpec
+from runner.manifest.rules import wrong_model
 from runner.manifest.spec import Conflicts, Count, Positive, Share, Spec
 from runner.recipes.pyramid.model_specs import PyramidModel, pyramid_model
 
@@ -69,8 +70,7 @@ class PyramidObjective(ObjectiveSpec):
     def check_model(self, manifest: Manifest) -> Conflicts:
         if isinstance(manifest.model, PyramidModel):
             yield from manifest.model.bucket_conflicts(manifest.data.buckets, self.cells)
-        else:
-            yield "type", f'"{self.type}" trains a Pyramid Flow model, not a "{manifest.model.type}" one.'
+        yield from wrong_model(self, manifest, PyramidModel, "Pyramid Flow")
 
     def check_stages(self, manifest: Manifest) -> Conflicts:
         ends = self.boundaries

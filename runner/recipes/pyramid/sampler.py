@@ -23,6 +23,7 @@ from runner.vision.attention import Prompt, Prompts
 from runner.vision.clips import as_sample, input_picture, picture_pixels
 from runner.vision.codecs import Posterior
 from runner.vision.datasets import as_typed
+from runner.vision.samplers import EncodingSampler
 
 _LATER_GUIDANCE, _GUIDANCE_AFTER_IMAGE = 5.0, 4.0
 
@@ -65,36 +66,27 @@ class Ascent:
         return y
 
 
-class Generator:
+class Generator(EncodingSampler[ClipEncoder, tuple[Prompt, Prompt], Prompts]):
     def __init__(self, spec: StagedSampler, manifest: Manifest, assets: Assets, device: torch.device) -> None:
         assert isinstance(manifest.objective, PyramidObjective)
         self._spec, self._model, self._objective = spec, pyramid_model(manifest), manifest.objective
-        self._arguments, self._device = (self._model, manifest.data.buckets, assets, device), device
-        self._encoder = ClipEncoder(*self._arguments)
+        super().__init__(lambda: ClipEncoder(self._model, manifest.data.buckets, assets, device))
+        self._device = device
         self._size, self._frames = spec.size or assets["size"], spec.frames or assets["frames"]
-        self._prompts: dict[str, Prompt] = {}
-        self._cached: Prompt | None = None
         self._first: Posterior | None = None
         if spec.image:
             latents = self._encoder.latents
             picture = latents.shapes.fit(input_picture(spec.image), (self._size[0], self._size[1]))
             self._first = latents.codec.encode(picture_pixels(picture))
 
-    def given(self, cached: tuple[Prompt, Prompt]) -> Generator:
-        """The features of the prompt that is checked next, and of the empty one."""
-        self._cached, self._prompts[""] = cached
-        return self
-
-    def unload(self) -> None:
-        self._encoder = ClipEncoder(*self._arguments)
-
     @torch.no_grad()
     def check(self, prompt: str) -> None:
-        if self._cached:
-            self._prompts[prompt], self._cached = self._cached, None
-        for text in {prompt, self._spec.negative_prompt} - self._prompts.keys():
-            encoder, typed = self._encoder.text, as_typed(text)
-            self._prompts[text] = Prompt(encoder.context(typed), encoder.pooled(typed))
+        """An example has the features of the prompt and of the empty one."""
+        known = dict(zip((prompt, ""), self._example or (), strict=False))
+        encoder, both = self._encoder.text, (self._spec.negative_prompt, prompt)
+        for text in set(both) - known.keys():
+            known[text] = Prompt(encoder.context(as_typed(text)), encoder.pooled(as_typed(text)))
+        self._checked[prompt] = Prompts.of([known[text] for text in both])
 
     def generate(self, network: torch.nn.Module, prompt: str, noise_key: tuple[int, ...]) -> Sample:
         def jump_noise(shape: torch.Size, unit: int, stage: int) -> Tensor:
@@ -105,7 +97,7 @@ class Generator:
         if self._first:
             raw = self._first.mean + self._first.deviation * normal(self._first.mean.shape, noise_key, "first")
             first = normalized(raw[None], self._model).to(self._device)
-        prompts = Prompts.of([self._prompts[self._spec.negative_prompt], self._prompts[prompt]]).to(self._device)
+        prompts = self._checked[prompt].to(self._device)
         latents = Ascent(network, prompts, self._spec, self._objective, jump_noise).clip(noise.to(self._device), first)
         pixels = self._encoder.latents.codec.decode(unnormalized(latents[0].cpu(), self._model))
         return as_sample(pixels, self._spec.fps)

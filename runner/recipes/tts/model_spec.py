@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field
 
 from runner.manifest.kinds import Column, Initializer, ModelSpec
-from runner.manifest.spec import Conflicts, Count, Spec, Trajectory, settings
+from runner.manifest.rules import heads_conflict, stage_conflicts, suits_fp8
+from runner.manifest.spec import Conflicts, Count, Spec, Trajectory
 from runner.recipes.tts.encoder_specs import CodecSpec, SpeakerEncoderSpec, TextEncoderSpec
 
 if TYPE_CHECKING:
@@ -87,27 +88,16 @@ class TTSModel(ModelSpec):
         return Utterance(torch.zeros(self.max_frames, self.codec.size), tokens, speaker)
 
     def sequence_conflict(self, size: int) -> str | None:
-        return f"that does not divide model.heads = {self.heads}." if self.heads % size else None
+        return heads_conflict(self.heads, size)
 
     def split_sequence(self, network: Any, group: SequenceGroup) -> None:
         network.split_sequence(group)
 
     def converts_to_fp8(self, name: str, module: torch.nn.Module) -> bool:
-        import torch
-
-        return (
-            isinstance(module, torch.nn.Linear)
-            and all(size >= 256 and size % 16 == 0 for size in (module.in_features, module.out_features))
-            and not any(fnmatchcase(name, pattern) for pattern in self.fp8_skip)
-        )
+        return suits_fp8(module) and not any(fnmatchcase(name, pattern) for pattern in self.fp8_skip)
 
     def conflicts_with_parent(self, parent: ModelSpec) -> Conflicts:
-        # Some of these, such as the head count or the codec's rate, change no tensor's shape and would load silently.
-        theirs = {key: value for key, value, _ in settings(parent)}
-        for key, value, _ in settings(self):
-            if key in theirs and theirs[key] != value and key != ("speaker",) and key[-1] not in _FREE_BETWEEN_STAGES:
-                message = f"found {value}, but the weights of init.from were trained with {theirs[key]}."
-                yield ".".join(key), f"{message} Make them equal; --set-all reaches every stage."
+        yield from stage_conflicts(self, parent, (*_FREE_BETWEEN_STAGES, "speaker"))
 
     def check_heads(self, manifest: Manifest) -> Conflicts:
         if self.heads % 2 or self.width % (2 * self.heads):

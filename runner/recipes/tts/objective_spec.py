@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field
 
 from runner.manifest.kinds import Initializer, ObjectiveSpec
+from runner.manifest.rules import model_of, wrong_model
 from runner.manifest.spec import BelowOne, Conflicts, Count, NonNegative, Share, Spec, Structural, Trajectory
 from runner.recipes.tts.model_spec import TTSModel
 
@@ -20,8 +21,7 @@ CRITIC = "critic"
 
 
 def tts_model(manifest: Manifest) -> TTSModel:
-    assert isinstance(manifest.model, TTSModel)
-    return manifest.model
+    return model_of(manifest, TTSModel)
 
 
 class CriticSpec(Spec):
@@ -90,9 +90,8 @@ class FlowObjective(ObjectiveSpec):
         return reset
 
     def check_model(self, manifest: Manifest) -> Conflicts:
-        if not isinstance(manifest.model, TTSModel):
-            yield "type", f'"{self.type}" trains a "tts" model, not a "{manifest.model.type}" one.'
-        elif manifest.model.speaker is None:
+        yield from wrong_model(self, manifest, TTSModel, '"tts"')
+        if isinstance(manifest.model, TTSModel) and manifest.model.speaker is None:
             for key in ("drop_speaker", "speaker_weight"):
                 if getattr(self, key):
                     yield key, "would do nothing, since there is no [model.speaker] table."

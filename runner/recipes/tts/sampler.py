@@ -11,11 +11,12 @@ from torch import Tensor
 
 from runner.data.interfaces import Assets, Skipped, Unreadable
 from runner.errors import UserError, suggest
-from runner.recipes.tts.dataset import Scale, SpeechEncoder
+from runner.recipes.tts.dataset import SpeechEncoder
 from runner.recipes.tts.encoders import Clip
 from runner.recipes.tts.generator import Conditioning
 from runner.recipes.tts.model_spec import TTSModel
 from runner.recipes.tts.sampler_spec import EulerSampler
+from runner.recipes.tts.survey import Scale
 from runner.recipes.tts.tokens import normalized
 from runner.storage import Location
 from runner.train.draws import normal

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import Field
 
 from runner.manifest.kinds import SamplerSpec
+from runner.manifest.rules import wrong_model
 from runner.manifest.spec import Conflicts, NonNegative, Positive, Uri
 from runner.recipes.tts.model_spec import TTSModel
 from runner.recipes.tts.objective_spec import FlowObjective, tts_model
@@ -40,9 +41,8 @@ class EulerSampler(SamplerSpec):
         return Speech(self, tts_model(manifest), assets, device)
 
     def check_model(self, manifest: Manifest) -> Conflicts:
-        if not isinstance(manifest.model, TTSModel):
-            yield "type", f'"{self.type}" samples from a "tts" model, not a "{manifest.model.type}" one.'
-        elif manifest.model.speaker is None:
+        yield from wrong_model(self, manifest, TTSModel, '"tts"')
+        if isinstance(manifest.model, TTSModel) and manifest.model.speaker is None:
             for key in ("speaker", "voice", "speaker_guidance"):
                 if getattr(self, key) is not None:
                     yield key, "would do nothing: this model has no [model.speaker] table, as in stage 1."

@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Callable
 
-from runner.data.pretrained import Pins, fetch
+from runner.data.pretrained import Folder, Pins, fetch
 from runner.errors import UserError
 from runner.recipes.tts.encoder_specs import TextEncoderSpec
 
@@ -24,7 +24,7 @@ def build_tokenizer(spec: TextEncoderSpec, pins: Pins) -> Callable[[str], list[i
     revision = pins.pin(spec.tokenizer, spec.revision, "tokenizer.json")
     if not fetch(spec.tokenizer, revision, "tokenizer.json").is_file():
         raise UserError(f"model.text.tokenizer: {spec.tokenizer} holds no tokenizer.json.")
-    tokenizer = AutoTokenizer.from_pretrained(spec.tokenizer, revision=revision)
+    tokenizer = Folder(spec.tokenizer, revision).load(AutoTokenizer)
     begin = tokenizer.cls_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
     if begin is None or end is None:

@@ -12,8 +12,6 @@ from runner.manifest.schema import Manifest
 from runner.train.memory.estimate import Estimator
 from runner.train.specs import AdamW
 
-_SMALLEST_BATCH = ["train.micro_batch=1"]
-
 
 def settings_that_fit(stage: RunSpec, estimator: Estimator, room: float) -> tuple[list[str], float]:
     """As few as will do, with a large micro-batch, and their peak. If none will, those of the lowest peak."""
@@ -26,33 +24,36 @@ def settings_that_fit(stage: RunSpec, estimator: Estimator, room: float) -> tupl
         except UserError:
             return float("inf")
 
-    chosen: list[list[str]] = []
-    for remedy in _remedies(stage.manifest):
+    train = stage.manifest.train
+    sizes = [size for size in range(1, train.micro_batch + 1) if train.global_batch % size == 0]
+    # A recipe may need several rows at a time.
+    least = next(size for size in sizes if peak([[f"train.micro_batch={size}"]]) < float("inf"))
+    smallest_batch, chosen = [f"train.micro_batch={least}"], list[list[str]]()
+    for remedy in _remedies(stage.manifest, smallest_batch):
         if peak(chosen) > room and peak([*chosen, remedy]) < peak(chosen):
             chosen.append(remedy)
     if peak(chosen) <= room:
         for remedy in chosen[-2::-1]:
             rest = [other for other in chosen if other is not remedy]
             # A small micro-batch is slow, so nothing is given up that lets it be larger.
-            if (remedy is _SMALLEST_BATCH or _SMALLEST_BATCH not in chosen) and peak(rest) <= room:
+            if (remedy is smallest_batch or smallest_batch not in chosen) and peak(rest) <= room:
                 chosen = rest
-        if _SMALLEST_BATCH in chosen:
+        if smallest_batch in chosen:
             smallest = peak(chosen)
-            chosen.remove(_SMALLEST_BATCH)
-            train = stage.manifest.train
-            guess = 1 + int((train.micro_batch - 1) * (room - smallest) / (peak(chosen) - smallest))
-            sizes = ([f"train.micro_batch={n}"] for n in range(guess, 0, -1) if train.global_batch % n == 0)
-            chosen.append(next(size for size in sizes if peak([*chosen, size]) <= room))
+            chosen.remove(smallest_batch)
+            guess = least + int((train.micro_batch - least) * (room - smallest) / (peak(chosen) - smallest))
+            smaller = ([f"train.micro_batch={size}"] for size in reversed(sizes) if size <= guess)
+            chosen.append(next(size for size in smaller if peak([*chosen, size]) <= room))
     return [setting for remedy in chosen for setting in remedy], peak(chosen)
 
 
-def _remedies(manifest: Manifest) -> Iterator[list[str]]:
+def _remedies(manifest: Manifest, smallest_batch: list[str]) -> Iterator[list[str]]:
     """Those that leave the result alone come first, but for offloading, which is slow."""
     full_sharding = ["parallel.type=fsdp", *(["parallel.sharding=full"] if manifest.parallel.type == "fsdp" else [])]
     if manifest.parallel.world_size > 1:
         yield full_sharding
     yield ["train.activation_checkpointing=true"]
-    yield _SMALLEST_BATCH
+    yield smallest_batch
     if type(optimizer := manifest.optimizer) is AdamW:
         # A change of type drops the keys that only the former type had.
         defaults = AdamW.of(lr=0)

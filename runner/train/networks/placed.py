@@ -30,6 +30,8 @@ class Placed:
                 self._set_frozen(unit, frozen)
             engine.adopt(unit.module, unit.parameters.values())
         engine.start()
+        for block in blueprint.blocks if engine.splits_weights else ():
+            block.register_forward_pre_hook(engine.world.activity.advance, prepend=True)
         weights = self.by_key(engine.weights())
         self.parameters = {key: weights[key] for key in blueprint.changing if key in weights}
         """This rank's pieces of those that a checkpoint holds."""

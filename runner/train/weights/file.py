@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,13 @@ def write_weights_file(weights: dict[str, Tensor], manifest: Manifest, assets: A
         raise UserError(f"This format is one file, but {out} is a folder. Name a file such as model.safetensors.")
     header = json.dumps({"format": FORMAT, "model": manifest.model.dump(), "assets": assets}, sort_keys=True)
     out.write(safetensors.torch.save(weights, {_METADATA_KEY: header}), durable=True)
+
+
+def metadata_table(metadata: Mapping[str, str], key: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(table := json.loads(metadata.get(key, "{}")), dict):
+            return table
+    raise UserError(f'The entry "{key}" in the file\'s header is no JSON object.')
 
 
 def open_weights(file: Location, local_copy: Path | None = None) -> WeightsFile | PickledFile:
@@ -70,7 +78,7 @@ class WeightsFile:
                 self.outlines = {name: outline(opened.get_slice(name).get_shape()) for name in names}
         except safetensors.SafetensorError as error:
             raise UserError(f"{file} is no sound safetensors file: {error}") from error
-        header = {"format": FORMAT, "assets": {}} | json.loads(self.metadata.get(_METADATA_KEY, "{}"))
+        header: dict[str, Any] = {"format": FORMAT, "assets": {}} | metadata_table(self.metadata, _METADATA_KEY)
         require_known_format(header, FORMAT, file)
         self.assets: Assets = header["assets"]
 

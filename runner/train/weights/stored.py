@@ -18,8 +18,9 @@ from torch import Tensor
 
 from runner.parallel.pieces import Coding, Piece, Pieces
 from runner.runs.attempt import Attempt
-from runner.runs.checkpoints import Checkpoint
+from runner.runs.checkpoints import Checkpoint, Damaged
 from runner.train.networks.skeleton import outline
+from runner.train.weights.serializing import serialized
 from runner.train.weights.sources import batches
 
 FILE_BYTES = 64 << 20
@@ -53,7 +54,7 @@ class Written:
                 self.index.setdefault(part, {})[key] = {"shape": piece.shape, "dtype": dtype, "pieces": [place]}
                 if piece.coding:
                     batch |= {f"{key}#{name}": tensor for name, tensor in piece.coding._asdict().items()}
-            self.files.update([checkpoint.write(owner, part, suffix, safetensors.torch.save(batch))])
+            self.files.update([checkpoint.write(owner, part, suffix, serialized(batch))])
             on_file()
 
 
@@ -106,5 +107,8 @@ class Stored:
         # A block's tensors mostly lie in the file that had the last block's.
         if self._last[0] != file:
             self._last = ("", {})
-            self._last = (file, safetensors.torch.load(self._checkpoint.read(self._names[file])))
+            try:
+                self._last = (file, safetensors.torch.load(self._checkpoint.read(self._names[file])))
+            except safetensors.SafetensorError as error:
+                raise Damaged(f"{self._checkpoint.folder / self._names[file]} is no safetensors file") from error
         return self._last[1]

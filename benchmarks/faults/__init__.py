@@ -1,0 +1,1 @@
+"""A seeded fault campaign against real launches. See docs/faults.md."""

@@ -1,0 +1,271 @@
+"""The faults. Each starts its subject, does the harm at some moment, and requires what the docs promise."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import random
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.faults.launches import HERE, Gate, Launch, require, send, until
+from benchmarks.faults.subjects import LAYOUTS, Subject
+from runner.errors import Exit
+
+_MOMENTS = {
+    "start-up": [Gate("runner.train.session", "Session.__init__"), Gate("runner.train.restoring", "Restorer.restore")],
+    "cache building": [Gate("runner.data.cache.shelf", f"Shelf.{name}", n) for name, n in (("add", 90), ("flush", 2))],
+    "a step": [Gate("runner.train.loop", f"Loop.{name}", n) for name in ("loss", "update") for n in range(2, 9)],
+    "evaluation": [Gate("runner.train.loader", "Loader.held_out_work", n) for n in (1, 2)],
+    "sampling": [Gate("runner.train.sampling", "Request.generate", n) for n in (1, 2)],
+    "a save": [Gate("runner.runs.checkpoints", "Checkpoint.write", n) for n in range(1, 12)],
+    "pruning": [Gate("runner.storage", "Location.remove", n, naming="checkpoints/") for n in (1, 2)],
+}
+_COMMIT = Gate("runner.storage", "Location.create_json", naming="commit.json")
+_HANGS = {
+    "data loading": (Gate("runner.train.loader", "Loader._slots", 4), "loading the data of step"),
+    "a collective": (Gate("runner.parallel.world", "World.sum_on_device", 2), "in the update of step"),
+    "a forward pass": (Gate("runner.recipes.tts.generator", "SwiGLU.forward", 3), "in the forward pass of step"),
+}
+_DEADLINE_SECONDS = 12
+_DEADLINE = f"parallel.timeout_minutes={_DEADLINE_SECONDS / 60}"
+
+
+class Fault(NamedTuple):
+    family: str
+    name: str
+    do: Callable[[Subject, random.Random], None]
+    layouts: tuple[str, ...] = ("one rank", *LAYOUTS)
+    medium: str = "disk"
+
+
+def _held(subject: Subject, chance: random.Random, moment: str, *settings: str, **variables: str) -> Launch:
+    gate = chance.choice(_MOMENTS[moment])
+    if moment not in ("a save", "pruning"):
+        gate = replace(gate, rank=chance.randrange(subject.ranks))
+    if moment == "cache building":
+        subject.store.cache.remove()
+    return subject.start(gate, *settings, **variables).at_gate()
+
+
+def _require_clean_stop(subject: Subject, launch: Launch) -> None:
+    if launch.end(Exit.STOPPED, Exit.FINISHED) == Exit.STOPPED:
+        status = subject.run.status()
+        stepped = any(line.startswith("step ") for line in launch.output.splitlines())
+        require(not stepped or status["step"] == status["checkpoints"][-1], "it saves its last step")
+    require("Traceback" not in launch.output, "it shows no traceback")
+
+
+def _signal(number: int, target: str, moment: str, subject: Subject, chance: random.Random) -> None:
+    restarts = chance.randrange(2) if number == signal.SIGKILL else 0
+    launch = _held(subject, chance, moment, f"launch.max_restarts={restarts}")
+    rank = launch.rank(chance.randrange(subject.ranks))
+    everyone = {"the launcher": [launch.launcher], "one rank": [rank], "a loader": rank.children()[:1]}
+    send(number, *everyone.get(target, launch.family()))
+    time.sleep(1.2)
+    launch.open_gate()
+    if number != signal.SIGKILL:
+        _require_clean_stop(subject, launch)
+    elif target in ("the launcher", "the group"):
+        launch.end(-number)
+    else:
+        launch.end(Exit.FINISHED if restarts else Exit.FAILED, saying="illed" if target == "one rank" else "DataLoader")
+
+
+def _stop_in_a_save(seconds: float, again: int | None, subject: Subject, chance: random.Random) -> None:
+    launch = _held(subject, chance, "a save")
+    send(signal.SIGTERM, *launch.family())
+    time.sleep(seconds)
+    if again:
+        send(again, *launch.family())
+        time.sleep(seconds)
+    launch.open_gate()
+    _require_clean_stop(subject, launch)
+    require(subject.run.checkpoints.committed(), "the save is finished")
+
+
+def _full_disk(moment: str, subject: Subject, chance: random.Random) -> None:
+    launch, filler = _held(subject, chance, moment), Path(subject.store.folder.uri, "filler")
+    with filler.open("wb", buffering=0) as file, contextlib.suppress(OSError):
+        while True:
+            file.write(bytes(4096))
+    launch.open_gate()
+    try:
+        launch.end(Exit.FAILED, saying="No space left on device")
+        require("No space left" in subject.run.status()["message"], "its status names the full disk")
+        require("Traceback" not in launch.output, "it shows no traceback")
+    finally:
+        filler.unlink()
+
+
+def _bad_store(setting: str, value: float, seconds: int, moment: str, subject: Subject, chance: random.Random) -> None:
+    launch = _held(subject, chance, moment)
+    setattr(subject.relay, setting, value)
+    launch.open_gate()
+    time.sleep(seconds)
+    setattr(subject.relay, setting, 0)
+    launch.end(Exit.FINISHED)
+    require("Traceback" not in launch.output, "it shows no traceback")
+
+
+def _with_two_checkpoints(subject: Subject) -> None:
+    if len(subject.run.checkpoints.committed()) < 2:
+        launch = subject.start(Gate("runner.train.loop", "Loop.update", 7)).at_gate()
+        send(signal.SIGTERM, launch.rank(0))
+        launch.open_gate()
+        launch.end(Exit.STOPPED)
+
+
+def _harm(how: str, file: Path) -> None:
+    data = bytearray(file.read_bytes())
+    if how == "missing":
+        file.unlink()
+    elif how == "truncated":
+        file.write_bytes(data[: len(data) // 2])
+    else:
+        data[len(data) // 2] ^= 1
+        file.write_bytes(data)
+
+
+def _damage(how: str, subject: Subject, chance: random.Random) -> None:
+    _with_two_checkpoints(subject)
+    newest, earlier, *_ = subject.run.checkpoints.committed()
+    _harm(how, file := Path(newest.folder.uri, chance.choice(sorted(newest.files))))
+    launch = subject.start()
+    launch.end(Exit.FINISHED, saying=f"Resuming from step {earlier.step}.")
+    require(file.name in launch.output, "it names the file")
+
+
+def _no_sound_checkpoint(how: str, subject: Subject, chance: random.Random) -> None:
+    _with_two_checkpoints(subject)
+    files = [Path(c.folder.uri, chance.choice(sorted(c.files))) for c in subject.run.checkpoints.committed()]
+    sound = {file: file.read_bytes() for file in files}
+    for file in files:
+        _harm(how, file)
+    subject.start().end(Exit.BAD_INPUT, saying="has no sound checkpoint")
+    for file, data in sound.items():
+        file.write_bytes(data)
+
+
+def _two_resumes(subject: Subject, chance: random.Random) -> None:
+    _with_two_checkpoints(subject)
+    both = [subject.start(_MOMENTS["start-up"][0]) for _ in range(2)]
+    until(lambda: any(launch.has_ended for launch in both), 120, "one of them is refused")
+    winner, loser = sorted(both, key=lambda launch: launch.has_ended)
+    loser.end(Exit.BAD_INPUT, saying=subject.run.id)
+    winner.open_gate()
+    winner.end(Exit.FINISHED)
+
+
+def _require_lost(subject: Subject) -> None:
+    until(lambda: subject.run.status()["state"] == "lost", 80, "it counts as lost")
+
+
+def _old_attempt_wakes(gate: Gate, subject: Subject, chance: random.Random) -> None:
+    old = subject.start(gate).at_gate()
+    send(signal.SIGSTOP, *(family := old.family()))
+    _require_lost(subject)
+    new = subject.start(replace(_COMMIT, call=2)).at_gate()
+    old.open_gate()
+    send(signal.SIGCONT, *family)
+    until(lambda: len(old.family()) < 3, 120, "the old attempt gives up")
+    for checkpoint in subject.run.checkpoints.committed():
+        for name in checkpoint.files:
+            checkpoint.read(name)
+    new.open_gate()
+    new.end(Exit.FINISHED)
+    old.end(Exit.FINISHED)
+
+
+def _shared_stage(subject: Subject, chance: random.Random) -> None:
+    subject.renew()
+    settings = [f"--set-all={setting}" for setting in LAYOUTS[subject.layout]]
+    for launch in [subject.command("launch", HERE / "later_stage.toml", *settings) for _ in range(2)]:
+        launch.end(Exit.FINISHED)
+    runs = [run for run in subject.store.runs() if run.id.startswith(("run-", "later-stage-"))]
+    stages = [run for run in runs if run.id.startswith("run-")]
+    require([len(stage.attempts()) for stage in stages] == [1], "the stage trains once")
+    require(len({run.checkpoint().identity for run in runs}) == 2, "both later stages end alike")
+    # It stands for the subject, which is held against the unbroken run.
+    subject.run = stages[0]
+    for run in runs:
+        if run is not stages[0]:
+            run.remove()
+
+
+def _other_clock(skew: int, subject: Subject, chance: random.Random) -> None:
+    launch = _held(subject, chance, "a step", FAULT_CLOCK=str(skew))
+    subject.start().end(Exit.BAD_INPUT, saying="is running")
+    send(signal.SIGKILL, *launch.family())
+    launch.end(-signal.SIGKILL)
+    _require_lost(subject)
+
+
+def _hang(where: str, subject: Subject, chance: random.Random) -> None:
+    gate, doing = _HANGS.get(where) or (_HANGS["a collective"][0], "(it is suspended)")
+    rank = chance.randrange(subject.ranks)
+    launch = subject.start(replace(gate, rank=rank), _DEADLINE, "launch.max_restarts=1").at_gate()
+    if where not in _HANGS:
+        send(signal.SIGSTOP, launch.rank(rank))
+    until(lambda: "restart 1 of 1" in launch.output, _DEADLINE_SECONDS + 20, "it is ended")
+    launch.end(Exit.FINISHED, saying=f"Rank {rank} hangs")
+    require(doing in launch.output, f'it says "{doing}"')
+
+
+def _slow_sampling(subject: Subject, chance: random.Random) -> None:
+    gate = replace(_MOMENTS["sampling"][0], action="dawdle", rank=chance.randrange(subject.ranks))
+    subject.start(gate, _DEADLINE).at_gate().end(Exit.FINISHED)
+
+
+def _out_of_memory(moment: str, setting: str, subject: Subject, chance: random.Random) -> None:
+    gate = replace(chance.choice(_MOMENTS[moment]), action="allocate", rank=chance.randrange(subject.ranks))
+    subject.start(gate, "launch.max_restarts=1").at_gate().end(Exit.FAILED, saying=setting)
+
+
+def _signals() -> list[Fault]:
+    faults = []
+    numbers, targets = (signal.SIGTERM, signal.SIGINT, signal.SIGKILL), ("the launcher", "one rank", "the group")
+    for number, target, moment in itertools.product(numbers, (*targets, "a loader"), _MOMENTS):
+        fault = Fault(number.name, f"{number.name} to {target} in {moment}", partial(_signal, number, target, moment))
+        if target != "a loader":
+            faults.append(fault)
+        elif moment not in ("start-up", "cache building"):
+            faults.append(fault._replace(layouts=("one rank", "ddp")))
+    return faults
+
+
+_STORES = {"is slow": ("delay", 0.3, 15), "gives errors": ("errors", 0.3, 15), "is away": ("away", True, 62)}
+_DAMAGE = ("truncated", "altered", "missing")
+FAULTS = [
+    *_signals(),
+    *(
+        Fault("a stop in a save", f"a second {number.name} in a save", partial(_stop_in_a_save, 1.5, number))
+        for number in (signal.SIGTERM, signal.SIGINT)
+    ),
+    Fault("a stop in a save", "a save of 35 seconds", partial(_stop_in_a_save, 35, None)),
+    *(
+        Fault("a full disk", f"a full disk in {moment}", partial(_full_disk, moment), medium="small disk")
+        for moment in ("cache building", "a step", "sampling", "a save")
+    ),
+    *(
+        Fault("S3", f"S3 {how} in {moment}", partial(_bad_store, *_STORES[how], moment), ("one rank", "fsdp"), "s3")
+        for how in _STORES
+        for moment in ("a step", "a save")
+    ),
+    *(Fault("damage", f"one file {how}", partial(_damage, how)) for how in _DAMAGE),
+    *(Fault("damage", f"a file of every checkpoint {how}", partial(_no_sound_checkpoint, how)) for how in _DAMAGE),
+    Fault("rivals", "two resumes", _two_resumes),
+    Fault("rivals", "two launches that need one stage", _shared_stage, ("one rank",)),
+    Fault("rivals", "an old attempt wakes in a step", partial(_old_attempt_wakes, _MOMENTS["a step"][-3])),
+    Fault("rivals", "an old attempt wakes as it commits", partial(_old_attempt_wakes, _COMMIT)),
+    *(Fault("clocks", f"a clock that is {s} seconds off", partial(_other_clock, s)) for s in (-3600, 3600)),
+    *(Fault("hangs", f"a hang in {where}", partial(_hang, where), ("ddp", "fsdp")) for where in (*_HANGS, "a rank")),
+    Fault("hangs", "slow sampling", _slow_sampling),
+    Fault("memory", "out of memory in a step", partial(_out_of_memory, "a step", "train.micro_batch")),
+    Fault("memory", "out of memory in sampling", partial(_out_of_memory, "sampling", "unset=sample")),
+]

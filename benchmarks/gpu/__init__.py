@@ -1,0 +1,1 @@
+"""The benchmark for one H100. It needs no download. See docs/performance.md."""

@@ -1,0 +1,115 @@
+"""What is learnt from the training rows as a whole: scales, typical lengths and the named speakers."""
+
+from __future__ import annotations
+
+import statistics
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.data.interfaces import Survey
+from runner.data.samples import Samples
+from runner.errors import UserError
+from runner.recipes.tts.model_spec import TTSModel
+from runner.recipes.tts.tokens import normalized
+
+MOST_SURVEYED = 20_000
+"""The latents' scale and the typical lengths come from at most so many rows."""
+_NO_VECTOR = "they are shorter than model.speaker.encoder.min_seconds, or stored as zeros"
+MOST_NAMED = 4096
+"""Assets name only this many speakers and texts, the most frequent ones."""
+
+
+class Scale:
+    """Standardises each channel. Without statistics it does nothing."""
+
+    def __init__(self, stored: dict[str, list[float]] | None) -> None:
+        self._mean, self._std = torch.tensor([stored["mean"], stored["std"]] if stored else [[0.0], [1.0]])
+
+    @staticmethod
+    def fit(rows: Iterable[Tensor], channels: int) -> dict[str, list[float]]:
+        count, sums = 0, torch.zeros(2, channels, dtype=torch.float64)
+        for row in rows:
+            values = row.reshape(-1, channels).double()
+            count, sums = count + len(values), sums + torch.stack([values.sum(0), values.square().sum(0)])
+        mean, square = sums / count
+        std = (square - mean.square()).clamp(min=0).sqrt()
+        return {"mean": mean.float().tolist(), "std": torch.where(std < 1e-4, 1, std).float().tolist()}
+
+    def apply(self, x: Tensor) -> Tensor:
+        return ((x.reshape(-1, len(self._mean)) - self._mean) / self._std).view(x.shape)
+
+    def undo(self, x: Tensor) -> Tensor:
+        return (x.reshape(-1, len(self._mean)) * self._std + self._mean).view(x.shape)
+
+
+def surveyed(samples: Samples, model: TTSModel, channels: int) -> Survey:
+    # In the order of the table, since that of the cache is much the same.
+    every = -(-len(samples.training) // MOST_SURVEYED)
+    rows = np.sort(samples.training[::every]).tolist()
+    latents = (samples.features("latents", row)["latents"] for row in rows)
+    facts = {"latent_scale": Scale.fit(latents, channels), **_lengths(samples, rows)}
+    if model.speaker is None:
+        return Survey(facts, {})
+    voices, means = _voices(samples, model.speaker.encoder.size)
+    return Survey(facts | voices, {"means": means})
+
+
+def _most_frequent(counts: Mapping[str, int]) -> list[str]:
+    return sorted(counts, key=lambda name: (-counts[name], name))
+
+
+def _lengths(samples: Samples, rows: list[int]) -> dict[str, Any]:
+    frames: dict[str, list[int]] = defaultdict(list)
+    total = tokens = cut = 0
+    for row in rows:
+        text, length = samples.features("tokens", row), len(samples.features("latents", row)["latents"])
+        total, tokens, cut = total + length, tokens + len(text["tokens"]), cut + int(text["cut"])
+        # Sampling refuses a text that is too long, so such a one is no example.
+        if not text["cut"]:
+            frames[normalized(samples.index[row]["text"])].append(length)
+    common = _most_frequent({text: len(found) for text, found in frames.items()})[:MOST_NAMED]
+    by_text = {text: statistics.median_high(frames[text]) for text in common}
+    return {"lengths": {"by_text": by_text, "per_token": total / tokens}, "cut": [cut, len(rows)]}
+
+
+def _voices(samples: Samples, size: int) -> tuple[dict[str, Any], Tensor]:
+    """With each named speaker's mean vector."""
+    sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(size, dtype=torch.float64))
+    clips: Counter[str] = Counter()
+
+    def vectors() -> Iterator[Tensor]:
+        for row in map(int, np.sort(samples.training)):
+            if (vector := samples.features("voice", row).get("vector")) is not None:
+                name = speaker_of(samples, row)
+                sums[name] += vector
+                clips[name] += 1
+                yield vector
+        if not clips:
+            raise UserError(f"No row has a speaker vector: {_NO_VECTOR}.")
+
+    facts = {"vector_scale": Scale.fit(vectors(), size), "voiceless": len(samples.training) - clips.total()}
+    names = [name for name in _most_frequent(clips) if name]
+    means = torch.stack([sums[name] / clips[name] for name in names]).float() if names else torch.zeros(0, size)
+    return facts | {"speakers": names}, means
+
+
+def speaker_of(samples: Samples, row: int) -> str:
+    return normalized(samples.index[row].get("speaker", ""))
+
+
+def notes_on_voices(facts: dict[str, Any]) -> Iterator[str]:
+    if facts["voiceless"]:
+        yield f"{facts['voiceless']} rows have no speaker vector of their own: {_NO_VECTOR}."
+    spellings = Counter(map(_bare, facts["speakers"]))
+    if alike := sorted(f'"{name}"' for name in facts["speakers"] if spellings[_bare(name)] > 1):
+        yield f"These count as different speakers, though they look alike: {', '.join(alike[:20])}."
+
+
+def _bare(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
