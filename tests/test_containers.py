@@ -276,7 +276,7 @@ def test_kubernetes_says_why_a_run_is_pending_or_dead(cluster, unbroken):
 
     # One node of this machine's memory leaves no room for a second.
     memory = f"resources.memory={os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE') * 6 // 10 >> 20}Mi"
-    alone = cluster.detach("alone", "parallel.nodes=2", memory, "launch.join_minutes=0.2")
+    alone = cluster.detach("alone", "parallel.nodes=2", memory, "launch.join_minutes=0.2", manifest=STAGE1)
     says(alone, "failed", "never joined")
     says(cluster.detach("small", "resources.memory=256Mi", "launch.max_restarts=0"), "failed", "ran out of memory")
 

@@ -85,8 +85,7 @@ def test_resume_is_exact_and_the_number_of_processes_changes_only_rounding(speec
     for name in ("step-00000008/3.wav", "step-00000024/0.wav"):
         assert (run.samples / name).read() == (unbroken.samples / name).read()
 
-    finish(launch("two", "parallel.processes_per_node=2"))
-    for other in (train(store, STAGE2, *settings), store.run("two")):
+    for other in (train(store, STAGE2, *settings, f"parallel.processes_per_node={count}") for count in (1, 2)):
         for key in ("loss", "loss/critic", "grad_norm"):
             assert column(other, key) == pytest.approx(column(unbroken, key), rel=1e-3 if "norm" in key else 1e-4)
         for key in ("lr", "lr/speaker", "lr/critic"):

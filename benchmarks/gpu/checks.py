@@ -88,8 +88,10 @@ def formats(device: torch.device) -> Iterator[str]:
         losses, waits, network = _train(device, settings)
         found = statistics.fmean(losses[-4:])
         yield _line(abs(found / wanted - 1) < _TOLERANCE, f"{name} reaches {found:.3f}")
-        # The 8-bit kernels cannot skip a step by themselves, so the host asks once.
-        yield _line(waits <= (name == "8-bit AdamW"), f"{name} makes the host wait {waits} times in a step")
+        # The 8-bit kernels cannot skip a step by themselves, so the host asks once. It also keeps their counts of
+        # steps, and on a CPU reading those looks like a wait.
+        if not (eight_bit := name == "8-bit AdamW") or device.type == "cuda":
+            yield _line(waits <= eight_bit, f"{name} makes the host wait {waits} times in a step")
         if name == "FP8":
             emulated = {layer.config.emulate for layer in network.modules() if type(layer).__name__ == "Float8Linear"}
             yield _line(emulated == {device.type == "cpu"}, f"FP8 is {'emulated' if True in emulated else 'real'}")

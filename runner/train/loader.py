@@ -25,7 +25,7 @@ from runner.train.parcels import Parcel
 
 _STEPS_AHEAD = 32
 """For fetching remote files."""
-_BURST_STEPS, _BURST_SECONDS = 16, 0.015
+_BURST_STEPS, _QUICK_SECONDS = 16, 0.005
 
 
 class Work(NamedTuple):
@@ -93,16 +93,14 @@ class Loader:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def _in_bursts(self, start: int) -> Iterator[list[Work]]:
-        """Quick steps are prepared several at a time, which is faster by half since the CPU's caches stay warm."""
-        ready, began = list[list[Work]](), 0.0
-        for step in range(start, self.steps):
-            began = began if ready else time.monotonic()
-            ready.append(self._in_turn(step))
-            if len(ready) == _BURST_STEPS or time.monotonic() - began > _BURST_SECONDS:
-                yield from ready
-                ready = []
-        yield from ready
+    def _in_bursts(self, step: int) -> Iterator[list[Work]]:
+        """Quick steps are prepared several at a time, while the CPU's caches are warm, and by all ranks at once."""
+        quick = False
+        while step < self.steps:
+            began, stop = time.monotonic(), step + (_BURST_STEPS - step % _BURST_STEPS if quick else 1)
+            ready = [self._in_turn(later) for later in range(step, min(stop, self.steps))]
+            step, quick = stop, time.monotonic() - began < _QUICK_SECONDS * len(ready)
+            yield from ready
 
     def _in_turn(self, step: int) -> list[Work]:
         later = min(step + _STEPS_AHEAD, self.steps - 1)
