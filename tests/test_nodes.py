@@ -1,10 +1,15 @@
 """Several nodes as `runner job` processes on this machine, with the test in the scheduler's place."""
 
+import json
 import os
+import re
 import signal
+from dataclasses import asdict
 
 import pytest
 from helpers import cli, column, finish, log_of, options, spawn, train, trains_after_resumes, until
+
+from benchmarks.faults.launches import HERE, Gate
 
 SETTINGS = ("train.steps=100", "objective.pause=0.02", "model.dropout=0.2")
 
@@ -51,6 +56,17 @@ def test_another_nodes_failure_is_named_and_ends_all_nodes(node, store):
         finish(process, 1)
     assert store.run("r").status()["message"] == "Rank 1 failed: ZeroDivisionError: the toy broke"
     assert "toy.py" in log_of(store.run("r"))
+
+
+@pytest.mark.full
+def test_a_hang_on_another_node_is_named(node, store, tmp_path, monkeypatch):
+    gate = Gate("runner.train.loader", "Loader._slots", call=20, rank=1)
+    (tmp_path / "gate.json").write_text(json.dumps(asdict(gate)))
+    monkeypatch.setenv("FAULT_GATE", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(HERE / "gate"), prepend=os.pathsep)
+    for process in [node(rank, "parallel.timeout_minutes=0.15", "launch.max_restarts=0") for rank in (0, 1)]:
+        finish(process, 1)
+    assert re.match(r"Rank 1 hangs: .* loading the data of step", store.run("r").status()["message"])
 
 
 def test_a_node_that_never_joins_fails_the_run_and_a_stop_holds(node, store):

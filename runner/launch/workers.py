@@ -92,11 +92,14 @@ class _Workers:
             time.sleep(0.5)
 
     def _end(self) -> None:
-        # A loader process that is suspended would not notice that its rank has gone.
-        with contextlib.suppress(psutil.Error):
-            loaders = [child for rank in self._living().values() for child in rank.children(recursive=True)]
-            self._killed |= self._signal_ranks(signal.SIGKILL)
-            for loader in loaders:
+        loaders = []
+        for rank in self._living().values():
+            with contextlib.suppress(psutil.Error):
+                loaders += rank.children(recursive=True)
+        self._killed |= self._signal_ranks(signal.SIGKILL)
+        # One that is suspended would not notice that its rank has gone.
+        for loader in loaders:
+            with contextlib.suppress(psutil.Error):
                 loader.kill()
         try:
             self._torchrun.wait(timeout=2)

@@ -24,8 +24,7 @@ def model_of(manifest: Manifest, kind: type[M]) -> M:
 
 def wrong_model(spec: Component, manifest: Manifest, kind: type[ModelSpec], name: str) -> Conflicts:
     if not isinstance(manifest.model, kind):
-        verb = "samples from" if spec.kind == "sampler" else "trains"
-        yield "type", f'"{spec.type}" {verb} a {name} model, not a "{manifest.model.type}" one.'
+        yield "type", f'"{spec.type}" is for a {name} model, not a "{manifest.model.type}" one.'
 
 
 def stage_conflicts(own: Spec, parent: Spec, free: Collection[str]) -> Conflicts:

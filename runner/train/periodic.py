@@ -58,7 +58,7 @@ class Duties:
             self.reporter.stepped(done)
         if self.saver:
             self.saver.raise_if_failed()
-            if not self.saver.has_room:
+            if not (self.saver.has_room or self.saver.is_writing):
                 self.saver.reserve(self.loop.networks.state())
         if self._due(manifest.log.every) or (manifest.eval and self._due(manifest.eval.every)):
             if self.reporter:

@@ -32,13 +32,10 @@ class Saver:
     """On rank 0."""
     damaged: Collection[int]
     mark_busy: Callable[[bool], None]
+    has_room: bool = False
     _staging: dict[tuple[str, ...], Tensor] = field(default_factory=dict)
     _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "checkpoint"))
     _writing: Future[None] | None = None
-
-    @property
-    def has_room(self) -> bool:
-        return bool(self._staging or self._writing)
 
     @property
     def is_writing(self) -> bool:
@@ -54,7 +51,7 @@ class Saver:
                 for key, piece in pieces.items():
                     self._room(piece.values, part, key, "values").zero_()
 
-        self._writing = self._thread.submit(touch)
+        self.has_room, self._writing = True, self._thread.submit(touch)
 
     def save(
         self, step: int, parts: dict[str, Pieces], state: dict[str, Any], *, prune: bool, best: int | None

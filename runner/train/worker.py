@@ -24,10 +24,13 @@ _IN_A_STEP = (
     "Lower train.micro_batch, turn on train.activation_checkpointing or shard with parallel.type; "
     "runner resume --set takes them all."
 )
+_FOR_SAVING = "A checkpoint is copied into host memory: raise resources.memory, or shard with parallel.type."
 _LESS_MEMORY = {
     Doing.STARTING: "Shard with parallel.type or lower precision.frozen. runner check --model estimates the need.",
     Doing.LOADING: "Lower data.workers or train.micro_batch, or raise resources.memory and resources.shared_memory.",
-    Doing.SAVING: "A checkpoint is copied into host memory: raise resources.memory, or shard with parallel.type.",
+    Doing.SAVING: _FOR_SAVING,
+    # That memory is reserved just after the first step.
+    Doing.LOGGING: _FOR_SAVING,
     Doing.SAMPLING: "Ask for smaller samples in [sample], or resume with --set unset=sample.",
 }
 
