@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 from ranks import run_ranks, stopping_after
 
@@ -112,6 +113,15 @@ def until(condition, timeout=120):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.05)
     return result
+
+
+def all_gone(processes):
+    def gone(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    return until(lambda: all(map(gone, processes)), timeout=10)
 
 
 def reaches(run, step, timeout=120):

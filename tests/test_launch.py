@@ -10,7 +10,22 @@ import subprocess
 
 import psutil
 import pytest
-from helpers import RUNNER, STAGE1, STAGE2, cli, column, finish, log_of, options, reaches, results, spawn, train, until
+from helpers import (
+    RUNNER,
+    STAGE1,
+    STAGE2,
+    all_gone,
+    cli,
+    column,
+    finish,
+    log_of,
+    options,
+    reaches,
+    results,
+    spawn,
+    train,
+    until,
+)
 
 from runner.runs.store import Store
 
@@ -25,15 +40,6 @@ def ranks(process):
     """The worker processes, by rank, without their loader processes."""
     workers = [p for p in family(process) if "runner.train.worker" in p.cmdline()[:4]]
     return {int(p.environ()["RANK"]): p for p in workers if p.parent() not in workers}
-
-
-def all_gone(processes):
-    def gone(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.status() == psutil.STATUS_ZOMBIE
-        return True
-
-    return until(lambda: all(map(gone, processes)), timeout=10)
 
 
 @pytest.fixture(scope="module")

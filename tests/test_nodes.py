@@ -6,8 +6,9 @@ import re
 import signal
 from dataclasses import asdict
 
+import psutil
 import pytest
-from helpers import cli, column, finish, log_of, options, spawn, train, trains_after_resumes, until
+from helpers import all_gone, cli, column, finish, log_of, options, spawn, train, trains_after_resumes, until
 
 from benchmarks.faults.launches import HERE, Gate
 
@@ -37,8 +38,10 @@ def test_a_run_outlives_each_node_being_evicted_and_lost(node, store, toy):
     faults = ((1, signal.SIGTERM), (0, signal.SIGTERM), (1, signal.SIGKILL), (0, signal.SIGKILL))
     for number, (rank, how) in enumerate(faults):
         trains_after_resumes(run, number)
+        workers = psutil.Process(nodes[rank].pid).children(recursive=True)
         nodes[rank].send_signal(how)
         finish(nodes[rank], 75 if how == signal.SIGTERM else -how)
+        all_gone(workers)
         step = run.status()["step"]
         if how == signal.SIGTERM:
             assert run.checkpoint().step == step and run.status()["restarts"] == 0

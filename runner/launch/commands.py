@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass
 
 from runner.manifest.schema import Manifest
+from runner.processes import PARENT_VARIABLE
 
 MOST_THREADS = 8
 """More slow the small operations down, and beside a GPU they only wait."""
@@ -48,6 +49,7 @@ def worker_environment(manifest: Manifest) -> dict[str, str]:
         # gloo would otherwise use whatever the host's name resolves to, if it does.
         defaults["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     ours = {
+        PARENT_VARIABLE: str(os.getpid()),
         "PYTHONUNBUFFERED": "1",
         "PYTHONIOENCODING": "utf-8:backslashreplace",
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(manifest.launch.grace_seconds),
