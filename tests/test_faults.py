@@ -17,10 +17,10 @@ from runner.runs.scratch import Scratch
 from runner.storage import Location
 
 SHORT_CAMPAIGN = {
-    "a second SIGTERM in a save": "ddp",
-    "SIGKILL to the group in pruning": "ddp",
-    "out of memory in a step": "ddp",
-    "a hang in a collective": "ddp",
+    "a second SIGTERM in a save": "one rank",
+    "SIGKILL to the group in pruning": "one rank",
+    "out of memory in a step": "one rank",
+    "a hang in data loading": "one rank",
     "a full disk in a save": "one rank",
     "S3 gives errors in a save": "one rank",
 }
