@@ -14,7 +14,7 @@ import zlib
 import pytest
 import torch
 import yaml
-from helpers import RUNNER, TOY, cli, options, resume, train
+from helpers import RUNNER, STAGE1, TOY, cli, options, resume, train
 from layouts import indexed, write_lmdb
 
 from runner.errors import Exit
@@ -62,6 +62,7 @@ MANIFESTS = {
     "nested": {"m.toml": "a = " + "[" * 400_000},
     "larger than 1 MiB": {"m.toml": 'extends = "/dev/zero"'},
     "the most is 256": {"m.toml": f"{TOY}[sweep]\n" + "".join(f"k{n} = [1, 2]\n" for n in range(99))},
+    "at most 4096": {"m.toml": f'extends = "{STAGE1}"\nmodel.blocks = 1_000_000_000'},
     "is outside": {"m.toml": TOY.replace('"numbers"', '"list.txt"'), "list.txt": "../../secret.json"},
     "nested too deeply": {"m.toml": TOY.replace('"numbers"', '"d.jsonl"'), "d.jsonl": '{"x":' * 300 + "1" + "}" * 300},
 }

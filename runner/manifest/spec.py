@@ -85,6 +85,8 @@ NameOrUri = Annotated[str, BeforeValidator(_absolute_if_path)]
 
 Count = Annotated[int, Field(ge=1, le=2**53)]
 Natural = Annotated[int, Field(ge=0, le=2**63 - 1)]
+Depth = Annotated[int, Field(ge=1, le=4096)]
+"""A count of layers. Building a network takes time for each, even without memory."""
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from runner.manifest.kinds import Initializer, ModelSpec
 from runner.manifest.rules import heads_conflict, stage_conflicts, suits_fp8
-from runner.manifest.spec import Conflicts, Count, NameOrUri, Trajectory
+from runner.manifest.spec import Conflicts, Count, Depth, NameOrUri, Trajectory
 from runner.vision.encoder_specs import PromptEncoderSpec, Subfolder, VaeSpec
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class VideoModel(ModelSpec):
 
     heads: Count
     head_size: Count
-    blocks: Count
+    blocks: Depth
     pretrained: NameOrUri | None = None
     """A hub name or a local folder. Without one the weights start fresh."""
     revision: str | None = None

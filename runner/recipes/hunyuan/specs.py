@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -10,7 +10,7 @@ from runner.errors import UserError
 from runner.manifest.kinds import Column, ObjectiveSpec
 from runner.manifest.rules import model_of, wrong_model
 from runner.manifest.sources import Buckets, SourceSpec
-from runner.manifest.spec import Conflicts, Count, Natural, NonNegative, Positive, Share, Trajectory
+from runner.manifest.spec import Conflicts, Count, Depth, NonNegative, Positive, Share, Trajectory
 from runner.recipes.hunyuan.adapter_names import original_layer
 from runner.vision.encoder_specs import Subfolder
 from runner.vision.model_spec import Frames, Rotary, VideoModel, rotary_conflicts
@@ -36,9 +36,9 @@ class HunyuanModel(VideoModel):
     conditioning: Literal["token_replace", "latent_concat"] = "token_replace"
     heads: Count = 24
     head_size: Count = 128
-    blocks: Count = 20
-    single_blocks: Natural = 40
-    refiner_blocks: Count = 2
+    blocks: Depth = 20
+    single_blocks: Annotated[int, Field(ge=0, le=4096)] = 40
+    refiner_blocks: Depth = 2
     rotary: Rotary = Field(default_factory=lambda: [16, 56, 56])
     rotary_base: Positive = 256.0
     subfolder: Subfolder = "transformer"

@@ -9,7 +9,7 @@ from pydantic import Field
 from runner.manifest.kinds import Column, Initializer, ModelSpec
 from runner.manifest.rules import stage_conflicts
 from runner.manifest.sources import Pixels, SourceSpec
-from runner.manifest.spec import Conflicts, Count, NameOrUri, Spec, Trajectory
+from runner.manifest.spec import Conflicts, Count, Depth, NameOrUri, Spec, Trajectory
 from runner.recipes.multiview.picture_specs import PictureEncoderSpec
 from runner.vision.encoder_specs import PromptEncoderSpec, Subfolder, VaeSpec
 from runner.vision.model_spec import ORIGINS
@@ -76,7 +76,7 @@ class MultiViewModel(ModelSpec, Part):
         default_factory=lambda: [320, 640, 1280, 1280]
     )
     """Of the levels. All but the last have spatial attention."""
-    layers: Count = 2
+    layers: Depth = 2
     heads: Count = 8
     norm_groups: Count = 32
     views: Annotated[int, Field(ge=1, le=64)] = 4

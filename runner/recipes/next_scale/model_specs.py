@@ -10,7 +10,7 @@ from pydantic import Field
 from runner.manifest.kinds import Column, Initializer, ModelSpec
 from runner.manifest.rules import stage_conflicts, suits_fp8
 from runner.manifest.sources import SourceSpec
-from runner.manifest.spec import BelowOne, Conflicts, Count, NameOrUri, Positive, Spec, Trajectory
+from runner.manifest.spec import BelowOne, Conflicts, Count, Depth, NameOrUri, Positive, Spec, Trajectory
 from runner.vision.encoder_specs import PromptEncoderSpec, Subfolder
 from runner.vision.model_spec import ORIGINS
 
@@ -38,7 +38,7 @@ class TokenizerSpec(Spec):
         default_factory=lambda: [1, 1, 2, 2, 4]
     )
     """Of the width, for each level. Every level but the first halves the picture."""
-    layers: Count = 2
+    layers: Depth = 2
     norm_groups: Count = 32
     vocabulary: Annotated[int, Field(ge=2, le=2**20)] = 4096
     code_width: Count = 32
@@ -118,7 +118,7 @@ class TokenizerModel(ScaledModel):
 class NextScaleModel(ScaledModel):
     default_sampler = "next_scale"
 
-    depth: Count = 30
+    depth: Depth = 30
     heads: Count | None = None
     """As many as the depth unless given."""
     head_size: Annotated[int, Field(ge=4, le=1024, multiple_of=4)] = 64

@@ -9,7 +9,7 @@ from pydantic import Field
 from runner.manifest.kinds import Column
 from runner.manifest.rules import model_of
 from runner.manifest.sources import Buckets, SourceSpec
-from runner.manifest.spec import Conflicts, Count, Natural, Positive, Trajectory
+from runner.manifest.spec import Conflicts, Count, Depth, Positive, Trajectory
 from runner.vision.encoder_specs import Subfolder
 from runner.vision.model_spec import Frames, Rotary, VideoModel, rotary_conflicts
 
@@ -72,8 +72,8 @@ class MiniFlux(PyramidModel):
     class_name = "PyramidFluxTransformer"
 
     heads: Count = 30
-    blocks: Count = 8
-    single_blocks: Natural = 16
+    blocks: Depth = 8
+    single_blocks: Annotated[int, Field(ge=0, le=4096)] = 16
     rotary: Rotary = Field(default_factory=lambda: [16, 24, 24])
     latent_shift: Shifts = Field(default_factory=lambda: [-0.04, -0.2343])
     latent_scale: Scales = Field(default_factory=lambda: [1.8726, 3.0986])
@@ -105,7 +105,7 @@ class MMDiT(PyramidModel):
     renamed: ClassVar[dict[str, str]] = {"norm_added_q": "norm_add_q", "norm_added_k": "norm_add_k"}
 
     heads: Count = 24
-    blocks: Count = 24
+    blocks: Depth = 24
     sample_size: Annotated[int, Field(ge=2, le=4096)] = 128
     table_size: Annotated[int, Field(ge=1, le=512)] = 192
     """The side of the position table, and so the most patches along a frame's side."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import Field
 
-from runner.manifest.spec import Component, Conflicts, Count, NameOrUri, Natural, NonNegative, Positive, Spec
+from runner.manifest.spec import Component, Conflicts, Count, Depth, NameOrUri, Natural, NonNegative, Positive, Spec
 
 if TYPE_CHECKING:
     import torch
@@ -24,7 +24,7 @@ class TextEncoderSpec(Component):
     default_type = "transformer"
 
     width: Count
-    layers: Count
+    layers: Depth
     heads: Count
     mlp_width: Count
     max_tokens: Annotated[int, Field(ge=3, le=1 << 16)] = 512
@@ -77,8 +77,8 @@ class Pretrained(Spec):
 
 
 class MelBands(Spec):
-    sample_rate: Count = 8000
-    window: Annotated[int, Field(ge=16)] = 256
+    sample_rate: Annotated[int, Field(ge=1, le=768_000)] = 8000
+    window: Annotated[int, Field(ge=16, le=1 << 16)] = 256
     hop: Count = 128
     bands: Count = 32
 
@@ -112,7 +112,7 @@ class MelCodec(CodecSpec, MelBands):
 
     stack: Count = 2
     """Mel frames in one latent frame."""
-    griffin_lim_rounds: Natural = 16
+    griffin_lim_rounds: Annotated[int, Field(ge=0, le=100_000)] = 16
 
     @property
     def size(self) -> int:

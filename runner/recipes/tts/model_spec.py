@@ -9,7 +9,7 @@ from pydantic import Field
 
 from runner.manifest.kinds import Column, Initializer, ModelSpec
 from runner.manifest.rules import heads_conflict, stage_conflicts, suits_fp8
-from runner.manifest.spec import Conflicts, Count, Spec, Trajectory
+from runner.manifest.spec import Conflicts, Count, Depth, Spec, Trajectory
 from runner.recipes.tts.encoder_specs import CodecSpec, SpeakerEncoderSpec, TextEncoderSpec
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class TTSModel(ModelSpec):
     buckets_by = ("length",)
 
     width: Count
-    blocks: Count
+    blocks: Depth
     heads: Count
     mlp_width: Count
     time_features: Count = 512

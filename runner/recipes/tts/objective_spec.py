@@ -8,7 +8,7 @@ from pydantic import Field
 
 from runner.manifest.kinds import Initializer, ObjectiveSpec
 from runner.manifest.rules import model_of, wrong_model
-from runner.manifest.spec import BelowOne, Conflicts, Count, NonNegative, Share, Spec, Structural, Trajectory
+from runner.manifest.spec import BelowOne, Conflicts, Count, Depth, NonNegative, Share, Spec, Structural, Trajectory
 from runner.recipes.tts.model_spec import TTSModel
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def tts_model(manifest: Manifest) -> TTSModel:
 
 class CriticSpec(Spec):
     width: Count = 512
-    layers: Count = 3
+    layers: Depth = 3
     heads: Count = 8
     kernel: Count = 15
     dropout: Trajectory[BelowOne] = 0.2
