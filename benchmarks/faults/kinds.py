@@ -29,8 +29,8 @@ _MOMENTS = {
 _COMMIT = Gate("runner.storage", "Location.create_json", naming="commit.json")
 _HANGS = {
     "data loading": (Gate("runner.train.loader", "Loader._slots", 4), "loading the data of step"),
-    "a collective": (Gate("runner.parallel.world", "World.sum_on_device", 2), "in the update of step"),
-    "a forward pass": (Gate("runner.recipes.tts.generator", "SwiGLU.forward", 3), "in the forward pass of step"),
+    "a collective": (Gate("runner.parallel.world", "World.sum_on_device"), "in the update of step"),
+    "a forward pass": (Gate("runner.recipes.tts.generator", "SwiGLU.forward"), "in the forward pass of step"),
 }
 _DEADLINE_SECONDS = 12
 _DEADLINE = f"parallel.timeout_minutes={_DEADLINE_SECONDS / 60}"
@@ -209,6 +209,12 @@ def _other_clock(skew: int, subject: Subject, chance: random.Random) -> None:
 def _hang(where: str, subject: Subject, chance: random.Random) -> None:
     gate, doing = _HANGS.get(where) or (_HANGS["a collective"][0], "(it is suspended)")
     rank = chance.randrange(subject.ranks)
+    # A resume begins with its checkpoint's evaluation and samples, if they are due, and would hang in those.
+    step = max((checkpoint.step for checkpoint in subject.run.checkpoints.committed()), default=1)
+    if where in ("a collective", "a forward pass") and step % 4 == 0:
+        doing = "evaluating step"
+    elif where == "a forward pass" and step % 5 == 0:
+        doing = "sampling at step"
     launch = subject.start(replace(gate, rank=rank), _DEADLINE, "launch.max_restarts=1").at_gate()
     if where not in _HANGS:
         send(signal.SIGSTOP, launch.rank(rank))
