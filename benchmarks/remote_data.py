@@ -27,15 +27,16 @@ _CASES = {
 
 def waiting(folder: Path) -> Iterator[str]:
     with minio(folder) as bucket, contextlib.closing(Relay()) as relay:
+        store = f"{bucket}/runs"
         for name, (manifest, demo, steps) in _CASES.items():
             _write_shards(ROOT / "runner/demo" / demo, bucket / demo)
             settings = [*ENDLESS, f"data.uri={bucket / demo}", "data.order={type='window', shards=2}", "data.workers=1"]
-            command = [*RUNNER, "launch", manifest, "--runs", bucket, "--run-id", demo, *racing.options(settings)]
+            command = [*RUNNER, "launch", manifest, "--runs", store, "--run-id", demo, *racing.options(settings)]
             relay.delay = 0.05
             with mock.patch.dict(os.environ, AWS_ENDPOINT_URL=relay.url), racing.running(command) as program:
                 program.reach(steps)
             # The first record holds the wait for the first batch, which is part of the start.
-            records = Store(bucket.uri).run(demo).metrics()[1:]
+            records = Store(store).run(demo).metrics()[1:]
             seconds = [1 / record["steps_per_second"] for record in records]
             share = statistics.fmean([record["data_wait"] for record in records], seconds)
             yield f"Waiting for data, {name}: {share:.1%} of a step of {1000 * statistics.fmean(seconds):.0f} ms"
