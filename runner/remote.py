@@ -16,7 +16,7 @@ from runner.errors import UserError
 
 PATIENCE_SECONDS = 300
 _ANSWERS = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
-_OPENED: dict[int, Any] = {}
+_OPENED: dict[tuple[int, str], Any] = {}
 """A forked loader process must not finalise these. That would take their sockets out of the epoll set that it shares
 with its rank, which would then wait for ever for the store's answers."""
 
@@ -90,4 +90,5 @@ def file_system(uri: str) -> Any:
         opened = kind(**kind._get_kwargs_from_urls(root), use_listings_cache=False)
     except (ImportError, ValueError) as error:
         raise UserError(f"Cannot open {uri}: {error}") from error
-    return _OPENED.setdefault(id(opened), Persistent(opened, _bucket_at(root)))
+    # One file system serves many buckets, and an outage is one bucket's.
+    return _OPENED.setdefault((id(opened), root), Persistent(opened, _bucket_at(root)))

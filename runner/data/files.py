@@ -49,13 +49,7 @@ class Files:
         return self.read_range(uri, *inner) if kind == "range" else self._read_cell(uri, *inner)
 
     def read_range(self, uri: str, start: int, size: int) -> bytes:
-        if "://" not in uri:
-            descriptor = os.open(uri, os.O_RDONLY)
-            try:
-                return os.pread(descriptor, size, start)
-            finally:
-                os.close(descriptor)
-        if self.folder is None:
+        if "://" in uri and self.folder is None:
             return Location(uri).fs.cat_file(uri, start=start, end=start + size) if size else b""
         with self._open(uri) as file:
             file.seek(start)
