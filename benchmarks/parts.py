@@ -60,7 +60,7 @@ def largest_loop(manifest: Manifest, device: torch.device) -> Loop:
     networks.load(Noise(trained), Layered())
     rows: Any = [manifest.model.largest_sample(manifest.data)]
     order: Any = SimpleNamespace(steps=10**6, rows=lambda step, positions: [0] * len(positions))
-    samples: Any = SimpleNamespace(fetching_ahead=lambda later: contextlib.nullcontext(), fit_in_memory=False)
+    samples: Any = SimpleNamespace(fetching_ahead=lambda later: contextlib.nullcontext())
     loader = Loader(manifest, manifest.objective.build(manifest), rows, order, samples, world)
     guard = Guard(formats, manifest.train)
     return Loop(manifest.seed, loader.objective, networks, loader, formats, guard, world, Meter(device))
