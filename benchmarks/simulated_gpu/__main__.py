@@ -1,0 +1,17 @@
+"""python -m benchmarks.simulated_gpu COMMAND...: runs a command whose Python processes all find simulated GPUs."""
+
+import os
+import sys
+from pathlib import Path
+
+
+def environment() -> dict[str, str]:
+    here = Path(__file__).parent
+    path = [str(here / "site"), str(here.parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
+    os.execvpe(sys.argv[1], sys.argv[1:], environment())

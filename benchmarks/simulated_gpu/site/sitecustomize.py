@@ -1,0 +1,29 @@
+"""Python runs this at its start. It turns the simulated GPU on when the process imports torch, if it ever does."""
+
+import importlib.util
+import sys
+
+from benchmarks.simulated_gpu import runtime
+
+
+class TorchFinder:
+    def find_spec(self, name, path=None, target=None):
+        if name != "torch" or "torch" in sys.modules:
+            return None
+        runtime.stub()
+        sys.meta_path.remove(self)
+        spec = importlib.util.find_spec(name)
+        sys.meta_path.insert(0, self)
+        load = spec.loader.exec_module
+
+        def load_and_simulate(module):
+            load(module)
+            from benchmarks.simulated_gpu import numerics
+
+            numerics.start()
+
+        spec.loader.exec_module = load_and_simulate
+        return spec
+
+
+sys.meta_path.insert(0, TorchFinder())
