@@ -77,5 +77,5 @@ def test_the_gpu_benchmark_runs_at_its_tiny_size(capsys):
     from benchmarks.gpu.__main__ import main
 
     code, output = main("--tiny"), capsys.readouterr().out
-    assert code == 0 and output.count("\nok: ") == 14, output
+    assert code == 0 and output.count("\nok ") == 20, output
     assert "MFU" in output and "times as fast as bf16" in output and "Hunyuan LoRA" in output

@@ -20,6 +20,7 @@ from runner.train.interfaces import EMA
 from runner.train.networks.ensemble import Ensemble
 from runner.train.optimizer import Optimizer
 from runner.train.precision import Formats
+from runner.train.verdict import Verdict
 from runner.train.weights.sources import Layered
 
 ALONE = World(torch.device("cpu"))
@@ -195,7 +196,7 @@ def test_ema(given, expected, toy, monkeypatch):
     average.weight.copy_(torch.tensor(given["ema_param"]))
     for done, (weight, buffer) in enumerate(zip(given["param_per_step"], given["buffer_per_step"], strict=True)):
         live.load_state_dict({"weight": torch.tensor(weight), "buffer": torch.tensor(buffer)})
-        networks.ema.update(done, skip=torch.tensor(0.0))
+        networks.ema.update(done, Verdict(torch.tensor(0.0), torch.tensor(1.0), {}))
         close(average.weight, expected["ema_param_per_step"][done])
     close(average.buffer, expected["ema_buffer"])
 

@@ -9,10 +9,11 @@ from itertools import islice
 
 import torch
 
-from benchmarks.parts import largest_loop, one_step
 from benchmarks.racing import ROOT
+from runner.diagnostics.synthetic import largest_loop, one_step
 from runner.manifest.resolve import resolve
 from runner.manifest.schema import Manifest
+from runner.parallel.world import World
 from runner.train.flops import seconds_per_token
 from runner.train.interfaces import TOKENS
 from runner.train.loader import counts_of
@@ -32,7 +33,13 @@ def _manifest(device: torch.device, name: str, *settings: str) -> Manifest:
 def _tts(device: torch.device, *settings: str) -> Manifest:
     """Stage 2's generator, of 1 B parameters, without the critic. The published micro-batch needs a larger GPU."""
     alone = [f"unset={key}" for key in ("init", "objective.adversarial", "networks")]
-    batch = ("train.micro_batch=32", "train.global_batch=128", "precision.compute=bf16", "precision.fp8=false")
+    batch: tuple[str, ...] = (
+        "train.micro_batch=32",
+        "train.global_batch=128",
+        "precision.compute=bf16",
+        "precision.fp8=false",
+    )
+    batch += ("train.activation_checkpointing=false",)
     return _manifest(device, "tts_stage2.toml", *alone, *batch, "data.workers=0", *settings)
 
 
@@ -45,7 +52,7 @@ def _wait(device: torch.device) -> float:
 def _speed(device: torch.device, *settings: str) -> tuple[float, str]:
     """The seconds of a step, and what else is known of it."""
     gc.collect()
-    loop = largest_loop(manifest := _tts(device, "train.compile=true", *settings), device)
+    loop = largest_loop(manifest := _tts(device, "train.compile=true", *settings), World(device))
     with torch.compiler.set_stance("force_eager"):
         at_peak = seconds_per_token(manifest, loop)
     steps, timed = loop.loader.from_step(0), 10 if device.type == "cuda" else 1
@@ -72,7 +79,7 @@ def _memory(device: torch.device, manifest: Manifest) -> str:
     gc.collect()
     if on_gpu := device.type == "cuda":
         torch.cuda.empty_cache()
-    loop, estimated = largest_loop(manifest, device), Estimator().estimate(manifest).peak
+    loop, estimated = largest_loop(manifest, World(device)), Estimator().estimate(manifest).peak
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(device)
     for _ in range(2):

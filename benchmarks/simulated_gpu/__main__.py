@@ -8,7 +8,8 @@ from pathlib import Path
 def environment() -> dict[str, str]:
     here = Path(__file__).parent
     path = [str(here / "site"), str(here.parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
+    # Triton cannot be simulated, so what would be compiled runs eagerly.
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(path), "TORCH_COMPILE_DISABLE": "1"}
 
 
 if __name__ == "__main__":

@@ -65,9 +65,10 @@ def _scaled_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Ten
     return (a * scale_a) @ (b * scale_b) + (0 if bias is None else bias)
 
 
+_ATTENTION = [f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")]
 REPLACED: dict[str, Callable[..., Any]] = {
-    **{f"_scaled_dot_product_{kind}_attention": _attention for kind in ("flash", "efficient", "cudnn")},
-    **{f"_scaled_dot_product_{kind}_attention_backward": _attention_backward for kind in ("flash", "efficient", "cudnn")},
+    **dict.fromkeys(_ATTENTION, _attention),
+    **{f"{name}_backward": _attention_backward for name in _ATTENTION},
     "_fused_rms_norm": _rms_norm,
     "_fused_rms_norm_backward": _rms_norm_backward,
     "_scaled_mm": _scaled_mm,

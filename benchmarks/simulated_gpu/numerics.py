@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -86,9 +86,8 @@ def _cuda_device(given: list[Any]) -> torch.device | None:
 
 @cache
 def _is_composite(operator: Any) -> bool:
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    name = operator.name()
-    return operator.namespace != "prim" and has_kernel(name, "CompositeImplicitAutograd") and not has_kernel(name, "CUDA")  # type: ignore[arg-type]
+    has: Any = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return operator.namespace != "prim" and has("CompositeImplicitAutograd") and not has("CUDA")
 
 
 def _reads_values(name: str, arguments: Any, keywords: dict[str, Any]) -> bool:

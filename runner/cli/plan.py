@@ -7,7 +7,14 @@ from runner.manifest.schema import Manifest
 def describe(manifest: Manifest) -> list[str]:
     train, parallel = manifest.train, manifest.parallel
     length = f"{train.steps} steps" if train.steps else f"{train.epochs:g} epochs"
-    turns = -(-train.slots // parallel.data_size)
+    batch, accumulation, idle = f"batch {train.global_batch} in the largest micro-batches that fit", "", 0
+    if not train.micro_batch_is_auto:
+        turns = -(-train.slots // parallel.data_size)
+        batch, accumulation = (
+            f"batch {train.global_batch} = {train.slots} x {train.micro_batch}",
+            f"accumulation {turns}, ",
+        )
+        idle = turns * parallel.data_size - train.slots
     start = (
         f", from {shown(manifest.init.source) if '/' in manifest.init.source else manifest.init.source}"
         if manifest.init
@@ -16,16 +23,16 @@ def describe(manifest: Manifest) -> list[str]:
     strategy = parallel.type + (f", {parallel.sequence} to a sequence" if parallel.sequence > 1 else "")
     lines = [
         f"{manifest.name}: {length} of {manifest.objective.type} on {shown(manifest.data.uri)}{start}",
-        f"  batch {train.global_batch} = {train.slots} x {train.micro_batch}, processes {parallel.world_size} "
-        f"({strategy}, {manifest.launch.on}), accumulation {turns}, restarts {manifest.launch.restarts}",
+        f"  {batch}, processes {parallel.world_size} "
+        f"({strategy}, {manifest.launch.on}), {accumulation}restarts {manifest.launch.restarts}",
         *(
             f"  {name}: {network.optimizer.type} at {network.optimizer.lr:g}, {network.schedule.type} schedule"
             for name, network in manifest.trained_networks().items()
         ),
     ]
-    if idle := turns * parallel.data_size - train.slots:
+    if idle:
         lines.append(
             f"  Note: the micro-batches do not divide among the processes, so {idle} of every "
-            f"{turns * parallel.data_size} passes count for nothing. Another train.micro_batch may be faster."
+            f"{train.slots + idle} passes count for nothing. Another train.micro_batch may be faster."
         )
     return lines

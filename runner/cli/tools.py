@@ -36,12 +36,20 @@ def schema() -> None:
     print(json.dumps(json_schema(), indent=1))
 
 
-def doctor(store: Runs = None) -> None:
+def doctor(
+    store: Runs = None,
+    train: Annotated[
+        bool, typer.Option("--train", help="Also train for a few minutes on all devices, and check the results.")
+    ] = False,
+) -> None:
     """Check the devices, the run store and each launcher. Exits 1 if no run could work."""
-    from runner.launch.doctor import examine
+    from runner.launch.doctor import check_training, examine
 
     findings = examine(Store(store))
     for topic, fine, text, needed_for in findings:
         verdict = "ok" if fine else "absent" if needed_for else "BROKEN"
         print(f"{verdict:7} {topic:11} {text}{f' Needed only for {needed_for}.' if needed_for and not fine else ''}")
-    raise typer.Exit(Exit.FINISHED if all(found.fine or found.needed_for for found in findings) else Exit.FAILED)
+    usable = all(found.fine or found.needed_for for found in findings)
+    if train and next(found.fine for found in findings if found.topic == "devices"):
+        usable &= check_training()
+    raise typer.Exit(Exit.FINISHED if usable else Exit.FAILED)

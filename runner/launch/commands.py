@@ -43,8 +43,6 @@ def worker_environment(manifest: Manifest) -> dict[str, str]:
     # A container sees all of its host's cores, so its launcher says how many are its own.
     cores = int(float(os.environ.get("RUNNER_CPUS", cores)))
     defaults = {"OMP_NUM_THREADS": str(max(1, min(MOST_THREADS, cores // parallel.processes_per_node)))}
-    # cuDNN's attention plans anew for every shape, which takes up to a second, and our batches differ in length.
-    defaults["TORCH_CUDNN_SDPA_DEPRIORITIZED"] = "1"
     if parallel.nodes == 1:
         # gloo would otherwise use whatever the host's name resolves to, if it does.
         defaults["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import secrets
 import shutil
 import subprocess
@@ -10,11 +11,17 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from runner.errors import RunnerError, UserError
+from runner.launch.commands import module_command
 from runner.launch.docker import Refused, docker
 from runner.launch.slurm import slurm
+from runner.processes import PARENT_VARIABLE
 from runner.runs.store import Store
 
-_TORCH = "import torch as t; print(t.__version__, *map(t.cuda.get_device_name, range(t.cuda.device_count())), sep='|')"
+_TORCH = """
+import torch
+from runner.parallel.devices import usable_gpus
+print(torch.__version__, *map(torch.cuda.get_device_name, range(usable_gpus())), sep="|")
+"""
 
 
 class Finding(NamedTuple):
@@ -43,10 +50,22 @@ def examine(store: Store) -> list[Finding]:
     return findings
 
 
+def check_training() -> bool:
+    """Run runner/diagnostics, which prints its own lines. True if all pass."""
+    sys.stdout.flush()
+    environment = {**os.environ, PARENT_VARIABLE: str(os.getpid())}
+    if (code := subprocess.run(module_command("runner.diagnostics"), env=environment, check=False).returncode) < 0:
+        print(f"WRONG   the checks were killed by signal {-code}")
+    return code == 0
+
+
 def _devices() -> str:
     done = subprocess.run([sys.executable, "-P", "-c", _TORCH], capture_output=True, text=True, check=False)
     if done.returncode:
-        raise UserError(f"torch does not start ({done.stderr.strip().rpartition(chr(10))[2]}). Install runner again.")
+        kind, _, reason = (last := done.stderr.strip().rpartition("\n")[2]).partition(": ")
+        raise UserError(
+            reason if kind.endswith("UserError") else f"torch does not start ({last}). Install runner again."
+        )
     version, *gpus = done.stdout.strip().splitlines()[-1].split("|")
     if not gpus and shutil.which("nvidia-smi"):
         raise UserError(f"torch {version} sees no GPU. Check CUDA_VISIBLE_DEVICES, and that the driver fits its CUDA.")

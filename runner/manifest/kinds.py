@@ -73,6 +73,13 @@ class ModelSpec(Component):
     """Which keys of `[data.buckets]` its samples can follow."""
     export_formats: ClassVar[tuple[str, ...]] = ()
     """Which of "diffusers", "kohya" and "original" its `export` writes."""
+    default_attention: ClassVar[Literal["flash", "cudnn"]] = "flash"
+    """For `train.attention = "auto"`. cuDNN is faster, but plans anew for every shape."""
+    blocks_use_autocast: ClassVar[bool] = False
+    """Whether the linear layers and convolutions in repeated blocks always run under autocast.
+
+    FSDP then gathers their weights in the compute dtype.
+    """
 
     @abstractmethod
     def build(self) -> torch.nn.Module:
@@ -97,6 +104,10 @@ class ModelSpec(Component):
     def largest_sample(self, data: SourceSpec) -> Any:
         """One of the data set's samples at the largest shape, for estimating activations. None if it is not known."""
         return None
+
+    @property
+    def has_largest_sample(self) -> bool:
+        return type(self).largest_sample is not ModelSpec.largest_sample
 
     def sequence_conflict(self, size: int) -> str | None:
         """Why this model cannot split its tokens among so many processes."""
@@ -284,6 +295,8 @@ class Footprint:
     """How many blocks' gradients are whole at a time, where the others are split."""
     gathers: Literal["network", "block", "layer"] | None = None
     """What is made whole at a time, where the weights are split."""
+    gather_dtype: str = "fp32"
+    """Of the blocks' linear layers and convolutions, while they are whole."""
 
 
 class ParallelSpec(Component):
@@ -317,6 +330,10 @@ class ParallelSpec(Component):
 
     @abstractmethod
     def footprint(self, name: str, *, trained: bool) -> Footprint: ...
+
+    def for_compute_dtype(self, manifest: Manifest, compute: str) -> Manifest:
+        """The manifest, with this table's settings that follow the compute dtype decided."""
+        return manifest
 
     def check_sequence(self, manifest: Manifest) -> Conflicts:
         if self.world_size % self.sequence:

@@ -62,12 +62,22 @@ class Resources(Spec):
 
     gpus: Natural | Literal["auto"] = "auto"
     gpu_memory: Size | None = None
-    """Of one GPU. Only `runner check --model` reads it."""
+    """Of one GPU. `runner check --model` compares with it, and "auto" settings stay within it."""
     peak_tflops: Annotated[Positive | None, Formerly(None)] = None
     """Of one device, for MFU. It is known for A100, H100, H200 and L40S cards in 16 bits."""
     cpus: Positive | None = None
     memory: Size | None = None
     shared_memory: Size = "2Gi"
+    """The size of /dev/shm. What is in it counts towards `memory`, so it gets at most half of that."""
+    disk: Annotated[Size | None, Formerly(None)] = None
+    """A pod's own disk, for downloaded weights and data shards. Only Kubernetes reserves it."""
+
+    @property
+    def shared_memory_in_limit(self) -> str:
+        """Filling a larger /dev/shm would get the container killed, where this one gives an error that names it."""
+        if self.memory is None or size_in_bytes(self.shared_memory) <= size_in_bytes(self.memory) // 2:
+            return self.shared_memory
+        return f"{max(1, size_in_bytes(self.memory) >> 21)}Mi"
 
     def gpu_count(self, manifest: Manifest) -> int:
         usual = manifest.parallel.processes_per_node if manifest.parallel.device == "cuda" else 0

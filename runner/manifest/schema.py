@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field
 
@@ -36,6 +36,12 @@ from runner.manifest.spec import (
     Trajectory,
 )
 
+if TYPE_CHECKING:
+    # Rules and workers only ever see a number. Other code asks `Train.micro_batch_is_auto` first.
+    MicroBatch = int
+else:
+    MicroBatch = Count | Literal["auto"]
+
 
 class Init(Spec):
     source: NameOrUri = Field(alias="from")
@@ -62,8 +68,8 @@ class Train(Spec):
     epochs: Positive | None = None
     global_batch: Annotated[int, Field(ge=1, le=2**20)]
     """Samples in a step."""
-    micro_batch: Operational[Count]
-    """Samples in one forward pass. It divides the global batch; accumulation follows from the two."""
+    micro_batch: Operational[MicroBatch]
+    """Samples in one forward pass. It divides the global batch. Auto is the largest that fits the device."""
     only: Structural[list[str]] = Field(default_factory=list)
     """Patterns of the main network's parameters that train. Without any, all do, or none beside a LoRA."""
     compile: Operational[bool] = False
@@ -72,6 +78,8 @@ class Train(Spec):
     """True for every block, or the share of the blocks: 0.25 is every fourth."""
     deterministic: Operational[bool] = False
     """Deterministic kernels, which a GPU needs for an exact resume."""
+    attention: Annotated[Operational[Literal["auto", "flash", "cudnn"]], Formerly("flash")] = "auto"
+    """The preferred attention backend on a GPU. Auto is the recipe's default on Hopper and later, else flash."""
     max_nonfinite: Operational[Count] = 5
     """This many non-finite steps in a row fail the run."""
     spike_loss: Annotated[Positive | None, Formerly(None)] = None
@@ -80,8 +88,25 @@ class Train(Spec):
     """This many such steps in a row fail the run."""
 
     @property
+    def micro_batch_is_auto(self) -> bool:
+        return isinstance(self.micro_batch, str)
+
+    @property
     def slots(self) -> int:
         return self.global_batch // self.micro_batch
+
+    @property
+    def divisors(self) -> list[int]:
+        """The micro-batches that divide the global batch."""
+        return [size for size in range(1, self.global_batch + 1) if self.global_batch % size == 0]
+
+    def check_attention(self, manifest: Manifest) -> Conflicts:
+        if self.attention != "cudnn":
+            return
+        if self.deterministic:
+            yield "attention", 'found "cudnn", whose backward pass train.deterministic rules out. Use "auto".'
+        elif manifest.precision.compute == "fp32":
+            yield "attention", 'found "cudnn", which needs precision.compute = "bf16" or "fp16". Use "auto".'
 
     def check_length(self, manifest: Manifest) -> Conflicts:
         if self.steps is None and self.epochs is None:
@@ -91,8 +116,7 @@ class Train(Spec):
 
     def check_batches(self, manifest: Manifest) -> Conflicts:
         if self.global_batch % self.micro_batch:
-            divisors = [n for n in range(1, self.global_batch + 1) if self.global_batch % n == 0]
-            nearest = sorted(sorted(divisors, key=lambda n: abs(n - self.micro_batch))[:4])
+            nearest = sorted(sorted(self.divisors, key=lambda n: abs(n - self.micro_batch))[:4])
             message = f"found {self.micro_batch}, which does not divide train.global_batch = {self.global_batch}."
             yield "micro_batch", f"{message} These would: {', '.join(map(str, nearest))}."
 
@@ -129,11 +153,17 @@ class Lora(Spec):
 
 class Precision(Spec):
     compute: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Auto is fp32 on a CPU, else bf16 if the GPU has it, else fp16. TF32 is on except under fp32."""
+    """Auto is fp32 on a CPU, else bf16 if the GPU has it, else fp16."""
+    tf32: Annotated[bool | Literal["auto"], Formerly("auto")] = "auto"
+    """Whether a GPU's float32 products and convolutions round their inputs to TF32. Auto: unless compute is fp32."""
     fp8: bool | Literal["auto"] = False
     """torchao's tensorwise FP8 for the layers that the recipe picks; emulated on a CPU. Auto: if the GPU has it."""
     frozen: Literal["fp32", "bf16", "fp8", "int8", "nf4"] = "fp32"
     """How the frozen linear layers in repeated blocks keep their weights."""
+
+    @property
+    def uses_tf32(self) -> bool:
+        return self.compute != "fp32" if self.tf32 == "auto" else self.tf32
 
     def check_frozen(self, manifest: Manifest) -> Conflicts:
         if self.frozen == "fp32":
@@ -230,6 +260,10 @@ class Manifest(Spec):
             name: Network(optimizer=network.optimizer.scaled(self.train.global_batch), schedule=network.schedule)
             for name, network in stated.items()
         }
+
+    def with_values(self, table: str, **values: Any) -> Self:
+        """A copy with these keys of one top-level table replaced. Nothing is validated."""
+        return self.model_copy(update={table: getattr(self, table).model_copy(update=values)})
 
     def uses_ema(self, weights: Weights) -> bool:
         return weights == "ema" or (weights == "auto" and self.ema is not None)

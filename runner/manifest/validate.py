@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from pydantic_core import ErrorDetails
 from runner.errors import UserError, suggest
 from runner.manifest.layers import Merged, Problem
 from runner.manifest.placement import looks_secret
+from runner.manifest.schema import Manifest
 from runner.manifest.spec import Component, Key, Named, Shape, Spec, described_by, shape_of, shape_under
 
 _EXPECTED = {
@@ -49,14 +51,41 @@ def validate(spec: type[Spec], merged: Merged, manifest: Spec | None = None) -> 
     if errors:
         value = _salvage(spec, merged.table)
 
-    problems = [*merged.problems, *_explain(errors, merged)]
+    conflicts = min((list(_conflicts(each, manifest, partial=bool(errors))) for each in _as_rules_see(value)), key=len)
+    if _has_auto_micro_batch(value) and "model" in vars(value) and not value.model.has_largest_sample:
+        message = 'found "auto", but this model gives no largest sample to estimate its memory from. Give a number.'
+        conflicts.append((("train", "micro_batch"), message))
+    return value, [*merged.problems, *_explain(errors, merged), *(merged.problem(*conflict) for conflict in conflicts)]
+
+
+def micro_batch_sizes(manifest: Manifest) -> list[int]:
+    """What "auto" may choose, in rising order: the sizes that all rules allow and that leave the fewest ranks idle."""
+    train, ranks = manifest.train, manifest.parallel.data_size
+    allowed = [
+        each.train.micro_batch for each in _as_rules_see(manifest) if not any(_conflicts(each, None, partial=False))
+    ]
+    computed = {size: math.ceil(train.global_batch / size / ranks) * size for size in allowed}
+    return [size for size in allowed if computed[size] == min(computed.values())]
+
+
+def _has_auto_micro_batch(value: Any) -> bool:
+    return isinstance(value, Manifest) and getattr(vars(value).get("train"), "micro_batch", None) == "auto"
+
+
+def _as_rules_see(value: Any) -> list[Any]:
+    """Rules need a number, so "auto" stands for each micro-batch that it might be. One of them must pass."""
+    if not _has_auto_micro_batch(value):
+        return [value]
+    return [value.with_values("train", micro_batch=size) for size in getattr(value.train, "divisors", [1])]
+
+
+def _conflicts(value: Any, manifest: Spec | None, *, partial: bool) -> Iterator[tuple[Key, str]]:
     for table_key, table in _tables(value, ()):
         for rule in [getattr(table, name) for name in dir(type(table)) if name.startswith("check_")]:
-            with contextlib.suppress(*([AttributeError] if errors else [])):
+            with contextlib.suppress(*([AttributeError] if partial else [])):
                 for key, message in rule(manifest or value):
                     start = () if key.startswith("/") else table_key
-                    problems.append(merged.problem((*start, *key.lstrip("/").split(".")), message))
-    return value, problems
+                    yield (*start, *key.lstrip("/").split(".")), message
 
 
 def _try(spec: type[Spec], merged: Merged) -> tuple[Any, list[ErrorDetails]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -38,6 +39,9 @@ class DDPEngine(Engine):
                 find_unused_parameters=True,
                 gradient_as_bucket_view=True,
             )
+            # DDP times its first ten steps and every hundredth, and makes the host wait to read those timers.
+            self._logger = self._reducer.logger
+            self._reducer.logger = SimpleNamespace(set_runtime_stats_and_log=lambda: None)  # type: ignore[assignment]
 
     def run(self, work: Callable[[], T], *, learning: bool = False, last: bool = False) -> T:
         if self._reducer is None or not learning:

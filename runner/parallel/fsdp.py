@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Collection
 from functools import cache
 from typing import Any
@@ -10,13 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from runner.errors import UserError
 from runner.parallel.engine import Engine, Scope, T
 from runner.parallel.pieces import Piece, Pieces
 from runner.parallel.specs import FSDP
 from runner.parallel.world import World, share_timeout
+
+HAS_DTYPE_OVERRIDES = "param_dtype_override_fn" in MixedPrecisionPolicy.__dataclass_fields__
+"""Whether this torch can gather some of a block's parameters in 16 bits and the others as they are."""
+GATHER_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_AUTOCAST_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+def autocast_parameters(block: nn.Module) -> set[nn.Parameter]:
+    """Those that autocast rounds to 16 bits anyway. Norms' gains, embeddings and quantized weights are not."""
+    layers = (module for module in block.modules() if isinstance(module, _AUTOCAST_LAYERS))
+    return {parameter for layer in layers for parameter in layer.parameters(recurse=False)}
 
 
 @cache
@@ -37,6 +49,8 @@ class FSDPEngine(Engine):
             share_timeout(group, spec)
         self._scope = Scope(network)
         self._units: list[Any] = []
+        # diffusers' Flux blocks return views, and the next block never changes them in place.
+        warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPFlux\w+\) returned a view")
 
     def adopt(self, unit: nn.Module, parameters: Collection[nn.Parameter]) -> None:
         is_root, own = unit is self.network, set(parameters)
@@ -47,11 +61,27 @@ class FSDPEngine(Engine):
             self._scope if is_root else unit,
             mesh=self._mesh,
             reshard_after_forward=not is_root and self._spec.sharding != "gradients",
+            mp_policy=MixedPrecisionPolicy() if is_root else self._precision_policy(unit),
             offload_policy=CPUOffloadPolicy(pin_memory=on_gpu) if self._spec.offload else OffloadPolicy(),
             # What a block shares with others is left to the root.
             ignored_params=None if is_root else set(unit.parameters()) - own,
         )
+        if self._spec.sharding == "gradients":
+            # An objective may call the network several times. Each call's backward would gather the block again.
+            sharded.set_reshard_after_backward(False, recurse=False)
         self._units.append(sharded)
+
+    def _precision_policy(self, block: nn.Module) -> MixedPrecisionPolicy:
+        if (dtype := GATHER_DTYPES.get(self._spec.gather_dtype)) is None:
+            return MixedPrecisionPolicy()
+        # By identity: the policy outlives the unsharded parameters, and must not keep them.
+        cast = set(map(id, autocast_parameters(block)))
+        return MixedPrecisionPolicy(
+            param_dtype=dtype,
+            reduce_dtype=torch.float32,
+            cast_forward_inputs=False,
+            param_dtype_override_fn=lambda parameter: dtype if id(parameter) in cast else parameter.dtype,
+        )
 
     def start(self) -> None:
         # The first call settles where the shards lie, and which parameters count as trained.
@@ -61,7 +91,9 @@ class FSDPEngine(Engine):
         self._trained: dict[str, Any] = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
 
     def run(self, work: Callable[[], T], *, learning: bool = False, last: bool = False) -> T:
-        # Every backward reduces, since gradients that waited for the last one would be whole.
+        if self._spec.defers:
+            for unit in self._units:
+                unit.set_requires_gradient_sync(last, recurse=False)
         return self._scope(work)
 
     def release(self) -> None:

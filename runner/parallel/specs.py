@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
-from runner.errors import suggest
+from runner.errors import UserError, suggest
 from runner.manifest.kinds import MAIN, Footprint, ParallelSpec
-from runner.manifest.spec import Conflicts, Count
+from runner.manifest.spec import Conflicts, Count, Formerly
 
 if TYPE_CHECKING:
     import torch
@@ -52,9 +52,18 @@ class Sharding(ParallelSpec):
 
 class FSDP(Sharding):
     sharding: Literal["full", "gradients", "hybrid"] = "full"
-    """With "gradients" a block stays gathered from its forward to its backward."""
+    """With "gradients" a block stays gathered from its forward to the end of the backward."""
     shard_size: Count | None = None
     """For "hybrid": how many processes share one copy. By default those of a node."""
+    gather_dtype: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Formerly("fp32")] = "auto"
+    """For the blocks' linear layers and convolutions. Auto is the compute dtype, if the model and torch allow it."""
+    reduce_every: Annotated[Literal["auto", "step", "micro_batch"], Formerly("micro_batch")] = "auto"
+    """With "step", gradients accumulate unsharded and are reduced once. Auto does so where they fit."""
+
+    @property
+    def defers(self) -> bool:
+        """Whether gradients are reduced only after a step's last micro-batch."""
+        return self.reduce_every == "step"
 
     @property
     def shards(self) -> int:
@@ -70,7 +79,22 @@ class FSDP(Sharding):
             return _replicated_footprint(self)
         share = 0 if self.offload else 1 / self.shards
         gathers: Literal["network", "block"] = "network" if self.sharding == "gradients" else "block"
-        return Footprint(share, share, share, share, reduces=2, gathers=gathers)
+        accumulated = 1 if self.defers else share
+        return Footprint(share, share, accumulated, share, reduces=2, gathers=gathers, gather_dtype=self.gather_dtype)
+
+    def for_compute_dtype(self, manifest: Manifest, compute: str) -> Manifest:
+        from runner.parallel.fsdp import HAS_DTYPE_OVERRIDES
+
+        if self.gather_dtype == "auto":
+            possible = HAS_DTYPE_OVERRIDES and manifest.model.blocks_use_autocast
+            return manifest.with_values("parallel", gather_dtype=compute if possible else "fp32")
+        if self.gather_dtype != "fp32" and not HAS_DTYPE_OVERRIDES:
+            raise UserError(f'parallel.gather_dtype = "{self.gather_dtype}" needs a later torch. Use "auto".')
+        return manifest
+
+    def check_gather_dtype(self, manifest: Manifest) -> Conflicts:
+        if self.gather_dtype not in ("auto", "fp32", manifest.precision.compute):
+            yield "gather_dtype", f'found "{self.gather_dtype}", so precision.compute must be that too. Or use "auto".'
 
     def check_shard_size(self, manifest: Manifest) -> Conflicts:
         if self.shard_size and self.sharding != "hybrid":

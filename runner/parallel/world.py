@@ -15,8 +15,9 @@ import torch
 import torch.distributed as dist
 
 from runner.activity import Activity
-from runner.errors import RunnerError, UserError
+from runner.errors import RunnerError
 from runner.manifest.kinds import ParallelSpec
+from runner.parallel.devices import choose_device as choose_device
 from runner.parallel.sequence import SequenceGroup
 
 T = TypeVar("T")
@@ -146,18 +147,3 @@ def share_timeout(group: dist.ProcessGroup, spec: ParallelSpec) -> None:
     """For a group that a library has made. It would have NCCL's 10 minutes."""
     c10d: Any = dist.distributed_c10d
     (getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout)(_timeout(spec), group)
-
-
-def choose_device(wanted: str, local_rank: int = 0, local_size: int = 1) -> torch.device:
-    gpus = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
-    if not gpus:
-        if wanted == "cuda":
-            raise UserError('parallel.device is "cuda", but torch finds no GPU here. Check the driver, or use "cpu".')
-        return torch.device("cpu")
-    if local_size > gpus:
-        raise UserError(
-            f"parallel.processes_per_node is {local_size}, but this machine has {gpus} GPUs. "
-            'Lower it, or set parallel.device = "cpu".'
-        )
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)

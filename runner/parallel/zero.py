@@ -131,6 +131,12 @@ class Zero3Engine(ZeroEngine):
         holder = nn.ParameterList(parameters)
         self._deepspeed.zero.Init(module=holder, config_dict_or_path=self._config(), dtype=torch.float32)
 
+    def start(self) -> None:
+        super().start()
+        # These views stay valid. Asking for one makes the host wait for the device.
+        zero = self._engine.optimizer
+        self._gradient_views = {n: zero._get_fp32_grad_state_partition(p, True)[0] for n, p in self._trained.items()}
+
     def release(self) -> None:
         zero = self._engine.optimizer
         (zero.parameter_offload if self._trained else zero).partition_all_parameters()
@@ -145,8 +151,12 @@ class Zero3Engine(ZeroEngine):
         return {n: self._piece(zero._get_fp32_opt_state_partition(p, True)[0], p) for n, p in self._trained.items()}
 
     def gradients(self) -> dict[str, Tensor]:
-        zero = self._engine.optimizer
-        return {n: zero._get_fp32_grad_state_partition(p, True)[0] for n, p in self._trained.items() if p in self._used}
+        if (stream := self._engine.optimizer.reduce_and_partition_stream) is not None:
+            if self._spec.offload:
+                stream.synchronize()
+            else:
+                torch.cuda.current_stream().wait_stream(stream)
+        return {name: self._gradient_views[name] for name, p in self._trained.items() if p in self._used}
 
     def _piece(self, local: Tensor, parameter: Any) -> Piece:
         return Piece.of(local, parameter.ds_shape, self.world.rank * math.ceil(parameter.ds_numel / self.world.size))

@@ -36,21 +36,25 @@ class AdamW(torch.optim.Optimizer):
             if not (active := [values for values in group["params"] if values.grad is not None]):
                 continue
             states = [self._state_of(values) for values in active]
-            first, second, steps = ([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step"))
-            counts = [group["steps"]] if len(active) == len(group["params"]) else steps
+            counts = [group["steps"]] if len(active) == len(group["params"]) else [state["step"] for state in states]
             torch._foreach_add_(counts, 1)
-            torch._fused_adamw_(
-                *(active, [values.grad for values in active], first, second, [], steps),
-                **{key: group[key] for key in ("lr", "eps", "weight_decay")},
-                beta1=group["betas"][0],
-                beta2=group["betas"][1],
-                amsgrad=False,
-                maximize=False,
-                grad_scale=self.grad_scale,
-                found_inf=self.found_inf,
-            )
+            self._update(group, active, states)
             if self.found_inf is not None:
                 torch._foreach_sub_(counts, [self.found_inf] * len(counts))
+
+    def _update(self, group: dict[str, Any], active: list[Tensor], states: list[dict[str, Any]]) -> None:
+        first, second, steps = ([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step"))
+        gradients: list[Any] = [values.grad for values in active]
+        torch._fused_adamw_(
+            *(active, gradients, first, second, [], steps),
+            **{key: group[key] for key in ("lr", "eps", "weight_decay")},
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            amsgrad=False,
+            maximize=False,
+            grad_scale=self.grad_scale,
+            found_inf=self.found_inf,
+        )
 
     def _state_of(self, values: Tensor) -> dict[str, Any]:
         return self.state.get(values) or self.state.setdefault(values, self.first_state(values))

@@ -24,9 +24,11 @@ from runner.data.sources.roles import Tally
 from runner.errors import RunnerError
 from runner.manifest.runspec import RunSpec
 from runner.manifest.schema import Manifest
-from runner.parallel.world import World, choose_device
+from runner.parallel.devices import choose_device
+from runner.parallel.world import World
 from runner.processes import PARENT_VARIABLE, die_with_parent
 from runner.storage import Location
+from runner.train.kernels import set_process_defaults
 
 T = TypeVar("T")
 
@@ -125,6 +127,7 @@ def _follow(parent: int) -> None:
 
 
 def _do_share(stored: dict[str, Any], work: Callable[[Preparation], T], number: int, shares: int) -> T:
+    set_process_defaults()
     torch.set_num_threads(max(1, torch.get_num_threads() // shares))
     setting = replace(Setting(**stored), manifest=RunSpec.load(stored["manifest"]).manifest)
     return work(setting.preparation(choose_device("auto", number % max(1, torch.cuda.device_count()))))

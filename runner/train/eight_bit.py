@@ -1,6 +1,6 @@
-"""AdamW with both moments in 8 bits, on the kernels of bitsandbytes.
+"""AdamW with both moments in 8 bits, for weights on the host, on the kernels of bitsandbytes.
 
-That library's own optimiser class waits for the GPU after every parameter, and hides its state's coding.
+That library's own optimizer class hides its state's coding. See eight_bit_gpu.py for weights on a GPU.
 """
 
 from __future__ import annotations
@@ -17,13 +17,15 @@ from runner.train.adamw import AdamW
 
 SMALLEST_CODED = 4096
 """Smaller tensors, such as biases and gains, keep float32 moments."""
+MOMENTS = {"exp_avg": True, "exp_avg_sq": False}
+"""Whether each is signed."""
 
 
 @cache
-def _codebook(device: torch.device, *, signed: bool) -> Tensor:
+def codebook(device: torch.device, *, signed: bool) -> Tensor:
     from bitsandbytes.functional import create_dynamic_map
 
-    return create_dynamic_map(signed=signed).to(device)
+    return create_dynamic_map(signed=signed).to(device, non_blocking=True)
 
 
 class AdamW8bit(AdamW):
@@ -32,11 +34,11 @@ class AdamW8bit(AdamW):
     def first_state(self, values: Tensor) -> dict[str, Any]:
         state: dict[str, Any] = {"step": torch.zeros(())}
         coded = values.numel() >= SMALLEST_CODED
-        for key, signed in (("exp_avg", True), ("exp_avg_sq", False)):
+        for key, signed in MOMENTS.items():
             state[key] = torch.zeros_like(values, dtype=torch.uint8 if coded else None)
             if coded:
                 scales = values.new_zeros(math.ceil(values.numel() / BLOCK))
-                state[f"{key}#coding"] = Coding(scales, _codebook(values.device, signed=signed).clone())
+                state[f"{key}#coding"] = Coding(scales, codebook(values.device, signed=signed).clone())
         return state
 
     @torch.no_grad()
@@ -44,9 +46,9 @@ class AdamW8bit(AdamW):
         for group in self.param_groups:
             for values in group["params"]:
                 if values.grad is not None:
-                    self._update(values, values.grad.contiguous(), group)
+                    self._update_one(values, values.grad.contiguous(), group)
 
-    def _update(self, values: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+    def _update_one(self, values: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
         from bitsandbytes.functional import optimizer_update_8bit_blockwise, optimizer_update_32bit
 
         state = self._state_of(values)

@@ -14,11 +14,13 @@ from runner.parallel.world import World
 from runner.processes import StopFlag
 from runner.train.draws import Draws
 from runner.train.interfaces import TOKENS, Objective, called_in
+from runner.train.kernels import training_attention
 from runner.train.loader import Loader, Work, counts_of
 from runner.train.meter import Meter
 from runner.train.networks.ensemble import Ensemble
 from runner.train.precision import Formats, Guard
 from runner.train.totals import Totals
+from runner.train.verdict import Verdict
 
 
 class StepResult(NamedTuple):
@@ -66,7 +68,7 @@ class Loop:
 
     def accumulate(self, work: list[Work], counts: dict[str, float]) -> Totals:
         """Forward and backward over this rank's slots. Gives this rank's part of each loss."""
-        totals = Totals()
+        totals, attention = Totals(), self.loader.manifest.train.attention
         last_phase = {name: phase for phase, names in self.objective.phases.items() for name in names}
         for item in work:
             inputs, draws = item.inputs_on(self.world.device), Draws(self.seed, item.slot)
@@ -76,7 +78,7 @@ class Loop:
                 self.networks.learn_only(names)
                 draws.seed_dropout(phase, self.world.device)
                 last = [name for name in names if item is work[-1] and last_phase[name] == phase]
-                with self.networks.calling(called_in(self.objective, phase)) as run:
+                with self.networks.calling(called_in(self.objective, phase)) as run, training_attention(attention):
                     self.world.activity.begin(Doing.FORWARD)
                     loss = run(partial(self.loss, phase, inputs, carry, shares, totals), names, last)
                     self.world.activity.begin(Doing.BACKWARD)
@@ -99,8 +101,9 @@ class Loop:
         scale, trained = self.guard.scale, self.networks.trained
         norms = {name: network.optimizer.collect_gradients() / scale for name, network in trained.items()}
         skip = self.guard.judge(torch.stack(list(totals.losses.values())), torch.stack(list(norms.values())))
-        for name, network in trained.items():
-            network.optimizer.step(self.done, self.loader.steps, norm=norms[name], scale=scale, skip=skip)
+        verdict = Verdict(skip, scale, norms)
+        for network in trained.values():
+            network.optimizer.step(self.done, self.loader.steps, verdict)
         if self.networks.ema:
-            self.networks.ema.update(self.done, skip)
+            self.networks.ema.update(self.done, verdict)
         return StepResult(totals, norms)

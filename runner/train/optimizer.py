@@ -19,6 +19,7 @@ from runner.parallel.engine import Engine
 from runner.parallel.pieces import Piece, Pieces
 from runner.train.adamw import AdamW
 from runner.train.networks.adapters import matches, require_matches
+from runner.train.verdict import Verdict
 from runner.train.weights.sources import Source
 
 
@@ -75,13 +76,12 @@ class Optimizer:
                 self._gradients.append(values.grad)
         device = self._engine.world.device
         norms = torch._foreach_norm(self._gradients) if self._gradients else [torch.zeros((), device=device)]
-        square = torch.stack(norms).square().sum().to(device)
+        square = torch.stack(norms).square().sum().to(device, non_blocking=True)
         if self._engine.shard_group:
             dist.all_reduce(square, group=self._engine.shard_group)
         return square.sqrt()
 
-    def step(self, done: int, total: int, *, norm: Tensor, scale: Tensor, skip: Tensor) -> None:
-        """The gradients are `scale` times too large; `norm` is that of the true ones."""
+    def step(self, done: int, total: int, verdict: Verdict) -> None:
         if self._torch and self._gradients:
             rates, clip_norm = self.rates(done, total), self._spec.optimizer.clip_norm
             decay, stated = self.scheduled_decay(done, total), self._spec.optimizer.groups
@@ -89,13 +89,14 @@ class Optimizer:
                 group["lr"] = rates[group["name"]]
                 if decay is not None and getattr(stated.get(group["name"]), "weight_decay", None) is None:
                     group["weight_decay"] = decay
+            own = verdict.beside(self._gradients[0])
+            scale, norm = own.loss_scale, own.gradient_norms[self._network]
             divisor = scale if clip_norm is None else scale * ((norm + 1e-6) / clip_norm).clamp(min=1)
-            divisor, skip = (tensor.to(self._gradients[0].device) for tensor in (divisor, skip))
             if getattr(self._torch, "_step_supports_amp_scaling", False):
                 # A fused kernel divides and skips by itself: no further pass over the gradients, and no wait.
-                vars(self._torch).update(grad_scale=divisor, found_inf=skip)
+                vars(self._torch).update(grad_scale=divisor, found_inf=own.skip)
                 self._torch.step()
-            elif not skip:
+            elif not verdict.on_host.skip:
                 torch._foreach_div_(self._gradients, divisor)
                 self._torch.step()
         self._gradients.clear()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +10,9 @@ import torch
 from torch import Tensor
 
 from runner.errors import RunnerError, UserError
-from runner.manifest.schema import Manifest, Precision, Train
+from runner.manifest.schema import Precision, Train
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FIRST_SCALE = 2.0**16
 _LARGEST_SCALE = 2.0**24
 _GROWTH_STEPS = 2000
@@ -43,16 +42,8 @@ class Formats:
     def autocast(self) -> AbstractContextManager[Any]:
         enabled = self.compute != "fp32"
         # Autocast's cache would hand a weight that was cast without gradient to a later pass that needs one.
-        dtype = _DTYPES[self.compute] if enabled else None
+        dtype = DTYPES[self.compute] if enabled else None
         return torch.autocast(self.device.type, dtype, enabled=enabled, cache_enabled=False)
-
-
-def configure_torch(manifest: Manifest) -> None:
-    torch.backends.cuda.matmul.allow_tf32 = manifest.precision.compute != "fp32"
-    torch.backends.cudnn.allow_tf32 = manifest.precision.compute != "fp32"
-    if manifest.train.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
 
 
 class Guard:

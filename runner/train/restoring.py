@@ -13,6 +13,7 @@ from runner.data.interfaces import Assets
 from runner.data.pretrained import Pins
 from runner.errors import UserError
 from runner.manifest.kinds import MAIN
+from runner.manifest.schema import Manifest
 from runner.parallel.world import World
 from runner.runs.attempt import Attempt
 from runner.runs.checkpoints import Checkpoint, Damaged
@@ -38,9 +39,9 @@ class Restored:
 
 
 class Restorer:
-    def __init__(self, attempt: Attempt, networks: Ensemble, scratch: Path, world: World) -> None:
+    def __init__(self, attempt: Attempt, manifest: Manifest, networks: Ensemble, scratch: Path, world: World) -> None:
         self._attempt, self._networks, self._scratch, self._world = attempt, networks, scratch, world
-        self._run, self._manifest = Run(attempt.run_folder), attempt.spec.manifest
+        self._run, self._manifest = Run(attempt.run_folder), manifest
         self._plans = [plan for name, plan in networks.blueprints.items() if name != EMA]
 
     def assets(self) -> Assets:

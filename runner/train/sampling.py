@@ -15,6 +15,7 @@ from runner.manifest.schema import Manifest
 from runner.storage import Location, digest
 from runner.train.draws import seed_torch
 from runner.train.interfaces import CACHED, Sample, Sampler
+from runner.train.kernels import nondeterministic_allowed
 from runner.train.loader import Loader
 from runner.train.precision import Formats
 from runner.train.weights.kept import RunAssets
@@ -30,7 +31,7 @@ class Request:
     @torch.no_grad()
     def generate(self, network: torch.nn.Module, formats: Formats) -> Sample:
         seed_torch(formats.device, self.seed, "sample", self.number)
-        with formats.autocast():
+        with formats.autocast(), nondeterministic_allowed():
             return self.sampler.generate(network, self.prompt, (self.seed, self.number))
 
     def write(self, sample: Sample, folder: Location) -> dict[str, Any]:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-import torch
-
 from runner.activity import Doing
 from runner.data.index import Summary
 from runner.data.interfaces import Assets
@@ -17,15 +15,17 @@ from runner.processes import StopFlag, repeating
 from runner.runs.attempt import Attempt, package_versions
 from runner.runs.run import Run
 from runner.runs.scratch import Scratch
+from runner.train import auto
 from runner.train.data import Setting, open_data
 from runner.train.evaluation import require_metric
 from runner.train.flops import seconds_per_token
+from runner.train.kernels import configure_torch, nondeterministic_allowed, set_process_defaults
 from runner.train.loader import Loader, counts_of
 from runner.train.loop import Loop
 from runner.train.meter import Meter
 from runner.train.networks.ensemble import Ensemble
 from runner.train.periodic import Duties
-from runner.train.precision import Formats, Guard, configure_torch
+from runner.train.precision import Formats, Guard
 from runner.train.profiling import ProfilerWindow
 from runner.train.reporting import Reporter
 from runner.train.restoring import Restorer
@@ -35,20 +35,25 @@ from runner.train.saving import Saver
 
 class Session:
     def __init__(self, attempt: Attempt, scratch: Scratch, world: World) -> None:
+        set_process_defaults()
         self.attempt, self.scratch, self.world = attempt, scratch, world
-        self.run, self.manifest = Run(attempt.run_folder), attempt.spec.manifest
-        self.formats = Formats.choose(self.manifest.precision, world.device)
+        self.run, stated = Run(attempt.run_folder), attempt.spec.manifest
+        self.formats = Formats.choose(stated.precision, world.device)
+        before = self.run.last_written("choices") if world.is_main else {}
+        self.manifest = auto.decide(stated, self.formats, world, before.get("choices", {}))
         configure_torch(self.manifest)
-        self._record_choices()
+        if world.is_main:
+            self._record_choices(before)
         self.networks = Ensemble(self.manifest, self.formats, world)
         self.guard = Guard(self.formats, self.manifest.train)
 
         # Frozen encoders do their work, and leave, before the networks fill the device.
-        restorer = Restorer(attempt, self.networks, scratch.folder, world)
-        loader = self._load_data(restorer.assets())
+        restorer = Restorer(attempt, self.manifest, self.networks, scratch.folder, world)
+        with nondeterministic_allowed():
+            loader = self._load_data(restorer.assets())
         if self.manifest.checkpoint.best:
             require_metric(self.manifest.checkpoint.best, loader)
-        with world.without_timeout():
+        with world.without_timeout(), nondeterministic_allowed():
             self.requests = training_requests(self.manifest, loader.dataset, self.run.folder, world.device)
         self.restored = restorer.restore()
         self.first_step = self.restored.step
@@ -91,7 +96,8 @@ class Session:
             if loop.done:
                 duties.inspect()
             elif world.is_main:
-                write_preview(loop.loader, self.run.samples / "first-batch")
+                with nondeterministic_allowed():
+                    write_preview(loop.loader, self.run.samples / "first-batch")
             profiler.reach(loop.done)
             loop.run(duties, stop)
             duties.save()
@@ -100,27 +106,17 @@ class Session:
         world.barrier()
         return Exit.FINISHED if loop.done == loop.loader.steps and not duties.cut_short else Exit.STOPPED
 
-    def _record_choices(self) -> None:
-        device = self.world.device
-        choices = {
-            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-            "processes": self.world.size,
-            "threads": torch.get_num_threads(),
-            "compute": self.formats.compute,
-            "fp8": self.formats.fp8,
-            "optimizer": self.manifest.optimizer.type,
-            "strategy": self.manifest.parallel.type,
-        }
-        if not self.world.is_main:
-            return
+    def _record_choices(self, before: dict[str, Any]) -> None:
+        choices = auto.choices(self.manifest, self.world)
         print(f"Training with {', '.join(f'{key} {str(value).lower()}' for key, value in choices.items())}.")
         now: dict[str, Any] = {"choices": choices, "packages": package_versions()}
-        if before := self.run.last_written("choices"):
+        if before:
             changed = [
                 f"{key} {before[table].get(key)} -> {value}"
                 for table in now
                 for key, value in now[table].items()
-                if before[table].get(key) != value
+                # An older runner recorded fewer choices.
+                if before[table].get(key, None if table == "packages" else value) != value
             ]
             if changed:
                 print(f"Results may differ by rounding from an unbroken run's: {', '.join(changed)}.")

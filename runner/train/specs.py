@@ -35,9 +35,12 @@ class AdamW(OptimizerSpec):
 
 class AdamW8bit(AdamW):
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        from runner.train import eight_bit
+        from runner.train import eight_bit, eight_bit_gpu
 
-        return eight_bit.AdamW8bit(groups, {"betas": self.betas, "eps": self.eps})
+        first = groups[0]["params"][0]
+        on_gpu = (first[1] if isinstance(first, tuple) else first).is_cuda
+        kind = eight_bit_gpu.GpuAdamW8bit if on_gpu else eight_bit.AdamW8bit
+        return kind(groups, {"betas": self.betas, "eps": self.eps})
 
 
 class Constant(ScheduleSpec):

@@ -15,11 +15,13 @@ from runner.errors import RunnerError
 from runner.manifest.kinds import MAIN, ExporterSpec, SamplerSpec
 from runner.manifest.runspec import RunSpec
 from runner.parallel.ddp import DDPEngine
-from runner.parallel.world import World, choose_device
+from runner.parallel.devices import choose_device
+from runner.parallel.world import World
 from runner.processes import die_with_parent
 from runner.runs.run import Run
 from runner.storage import Location
 from runner.train.data import prepare
+from runner.train.kernels import set_process_defaults
 from runner.train.networks.blueprint import Blueprint
 from runner.train.networks.placed import Placed
 from runner.train.precision import Formats
@@ -71,6 +73,7 @@ def check_model(spec: dict[str, Any]) -> list[list[str]]:
 
 def main(answer_file: str) -> None:
     die_with_parent()
+    set_process_defaults()
     request = json.load(sys.stdin)
     task: Any = {task.__name__: task for task in (sample, export, check_model, prepare)}[request.pop("task")]
     try:

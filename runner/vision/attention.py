@@ -6,6 +6,7 @@ Text comes first. Under sequence parallelism a rank holds a part of each, so the
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from runner.parallel.sequence import SequenceGroup
+
+_MASK_ALIGNMENT = 16
 
 Rotary = tuple[Tensor, Tensor]
 """Cosines and sines, [tokens, head size], with each angle twice in a row."""
@@ -31,18 +34,24 @@ class Prompts(NamedTuple):
     mask: Tensor | None
     """None if nothing is padded, which allows the fastest kernels."""
     pooled: Tensor
+    lengths: tuple[int, ...] | None = None
+    """What the mask says, for the host. Attention can then drop the padding and needs no mask."""
 
     @classmethod
     def of(cls, prompts: Sequence[Prompt]) -> Prompts:
         lengths = torch.tensor([len(prompt.context) for prompt in prompts])
         context = pad_sequence([prompt.context for prompt in prompts], batch_first=True).float()
         mask = torch.arange(context.shape[1]) < lengths[:, None]
-        return cls(context, None if mask.all() else mask, torch.stack([prompt.pooled for prompt in prompts]).float())
+        pooled = torch.stack([prompt.pooled for prompt in prompts]).float()
+        return cls(context, None if mask.all() else mask, pooled, tuple(lengths.tolist()))
 
     def to(self, device: torch.device) -> Prompts:
-        return Prompts(
-            self.context.to(device), None if self.mask is None else self.mask.to(device), self.pooled.to(device)
-        )
+        mask = None if self.mask is None else self.mask.to(device)
+        return Prompts(self.context.to(device), mask, self.pooled.to(device), self.lengths)
+
+
+Visible = Tensor | list[Tensor] | None
+"""Which keys a query sees: a mask, or the indices of the keys, for each row or once for all rows. None is all."""
 
 
 class Tokens(NamedTuple):
@@ -51,7 +60,7 @@ class Tokens(NamedTuple):
     text: Tensor
     video: Tensor
     rotary: Rotary
-    mask: Tensor | None
+    mask: Visible
 
 
 class JointAttention:
@@ -69,21 +78,34 @@ class JointAttention:
                     block.attn.set_processor(self)  # type: ignore[union-attr,operator]
         return self
 
-    def split(self, text: Tensor, mask: Tensor | None, video: Tensor, rotary: Rotary, times: Tensor | None) -> Tokens:
+    def split(
+        self,
+        text: Tensor,
+        mask: Tensor | None,
+        video: Tensor,
+        rotary: Rotary,
+        times: Tensor | None,
+        text_lengths: Sequence[int] | None = None,
+    ) -> Tokens:
         """`rotary` and `times` are the video's; text does not turn. With `times`, no token sees a later one."""
         group, lengths = self.group, (text.shape[1], video.shape[1])
 
         def in_order(*both: Tensor) -> Tensor:
             return torch.cat([group.pad(part).unflatten(1, (group.size, -1)) for part in both], 2).flatten(1)
 
-        seen = None
+        seen: Any = None
         if mask is not None or any(length % group.size for length in lengths):
+            text_lengths = [lengths[0]] if mask is None else text_lengths
             mask = text.new_ones(1, lengths[0], dtype=torch.bool) if mask is None else mask
             seen = in_order(mask, mask.new_ones(len(mask), lengths[1]))[:, None, None]
         if times is not None:
             time = in_order(times.new_zeros(1, lengths[0]), times[None])[:, None]
             earlier = time[..., None, :] <= time[..., None]
-            seen = earlier if seen is None else seen & earlier
+            seen = _additive(earlier if seen is None else seen & earlier)
+        elif seen is not None and text_lengths and text.is_cuda:
+            # FlashAttention takes no mask. Unlike `nonzero`, sorting does not make the host wait.
+            visible_first = (~seen[:, 0, 0]).argsort(dim=1, stable=True)
+            seen = [row[: length + lengths[1]] for row, length in zip(visible_first, text_lengths, strict=True)]
         text, video = group.own(group.pad(text)), group.own(group.pad(video))
         cos, sin = (
             F.pad(group.own(group.pad(part[None].float()))[0], (0, 0, text.shape[1], 0), value=still)
@@ -96,7 +118,7 @@ class JointAttention:
         attn: Any,
         hidden_states: Tensor,
         encoder_hidden_states: Tensor | None = None,
-        attention_mask: Tensor | None = None,
+        attention_mask: Visible = None,
         image_rotary_emb: Any = None,
     ) -> Any:
         video, text = hidden_states, encoder_hidden_states
@@ -109,13 +131,31 @@ class JointAttention:
             q, k, v = (torch.cat(pair, 1) for pair in parts)
         q, k = (_rotate(x, image_rotary_emb).to(v.dtype) for x in (q, k))
         q, k, v = (self.group.to_heads(x).transpose(1, 2) for x in (q, k, v))
-        mixed = self.group.to_tokens(F.scaled_dot_product_attention(q, k, v, attention_mask).transpose(1, 2)).flatten(2)
+        mixed = self.group.to_tokens(_attend(q, k, v, attention_mask).transpose(1, 2)).flatten(2)
         if text is None:
             return mixed
         text, video = mixed.split([text.shape[1], video.shape[1]], 1)
         if getattr(attn, "to_out", None) is not None:
             video = attn.to_out[0](video)
         return video, text if getattr(attn, "to_add_out", None) is None else attn.to_add_out(text)
+
+
+def _additive(mask: Tensor) -> Tensor:
+    """A boolean mask in the form that the kernels take. Left to convert it, every block would keep its own copy."""
+    device, keys = mask.device.type, mask.shape[-1]
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
+    # A mask whose rows are not aligned is copied too.
+    aligned = mask.new_full((*mask.shape[:-1], keys + -keys % _MASK_ALIGNMENT), -math.inf, dtype=dtype)
+    return aligned[..., :keys].masked_fill_(mask, 0)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Visible) -> Tensor:
+    if not isinstance(visible, list):
+        return F.scaled_dot_product_attention(q, k, v, visible)
+    rows = zip(*(x.chunk(len(visible)) for x in (q, k, v)), visible, strict=True)
+    mixed = [F.scaled_dot_product_attention(q, k.index_select(2, own), v.index_select(2, own)) for q, k, v, own in rows]
+    # Joined in the kernels' own layout, which makes the caller's reshape free.
+    return torch.cat([row.transpose(1, 2) for row in mixed]).transpose(1, 2)
 
 
 def _project(x: Any, heads: int, *layers: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -36,6 +36,7 @@ _FREE_BETWEEN_STAGES = (
 
 class VideoModel(ModelSpec):
     buckets_by = ("size", "frames")
+    blocks_use_autocast = True
     class_name: ClassVar[str]
     """In the published config.json."""
     renamed: ClassVar[dict[str, str]] = {}

@@ -30,6 +30,7 @@ PATCH = 2
 
 class HunyuanModel(VideoModel):
     default_sampler = "hunyuan_euler"
+    default_attention = "cudnn"
     export_formats = ("diffusers", "kohya")
     class_name = "HunyuanVideoTransformer3DModel"
 

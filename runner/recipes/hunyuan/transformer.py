@@ -19,7 +19,8 @@ class Transformer(nn.Module):
         grid = (x.shape[2], x.shape[3] // PATCH, x.shape[4] // PATCH)
         embedding, clean_embedding = self.time_text_embed(timestep, prompts.pooled, guidance)
         text = self.context_embedder(prompts.context, timestep, prompts.mask)
-        text, video, rotary, mask = self.attention.split(text, prompts.mask, self.x_embedder(x), self.rope(x), None)
+        video, rotary = self.x_embedder(x), self.rope(x)
+        text, video, rotary, mask = self.attention.split(text, prompts.mask, video, rotary, None, prompts.lengths)
         group, own = self.attention.group, video.shape[1]
         of_first_frame = min(max(grid[1] * grid[2] - group.rank * own, 0), own)
         for block in (*self.transformer_blocks, *self.single_transformer_blocks):

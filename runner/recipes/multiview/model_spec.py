@@ -69,6 +69,8 @@ class IpAdapter(Part):
 
 class MultiViewModel(ModelSpec, Part):
     default_sampler = "multiview_ddim"
+    default_attention = "cudnn"
+    blocks_use_autocast = True
     export_formats = ("original",)
 
     subfolder: Subfolder = "unet"

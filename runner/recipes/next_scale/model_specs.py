@@ -117,6 +117,8 @@ class TokenizerModel(ScaledModel):
 
 class NextScaleModel(ScaledModel):
     default_sampler = "next_scale"
+    default_attention = "cudnn"
+    blocks_use_autocast = True
 
     depth: Depth = 30
     heads: Count | None = None

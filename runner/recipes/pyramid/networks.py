@@ -26,7 +26,8 @@ class Transformer(nn.Module):
         places, embedding = positions(clips), self.time_text_embed(timestep, prompts.pooled)
         video, rotary = self.embed(clips, places)
         times = places[:, 0] if self.causal and sum(clip.shape[2] for clip in clips) > 1 else None
-        tokens = self.attention.split(self.context_embedder(prompts.context), prompts.mask, video, rotary, times)
+        text = self.context_embedder(prompts.context)
+        tokens = self.attention.split(text, prompts.mask, video, rotary, times, prompts.lengths)
         predicted = self.attention.group.whole(self.proj_out(self.norm_out(self.mix(tokens, embedding), embedding)))
         last = grid(clips[-1])
         return unpatched(predicted[:, len(places) - math.prod(last) : len(places)], last)

@@ -35,6 +35,7 @@ class Speaker(Spec):
 class TTSModel(ModelSpec):
     default_sampler = "tts_euler"
     buckets_by = ("length",)
+    blocks_use_autocast = True
 
     width: Count
     blocks: Depth

@@ -25,7 +25,7 @@ def settings_that_fit(stage: RunSpec, estimator: Estimator, room: float) -> tupl
             return float("inf")
 
     train = stage.manifest.train
-    sizes = [size for size in range(1, train.micro_batch + 1) if train.global_batch % size == 0]
+    sizes = [size for size in train.divisors if size <= train.micro_batch]
     # A recipe may need several rows at a time.
     least = next(size for size in sizes if peak([[f"train.micro_batch={size}"]]) < float("inf"))
     smallest_batch, chosen = [f"train.micro_batch={least}"], list[list[str]]()

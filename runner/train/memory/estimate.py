@@ -12,6 +12,7 @@ from runner.manifest.schema import Manifest
 from runner.storage import digest
 from runner.train.interfaces import EMA
 from runner.train.memory.trace import Moment, Sizes, Trace, trace
+from runner.train.networks.blueprint import network_names
 
 _PROBE = 1 << 18
 
@@ -23,6 +24,10 @@ class Estimate:
     parts: dict[str, float]
     peak: float
     has_activations: bool
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 
 
 def compute_format(manifest: Manifest) -> str:
@@ -41,7 +46,9 @@ class Estimator:
         self._traces: dict[str, Trace] = {}
 
     def trace(self, manifest: Manifest) -> Trace:
-        key = digest([manifest.train.dump(), manifest.precision.dump(), manifest.parallel.sequence])
+        manifest = manifest.parallel.for_compute_dtype(manifest, compute_format(manifest))
+        gathering = [manifest.parallel.footprint(name, trained=True).gather_dtype for name in network_names(manifest)]
+        key = digest([manifest.train.dump(), manifest.precision.dump(), manifest.parallel.sequence, gathering])
         if key not in self._traces:
             self._traces[key] = trace(manifest, compute_format(manifest))
         return self._traces[key]
@@ -83,7 +90,7 @@ def _gathering(sizes: Sizes, footprint: Footprint) -> tuple[float, float]:
         return 0, footprint.reduces * sizes.trained_in_block
     if footprint.gathers == "layer":
         return 0, sizes.layer + 2 * sizes.block + footprint.reduces * sizes.trained_in_block
-    whole = sizes.weights if footprint.gathers == "network" else sizes.outside_blocks
+    whole = sizes.gathered if footprint.gathers == "network" else sizes.outside_blocks
     return whole + sizes.trained_outside_blocks, 2 * sizes.block + footprint.reduces * sizes.trained_in_block
 
 

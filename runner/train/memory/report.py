@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import shlex
 from collections import Counter
 
@@ -11,21 +12,21 @@ from runner.manifest.kinds import MAIN
 from runner.manifest.placement import size_in_bytes
 from runner.manifest.runspec import RunSpec
 from runner.manifest.schema import Manifest
+from runner.manifest.validate import micro_batch_sizes
 from runner.parallel.sequence import SequenceGroup
 from runner.train.interfaces import EMA
 from runner.train.memory.advice import settings_that_fit
-from runner.train.memory.estimate import Estimator, compute_format
+from runner.train.memory.estimate import Estimator, compute_format, gib
+from runner.train.memory.fitting import USABLE, DoesNotFit, fitted
 from runner.train.networks.blueprint import Blueprint
 from runner.train.optimizer import group_members
 from runner.train.precision import Formats
 from runner.train.weights.start import of_network
 
-USABLE = 0.9
-"""The rest of a GPU goes to CUDA itself, to NCCL and to gaps between tensors."""
-
 
 def describe(stage: RunSpec) -> list[str]:
-    manifest, estimator = stage.manifest, Estimator()
+    estimator = Estimator()
+    manifest, decisions = _decided(stage.manifest, estimator)
     if manifest.precision.fp8 is True:
         with torch.device("meta"):
             Blueprint(manifest, MAIN, Formats("fp32", True, torch.device("cpu")), SequenceGroup())
@@ -33,8 +34,9 @@ def describe(stage: RunSpec) -> list[str]:
     estimate = estimator.estimate(manifest)
     lines = [
         *(line for plan in plans for line in _parameters(manifest, plan)),
-        f"memory for each GPU, in {compute_format(manifest)}: {_gib(estimate.peak)} at the peak",
-        *(f"  {part}: {_gib(size)}" for part, size in estimate.parts.items() if size),
+        *decisions,
+        f"memory for each GPU, in {compute_format(manifest)}: {gib(estimate.peak)} at the peak",
+        *(f"  {part}: {gib(size)}" for part, size in estimate.parts.items() if size),
         *([] if estimate.has_activations else ["  Activations are left out: this model gives no largest sample."]),
     ]
     if (gpu := manifest.resources.gpu_memory) is None:
@@ -43,12 +45,25 @@ def describe(stage: RunSpec) -> list[str]:
     verdict = f"resources.gpu_memory = {gpu}, of which {USABLE:.0%} counts as usable"
     if estimate.peak <= room:
         return [*lines, f"That fits {verdict}."]
-    settings, peak = settings_that_fit(stage, estimator, room)
+    settings, peak = settings_that_fit(RunSpec(manifest), estimator, room)
     options = shlex.join(part for setting in dict.fromkeys(settings) for part in ("--set", setting))
     if peak <= room:
-        return [*lines, f"That exceeds {verdict}.", f"It would fit, in {_gib(peak)}, with: {options}"]
-    least = f"The least is {_gib(peak)}, with: {options}" if settings else "No setting lowers it."
+        return [*lines, f"That exceeds {verdict}.", f"It would fit, in {gib(peak)}, with: {options}"]
+    least = f"The least is {gib(peak)}, with: {options}" if settings else "No setting lowers it."
     return [*lines, f"That exceeds {verdict}. Use shorter samples, a smaller model or larger GPUs.", least]
+
+
+def _decided(manifest: Manifest, estimator: Estimator) -> tuple[Manifest, list[str]]:
+    """With what "auto" would choose on a GPU of `resources.gpu_memory`, and lines that say so."""
+    gpu, is_auto = manifest.resources.gpu_memory, manifest.train.micro_batch_is_auto
+    if gpu:
+        with contextlib.suppress(DoesNotFit):
+            manifest = fitted(manifest, size_in_bytes(gpu), estimator=estimator)
+            return manifest, [f"train.micro_batch would be {manifest.train.micro_batch}."] * is_auto
+    if not is_auto:
+        return manifest, []
+    smallest = micro_batch_sizes(manifest)[0]
+    return manifest.with_values("train", micro_batch=smallest), [f"With the smallest train.micro_batch, {smallest}:"]
 
 
 def _parameters(manifest: Manifest, plan: Blueprint) -> list[str]:
@@ -64,7 +79,3 @@ def _parameters(manifest: Manifest, plan: Blueprint) -> list[str]:
         f"{plan.name}: {parts.total():,} parameters, of which {count:,} train ({100 * count / parts.total():.3g}%)",
         *(f"  {part}: {size:,}" for part, size in parts.items()),
     ]
-
-
-def _gib(size: float) -> str:
-    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

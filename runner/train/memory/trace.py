@@ -18,9 +18,13 @@ from runner.manifest.schema import Manifest
 from runner.parallel.sequence import SequenceGroup
 from runner.train.draws import Draws
 from runner.train.interfaces import Term, called_in
+from runner.train.memory.cuda_autocast import cuda_autocast_rules
 from runner.train.networks.blueprint import Blueprint, blueprints
 from runner.train.networks.skeleton import units
-from runner.train.precision import Formats
+from runner.train.precision import DTYPES, Formats
+
+Dtypes = dict[Tensor, torch.dtype]
+"""For the parameters that a strategy gathers in another dtype than their own."""
 
 
 class Moment(NamedTuple):
@@ -40,10 +44,12 @@ class Sizes:
     weights: int = 0
     changing: list[int] = field(default_factory=list)
     """Of each parameter that is trained or averaged."""
+    gathered: int = 0
+    """All weights while they are whole, when some are in 16 bits."""
     outside_blocks: int = 0
     trained_outside_blocks: int = 0
     block: int = 0
-    """The largest, as are the next."""
+    """The largest while it is whole, as are the next."""
     trained_in_block: int = 0
     layer: int = 0
 
@@ -89,7 +95,7 @@ class _Counter(TorchDispatchMode):
             self._finished.add(id(parameter))
             self._live -= parameter.nbytes
             self.close_moment()
-            self._gradients[network] = self._gradients.get(network, 0) + parameter.nbytes
+            self._gradients[network] = self._gradients.get(network, 0) + parameter.numel() * torch.float32.itemsize
 
     def close_moment(self) -> None:
         self.moments.append(Moment(self._most, dict(self._gradients)))
@@ -100,35 +106,48 @@ def trace(manifest: Manifest, compute: str) -> Trace:
     formats = Formats(compute, False, torch.device("cpu"))
     with torch.device("meta"):
         plans = blueprints(manifest, formats, _Alone(manifest.parallel.sequence))
-    sizes = {name: _sizes(plan) for name, plan in plans.items()}
+    dtypes = {name: _gather_dtypes(manifest, plan) for name, plan in plans.items()}
+    sizes = {name: _sizes(plan, dtypes[name]) for name, plan in plans.items()}
     objective, sample = manifest.objective.build(manifest), manifest.model.largest_sample(manifest.data)
     calls = [called_in(objective, phase) for phase in objective.phases]
     for name in sizes:
         sizes[name].called = any(names is None or name in names for names in calls)
-    return Trace(sizes, None if sample is None else _moments(manifest, plans, formats, sample))
+    return Trace(sizes, None if sample is None else _moments(manifest, plans, dtypes, formats, sample))
 
 
-def _sizes(plan: Blueprint) -> Sizes:
+def _gather_dtypes(manifest: Manifest, plan: Blueprint) -> Dtypes:
+    if (dtype := manifest.parallel.footprint(plan.name, trained=plan.learns).gather_dtype) == "fp32":
+        return {}
+    from runner.parallel.fsdp import autocast_parameters
+
+    return {parameter: DTYPES[dtype] for block in plan.blocks for parameter in autocast_parameters(block)}
+
+
+def _sizes(plan: Blueprint, dtypes: Dtypes) -> Sizes:
     sizes = Sizes(plan, weights=sum(buffer.nbytes for buffer in plan.network.buffers()))
     for unit in units(plan.network, plan.blocks):
         size = sum(parameter.nbytes for parameter in unit.parameters.values())
         trained = sum(parameter.nbytes for parameter in unit.parameters.values() if parameter.requires_grad)
+        gathered = sum(p.numel() * dtypes.get(p, p.dtype).itemsize for p in unit.parameters.values())
         sizes.weights += size
+        sizes.gathered += gathered
         sizes.changing += [p.nbytes for path, p in unit.parameters.items() if plan.key(path) in plan.changing]
         sizes.layer = max([sizes.layer, *(parameter.nbytes for parameter in unit.parameters.values())])
         if unit.module is plan.network:
             sizes.outside_blocks, sizes.trained_outside_blocks = size, trained
         else:
-            sizes.block, sizes.trained_in_block = max(sizes.block, size), max(sizes.trained_in_block, trained)
+            sizes.block, sizes.trained_in_block = max(sizes.block, gathered), max(sizes.trained_in_block, trained)
     return sizes
 
 
-def _fake(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype)
+def _fake(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.empty(tensor.shape, dtype=dtype or tensor.dtype)
 
 
-def _make_fake(network: nn.Module) -> Iterable[Tensor]:
-    fakes: dict[Tensor, Tensor] = {p: nn.Parameter(_fake(p), p.requires_grad) for p in network.parameters()}
+def _make_fake(network: nn.Module, dtypes: Dtypes) -> Iterable[Tensor]:
+    fakes: dict[Tensor, Tensor] = {
+        p: nn.Parameter(_fake(p, dtypes.get(p)), p.requires_grad) for p in network.parameters()
+    }
     fakes |= {buffer: _fake(buffer) for buffer in network.buffers()}
     for module in network.modules():
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
@@ -136,14 +155,16 @@ def _make_fake(network: nn.Module) -> Iterable[Tensor]:
     return fakes.values()
 
 
-def _moments(manifest: Manifest, plans: dict[str, Blueprint], formats: Formats, sample: Any) -> list[Moment]:
+def _moments(
+    manifest: Manifest, plans: dict[str, Blueprint], dtypes: dict[str, Dtypes], formats: Formats, sample: Any
+) -> list[Moment]:
     objective, rows = manifest.objective.build(manifest), manifest.train.micro_batch
     slot = manifest.objective.largest_slot(manifest)
     inputs, _ = objective.prepare([sample] * rows, slot, Draws(manifest.seed, slot))
     networks = {name: plan.network for name, plan in plans.items()}
 
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        tensors = [tensor for network in networks.values() for tensor in _make_fake(network)]
+    with FakeTensorMode(allow_non_fake_inputs=True), cuda_autocast_rules():
+        tensors = [tensor for name, network in networks.items() for tensor in _make_fake(network, dtypes[name])]
         trained = {name: [p for p in network.parameters() if p.requires_grad] for name, network in networks.items()}
         with _Counter(tensors) as counter:
             for name, parameters in trained.items():

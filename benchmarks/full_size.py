@@ -1,0 +1,104 @@
+"""Steps the manifests in manifests/full/ at their published sizes, as rank 0 of their processes. See docs/gpu.md.
+
+    python -m benchmarks.full_size [--real] [MANIFEST...] [--set KEY=VALUE]...
+
+It exits 1 if one misses a target. Without --real the GPU is simulated, and computes no values.
+"""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.simulated_gpu import runtime
+from runner.manifest.placement import size_in_bytes
+from runner.manifest.resolve import resolve
+
+FOLDER = Path(__file__).parents[1] / "manifests/full"
+USABLE, TOLERANCE = 0.9, 0.1
+HEADER = (
+    "| Manifest | Strategy | GPU GiB | Peak | Reserved | Estimate | Waits | Attention | Step s |\n" + "|---" * 9 + "|"
+)
+
+
+@dataclass(frozen=True)
+class Row:
+    """Sizes are in bytes."""
+
+    name: str
+    strategy: str
+    gpu: int
+    peak: int
+    reserved: int
+    estimate: float
+    waits: dict[str, int]
+    """In the second step, by the line that made the host wait."""
+    attention: list[str]
+    gathered: int
+    reduced: int
+    """What FSDP moves in a step."""
+    seconds: float | None
+    """Of a step on a real GPU."""
+
+    def misses(self) -> list[str]:
+        targets = {
+            f"reserves over {USABLE:.0%} of the GPU": self.reserved <= USABLE * self.gpu,
+            f"is estimated over {TOLERANCE:.0%} off": abs(self.estimate / self.peak - 1) <= TOLERANCE,
+            f"makes the host wait: {self.waits}": not self.waits,
+            "uses the math attention kernel": "math" not in self.attention,
+        }
+        return [f"{self.name} {text}" for text, met in targets.items() if not met]
+
+    def __str__(self) -> str:
+        sizes = [f"{self.gpu / 2**30:.0f}", f"{self.peak / 2**30:.1f}", f"{self.reserved / 2**30:.1f}"]
+        cells = [self.name, self.strategy, *sizes, f"{self.estimate / self.peak - 1:+.1%}", sum(self.waits.values())]
+        cells += [", ".join(self.attention), "" if self.seconds is None else f"{self.seconds:.2f}"]
+        return f"| {' | '.join(map(str, cells))} |"
+
+
+def measure(file: Path, settings: Sequence[str] = (), *, real: bool = False) -> Row:
+    """In a process of its own, so that the allocator starts empty."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measure, file, list(settings), real).result()
+
+
+def _measure(file: Path, settings: list[str], real: bool) -> Row:
+    # Triton cannot be simulated.
+    manifest = resolve(file, settings if real else [*settings, "train.compile=false"]).manifest
+    gpu = size_in_bytes(manifest.resources.gpu_memory or "80Gi")
+    if not real:
+        runtime.variable("without_values").value = True
+        # A step that does not fit should show by how much.
+        runtime.variable("capacity").value = 1 << 40
+    from benchmarks.full_size_step import step_as_rank_0
+
+    return step_as_rank_0(file.stem, manifest, gpu, real=real)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("manifests", nargs="*", help="names in manifests/full/, or paths; by default all")
+    parser.add_argument("--real", action="store_true", help="use this machine's first GPU")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    arguments = parser.parse_args()
+    files = [Path(name) if name.endswith(".toml") else FOLDER / f"{name}.toml" for name in arguments.manifests]
+    print(HEADER, flush=True)
+    rows = []
+    for file in files or sorted(FOLDER.glob("*.toml")):
+        rows.append(measure(file, arguments.set, real=arguments.real))
+        print(rows[-1], flush=True)
+    for row in rows:
+        if row.gathered:
+            print(f"{row.name}: a step gathers {row.gathered / 1e9:.1f} GB and reduces {row.reduced / 1e9:.1f} GB")
+    misses = [miss for row in rows for miss in row.misses()]
+    print(*misses, sep="\n")
+    return bool(misses)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,158 @@
+"""The worker half of benchmarks/full_size.py. The other ranks are played by torch's fake process group."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from benchmarks.full_size import Row
+from benchmarks.simulated_gpu import cudnn, runtime
+from runner.diagnostics.synthetic import Noise, largest_loop, one_step
+from runner.diagnostics.waits import counting_waits
+from runner.manifest.schema import Manifest
+from runner.parallel.devices import choose_device
+from runner.parallel.pieces import Pieces
+from runner.parallel.world import World
+from runner.train.loader import Work
+from runner.train.loop import Loop
+from runner.train.memory.estimate import Estimator
+
+
+class _Alone(World):
+    """Rank 0 of many, whose peers agree with it on everything."""
+
+    def gather(self, value: Any, *, while_saving: bool = False) -> list[Any]:
+        return [value] * self.size
+
+    def sum_on_host(self, values: list[float]) -> list[float]:
+        return [value * self.size for value in values]
+
+
+class _Unset:
+    """Weights that are never written, so that 13 B of them take no time and no host memory."""
+
+    def __init__(self, outlines: Mapping[str, Tensor]) -> None:
+        self.outlines = outlines
+
+    def fill(self, targets: Pieces) -> None:
+        pass
+
+
+def step_as_rank_0(name: str, manifest: Manifest, gpu: int, *, real: bool) -> Row:
+    parallel, device = manifest.parallel, choose_device("cuda")
+    if not real:
+        cudnn.replace_operators()
+    with _fake_peers(parallel.world_size), contextlib.redirect_stdout(io.StringIO()), _zeroing(enabled=real):
+        world = _Alone(device, 0, parallel.world_size, 0, parallel.processes_per_node)
+        loop = largest_loop(manifest, world, Noise if real else _Unset)
+    work = _largest_work(loop)
+    with _attention_kernels(enabled=not manifest.train.compile) as attention:
+        one_step(loop, work)
+    torch.cuda.synchronize()
+    began = time.monotonic()
+    with counting_waits(device) if real else runtime.counting_waits() as waits, _fsdp_traffic() as traffic:
+        one_step(loop, work)
+    torch.cuda.synchronize()
+    seconds = time.monotonic() - began
+    turns = -(-loop.loader.manifest.train.slots // parallel.data_size)
+    return Row(
+        name=name,
+        strategy=f"{parallel.type} on {parallel.world_size}",
+        gpu=gpu,
+        peak=torch.cuda.max_memory_allocated(),
+        reserved=torch.cuda.max_memory_reserved(),
+        estimate=Estimator().estimate(loop.loader.manifest).peak,
+        waits=dict(waits),
+        attention=sorted(attention),
+        gathered=traffic["gathered"],
+        reduced=traffic["reduced"],
+        seconds=seconds * turns / len(work) if real else None,
+    )
+
+
+@contextlib.contextmanager
+def _fake_peers(size: int) -> Iterator[None]:
+    """For building the strategies. The process group stays."""
+
+    def ddp(*arguments: Any, **options: Any) -> DistributedDataParallel:
+        # The fake group's all-reduce gives no result, and DDP wants one.
+        (reducer := DistributedDataParallel(*arguments, **options)).register_comm_hook(None, noop_hook)
+        return reducer
+
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(size))
+    dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
+    with (
+        mock.patch("runner.parallel.ddp.DistributedDataParallel", ddp),
+        mock.patch("runner.parallel.fsdp.share_timeout"),
+        mock.patch("runner.parallel.zero.share_timeout"),
+    ):
+        yield
+
+
+def _zeroing(*, enabled: bool) -> contextlib.AbstractContextManager[Any]:
+    """Whether new weights are zeroed on the host. Pages that nothing touches cost no time."""
+    stand_in = SimpleNamespace(zeros=torch.empty, empty=torch.empty)
+    return contextlib.nullcontext() if enabled else mock.patch("runner.train.networks.placed.torch", stand_in)
+
+
+def _largest_work(loop: Loop) -> list[Work]:
+    """Two micro-batches show all that accumulation does to memory."""
+    manifest = loop.loader.manifest
+    slot = manifest.objective.largest_slot(manifest)
+    item = loop.loader._prepare(slot, [0] * len(slot.positions), 0)
+    return [item._replace() for _ in range(2 if manifest.train.slots > manifest.parallel.data_size else 1)]
+
+
+@contextlib.contextmanager
+def _attention_kernels(*, enabled: bool) -> Iterator[set[str]]:
+    """Asks torch which kernel it takes for each call."""
+    found, attend = set[str](), F.scaled_dot_product_attention
+
+    def recording(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *rest: Any, **options: Any) -> Any:
+        given = [query, key, value, attn_mask]
+        if torch.is_autocast_enabled("cuda"):
+            dtype = torch.get_autocast_dtype("cuda")
+            given = [x.to(dtype) if x is not None and x.is_floating_point() else x for x in given]
+        backend = torch.nn.attention.SDPBackend(torch._fused_sdp_choice(*given, *rest, **options))
+        found.add(backend.name.removesuffix("_ATTENTION").lower())
+        return attend(*given, *rest, **options)
+
+    with mock.patch.object(F, "scaled_dot_product_attention", recording) if enabled else contextlib.nullcontext():
+        yield found
+
+
+@contextlib.contextmanager
+def _fsdp_traffic() -> Iterator[Counter[str]]:
+    """The bytes of the unsharded side of each all-gather and reduce-scatter."""
+    traffic = Counter[str]()
+
+    def counting(kind: Any, key: str, argument: str) -> Any:
+        call = kind.__call__
+
+        def counted(self: Any, **arguments: Any) -> Any:
+            traffic[key] += arguments[argument].nbytes
+            return call(self, **arguments)
+
+        return mock.patch.object(kind, "__call__", counted)
+
+    with (
+        counting(_fsdp_collectives.DefaultAllGather, "gathered", "output_tensor"),
+        counting(_fsdp_collectives.DefaultReduceScatter, "reduced", "input_tensor"),
+    ):
+        yield traffic

@@ -1,0 +1,26 @@
+"""The worker process of `runner doctor --train`. It exits 1 if a check fails."""
+
+import signal
+import sys
+
+from runner.errors import Exit
+from runner.processes import die_with_parent
+
+
+def main() -> int:
+    die_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    from runner.diagnostics.checks import CHECKS, run_checks
+    from runner.parallel.devices import choose_device
+
+    device, failed = choose_device("auto"), False
+    if device.type == "cpu":
+        print("There is no GPU here, so these checks use the CPU, at tiny sizes.", flush=True)
+    for result in run_checks(CHECKS, device, tiny=device.type == "cpu"):
+        print(result, flush=True)
+        failed |= result.verdict == "WRONG"
+    return Exit.FAILED if failed else Exit.FINISHED
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,39 @@
+"""Makes the CPU's autocast, under which a trace runs, keep in float32 what CUDA's autocast does."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+aten = torch.ops.aten
+
+_FLOAT32 = (
+    *(aten.group_norm.default, aten.layer_norm.default, aten.softmax.int, aten.log_softmax.int),
+    *(aten.upsample_nearest2d.default, aten.upsample_nearest3d.default, aten.upsample_bilinear2d.default),
+    *(aten.exp.default, aten.log.default, aten.rsqrt.default, aten.pow.Tensor_Scalar, aten.softplus.default),
+)
+"""Of the operators that CUDA autocasts to float32 and the CPU does not, those that make large tensors in networks."""
+
+
+@contextlib.contextmanager
+def cuda_autocast_rules() -> Iterator[None]:
+    """They are registered with the dispatcher, so they also hold when activations are recomputed."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for operator in _FLOAT32:
+            library.impl(operator, partial(_in_float32, operator), "AutocastCPU")
+        yield
+
+
+def _in_float32(operator: Any, *arguments: Any, **keywords: Any) -> Any:
+    with torch.autocast("cpu", enabled=False):
+        return operator(*tree_map_only(Tensor, _widened, arguments), **keywords)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
