@@ -143,12 +143,7 @@ def supervise(submission, stop_after=None, around=nullcontext):
     """A real attempt without the seconds that torchrun takes to start. A rank that is alone runs in this process."""
 
     def work(attempt, stop, say, meeting, abort):
-        parallel = attempt.spec.manifest.parallel
-        if parallel.world_size > 1 or parallel.needs_process_group:
-            outcome, output = run_ranks(attempt, stop_after, around)
-        else:
-            with around():
-                outcome, output = _in_this_process(attempt, stop, stop_after)
+        outcome, output = run_attempt(attempt, stop, stop_after, around)
         say(output)
         return outcome
 
@@ -156,6 +151,14 @@ def supervise(submission, stop_after=None, around=nullcontext):
     with mock.patch.object(rounds, "run_workers", work):
         Supervisor(attempt, StopFlag(), Node()).supervise()
     return submission.run
+
+
+def run_attempt(attempt, stop, stop_after, around):
+    parallel = attempt.spec.manifest.parallel
+    if parallel.world_size > 1 or parallel.needs_process_group:
+        return run_ranks(attempt, stop_after, around)
+    with around():
+        return _in_this_process(attempt, stop, stop_after)
 
 
 def _in_this_process(attempt, stop, stop_after):

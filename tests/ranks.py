@@ -45,7 +45,7 @@ def _rank(run_folder, number, folder, environment, stop_after, around):
     os._exit(outcome.exit_code)
 
 
-def run_ranks(attempt, stop_after, around, timeout=900):
+def run_ranks(attempt, stop_after, around, timeout=900, context=_CONTEXT):
     """The outcome of the rank that ended first, and what all printed. `around` is a context for each rank's work."""
     size = attempt.spec.manifest.parallel.world_size
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -56,7 +56,7 @@ def run_ranks(attempt, stop_after, around, timeout=900):
         for rank in map(str, range(size)):
             environment = os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank}
             arguments = (attempt.run_folder, attempt.number, folder, environment, stop_after)
-            ranks.append(_CONTEXT.Process(target=_rank, args=(*arguments, around)))
+            ranks.append(context.Process(target=_rank, args=(*arguments, around)))
             ranks[-1].start()
         deadline = time.monotonic() + timeout
         try:

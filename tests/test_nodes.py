@@ -21,7 +21,7 @@ def node(store, toy):
 
     def start(rank, *settings):
         variables = {"RUNNER_MASTER_ADDR": "127.0.0.1", "RUNNER_JOB_ID": "one", "RUNNER_REPLACED": "1"}
-        variables |= {"RUNNER_NODE_RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"}
+        variables |= {"RUNNER_NODE_RANK": str(rank)}
         arguments = options("--set", [*SETTINGS, "parallel.nodes=2", *settings])
         started.append(spawn("job", toy, "--run-id", "r", *arguments, env=os.environ | variables))
         return started[-1]

@@ -44,6 +44,10 @@ def new(
             raise UserError(f"--data: {data!r} does not exist.")
         line = f"uri = {json.dumps(data if data.startswith('demo://') else place.uri, ensure_ascii=False)}"
         files = {name: _DATA.sub(lambda _: line, text) for name, text in files.items()}
+        if full and last == RECIPES["tts"]:
+            from runner.cli.speech_manifests import for_audio, is_audio_only
+
+            files = for_audio(files) if is_audio_only(place.uri) else files
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
         (folder / name).write_text(text, "utf-8")

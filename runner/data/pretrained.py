@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from runner.data.hub_mirror import mirrored
 from runner.errors import UserError
 from runner.storage import Location, digest
 
@@ -102,16 +103,19 @@ class Folder:
         disable_progress_bar()
         place = {"revision": self.revision, **({"subfolder": self.subfolder} if self.subfolder else {})}
         try:
-            return kind.from_pretrained(self.source, **place, **options)
+            with mirrored(self.source, self.revision, self.subfolder):
+                return kind.from_pretrained(self.source, **place, **options)
         except (OSError, ValueError) as error:
             raise UserError(f"{self} cannot be loaded: {str(error).strip().splitlines()[0]}") from error
 
     def load_model(self, kind: Any, device: torch.device, unneeded: tuple[str, ...] = (), **options: Any) -> Any:
+        from runner.data.offload import place_encoder
+
         model, report = self.load(kind, output_loading_info=True, **options)
         # The libraries fill what a file lacks with random values.
         if missing := sorted(key for key in report["missing_keys"] if not key.endswith(unneeded)):
             raise UserError(f"{self} lacks {len(missing)} weights of a {type(model).__name__}, such as {missing[0]}.")
-        return model.to(device).eval().requires_grad_(False)
+        return place_encoder(model.eval().requires_grad_(False), device)
 
 
 def fetch(source: str, revision: str | None, file: str) -> Path:
@@ -120,7 +124,9 @@ def fetch(source: str, revision: str | None, file: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(source, file, revision=revision))
+        folder, _, name = file.rpartition("/")
+        with mirrored(source, revision, folder, name):
+            return Path(hf_hub_download(source, file, revision=revision))
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise UserError(f'"{source}" is no local path, and the hub did not give its {file}: {reason}') from error

@@ -4,8 +4,11 @@ import os
 import sys
 from dataclasses import dataclass
 
+from runner.launch.hub_cache import hub_variables
+from runner.launch.network import interface_towards
 from runner.manifest.schema import Manifest
 from runner.processes import PARENT_VARIABLE
+from runner.storage import Location
 
 MOST_THREADS = 8
 """More slow the small operations down, and beside a GPU they only wait."""
@@ -18,6 +21,8 @@ class Meeting:
     node_rank: int = 0
     master: str = "127.0.0.1"
     port: int = 0
+    master_address: str | None = None
+    """What `master` resolves to on the other nodes. On node 0 itself it may resolve to a loopback address."""
 
 
 def module_command(module: str, *arguments: str) -> list[str]:
@@ -37,21 +42,23 @@ def torchrun_command(manifest: Manifest, scratch: str, meeting: Meeting) -> list
     return module_command("runner.launch.torchrun", scratch, *options, processes, "--no-python")
 
 
-def worker_environment(manifest: Manifest) -> dict[str, str]:
+def worker_environment(manifest: Manifest, meeting: Meeting) -> dict[str, str]:
     parallel = manifest.parallel
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # A container sees all of its host's cores, so its launcher says how many are its own.
     cores = int(float(os.environ.get("RUNNER_CPUS", cores)))
     defaults = {"OMP_NUM_THREADS": str(max(1, min(MOST_THREADS, cores // parallel.processes_per_node)))}
-    if parallel.nodes == 1:
-        # gloo would otherwise use whatever the host's name resolves to, if it does.
-        defaults["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    master = "127.0.0.1" if parallel.nodes == 1 else meeting.master_address
+    if interface := master and interface_towards(master):
+        defaults["GLOO_SOCKET_IFNAME"] = interface
     ours = {
         PARENT_VARIABLE: str(os.getpid()),
         "PYTHONUNBUFFERED": "1",
         "PYTHONIOENCODING": "utf-8:backslashreplace",
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(manifest.launch.grace_seconds),
     }
+    if manifest.launch.hub_cache:
+        ours |= hub_variables(Location.of(manifest.launch.hub_cache))
     if parallel.threads != "auto":
         ours |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(parallel.threads))
     return {**defaults, **os.environ, **manifest.launch.env, **ours}

@@ -24,10 +24,10 @@ class ComposeLauncher:
         if not self._spec.host_network:
             containers.refuse_loopback_endpoint(job, "Set launch.compose.host_network = true.")
         containers.require_file_systems(job)
-        store = job.attempt.run_folder.parent.uri
-        if missing := [path for path in self._mounts(job) if path != store and not os.path.exists(path)]:
+        created = self._written(job)
+        if missing := [path for path in self._mounts(job) if path not in created and not os.path.exists(path)]:
             raise UserError(f"{missing[0]} does not exist, so it cannot be mounted.")
-        return containers.credential_notes(job)
+        return [*containers.credential_notes(job), *containers.shared_memory_notes(job)]
 
     def nodes_alone_see(self, uri: str) -> bool:
         return False
@@ -54,6 +54,8 @@ class ComposeLauncher:
 
     def submit(self, job: Job, handle: Handle, image: Image | None, *, detach: bool) -> None:
         assert image
+        for path in self._written(job):
+            os.makedirs(path, exist_ok=True)
         project = containers.as_yaml(self._project(job, image, handle)).encode()
         try:
             # COMPOSE_PROJECT_NAME would outrank the name in the file.
@@ -97,8 +99,11 @@ class ComposeLauncher:
     def _mounts(self, job: Job) -> dict[str, bool]:
         """Whether each is read-only."""
         stated = {mount.path: mount.read_only for mount in job.manifest.launch.mounts}
-        needed = {uri: key != containers.STORE for key, uri in reversed(containers.needed_places(job)) if uri[0] == "/"}
-        return stated | needed
+        needed = {uri: True for _, uri in reversed(containers.needed_places(job)) if uri[0] == "/"}
+        return stated | needed | dict.fromkeys(self._written(job), False)
+
+    def _written(self, job: Job) -> list[str]:
+        return [uri for key, uri in containers.needed_places(job) if key in containers.WRITTEN and uri[0] == "/"]
 
     def _project(self, job: Job, image: Image, handle: Handle) -> dict[str, Any]:
         services = {f"node{rank}": self._service(job, rank, image, handle) for rank in range(job.nodes)}
@@ -132,7 +137,7 @@ class ComposeLauncher:
                 }
                 for path, read_only in self._mounts(job).items()
             ],
-            "shm_size": size_in_bytes(resources.shared_memory),
+            "shm_size": size_in_bytes(resources.shared_memory_in_limit),
             "stop_grace_period": f"{job.manifest.launch.grace_seconds + containers.GRACE_MARGIN_SECONDS}s",
         }
         if host_network or job.nodes == 1:

@@ -12,12 +12,14 @@ from urllib.parse import urlsplit
 import yaml
 
 from runner.errors import UserError
+from runner.launch.hub_cache import hub_cache, hub_variables
 from runner.launch.launcher import Job
 from runner.manifest.spec import places
 from runner.storage import DEMO_SCHEME, Location, holds_credentials
 
 JOB_COMMAND = ["python", "-P", "-m", "runner.launch.job"]
-STORE = "the run store"
+STORE, HUB_CACHE = "the run store", "launch.hub_cache"
+WRITTEN = (STORE, HUB_CACHE)
 GRACE_MARGIN_SECONDS = 30
 """What the job needs, after its workers' grace, to report how they ended."""
 
@@ -31,6 +33,8 @@ def needed_places(job: Job) -> list[tuple[str, str]]:
     """(setting, path or URI) of all that the job reads or writes, but for what ships in the image."""
     store = job.attempt.run_folder.parent
     found = [(STORE, store.uri)]
+    if (cache := hub_cache(job)) and not is_under(cache.uri, [store.uri]):
+        found.append((HUB_CACHE, cache.uri))
     for stage in job.stages:
         for key, uri in places(stage):
             if key[0] == "init" and (job.has_checkpoint or uri.endswith(".toml")):
@@ -56,7 +60,7 @@ def plain_variables(job: Job) -> dict[str, str]:
         raise UserError(f"{secret[0]} holds a password. Give keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
     # The CUDA image asks for all of a machine's GPUs, and gets them where NVIDIA's runtime is the default.
     no_gpus = {} if job.manifest.resources.gpu_count(job.manifest) else {"NVIDIA_VISIBLE_DEVICES": "void"}
-    return forwarded | no_gpus | job.manifest.launch.env
+    return forwarded | no_gpus | hub_variables(hub_cache(job)) | job.manifest.launch.env
 
 
 def secret_names(job: Job) -> list[str]:
@@ -69,6 +73,16 @@ def credential_notes(job: Job) -> list[str]:
     if _uses_s3(job) and job.manifest.launch.forward_credentials and not set(secret_names(job)) & set(_S3_KEYS):
         return ["Note: AWS_ACCESS_KEY_ID is not set here, so the containers need their own access to S3."]
     return []
+
+
+def shared_memory_notes(job: Job) -> list[str]:
+    resources = job.manifest.resources
+    if resources.shared_memory_in_limit == resources.shared_memory:
+        return []
+    return [
+        f"Note: /dev/shm counts towards resources.memory = {resources.memory}, so it gets "
+        f"{resources.shared_memory_in_limit} and not resources.shared_memory = {resources.shared_memory}."
+    ]
 
 
 def require_file_systems(job: Job) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from runner.errors import Exit
 from runner.launch.commands import Meeting
+from runner.launch.network import resolved
 from runner.launch.node import Log, Node
 from runner.launch.rounds import POLL_SECONDS
 from runner.launch.workers import run_workers
@@ -43,9 +44,10 @@ class Follower:
     def _take_part(self, order: dict[str, Any]) -> None:
         attempt = Attempt(Location.of(order["run"]), order["attempt"])
         self._abort = StopFlag()
-        self._say_to_node_0(round=order["id"], outcome=None)
+        address = resolved(self._node.master)
+        self._say_to_node_0(round=order["id"], outcome=None, master_address=address)
         if self._node.rank < attempt.spec.manifest.parallel.nodes:
-            meeting = Meeting(self._node.rank, self._node.master, order["port"])
+            meeting = Meeting(self._node.rank, self._node.master, order["port"], address)
             outcome = vars(run_workers(attempt, self._stop, self._log.say, meeting, self._abort))
             self._say_to_node_0(
                 outcome=outcome | {key: self._log.redacted(outcome[key]) for key in ("cause", "traceback")}

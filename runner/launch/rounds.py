@@ -11,6 +11,7 @@ import secrets
 import socket
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from runner.errors import Exit
@@ -34,6 +35,7 @@ class Round:
         self._id = secrets.token_hex(8)
         self._others = range(1, attempt.spec.manifest.parallel.nodes)
         self._joined: dict[int, str] = {}
+        self._own_address: str | None = None
         self._silence = {rank: Silence() for rank in self._others}
         self._outcomes: dict[int, Outcome] = {}
         self._abort = StopFlag()
@@ -57,6 +59,7 @@ class Round:
                 if refusal := self._gather(report):
                     return refusal
                 report(None)
+                meeting = replace(meeting, master_address=self._own_address)
                 own = run_workers(self._attempt, self._stop, say, meeting, self._abort)
                 return own if own.exit_code in ORDERLY else self._cause(own)
         finally:
@@ -85,6 +88,7 @@ class Round:
                 self._silence[rank].seconds(answer["heartbeat"]) > STALE_SECONDS
             ):
                 self._outcomes[rank] = self._lost(rank)
+            self._own_address = self._own_address or answer.get("master_address")
             self._joined.setdefault(rank, answer["process"])
         if any(outcome.exit_code != Exit.FINISHED for outcome in self._outcomes.values()):
             self._abort.request()

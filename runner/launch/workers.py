@@ -47,7 +47,7 @@ class _Workers:
         worker = module_command("runner.train.worker", attempt.run_folder.uri, str(attempt.number), str(scratch.folder))
         self._torchrun = subprocess.Popen(
             [*torchrun_command(self._manifest, str(scratch.folder), meeting), *worker],
-            env=worker_environment(self._manifest),
+            env=worker_environment(self._manifest, meeting),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

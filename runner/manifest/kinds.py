@@ -60,6 +60,8 @@ class Column:
     many: bool = False
     """Whether a cell is a list, such as a clip's views or a picture's alternative captions."""
     other_names: tuple[str, ...] = ()
+    may_be_absent: bool = False
+    """Whether a file may lack this required column altogether. Where it has the column, every row must fill it."""
 
     @property
     def is_file(self) -> bool:

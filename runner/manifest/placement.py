@@ -124,6 +124,8 @@ class _Launch(Spec):
     forward_credentials: bool = True
     """Whether containers get this environment's keys for the S3 locations that the run uses."""
     mounts: list[Mount] = Field(default_factory=list)
+    hub_cache: Annotated[Uri | None, Formerly(None)] = None
+    """Where hub downloads are kept. By default this machine's cache, and on Kubernetes one in the run store."""
     image: ImageName | None = None
     base_image: ImageName = DEFAULT_BASE_IMAGE
     registry: ImageName | None = None
@@ -151,6 +153,10 @@ class _Launch(Spec):
         for name, value in self.env.items():
             if looks_secret(name) or holds_credentials(value):
                 yield f"env.{name}", "looks secret, and launch.env is stored. Export it and name it in launch.secrets."
+
+    def check_hub_cache(self, manifest: Manifest) -> Conflicts:
+        if self.hub_cache and "HF_HUB_CACHE" in self.env:
+            yield "hub_cache", "is set, and so is launch.env.HF_HUB_CACHE. Keep one."
 
     def check_packages(self, manifest: Manifest) -> Conflicts:
         if self.packages and self.image:

@@ -224,17 +224,29 @@ def settings(value: Any, change: Change = Change.TRAJECTORY, key: Key = ()) -> I
 
 def places(value: Any, key: Key = ()) -> Iterator[tuple[Key, str]]:
     """Every setting under a spec that names a file or folder."""
+    return ((own, name) for own, name in _names(value, key) if _is_uri(name))
+
+
+def hub_names(value: Any) -> Iterator[str]:
+    """The hub repositories that a manifest names. What `init.from` names in that way is a run."""
+    return (name for key, name in _names(value, ()) if key[0] != "init" and not _is_uri(name))
+
+
+def _is_uri(name: str) -> bool:
+    return name.startswith("/") or "://" in name
+
+
+def _names(value: Any, key: Key) -> Iterator[tuple[Key, str]]:
     if isinstance(value, Spec):
         for child, name in value.keys_to_fields().items():
             field, entry = type(value).model_fields[name], getattr(value, name)
             if isinstance(entry, str) and _is_place((field.annotation, *field.metadata)):
-                if entry.startswith("/") or "://" in entry:
-                    yield (*key, child), entry
+                yield (*key, child), entry
             else:
-                yield from places(entry, (*key, child))
+                yield from _names(entry, (*key, child))
     elif isinstance(value, dict):
         for child, entry in value.items():
-            yield from places(entry, (*key, child))
+            yield from _names(entry, (*key, child))
 
 
 def _is_place(annotations: tuple[Any, ...]) -> bool:

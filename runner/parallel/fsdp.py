@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.utils._pytree import tree_leaves
 
 from runner.errors import UserError
 from runner.parallel.engine import Engine, Scope, T
@@ -49,6 +50,8 @@ class FSDPEngine(Engine):
             share_timeout(group, spec)
         self._scope = Scope(network)
         self._units: list[Any] = []
+        self._calls: dict[nn.Module, list[Any]] | None = None
+        """In a step's last phase: for each block, an autograd node of each call whose backward is still to come."""
         # diffusers' Flux blocks return views, and the next block never changes them in place.
         warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPFlux\w+\) returned a view")
 
@@ -69,6 +72,8 @@ class FSDPEngine(Engine):
         if self._spec.sharding == "gradients":
             # An objective may call the network several times. Each call's backward would gather the block again.
             sharded.set_reshard_after_backward(False, recurse=False)
+        if self._spec.defers and not is_root:
+            sharded.register_forward_hook(self._reduce_in_last_call)
         self._units.append(sharded)
 
     def _precision_policy(self, block: nn.Module) -> MixedPrecisionPolicy:
@@ -92,11 +97,30 @@ class FSDPEngine(Engine):
 
     def run(self, work: Callable[[], T], *, learning: bool = False, last: bool = False) -> T:
         if self._spec.defers:
+            self._calls = {} if last else None
             for unit in self._units:
                 unit.set_requires_gradient_sync(last, recurse=False)
         return self._scope(work)
 
+    def _reduce_in_last_call(self, block: Any, arguments: Any, output: Any) -> None:
+        """An objective may call a block several times. The backward of the first and of the last would both reduce."""
+        outputs = [x for x in tree_leaves(output) if isinstance(x, Tensor) and x.grad_fn]
+        if self._calls is None or not outputs:
+            return
+        # The hook must not refer to its own node, or the graph would never be freed.
+        calls, number = self._calls, len(self._calls.setdefault(block, []))
+        calls[block].append(outputs[-1].grad_fn)
+
+        def before_backward(gradient: Tensor) -> None:
+            calls[block][number] = None
+            more_to_come = any(node and torch._C._will_engine_execute_node(node) for node in calls[block])
+            block.set_requires_gradient_sync(not more_to_come, recurse=False)
+
+        outputs[-1].register_hook(before_backward)
+
     def release(self) -> None:
+        if self._calls:
+            self._calls.clear()
         for unit in self._units:
             unit.reshard()
 

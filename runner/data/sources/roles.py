@@ -53,6 +53,7 @@ class Roles:
         self._table, self._source, self._columns = table, source, columns
         self._names = {role: self._names_for(role, column) for role, column in columns.items()}
         self._needed = [role for role, column in columns.items() if column.required or role in source.columns]
+        self._all_or_none = {role for role in self._needed if columns[role].may_be_absent} - source.columns.keys()
         self._strip = [re.compile(pattern) for pattern in source.strip]
         self._asked = {
             f"filters.{name}.{key}": plain(column)
@@ -62,7 +63,8 @@ class Roles:
         }
         files = frozenset(name for role, names in self._names.items() if columns[role].is_file for name in names)
         names = frozenset([*self._asked.values(), *(name for names in self._names.values() for name in names)])
-        self.wanted = Wanted(table, {role: self._names[role] for role in self._needed}, names, files)
+        required = {role: self._names[role] for role in self._needed if role not in self._all_or_none}
+        self.wanted = Wanted(table, required, names, files)
         self.identity = [source.dump()[key] for key in ("root", "beside", "strip", "filters")]
         self.identity += [self._names, self._needed, {role: [c.kind, c.many] for role, c in columns.items()}]
 
@@ -76,6 +78,7 @@ class Roles:
         """Each with the record's place. A cell is text, an Embedded or a Loose, or a list of those."""
         root = Location.of(self._source.root) if self._source.root else part.folder or part.file.parent
         finder, seen = Finder(), set[str]()
+        needed = {role for role in self._needed if role not in self._all_or_none or self._has_column(part, role)}
         for record in part.read(part.file, self.wanted):
             seen.update(record.fields if len(seen) < 200 else self.wanted.names.intersection(record.fields))
             try:
@@ -84,7 +87,7 @@ class Roles:
                 if failed := self._source.filters and self._failed_filter(record):
                     tally.filtered[failed] = tally.filtered.get(failed, 0) + 1
                 else:
-                    yield record.where, self._cells(record, root, finder)
+                    yield record.where, self._cells(record, needed, root, finder)
             except Unusable as problem:
                 tally.unusable += 1
                 tally.missing_files |= isinstance(problem, MissingFile)
@@ -103,6 +106,9 @@ class Roles:
         if mistakes:
             raise UserError(f"{self._source.uri} cannot be used:\n{listing([*mistakes, *tally.problems[:1]])}")
 
+    def _has_column(self, part: Part, role: str) -> bool:
+        return any(name in record.fields for record in part.read(part.file, self.wanted) for name in self._names[role])
+
     def _failed_filter(self, record: Record) -> str | None:
         for name, rule in self._source.filters.items():
             cell, divisor = (
@@ -112,7 +118,7 @@ class Roles:
                 return f"{self._table}.filters.{name}"
         return None
 
-    def _cells(self, record: Record, root: Location, finder: Finder) -> dict[str, Any]:
+    def _cells(self, record: Record, needed: set[str], root: Location, finder: Finder) -> dict[str, Any]:
         cells: dict[str, Any] = {}
         for role, column in self._columns.items():
             values = [value for name in self._names[role] if (value := record.fields.get(name, "")) != ""]
@@ -125,7 +131,7 @@ class Roles:
                 values = [text for value in values if (text := self._text(value, self._names[role][0]))]
             if values:
                 cells[role] = values if column.many else values[0]
-            elif role in self._needed:
+            elif role in needed:
                 raise Unusable(f' has no "{self._names[role][0]}"')
         return cells
 

@@ -11,10 +11,11 @@ from runner.launch.docker import Unreachable
 from runner.launch.image import Image, in_registry, wanted_image
 from runner.launch.kubernetes.cluster import Cluster
 from runner.launch.kubernetes.diagnosis import diagnose
-from runner.launch.kubernetes.objects import JOB_LABEL, objects
+from runner.launch.kubernetes.objects import CONTAINER, JOB_LABEL, objects
 from runner.launch.launcher import Handle, Job, JobState
 from runner.launch.specs import Kubernetes
 
+_REQUESTS = {"cpu": "resources.cpus", "memory": "resources.memory"}
 _connect = cache(lambda context, namespace, _kubeconfig: Cluster(context, namespace))
 
 
@@ -34,7 +35,7 @@ class KubernetesLauncher:
         hidden = [
             f"{key}: {uri}"
             for key, uri in containers.needed_places(job)
-            if uri[0] == "/" and not containers.is_under(uri, writable if key == containers.STORE else self._mounted)
+            if uri[0] == "/" and not containers.is_under(uri, writable if key in containers.WRITTEN else self._mounted)
         ]
         if hidden:
             raise UserError(
@@ -45,7 +46,21 @@ class KubernetesLauncher:
         containers.require_file_systems(job)
         containers.refuse_loopback_endpoint(job, "Give pods another address for it in launch.env.")
         host_paths = ['Note: launch.mounts become hostPath volumes, which "restricted" namespaces refuse.']
-        return [*containers.credential_notes(job), *(host_paths if mounts else [])]
+        notes = [*containers.credential_notes(job), *containers.shared_memory_notes(job), *self._request_warnings(job)]
+        return [*notes, *(host_paths if mounts else [])]
+
+    def _request_warnings(self, job: Job) -> list[str]:
+        # `pod_patch` may make the requests too. Kubernetes takes a limit for a request that is missing.
+        pod = objects(job, self._spec, "", {})[0]["spec"]["template"]["spec"]
+        stated = next((c.get("resources", {}) for c in pod["containers"] if c.get("name") == CONTAINER), {})
+        requested = {*stated.get("requests", ()), *stated.get("limits", ())}
+        missing = [key for name, key in _REQUESTS.items() if name not in requested]
+        if not (missing and job.manifest.resources.gpu_count(job.manifest)):
+            return []
+        return [
+            f"Warning: this GPU pod does not set {' or '.join(missing)}. Without a CPU request it may starve its GPUs "
+            "of data, and without a memory request it is the first to be evicted."
+        ]
 
     def nodes_alone_see(self, uri: str) -> bool:
         return containers.is_under(uri, self._mounted) and not os.path.exists(uri)

@@ -58,7 +58,7 @@ def _exit_codes(*codes: int) -> Object:
 def _pod(job: Job, spec: Kubernetes, image: str, has_secret: bool) -> Object:
     launch, resources = job.manifest.launch, job.manifest.resources
     volumes: list[tuple[str, Mapping[str, Any], bool]] = [
-        ("/dev/shm", {"emptyDir": {"medium": "Memory", "sizeLimit": resources.shared_memory}}, False),
+        ("/dev/shm", {"emptyDir": {"medium": "Memory", "sizeLimit": resources.shared_memory_in_limit}}, False),
         *((volume.path, _source(volume), volume.read_only) for volume in spec.volumes),
         *((mount.path, {"hostPath": {"path": mount.path}}, mount.read_only) for mount in launch.mounts),
     ]
@@ -70,6 +70,8 @@ def _pod(job: Job, spec: Kubernetes, image: str, has_secret: bool) -> Object:
         "RUNNER_CPUS": str(resources.cpus or 1),
     }
     limits = _given({"memory": resources.memory, spec.gpu_resource: resources.gpu_count(job.manifest)})
+    # Requested but not limited: throttling one rank stalls all, and passing a disk limit evicts the pod.
+    unlimited = _given({"cpu": resources.cpus and str(resources.cpus), "ephemeral-storage": resources.disk})
     secrets = [*spec.env_from_secrets, *([job.name] if has_secret else [])]
     container = {
         "name": CONTAINER,
@@ -78,10 +80,7 @@ def _pod(job: Job, spec: Kubernetes, image: str, has_secret: bool) -> Object:
         "args": [literal(argument) for argument in job.arguments],
         "env": [{"name": name, "value": literal(value)} for name, value in variables.items()],
         "envFrom": [{"secretRef": {"name": name}} for name in secrets],
-        # CPUs are requested but not limited: throttling one rank stalls all.
-        "resources": _given(
-            {"requests": limits | _given({"cpu": resources.cpus and str(resources.cpus)}), "limits": limits}
-        ),
+        "resources": _given({"requests": limits | unlimited, "limits": limits}),
         "volumeMounts": [
             {"name": f"volume-{number}", "mountPath": path, "readOnly": read_only}
             for number, (path, _, read_only) in enumerate(volumes)

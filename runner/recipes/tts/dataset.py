@@ -61,7 +61,7 @@ class Utterances:
             self._speakers = {name: number for number, name in enumerate(facts["speakers"])}
             self._means = self._vector_scale.apply(survey.tensors["means"])
             self.assets["speakers"] = dict(zip(self._speakers, self._means[:MOST_NAMED].tolist(), strict=False))
-            self.notes += notes_on_voices(facts)
+            self.notes += notes_on_voices(facts, per_speaker=self._model.speaker.encoder.per_speaker)
 
     def __getitem__(self, row: int) -> Utterance:
         return self._utterance(row)

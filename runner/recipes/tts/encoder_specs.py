@@ -146,11 +146,14 @@ class PrecomputedCodec(CodecSpec):
 class TransformersCodec(CodecSpec, Pretrained):
     """EnCodec, DAC or Mimi. The latents are the quantised vectors that its decoder reads."""
 
-    dim: Count
+    dim: Count | None = None
+    """By default what the codec's config says."""
 
     @property
     def size(self) -> int:
-        return self.dim
+        from runner.recipes.tts.pretrained import latent_size
+
+        return self.dim or latent_size(self.pretrained, self.revision)
 
     def build(self, pins: Pins, device: torch.device) -> Codec:
         from runner.recipes.tts.pretrained import NeuralCodec

@@ -10,7 +10,7 @@ from pydantic import Field
 from runner.manifest.kinds import Column, Initializer, ModelSpec
 from runner.manifest.rules import heads_conflict, stage_conflicts, suits_fp8
 from runner.manifest.spec import Conflicts, Count, Depth, Spec, Trajectory
-from runner.recipes.tts.encoder_specs import CodecSpec, SpeakerEncoderSpec, TextEncoderSpec
+from runner.recipes.tts.encoder_specs import CodecSpec, SpeakerEncoderSpec, TextEncoderSpec, TransformersCodec
 
 if TYPE_CHECKING:
     import torch
@@ -63,7 +63,7 @@ class TTSModel(ModelSpec):
         columns = {role: Column("file_name", "audio") if role == "audio" else Column(role, "array") for role in files}
         columns["text"] = Column("text")
         # Stage 1 reads the speaker's column only so that one `data.columns` serves both stages.
-        columns["speaker"] = Column("speaker", required=bool(encoder and encoder.per_speaker))
+        columns["speaker"] = Column("speaker", required=bool(encoder and encoder.per_speaker), may_be_absent=True)
         return columns
 
     def row_encoder(self, data: SourceSpec, assets: Assets, device: torch.device) -> RowEncoder:
@@ -98,7 +98,11 @@ class TTSModel(ModelSpec):
         return suits_fp8(module) and not any(fnmatchcase(name, pattern) for pattern in self.fp8_skip)
 
     def conflicts_with_parent(self, parent: ModelSpec) -> Conflicts:
-        yield from stage_conflicts(self, parent, (*_FREE_BETWEEN_STAGES, "speaker"))
+        conflicts = stage_conflicts(self, parent, (*_FREE_BETWEEN_STAGES, "speaker"))
+        # A size that one stage leaves to the codec's config may be stated in the other.
+        codecs = (self.codec, getattr(parent, "codec", None))
+        from_config = any(isinstance(codec, TransformersCodec) and codec.dim is None for codec in codecs)
+        yield from (conflict for conflict in conflicts if not (from_config and conflict[0] == "codec.dim"))
 
     def check_heads(self, manifest: Manifest) -> Conflicts:
         if self.heads % 2 or self.width % (2 * self.heads):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -36,21 +36,36 @@ def _require_size(found: int, stated: int, key: str, spec: Pretrained) -> None:
         raise UserError(f"{key} is {stated}, but {spec.pretrained} gives {found} values. Set it to {found}.")
 
 
+def _codec_config(source: str, revision: str | None) -> Any:
+    from transformers import AutoConfig
+
+    config = Folder(source, revision).load(AutoConfig)
+    if config.model_type not in ("encodec", "dac", "mimi"):
+        raise UserError(f'{source} is a "{config.model_type}" model. The codec must be encodec, dac or mimi.')
+    return config
+
+
+def _latent_size(config: Any) -> int:
+    return config.codebook_dim if config.model_type == "encodec" else config.hidden_size
+
+
+@cache
+def latent_size(source: str, revision: str | None) -> int:
+    """The values in one of the codec's latent frames."""
+    return _latent_size(_codec_config(source, revision))
+
+
 class NeuralCodec:
     def __init__(self, spec: TransformersCodec, pins: Pins, device: torch.device) -> None:
         self._spec, self._device = spec, device
         self._revision = pins.pin(spec.pretrained, spec.revision, "config.json")
-        config = self._config = _load("AutoConfig", spec, self._revision)
-        if config.model_type not in ("encodec", "dac", "mimi"):
-            raise UserError(
-                f'{spec.pretrained} is a "{config.model_type}" model. The codec must be encodec, dac or mimi.'
-            )
+        config = self._config = _codec_config(spec.pretrained, self._revision)
         if config.model_type == "encodec" and (config.normalize or config.chunk_length_s or config.audio_channels > 1):
             raise UserError(
                 f"{spec.pretrained} codes stereo or scaled chunks. Use a mono EnCodec, such as the 24 kHz one."
             )
         self._hop = config.frame_size if config.model_type == "mimi" else config.hop_length
-        self.frame_rate, self.channels = config.sampling_rate / self._hop, spec.dim
+        self.frame_rate, self.channels = config.sampling_rate / self._hop, spec.dim or _latent_size(config)
 
     @cached_property
     def _model(self) -> Any:
@@ -70,8 +85,12 @@ class NeuralCodec:
         return latents[0].T.cpu()
 
     def decode(self, latents: Tensor) -> Sample:
+        model, x = self._model, latents.T[None].to(self._device)
         with torch.autocast(self._device.type, enabled=False):
-            decoded = self._model.decoder(latents.T[None].to(self._device))
+            # In older versions of transformers, these two stages of Mimi lie outside its `decoder`.
+            if hasattr(model, "decoder_transformer"):
+                x = model.decoder_transformer(model.upsample(x).mT)[0].mT
+            decoded = model.decoder(x)
         wave = decoded if isinstance(decoded, Tensor) else decoded.audio_values
         return Sample(".wav", Audio(wave.flatten().nan_to_num().cpu(), self._config.sampling_rate).wav())
 

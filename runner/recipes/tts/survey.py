@@ -96,14 +96,17 @@ def _voices(samples: Samples, size: int) -> tuple[dict[str, Any], Tensor]:
     facts = {"vector_scale": Scale.fit(vectors(), size), "voiceless": len(samples.training) - clips.total()}
     names = [name for name in _most_frequent(clips) if name]
     means = torch.stack([sums[name] / clips[name] for name in names]).float() if names else torch.zeros(0, size)
-    return facts | {"speakers": names}, means
+    return facts | {"speakers": names, "unnamed": clips[""]}, means
 
 
 def speaker_of(samples: Samples, row: int) -> str:
     return normalized(samples.index[row].get("speaker", ""))
 
 
-def notes_on_voices(facts: dict[str, Any]) -> Iterator[str]:
+def notes_on_voices(facts: dict[str, Any], *, per_speaker: bool) -> Iterator[str]:
+    if per_speaker and (unnamed := facts.get("unnamed", not facts["speakers"])):
+        rows = f"{unnamed} rows" if facts["speakers"] else "all rows"
+        yield f"The data names no speakers for {rows}, so they count as one. To use a column, set data.columns.speaker."
     if facts["voiceless"]:
         yield f"{facts['voiceless']} rows have no speaker vector of their own: {_NO_VECTOR}."
     spellings = Counter(map(_bare, facts["speakers"]))

@@ -27,7 +27,13 @@ def cuda_autocast_rules() -> Iterator[None]:
     with torch.library._scoped_library("aten", "IMPL") as library:
         for operator in _FLOAT32:
             library.impl(operator, partial(_in_float32, operator), "AutocastCPU")
+        library.impl(aten.rms_norm.default, _rms_norm, "AutocastCPU")
         yield
+
+
+def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    """On CUDA this is one kernel that keeps only its input, as layer norm does. On the CPU it is several."""
+    return _in_float32(aten.layer_norm.default, x, shape, weight).to(x.dtype)
 
 
 def _in_float32(operator: Any, *arguments: Any, **keywords: Any) -> Any:

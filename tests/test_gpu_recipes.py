@@ -1,0 +1,114 @@
+"""Every recipe on the simulated GPU, from encoding to exporting, against the CPU."""
+
+import json
+import shutil
+
+import published
+import pytest
+import torch
+from helpers import (
+    HUNYUAN_BASE,
+    MULTIVIEW,
+    ROOT,
+    SHORT,
+    STAGE2,
+    column,
+    few_clips,
+    log_of,
+    replays_exactly,
+    tensors,
+    train,
+)
+from safetensors.torch import load_file
+from simulated import on_gpu, simulated_workers
+from test_recipe_strategies import LAST_STAGE, RECIPES
+
+from runner.runs.store import Store
+from runner.train import tasks
+
+pytestmark = pytest.mark.simulated_gpu
+
+BRIEF = ("train.steps=3", "checkpoint.every=2", "eval.every=3", "sample.count=1", "precision.compute=fp32")
+IMAGES = ROOT / "runner/demo/pictures"
+IMAGE = IMAGES / "red_disc_black_0.png"
+
+
+def few_images(folder):
+    header, *rows = (IMAGES / "metadata.csv").read_text().splitlines()
+    folder.mkdir()
+    for row in rows[::10]:
+        shutil.copy(IMAGES / row.split(",")[0], folder)
+    (folder / "metadata.csv").write_text("\n".join([header, *rows[::10]]))
+    return f"data.uri={folder}", "data.take=1.0", "data.held_out=0.2", "train.global_batch=2", "train.micro_batch=2"
+
+
+def recipe(name, folder):
+    """The manifest, the last stage's settings, every stage's, and the sampler's inputs.
+
+    Dropout is off, since a GPU's generator draws other numbers than the CPU's.
+    """
+    if name == "tts":
+        data = (f"data.uri={few_clips(folder / 'data', 8)}", "data.held_out=0.2", "model.blocks=1")
+        return STAGE2, ("objective.adversarial.critic.dropout=0",), (*SHORT, *BRIEF, *data), {"prompts": ["seven"]}
+    (manifest, settings), last, inputs = RECIPES[name], LAST_STAGE.get(name, ()), {"prompts": ["a red disc"]}
+    settings = (*settings, *BRIEF)
+    if name in ("tokenizer", "next_scale"):
+        settings += few_images(folder / "data")
+        last += ("model.drop_path=0",) if name == "next_scale" else ()
+    if name in ("hunyuan", "tokenizer"):
+        inputs["image"] = str(IMAGE)
+    if name == "multiview":
+        for view in range(4):
+            shutil.copy(IMAGE, folder / f"{view}.png")
+        inputs["stills"] = str(folder)
+    return manifest, last, settings, inputs
+
+
+@pytest.mark.parametrize("name", ["tts", *RECIPES])
+def test_a_recipe_gives_the_cpus_losses_resumes_samples_and_exports(tmp_path, name):
+    manifest, last, settings, inputs = recipe(name, tmp_path)
+    on_cpu = train(Store(tmp_path / "cpu"), manifest, *last, set_all=settings)
+    with simulated_workers() as observed:
+        run = train(Store(tmp_path / "gpu"), manifest, *last, set_all=settings)
+        assert "device simulated h100" in log_of(run)
+        replays_exactly(run, 2)
+    assert column(run, "loss") == pytest.approx(column(on_cpu, "loss"), abs=1e-4)
+    assert column(run, "grad_norm") == pytest.approx(column(on_cpu, "grad_norm"), rel=1e-3)
+    assert run.metrics()[-1]["eval/loss"] == pytest.approx(on_cpu.metrics()[-1]["eval/loss"], abs=1e-4)
+    assert observed.steps and not observed.waits and "_safe_softmax" not in observed.operators
+    assert json.loads((run.samples / "step-00000003/index.json").read())
+
+    sampler = run.latest().spec.manifest.sample.model_copy(update=inputs).dump()
+    (written,) = on_gpu(tasks.sample, run.folder.uri, 3, sampler, str(tmp_path / "out"))["files"]
+    assert (tmp_path / "out" / written["file"]).stat().st_size > 100
+    on_gpu(tasks.export, run.folder.uri, 3, "safetensors", "live", str(tmp_path / "weights"))
+    exported, saved = load_file(tmp_path / "weights"), tensors(run)
+    shared = [key for key in exported if f"model/{key}" in saved]
+    assert exported and all(torch.equal(exported[key], saved[f"model/{key}"]) for key in shared)
+
+
+def test_hunyuan_with_its_published_encoders_drops_padding_and_keeps_flash_attention(tmp_path):
+    from test_hunyuan_training import BRIEF as SHORT_RUN
+    from test_hunyuan_training import LORA
+
+    settings = (*SHORT_RUN, *published.hunyuan(tmp_path / "in")[1], *LORA, *BRIEF[:2], "data.take=0.05")
+    settings += ("precision.compute=bf16", "precision.frozen=bf16", "train.activation_checkpointing=true")
+    settings += ("train.attention=flash", "objective.drop_text=0.5", "train.global_batch=4", "train.micro_batch=4")
+    on_cpu = train(Store(tmp_path / "cpu"), HUNYUAN_BASE, *settings)
+    with simulated_workers() as observed:
+        run = train(Store(tmp_path / "gpu"), HUNYUAN_BASE, *settings)
+    assert column(run, "loss") == pytest.approx(column(on_cpu, "loss"), rel=0.02)
+    assert observed.operators["index_select"] and observed.operators["_scaled_dot_product_flash_attention"]
+    assert observed.steps and not observed.waits
+
+
+def test_multiview_with_its_published_encoders_trains_in_fp16_on_cudnn_attention(tmp_path):
+    from test_multiview_training import BRIEF as SHORT_RUN
+    from test_multiview_training import MOTION_ONLY, entries_in
+
+    settings = (*SHORT_RUN, *published.multiview(tmp_path)[1], MOTION_ONLY, entries_in(tmp_path)[1])
+    settings += ("precision.compute=fp16", "train.activation_checkpointing=true")
+    with simulated_workers() as observed:
+        run = train(Store(tmp_path / "gpu"), MULTIVIEW, *settings)
+    assert run.status()["choices"]["attention"] == "cudnn" and 0 < column(run, "loss")[-1] < 10
+    assert observed.steps and not observed.waits
