@@ -3,6 +3,7 @@
 One server process loads it and does the heavy imports. Every job is then a fork of that server.
 """
 
+import atexit
 import contextlib
 import json
 import multiprocessing
@@ -34,10 +35,15 @@ def _server():
 
 def _load():
     runtime.stub()
+    # Triton reports its own objects as leaks when the interpreter shuts down.
+    atexit.register(os._exit, 0)
     import torch
 
-    # Once torch has counted the devices, it forbids CUDA in a forked child.
-    with mock.patch.object(torch._C, "_cuda_getDeviceCount", lambda: 8):
+    from runner.train import hub_kernels
+
+    hub_kernels.block_download()
+    # Some imports would initialize CUDA, after which torch forbids it in a forked child.
+    with mock.patch.object(torch._C, "_cuda_getDeviceCount", lambda: 0):
         import diffusers.models.transformers  # noqa: F401
         import peft  # noqa: F401
         import torchao.float8  # noqa: F401

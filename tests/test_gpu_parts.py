@@ -198,6 +198,7 @@ def test_auto_takes_the_largest_micro_batch_that_the_gpu_holds(store, tmp_path):
     (tmp_path / "metadata.csv").write_text("latents,text\n" + "".join(f"row.npy,{n}{'x' * 29}\n" for n in range(8)))
     settings = (*SHORT, 'model.codec={type="precomputed", dim=16, frame_rate=12.5}', f"data.uri={tmp_path}")
     settings += ("unset=eval", "unset=sample", "train.steps=1", "train.global_batch=128", "model.text.max_tokens=32")
+    settings += ("data.held_out=0",)
     with simulated_workers(capacity=700 << 20):
         run = train(store, STAGE1, *settings, "train.micro_batch=auto")
         size = run.status()["choices"]["micro_batch"]

@@ -75,7 +75,9 @@ def test_a_recipe_gives_the_cpus_losses_resumes_samples_and_exports(tmp_path, na
     assert column(run, "loss") == pytest.approx(column(on_cpu, "loss"), abs=1e-4)
     assert column(run, "grad_norm") == pytest.approx(column(on_cpu, "grad_norm"), rel=1e-3)
     assert run.metrics()[-1]["eval/loss"] == pytest.approx(on_cpu.metrics()[-1]["eval/loss"], abs=1e-4)
-    assert observed.steps and not observed.waits and "_safe_softmax" not in observed.operators
+    assert observed.steps and "_safe_softmax" not in observed.operators
+    # The tokenizer has a plugin's optimizer, which cannot skip a step on the device, so the host asks once.
+    assert observed.waits.total() == (observed.steps if name == "tokenizer" else 0)
     assert json.loads((run.samples / "step-00000003/index.json").read())
 
     sampler = run.latest().spec.manifest.sample.model_copy(update=inputs).dump()
