@@ -125,6 +125,20 @@ def test_columns_can_be_renamed(store, tmp_path):
     assert results(train(store, STAGE1, *settings, 'data.columns={audio="path", text="sentence"}')) == results(usual)
 
 
+def test_one_speaker_needs_no_column_but_a_column_needs_every_cell(store, tmp_path):
+    table = few_clips(tmp_path / "data") / "metadata.csv"
+    header, first, *rows = table.read_text().splitlines()
+    table.write_text("\n".join([header, first.rpartition(",")[0], *rows]))
+    settings = [*SHORT, f"data.uri={table}", "unset=init"]
+    with pytest.raises(UserError, match='line 2 has no "speaker"'):
+        train(store, STAGE2, *settings)
+    table.write_text("\n".join(line.rpartition(",")[0] for line in (header, first, *rows)))
+    run = train(store, STAGE2, *settings)
+    assert "names no speakers for all rows" in log_of(run) and (run.samples / "step-00000003/0.wav").exists()
+    with pytest.raises(UserError, match='no column "voice"'):
+        train(store, STAGE2, *settings, "data.columns.speaker=voice")
+
+
 def test_speakers_that_differ_only_in_spelling_are_pointed_out(store, tmp_path):
     table = few_clips(tmp_path / "data") / "metadata.csv"
     table.write_text(table.read_text().replace(",bass", ",Bass.", 1))

@@ -105,3 +105,30 @@ def test_remote_shards_are_fetched_once_and_make_room_for_each_other(bucket, tmp
             assert files.read_range((bucket / name).uri, 97, 2) == name.encode() * 2
             time.sleep(0.01)
     assert "".join(fetched) == "abcab" and len([*tmp_path.glob("*.shard")]) == 2
+
+
+def test_a_new_pod_gets_hub_downloads_from_the_stores_mirror(bucket, tmp_path, monkeypatch):
+    import torch
+    import transformers
+    from huggingface_hub import constants
+
+    from runner.data.pretrained import Folder
+
+    commit, config = "a" * 40, transformers.T5Config(vocab_size=8, d_model=8, d_ff=8, num_layers=1, num_heads=1)
+    snapshot = tmp_path / f"first/models--some--model/snapshots/{commit}"
+    (original := transformers.T5EncoderModel(config)).save_pretrained(snapshot / "encoder")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("RUNNER_HUB_MIRROR", f"{bucket}/hub")
+
+    def load_in_pod(name):
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / name))
+        return Folder("some/model", commit, "encoder").load_model(transformers.T5EncoderModel, torch.device("cpu"))
+
+    load_in_pod("first")
+    torch.testing.assert_close(load_in_pod("second").state_dict(), original.state_dict())
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "third"))
+    assert Folder("some/model", commit, "encoder").json()["d_model"] == 8
+    assert not list((tmp_path / "third").rglob("*.safetensors"))
+    monkeypatch.delenv("RUNNER_HUB_MIRROR")
+    with pytest.raises(UserError, match="cannot be loaded"):
+        load_in_pod("fourth")

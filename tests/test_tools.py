@@ -7,8 +7,10 @@ import subprocess
 import jsonschema
 import pytest
 import tomli
-from helpers import ROOT, RUNNER, cli, column, few_clips, reaches
+from helpers import ROOT, RUNNER, cli, column, few_clips, reaches, unavailable
 
+from benchmarks.simulated_gpu import runtime
+from benchmarks.simulated_gpu.__main__ import environment
 from runner import api
 from runner.cli.new import RECIPES
 from runner.manifest.resolve import resolve
@@ -22,6 +24,21 @@ def test_new_manifests_are_ours_with_the_data_in_every_stage(tmp_path, recipe, f
     ours = resolve(ROOT / "manifests" / ("full" if full else "") / RECIPES[recipe], set_all=[f"data.uri={data}"])
     for own, usual in zip(resolve(tmp_path / "mine" / RECIPES[recipe]).stages(), ours.stages(), strict=True):
         assert own.manifest.model_copy(update={"init": None}) == usual.manifest.model_copy(update={"init": None})
+
+
+def test_new_gives_full_size_speech_a_codec_where_the_data_has_no_latents(tmp_path):
+    def written(name, data):
+        assert cli("new", "tts", tmp_path / name, "--full", "--data", data).code == 0
+        assert cli("launch", tmp_path / name / "tts_stage2.toml", "--dry-run", "--runs", tmp_path / "runs").code == 0
+        return resolve(tmp_path / name / "tts_stage2.toml").manifest
+
+    manifest = written("audio", data := few_clips(tmp_path / "clips", 2))
+    assert manifest.model.codec.pretrained == "kyutai/mimi" and manifest.model.speaker.encoder.type == "mel_statistics"
+    assert manifest.sample and manifest.model.width == 1280
+    (data / "a.npy").touch()
+    header, *rows = (data / "metadata.csv").read_text().splitlines()
+    (data / "metadata.csv").write_text("\n".join([f"{header},latents", *(f"{row},a.npy" for row in rows)]))
+    assert written("latents", data).model.codec.type == "precomputed"
 
 
 def test_new_overwrites_nothing_and_names_mistakes(tmp_path):
@@ -55,6 +72,27 @@ def test_doctor_gives_each_remedy_and_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr("runner.launch.doctor._devices", lambda: "")
     result = cli("doctor", "--runs", tmp_path / "file/runs")
     assert result.code == 1 and "BROKEN  store" in result.out
+
+
+@pytest.mark.long
+@pytest.mark.simulated_gpu
+def test_doctor_trains_on_every_gpu(tmp_path):
+    if reason := runtime.missing_part():
+        unavailable(reason)
+    command, variables = [*RUNNER, "doctor", "--train"], environment() | {"SIMULATED_GPUS": "2"}
+    done = subprocess.run(command, env=variables, cwd=tmp_path, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0 and "WRONG" not in done.stdout, done.stdout + done.stderr
+    for part in ("FP8 is real", "all-to-all over nccl on 2 ranks", "a resumed run equals", "ZeRO-2 is within"):
+        assert part in done.stdout
+
+
+def test_a_check_that_crashes_is_wrong_and_the_others_still_run(monkeypatch):
+    from runner.diagnostics import checks
+
+    monkeypatch.setitem(checks.CHECKS, "formats", lambda *arguments, tiny: 1 / 0)
+    monkeypatch.setitem(checks.CHECKS, "resume", lambda *arguments, tiny: [checks.Result("ok", "")])
+    crashed, other = checks.run_checks(["formats", "resume"], None, tiny=True)
+    assert (crashed.verdict, other.verdict) == ("WRONG", "ok") and "ZeroDivisionError" in crashed.text
 
 
 def test_the_shell_completes_commands():

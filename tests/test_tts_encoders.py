@@ -14,6 +14,7 @@ from judge import Judge
 
 from runner.data.pretrained import Pins
 from runner.errors import Exit, UserError
+from runner.manifest.resolve import resolve
 from runner.recipes.tts.encoder_specs import CodecSpec, SpeakerEncoderSpec, TextEncoderSpec
 from runner.recipes.tts.encoders import Clip
 from runner.recipes.tts.tokens import build_tokenizer
@@ -83,7 +84,7 @@ def test_the_mel_codec_keeps_word_and_voice(tmp_path):
 @pytest.mark.parametrize("kind", ["encodec", "dac", "mimi"])
 def test_a_transformers_codec_gives_the_models_own_round_trip_and_trains(kind, tmp_path, store, data):
     model, folder = save_codec(kind, tmp_path / kind), str(tmp_path / kind)
-    codec = CodecSpec.of("transformers", pretrained=folder, dim=16).build(Pins({}), CPU)
+    codec = CodecSpec.of("transformers", pretrained=folder).build(Pins({}), CPU)
     wave = clip().audio.at(16000)
     wave = torch.nn.functional.pad(wave, (0, -len(wave) % 512))[None, None]
     with torch.no_grad():
@@ -93,7 +94,7 @@ def test_a_transformers_codec_gives_the_models_own_round_trip_and_trains(kind, t
     assert (rate, codec.frame_rate, latents.shape) == (16000, 16000 / 512, (wave.shape[-1] // 512, 16))
     torch.testing.assert_close(torch.tensor(ours), theirs.clamp(-1, 1), atol=1e-4, rtol=0)
 
-    run = train(store, STAGE1, *data, f'model.codec={{type="transformers", pretrained="{folder}", dim=16}}')
+    run = train(store, STAGE1, *data, f'model.codec={{type="transformers", pretrained="{folder}"}}')
     assert soundfile.info(f"{run.samples}/step-00000003/0.wav").samplerate == 16000
 
 
@@ -103,6 +104,7 @@ def test_a_wrong_size_or_changed_weights_are_refused(tmp_path, store, data):
     assert "Set it to 16" in log_of(train(store, STAGE1, *data, *codec, "model.codec.dim=8", expect=Exit.BAD_INPUT))
     run = train(store, STAGE1, *data, *codec, "model.codec.dim=16", stop_after=1)
     save_codec("encodec", tmp_path / "dac")
+    resolve(STAGE2, ["model.codec.dim=16"], codec)
     assert "has changed since" in log_of(resume(run, expect=Exit.BAD_INPUT))
 
 

@@ -1,4 +1,7 @@
-"""python -m benchmarks.simulated_gpu COMMAND...: runs a command whose Python processes all find simulated GPUs."""
+"""python -m benchmarks.simulated_gpu COMMAND...: runs a command whose Python processes all find simulated GPUs.
+
+There are eight, or as many as the variable SIMULATED_GPUS says.
+"""
 
 import os
 import sys

@@ -34,20 +34,21 @@ class Prompts(NamedTuple):
     mask: Tensor | None
     """None if nothing is padded, which allows the fastest kernels."""
     pooled: Tensor
-    lengths: tuple[int, ...] | None = None
-    """What the mask says, for the host. Attention can then drop the padding and needs no mask."""
 
     @classmethod
     def of(cls, prompts: Sequence[Prompt]) -> Prompts:
         lengths = torch.tensor([len(prompt.context) for prompt in prompts])
         context = pad_sequence([prompt.context for prompt in prompts], batch_first=True).float()
         mask = torch.arange(context.shape[1]) < lengths[:, None]
-        pooled = torch.stack([prompt.pooled for prompt in prompts]).float()
-        return cls(context, None if mask.all() else mask, pooled, tuple(lengths.tolist()))
+        return cls(context, None if mask.all() else mask, torch.stack([prompt.pooled for prompt in prompts]).float())
+
+    def lengths(self) -> list[int] | None:
+        """Read these while the mask is on the host. With them, attention can drop the padding and needs no mask."""
+        return None if self.mask is None else self.mask.sum(1).tolist()
 
     def to(self, device: torch.device) -> Prompts:
         mask = None if self.mask is None else self.mask.to(device)
-        return Prompts(self.context.to(device), mask, self.pooled.to(device), self.lengths)
+        return Prompts(self.context.to(device), mask, self.pooled.to(device))
 
 
 Visible = Tensor | list[Tensor] | None

@@ -1,6 +1,7 @@
 """Python runs this at its start. It turns the simulated GPU on when the process imports torch, if it ever does."""
 
 import importlib.util
+import os
 import sys
 
 from benchmarks.simulated_gpu import runtime
@@ -10,7 +11,7 @@ class TorchFinder:
     def find_spec(self, name, path=None, target=None):
         if name != "torch" or "torch" in sys.modules:
             return None
-        runtime.stub()
+        runtime.variable("device_count").value = int(os.environ.get("SIMULATED_GPUS", 8))
         sys.meta_path.remove(self)
         spec = importlib.util.find_spec(name)
         sys.meta_path.insert(0, self)

@@ -23,6 +23,7 @@ class Inputs(NamedTuple):
     still: Tensor
     level: Tensor
     prompts: Prompts
+    lengths: list[int] | None
 
 
 class ImageToVideo:
@@ -40,18 +41,22 @@ class ImageToVideo:
         no_text = (draws.uniform("text dropout") < spec.drop_text).tolist()
         no_image = (draws.uniform("image dropout") < spec.drop_image).tolist()
         spreads = draws.normal("still", [clip.still.mean.shape for clip in batch])
+        prompts = Prompts.of(
+            [clip.prompts[tuple(drops)] for clip, *drops in zip(batch, no_text, no_image, strict=True)]
+        )
         inputs = Inputs(
             torch.stack([clip.latents for clip in batch]),
             torch.stack(draws.normal("noise", [clip.latents.shape for clip in batch])),
             torch.stack([c.still.mean + c.still.deviation * z for c, z in zip(batch, spreads, strict=True)]),
             flow.shifted(level, spec.shift),
-            Prompts.of([clip.prompts[tuple(drops)] for clip, *drops in zip(batch, no_text, no_image, strict=True)]),
+            prompts,
+            prompts.lengths(),
         )
         return Prepared(inputs, {"flow": len(batch), TOKENS: inputs.clean[:, 0].numel() / PATCH**2})
 
     def loss(self, phase: str, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> dict[str, Term]:
-        clean, noise, still, level, prompts = inputs
+        clean, noise, still, level, prompts, lengths = inputs
         x = flow.network_input(clean.lerp(noise, level.view(-1, 1, 1, 1, 1)), still, replace=self._replace)
         guidance = torch.full_like(level, flow.TIME_SCALE * self._spec.guidance)
-        error = networks[MAIN](x, flow.TIME_SCALE * level, prompts, guidance).float() - (noise - clean)
+        error = networks[MAIN](x, flow.TIME_SCALE * level, prompts, guidance, lengths).float() - (noise - clean)
         return {"flow": Term(error[:, :, 1 if self._replace else 0 :].square().flatten(1).mean(1).sum())}

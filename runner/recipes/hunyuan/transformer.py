@@ -14,13 +14,15 @@ class Transformer(nn.Module):
         super().__init__()
         self.attention = JointAttention().adopt(self, HunyuanVideoTransformer3DModel(**config))
 
-    def forward(self: Any, x: Tensor, timestep: Tensor, prompts: Prompts, guidance: Tensor) -> Tensor:
+    def forward(
+        self: Any, x: Tensor, timestep: Tensor, prompts: Prompts, guidance: Tensor, lengths: list[int] | None = None
+    ) -> Tensor:
         """`timestep` and `guidance` are already a thousand times their values."""
         grid = (x.shape[2], x.shape[3] // PATCH, x.shape[4] // PATCH)
         embedding, clean_embedding = self.time_text_embed(timestep, prompts.pooled, guidance)
         text = self.context_embedder(prompts.context, timestep, prompts.mask)
         video, rotary = self.x_embedder(x), self.rope(x)
-        text, video, rotary, mask = self.attention.split(text, prompts.mask, video, rotary, None, prompts.lengths)
+        text, video, rotary, mask = self.attention.split(text, prompts.mask, video, rotary, None, lengths)
         group, own = self.attention.group, video.shape[1]
         of_first_frame = min(max(grid[1] * grid[2] - group.rank * own, 0), own)
         for block in (*self.transformer_blocks, *self.single_transformer_blocks):

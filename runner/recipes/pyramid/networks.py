@@ -21,13 +21,15 @@ class Transformer(nn.Module):
         super().__init__()
         self.attention, self.causal = JointAttention().adopt(self, stock), causal
 
-    def forward(self: Any, clips: Sequence[Tensor], timestep: Tensor, prompts: Prompts) -> Tensor:
+    def forward(
+        self: Any, clips: Sequence[Tensor], timestep: Tensor, prompts: Prompts, lengths: list[int] | None = None
+    ) -> Tensor:
         """`timestep` runs from 1000 to 0, and stays float32 until it is embedded."""
         places, embedding = positions(clips), self.time_text_embed(timestep, prompts.pooled)
         video, rotary = self.embed(clips, places)
         times = places[:, 0] if self.causal and sum(clip.shape[2] for clip in clips) > 1 else None
         text = self.context_embedder(prompts.context)
-        tokens = self.attention.split(text, prompts.mask, video, rotary, times, prompts.lengths)
+        tokens = self.attention.split(text, prompts.mask, video, rotary, times, lengths)
         predicted = self.attention.group.whole(self.proj_out(self.norm_out(self.mix(tokens, embedding), embedding)))
         last = grid(clips[-1])
         return unpatched(predicted[:, len(places) - math.prod(last) : len(places)], last)

@@ -31,6 +31,7 @@ class Call(NamedTuple):
     prompts: Prompts
     target: Tensor
     weight: float
+    lengths: list[int] | None
 
 
 class StagedFlow:
@@ -77,14 +78,14 @@ class StagedFlow:
             start, end = self._ends(k, x, _noise(draws, "noise", rows, x))
             clips.append(end.lerp(start, ratio(index[rows]).view(-1, 1, 1, 1, 1)))
             prompts = Prompts.of([batch[row].empty if dropped[row] else batch[row].prompt for row in rows])
-            calls.append(Call(clips, stage.timestep(index[rows]), prompts, start - end, weight))
+            calls.append(Call(clips, stage.timestep(index[rows]), prompts, start - end, weight, prompts.lengths()))
         cells = sum(clip[:, 0].numel() for call in calls for clip in call.clips)
         return Prepared(calls, {"flow": len(batch), TOKENS: cells / PATCH**2})
 
     def loss(self, phase: str, networks: Networks, inputs: list[Call], carry: dict[str, Tensor]) -> dict[str, Term]:
         sums = []
         for call in inputs:
-            error = networks[MAIN](call.clips, call.timestep, call.prompts).float() - call.target
+            error = networks[MAIN](call.clips, call.timestep, call.prompts, call.lengths).float() - call.target
             sums.append(call.weight * error.square().flatten(1).mean(1).sum())
         return {"flow": Term(torch.stack(sums).sum())}
 
