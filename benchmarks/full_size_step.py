@@ -125,7 +125,7 @@ def _attention_kernels(*, enabled: bool) -> Iterator[set[str]]:
     found, attend = set[str](), F.scaled_dot_product_attention
 
     def recording(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *rest: Any, **options: Any) -> Any:
-        given = [query, key, value, attn_mask]
+        given: list[Any] = [query, key, value, attn_mask]
         if torch.is_autocast_enabled("cuda"):
             dtype = torch.get_autocast_dtype("cuda")
             given = [x.to(dtype) if x is not None and x.is_floating_point() else x for x in given]

@@ -1,5 +1,7 @@
+import atexit
 import contextlib
 import csv
+import gc
 import io
 import os
 import subprocess
@@ -88,6 +90,8 @@ def cli(*arguments):
         pytest.raises(SystemExit) as ended,
     ):
         app.main()
+    # With that, Triton would report its own objects as leaks when pytest ends.
+    atexit.unregister(gc.freeze)
     return Result(ended.value.code or 0, out.getvalue(), err.getvalue())
 
 

@@ -3,7 +3,6 @@
 One server process loads it and does the heavy imports. Every job is then a fork of that server.
 """
 
-import atexit
 import contextlib
 import json
 import multiprocessing
@@ -35,8 +34,6 @@ def _server():
 
 def _load():
     runtime.stub()
-    # Triton reports its own objects as leaks when the interpreter shuts down.
-    atexit.register(os._exit, 0)
     import torch
 
     from runner.train import hub_kernels

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import published
 import pytest
@@ -89,7 +90,11 @@ def test_a_recipe_gives_the_cpus_losses_resumes_samples_and_exports(tmp_path, na
     assert exported and all(torch.equal(exported[key], saved[f"model/{key}"]) for key in shared)
 
 
-def test_hunyuan_with_its_published_encoders_drops_padding_and_keeps_flash_attention(tmp_path):
+def without_room_for_encoders():
+    return mock.patch("runner.data.offload._SHARE_FOR_WEIGHTS", 1e-7)
+
+
+def test_hunyuan_with_its_published_encoders_offloaded_drops_padding_and_keeps_flash_attention(tmp_path):
     from test_hunyuan_training import BRIEF as SHORT_RUN
     from test_hunyuan_training import LORA
 
@@ -98,7 +103,8 @@ def test_hunyuan_with_its_published_encoders_drops_padding_and_keeps_flash_atten
     settings += ("train.attention=flash", "objective.drop_text=0.5", "train.global_batch=4", "train.micro_batch=4")
     on_cpu = train(Store(tmp_path / "cpu"), HUNYUAN_BASE, *settings)
     with simulated_workers() as observed:
-        run = train(Store(tmp_path / "gpu"), HUNYUAN_BASE, *settings)
+        run = train(Store(tmp_path / "gpu"), HUNYUAN_BASE, *settings, around=without_room_for_encoders)
+    assert log_of(run).count("offloaded to host memory") >= 3
     assert column(run, "loss") == pytest.approx(column(on_cpu, "loss"), rel=0.02)
     assert observed.operators["index_select"] and observed.operators["_scaled_dot_product_flash_attention"]
     assert observed.steps and not observed.waits

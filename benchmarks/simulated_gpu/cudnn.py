@@ -47,7 +47,10 @@ def _transposed_convolution(
 @cache
 def replace_operators() -> torch.library.Library:
     """The replacements last as long as the result, which the cache keeps."""
-    inferences = {"cudnn_convolution": _convolution, "cudnn_convolution_transpose": _transposed_convolution}
+    inferences: dict[str, Callable[..., Any]] = {
+        "cudnn_convolution": _convolution,
+        "cudnn_convolution_transpose": _transposed_convolution,
+    }
     attention = "_scaled_dot_product_cudnn_attention"
     inferences |= {name: getattr(aten, name) for name in ("convolution_backward", attention, f"{attention}_backward")}
     library = torch.library.Library("aten", "IMPL")

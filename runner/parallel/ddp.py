@@ -41,7 +41,7 @@ class DDPEngine(Engine):
             )
             # DDP times its first ten steps and every hundredth, and makes the host wait to read those timers.
             self._logger = self._reducer.logger
-            self._reducer.logger = SimpleNamespace(set_runtime_stats_and_log=lambda: None)  # type: ignore[assignment]
+            self._reducer.logger = SimpleNamespace(set_runtime_stats_and_log=lambda: None)
 
     def run(self, work: Callable[[], T], *, learning: bool = False, last: bool = False) -> T:
         if self._reducer is None or not learning:

@@ -60,7 +60,7 @@ class FSDPEngine(Engine):
         if scalars := [name for name, p in unit.named_parameters() if p in own and not p.ndim]:
             raise UserError(f'FSDP cannot shard {scalars[0]}, which has no axis. Use "deepspeed" or "ddp".')
         on_gpu = self.world.device.type == "cuda"
-        sharded = fully_shard(
+        sharded: Any = fully_shard(
             self._scope if is_root else unit,
             mesh=self._mesh,
             reshard_after_forward=not is_root and self._spec.sharding != "gradients",

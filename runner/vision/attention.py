@@ -61,7 +61,8 @@ class Tokens(NamedTuple):
     text: Tensor
     video: Tensor
     rotary: Rotary
-    mask: Visible
+    mask: Any
+    """Boolean or None, until it is replaced by what `for_kernels` makes of it."""
 
 
 class JointAttention:
@@ -79,34 +80,21 @@ class JointAttention:
                     block.attn.set_processor(self)  # type: ignore[union-attr,operator]
         return self
 
-    def split(
-        self,
-        text: Tensor,
-        mask: Tensor | None,
-        video: Tensor,
-        rotary: Rotary,
-        times: Tensor | None,
-        text_lengths: Sequence[int] | None = None,
-    ) -> Tokens:
+    def split(self, text: Tensor, mask: Tensor | None, video: Tensor, rotary: Rotary, times: Tensor | None) -> Tokens:
         """`rotary` and `times` are the video's; text does not turn. With `times`, no token sees a later one."""
         group, lengths = self.group, (text.shape[1], video.shape[1])
 
         def in_order(*both: Tensor) -> Tensor:
             return torch.cat([group.pad(part).unflatten(1, (group.size, -1)) for part in both], 2).flatten(1)
 
-        seen: Any = None
+        seen = None
         if mask is not None or any(length % group.size for length in lengths):
-            text_lengths = [lengths[0]] if mask is None else text_lengths
             mask = text.new_ones(1, lengths[0], dtype=torch.bool) if mask is None else mask
             seen = in_order(mask, mask.new_ones(len(mask), lengths[1]))[:, None, None]
         if times is not None:
             time = in_order(times.new_zeros(1, lengths[0]), times[None])[:, None]
             earlier = time[..., None, :] <= time[..., None]
-            seen = _additive(earlier if seen is None else seen & earlier)
-        elif seen is not None and text_lengths and text.is_cuda:
-            # FlashAttention takes no mask. Unlike `nonzero`, sorting does not make the host wait.
-            visible_first = (~seen[:, 0, 0]).argsort(dim=1, stable=True)
-            seen = [row[: length + lengths[1]] for row, length in zip(visible_first, text_lengths, strict=True)]
+            seen = earlier if seen is None else seen & earlier
         text, video = group.own(group.pad(text)), group.own(group.pad(video))
         cos, sin = (
             F.pad(group.own(group.pad(part[None].float()))[0], (0, 0, text.shape[1], 0), value=still)
@@ -139,6 +127,20 @@ class JointAttention:
         if getattr(attn, "to_out", None) is not None:
             video = attn.to_out[0](video)
         return video, text if getattr(attn, "to_add_out", None) is None else attn.to_add_out(text)
+
+
+def for_kernels(mask: Tensor | None, prompts: Prompts, text_lengths: Sequence[int] | None, video: int) -> Visible:
+    """The mask from `split` in the form that suits the attention kernels. `video` is the count of video tokens."""
+    if mask is None:
+        return None
+    if mask.shape[2] > 1:
+        return _additive(mask)
+    text_lengths = [prompts.context.shape[1]] if prompts.mask is None else text_lengths
+    if not (mask.is_cuda and text_lengths):
+        return mask
+    # FlashAttention takes no mask, so the padded keys are dropped. Unlike `nonzero`, sorting makes no host wait.
+    visible_first = (~mask[:, 0, 0]).argsort(dim=1, stable=True)
+    return [row[: length + video] for row, length in zip(visible_first, text_lengths, strict=True)]
 
 
 def _additive(mask: Tensor) -> Tensor:

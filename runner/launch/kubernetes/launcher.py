@@ -11,7 +11,7 @@ from runner.launch.docker import Unreachable
 from runner.launch.image import Image, in_registry, wanted_image
 from runner.launch.kubernetes.cluster import Cluster
 from runner.launch.kubernetes.diagnosis import diagnose
-from runner.launch.kubernetes.objects import CONTAINER, JOB_LABEL, objects
+from runner.launch.kubernetes.objects import CONTAINER, JOB_LABEL, Object, objects
 from runner.launch.launcher import Handle, Job, JobState
 from runner.launch.specs import Kubernetes
 
@@ -52,7 +52,7 @@ class KubernetesLauncher:
     def _request_warnings(self, job: Job) -> list[str]:
         # `pod_patch` may make the requests too. Kubernetes takes a limit for a request that is missing.
         pod = objects(job, self._spec, "", {})[0]["spec"]["template"]["spec"]
-        stated = next((c.get("resources", {}) for c in pod["containers"] if c.get("name") == CONTAINER), {})
+        stated: Object = next((c.get("resources", {}) for c in pod["containers"] if c.get("name") == CONTAINER), {})
         requested = {*stated.get("requests", ()), *stated.get("limits", ())}
         missing = [key for name, key in _REQUESTS.items() if name not in requested]
         if not (missing and job.manifest.resources.gpu_count(job.manifest)):

@@ -6,7 +6,7 @@ from diffusers import HunyuanVideoTransformer3DModel
 from torch import Tensor, nn
 
 from runner.recipes.hunyuan.specs import PATCH
-from runner.vision.attention import JointAttention, Prompts
+from runner.vision.attention import JointAttention, Prompts, for_kernels
 
 
 class Transformer(nn.Module):
@@ -21,8 +21,8 @@ class Transformer(nn.Module):
         grid = (x.shape[2], x.shape[3] // PATCH, x.shape[4] // PATCH)
         embedding, clean_embedding = self.time_text_embed(timestep, prompts.pooled, guidance)
         text = self.context_embedder(prompts.context, timestep, prompts.mask)
-        video, rotary = self.x_embedder(x), self.rope(x)
-        text, video, rotary, mask = self.attention.split(text, prompts.mask, video, rotary, None, lengths)
+        text, video, rotary, seen = self.attention.split(text, prompts.mask, self.x_embedder(x), self.rope(x), None)
+        mask = for_kernels(seen, prompts, lengths, grid[0] * grid[1] * grid[2])
         group, own = self.attention.group, video.shape[1]
         of_first_frame = min(max(grid[1] * grid[2] - group.rank * own, 0), own)
         for block in (*self.transformer_blocks, *self.single_transformer_blocks):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from runner.errors import UserError
 from runner.recipes.pyramid.tokens import grid, patches, positions, unpatched
-from runner.vision.attention import JointAttention, Prompts, Rotary, Tokens
+from runner.vision.attention import JointAttention, Prompts, Rotary, Tokens, for_kernels
 
 
 class Transformer(nn.Module):
@@ -28,8 +28,8 @@ class Transformer(nn.Module):
         places, embedding = positions(clips), self.time_text_embed(timestep, prompts.pooled)
         video, rotary = self.embed(clips, places)
         times = places[:, 0] if self.causal and sum(clip.shape[2] for clip in clips) > 1 else None
-        text = self.context_embedder(prompts.context)
-        tokens = self.attention.split(text, prompts.mask, video, rotary, times, lengths)
+        tokens = self.attention.split(self.context_embedder(prompts.context), prompts.mask, video, rotary, times)
+        tokens = tokens._replace(mask=for_kernels(tokens.mask, prompts, lengths, len(places)))
         predicted = self.attention.group.whole(self.proj_out(self.norm_out(self.mix(tokens, embedding), embedding)))
         last = grid(clips[-1])
         return unpatched(predicted[:, len(places) - math.prod(last) : len(places)], last)

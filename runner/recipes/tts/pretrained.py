@@ -88,7 +88,7 @@ class NeuralCodec:
         model, x = self._model, latents.T[None].to(self._device)
         with torch.autocast(self._device.type, enabled=False):
             # In older versions of transformers, these two stages of Mimi lie outside its `decoder`.
-            if hasattr(model, "decoder_transformer"):
+            if "decoder_transformer" in dict(model.named_children()):
                 x = model.decoder_transformer(model.upsample(x).mT)[0].mT
             decoded = model.decoder(x)
         wave = decoded if isinstance(decoded, Tensor) else decoded.audio_values
