@@ -66,7 +66,7 @@ def test_objective(case):
         batch, None, FixedDraws(level=tensor(case["normal_draw"]), noise=tensor(case["noise"]))
     )
 
-    def network(x, timestep, prompts, guidance):
+    def network(x, timestep, prompts, guidance, lengths=None):
         close(x, expected["model_input"], 1e-5)
         close(timestep, expected["model_timestep"], 1e-3)
         close(guidance, expected["model_guidance"], 0)
@@ -102,7 +102,7 @@ def test_sampler(case):
     spec = SamplerSpec.of("hunyuan_euler", steps=case["steps"], shift=case["shift"], stability=False)
     velocities, timesteps = iter(tensor(case["velocity_per_step"])), []
 
-    def network(x, timestep, prompts, guidance):
+    def network(x, timestep, prompts, guidance, lengths=None):
         timesteps.append(float(timestep) / 1000)
         return next(velocities).view(1, 1, 4, 1, 1)
 

@@ -22,7 +22,8 @@ def replace_backend() -> None:
             _GLOO_GROUPS.add(dist.distributed_c10d._get_default_group().group_name)
 
     def new_group_over_gloo(*arguments: Any, backend: str | None = None, **options: Any) -> Any:
-        group: Any = new_group(*arguments, **options | {"backend": "gloo"})
+        options["backend"] = "gloo"
+        group: Any = new_group(*arguments, **options)
         if backend == "gloo":
             _GLOO_GROUPS.add(group.group_name)
         return group

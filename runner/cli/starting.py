@@ -27,6 +27,13 @@ def start(submission: Submission, detach: bool) -> int:
     return _follow(submission, attempt, stop)
 
 
+def show(submissions: list[Submission]) -> None:
+    """A dry run. Standard output gets only what would be submitted."""
+    for note in dict.fromkeys(note for submission in submissions for note in submission.notes):
+        print(note, file=sys.stderr)
+    print(*(submission.render() for submission in submissions), sep="\n---\n")
+
+
 def start_sweep(specs: list[RunSpec], store: Store, run_id: str | None, *, detach: bool, dry_run: bool) -> int:
     """This machine takes the runs in turn, and a scheduler all at once. Those that exist already are left alone."""
     in_turn = specs[0].manifest.launch.on in ("local", "compose")
@@ -43,7 +50,7 @@ def start_sweep(specs: list[RunSpec], store: Store, run_id: str | None, *, detac
             own = ", ".join(f"{key} = {values[number]}" for key, values in settings.items())
             todo[-1].notes.append(f"Run {number + 1} of {len(specs)}: {own}")
     if dry_run:
-        print(*(submission.render() for submission in todo), sep="\n---\n")
+        show(todo)
         return Exit.FINISHED
 
     stop, codes, submitted = StopFlag().listen(), [], []

@@ -9,7 +9,7 @@ import typer
 
 from runner.cli.options import Detach, ManifestPath, On, RunName, Runs, Set, SetAll
 from runner.cli.plan import describe
-from runner.cli.starting import start, start_sweep
+from runner.cli.starting import show, start, start_sweep
 from runner.errors import UserError
 from runner.launch.image import in_engine, in_registry, wanted_image
 from runner.launch.node import Node
@@ -36,7 +36,7 @@ def launch(
         raise typer.Exit(start_sweep(specs, Store(store), run_id, detach=detach, dry_run=dry_run))
     submission = plan_launch(spec, Store(store), run_id)
     if dry_run:
-        print(submission.render())
+        show([submission])
         return
     submission.notes += [line for stage in spec.stages() for line in describe(stage.manifest)]
     raise typer.Exit(start(submission, detach))
