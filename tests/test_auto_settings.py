@@ -57,7 +57,8 @@ def test_auto_is_printed_recorded_and_kept_on_resume(store, tmp_path):
     run = train(store, STAGE1, *settings, AUTO, memory, stop_after=2)
     assert run.status()["choices"]["micro_batch"] == 2 and "micro_batch 2" in log_of(run)
     resume(run, "resources.gpu_memory=1Gi")
-    assert results(run) == results(train(store, STAGE1, *settings, "train.micro_batch=2"))
+    assert results(run) == results(stated := train(store, STAGE1, *settings, "train.micro_batch=2"))
+    assert resume(stated, AUTO, "train.steps=4").status()["choices"]["micro_batch"] == 8
 
     hopeless = train(store, STAGE1, *settings, AUTO, "resources.gpu_memory=1Mi", expect=Exit.BAD_INPUT)
     assert "even 1 needs" in log_of(hopeless)
@@ -82,7 +83,7 @@ def test_deferring_changes_no_result(store, toy):
 def attention(manifest, *settings, capability=(9, 0), environment=()):
     stated, device = resolve(manifest, settings).manifest, torch.device("cuda", 0)
     with mock.patch("torch.cuda.get_device_capability", lambda _: capability), mock.patch.dict(os.environ, environment):
-        return auto.decide(stated, Formats.choose(stated.precision, device), World(device), {}).train.attention
+        return auto.decide(stated, Formats.choose(stated.precision, device), World(device)).train.attention
 
 
 def test_the_attention_backend_is_the_recipes_where_the_gpu_suits_it():

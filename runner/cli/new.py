@@ -45,9 +45,9 @@ def new(
         line = f"uri = {json.dumps(data if data.startswith('demo://') else place.uri, ensure_ascii=False)}"
         files = {name: _DATA.sub(lambda _: line, text) for name, text in files.items()}
         if full and last == RECIPES["tts"]:
-            from runner.cli.speech_manifests import for_audio, is_audio_only
+            from runner.cli.speech_manifests import for_data
 
-            files = for_audio(files) if is_audio_only(place.uri) else files
+            files = for_data(files, place.uri)
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
         (folder / name).write_text(text, "utf-8")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 import re
 
 from runner.data.sources.reading import readings
@@ -28,17 +26,26 @@ type = "mel_statistics"
 }
 
 
-def for_audio(files: dict[str, str]) -> dict[str, str]:
-    for pattern, replacement in _REPLACEMENTS.items():
-        files = {name: re.sub(pattern, replacement, text, flags=re.MULTILINE) for name, text in files.items()}
+def for_data(files: dict[str, str], uri: str) -> dict[str, str]:
+    """The manifests' texts, changed if the data's first row has audio and no latents."""
+    try:
+        roles = _roles_of_first_row(uri)
+    except (UserError, OSError):
+        roles = set()
+    if not roles:
+        print(f"Note: no audio or latents could be read from {uri}. The manifests expect precomputed latents.")
+    elif "latents" not in roles:
+        for pattern, replacement in _REPLACEMENTS.items():
+            files = {name: re.sub(pattern, replacement, text, flags=re.MULTILINE) for name, text in files.items()}
     return files
 
 
-def is_audio_only(uri: str) -> bool:
-    """Whether the data's first record has audio and no latents. Mistakes in the data are left to `runner check`."""
-    columns = {"audio": Column("file_name", "audio"), "latents": Column("latents", "array", required=False)}
-    with contextlib.suppress(UserError):
-        source, tally = readings(SourceSpec.of(uri=uri), columns)[0], Tally()
-        rows = itertools.chain.from_iterable(source.roles.rows(part, tally) for part in source.parts[:1])
-        return any("latents" not in cells for _, cells in itertools.islice(rows, 1))
-    return False
+def _roles_of_first_row(uri: str) -> set[str]:
+    columns = {
+        "text": Column("text"),
+        "audio": Column("file_name", "audio", required=False),
+        "latents": Column("latents", "array", required=False),
+    }
+    source = readings(SourceSpec.of(uri=uri), columns)[0]
+    rows = (cells for part in source.parts[:1] for _, cells in source.roles.rows(part, Tally()))
+    return set(next(rows, {})) - {"text"}

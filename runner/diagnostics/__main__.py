@@ -9,7 +9,6 @@ from runner.processes import die_with_parent
 
 def main() -> int:
     die_with_parent()
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     from runner.diagnostics.checks import CHECKS, run_checks
     from runner.parallel.devices import choose_device
 
@@ -23,4 +22,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -39,7 +39,7 @@ class Noise:
 def largest_loop(manifest: Manifest, world: World, weights: Callable[[Mapping[str, Tensor]], Source] = Noise) -> Loop:
     set_process_defaults()
     formats = Formats.choose(manifest.precision, world.device)
-    manifest = auto.decide(manifest, formats, world, {})
+    manifest = auto.decide(manifest, formats, world)
     configure_torch(manifest)
     networks = Ensemble(manifest, formats, world)
     networks.place(weights(networks.frozen))

@@ -16,8 +16,8 @@ from runner.parallel.world import World
 from runner.train.precision import Formats
 
 
-def decide(manifest: Manifest, formats: Formats, world: World, earlier: dict[str, Any]) -> Manifest:
-    """All ranks call this together. `earlier` is what the run's last start recorded."""
+def decide(manifest: Manifest, formats: Formats, world: World, previous: int | None = None) -> Manifest:
+    """All ranks call this together. `previous` is the micro-batch that "auto" chose at the run's last start."""
     manifest = manifest.with_values("precision", compute=formats.compute, fp8=formats.fp8)
     manifest = manifest.with_values("train", attention=_attention(manifest, world.device))
     manifest = manifest.parallel.for_compute_dtype(manifest, formats.compute)
@@ -26,7 +26,6 @@ def decide(manifest: Manifest, formats: Formats, world: World, earlier: dict[str
         from runner.train.memory.fitting import fitted
 
         memory = min(world.gather(_device_memory(manifest, world)))
-        previous = earlier.get("micro_batch")
         tables = world.from_main(lambda: _decided_values(fitted(manifest, memory, previous)))
         for table, values in tables.items():
             manifest = manifest.with_values(table, **values)

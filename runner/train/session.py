@@ -40,7 +40,7 @@ class Session:
         self.run, stated = Run(attempt.run_folder), attempt.spec.manifest
         self.formats = Formats.choose(stated.precision, world.device)
         before = self.run.last_written("choices") if world.is_main else {}
-        self.manifest = auto.decide(stated, self.formats, world, before.get("choices", {}))
+        self.manifest = auto.decide(stated, self.formats, world, before.get("auto_micro_batch"))
         configure_torch(self.manifest)
         if world.is_main:
             self._record_choices(before)
@@ -120,7 +120,8 @@ class Session:
             ]
             if changed:
                 print(f"Results may differ by rounding from an unbroken run's: {', '.join(changed)}.")
-        self.attempt.write("choices", now)
+        was_auto = self.attempt.spec.manifest.train.micro_batch_is_auto
+        self.attempt.write("choices", now | ({"auto_micro_batch": choices["micro_batch"]} if was_auto else {}))
 
     def _load_data(self, assets: Assets) -> Loader:
         manifest, world = self.manifest, self.world
