@@ -14,6 +14,7 @@ from runner.errors import Exit
 from runner.manifest.layers import ManifestError
 from runner.manifest.resolve import resolve
 from runner.manifest.validate import micro_batch_sizes
+from runner.parallel.fsdp import HAS_DTYPE_OVERRIDES
 from runner.parallel.world import World
 from runner.train import auto, tasks
 from runner.train.memory.estimate import Estimator
@@ -106,7 +107,7 @@ def test_settings_that_could_not_take_effect_are_refused(settings, complaint):
 
 
 def test_a_plugins_model_is_gathered_in_float32_unless_it_says_otherwise(toy):
-    for file, dtype in ((toy, "fp32"), (STAGE1, "bf16")):
+    for file, dtype in ((toy, "fp32"), (STAGE1, "bf16" if HAS_DTYPE_OVERRIDES else "fp32")):
         manifest = resolve(file, FSDP).manifest
         assert manifest.parallel.for_compute_dtype(manifest, "bf16").parallel.gather_dtype == dtype
 

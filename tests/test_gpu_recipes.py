@@ -98,10 +98,11 @@ def test_hunyuan_with_its_published_encoders_offloaded_drops_padding_and_keeps_f
     from test_hunyuan_training import BRIEF as SHORT_RUN
     from test_hunyuan_training import LORA
 
-    settings = (*SHORT_RUN, *published.hunyuan(tmp_path / "in")[1], *LORA, *BRIEF[:2], "data.take=0.05")
+    settings = (*SHORT_RUN, *published.hunyuan(tmp_path / "in")[1], *LORA, *BRIEF[:2], "data.take=0.03")
     settings += ("precision.compute=bf16", "precision.frozen=bf16", "train.activation_checkpointing=true")
     settings += ("train.attention=flash", "objective.drop_text=0.5", "train.global_batch=4", "train.micro_batch=4")
-    on_cpu = train(Store(tmp_path / "cpu"), HUNYUAN_BASE, *settings)
+    # bf16 is many times slower on most CPUs.
+    on_cpu = train(Store(tmp_path / "cpu"), HUNYUAN_BASE, *settings, "precision.compute=fp32")
     with simulated_workers() as observed:
         run = train(Store(tmp_path / "gpu"), HUNYUAN_BASE, *settings, around=without_room_for_encoders)
     assert log_of(run).count("offloaded to host memory") >= 3

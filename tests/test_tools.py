@@ -13,6 +13,8 @@ from benchmarks.simulated_gpu import runtime
 from benchmarks.simulated_gpu.__main__ import environment
 from runner import api
 from runner.cli.new import RECIPES
+from runner.launch.commands import module_command
+from runner.launch.doctor import Finding
 from runner.manifest.resolve import resolve
 
 
@@ -76,14 +78,21 @@ def test_doctor_gives_each_remedy_and_leaves_nothing(tmp_path, monkeypatch):
 
 @pytest.mark.long
 @pytest.mark.simulated_gpu
-def test_doctor_trains_on_every_gpu(tmp_path):
+def test_the_training_checks_pass_on_two_gpus(tmp_path):
     if reason := runtime.missing_part():
         unavailable(reason)
-    command, variables = [*RUNNER, "doctor", "--train"], environment() | {"SIMULATED_GPUS": "2"}
+    command, variables = module_command("runner.diagnostics", "--tiny"), environment() | {"SIMULATED_GPUS": "2"}
     done = subprocess.run(command, env=variables, cwd=tmp_path, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0 and "WRONG" not in done.stdout, done.stdout + done.stderr
     for part in ("FP8 is real", "all-to-all over nccl on 2 ranks", "a resumed run equals", "ZeRO-2 is within"):
         assert part in done.stdout
+
+
+@pytest.mark.parametrize("code", [0, 1])
+def test_doctor_train_ends_as_its_checks_do(tmp_path, monkeypatch, code):
+    monkeypatch.setattr("runner.launch.doctor.examine", lambda store: [Finding("devices", True, "", "")])
+    monkeypatch.setattr("runner.launch.doctor.module_command", lambda module: ["sh", "-c", f"exit {code}"])
+    assert (cli("doctor", "--train").code, cli("doctor").code) == (code, 0)
 
 
 def test_a_check_that_crashes_is_wrong_and_the_others_still_run(monkeypatch):

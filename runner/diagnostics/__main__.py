@@ -1,4 +1,7 @@
-"""The worker process of `runner doctor --train`. It exits 1 if a check fails."""
+"""The worker process of `runner doctor --train`. It exits 1 if a check fails.
+
+`--tiny` takes the CPU's sizes on a GPU too, for the simulated one.
+"""
 
 import signal
 import sys
@@ -15,7 +18,7 @@ def main() -> int:
     device, failed = choose_device("auto"), False
     if device.type == "cpu":
         print("There is no GPU here, so these checks use the CPU, at tiny sizes.", flush=True)
-    for result in run_checks(CHECKS, device, tiny=device.type == "cpu"):
+    for result in run_checks(CHECKS, device, tiny=device.type == "cpu" or "--tiny" in sys.argv):
         print(result, flush=True)
         failed |= result.verdict == "WRONG"
     return Exit.FAILED if failed else Exit.FINISHED
