@@ -34,13 +34,15 @@ IMAGES = ROOT / "runner/demo/pictures"
 IMAGE = IMAGES / "red_disc_black_0.png"
 
 
-def few_images(folder):
-    header, *rows = (IMAGES / "metadata.csv").read_text().splitlines()
+def few_rows(source, folder, count):
+    """The settings for a small copy of a demo data set. All rows are encoded, whatever `data.take` says."""
+    header, *rows = (source / "metadata.csv").read_text().splitlines()
+    rows = rows[:: len(rows) // count][:count]
     folder.mkdir()
-    for row in rows[::10]:
-        shutil.copy(IMAGES / row.split(",")[0], folder)
-    (folder / "metadata.csv").write_text("\n".join([header, *rows[::10]]))
-    return f"data.uri={folder}", "data.take=1.0", "data.held_out=0.2", "train.global_batch=2", "train.micro_batch=2"
+    for row in rows:
+        shutil.copy(source / row.split(",")[0], folder)
+    (folder / "metadata.csv").write_text("\n".join([header, *rows]))
+    return f"data.uri={folder}", "data.take=1.0"
 
 
 def recipe(name, folder):
@@ -54,7 +56,8 @@ def recipe(name, folder):
     (manifest, settings), last, inputs = RECIPES[name], LAST_STAGE.get(name, ()), {"prompts": ["a red disc"]}
     settings = (*settings, *BRIEF)
     if name in ("tokenizer", "next_scale"):
-        settings += few_images(folder / "data")
+        settings += (*few_rows(IMAGES, folder / "data", 10), "data.held_out=0.2")
+        settings += ("train.global_batch=2", "train.micro_batch=2")
         last += ("model.drop_path=0",) if name == "next_scale" else ()
     if name in ("hunyuan", "tokenizer"):
         inputs["image"] = str(IMAGE)
@@ -98,7 +101,8 @@ def test_hunyuan_with_its_published_encoders_offloaded_drops_padding_and_keeps_f
     from test_hunyuan_training import BRIEF as SHORT_RUN
     from test_hunyuan_training import LORA
 
-    settings = (*SHORT_RUN, *published.hunyuan(tmp_path / "in")[1], *LORA, *BRIEF[:2], "data.take=0.03")
+    settings = (*SHORT_RUN, *published.hunyuan(tmp_path / "in")[1], *LORA, *BRIEF[:2])
+    settings += few_rows(ROOT / "runner/demo/video/moving", tmp_path / "data", 4)
     settings += ("precision.compute=bf16", "precision.frozen=bf16", "train.activation_checkpointing=true")
     settings += ("train.attention=flash", "objective.drop_text=0.5", "train.global_batch=4", "train.micro_batch=4")
     # bf16 is many times slower on most CPUs.

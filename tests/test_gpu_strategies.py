@@ -5,6 +5,7 @@ import torch
 from helpers import SHORT, STAGE1, STAGE2, column, few_clips, log_of, replays_exactly, tensors, train
 from simulated import simulated_workers
 
+from runner.parallel.fsdp import HAS_DTYPE_OVERRIDES
 from runner.runs.store import Store
 
 pytestmark = pytest.mark.simulated_gpu
@@ -58,11 +59,11 @@ def test_fsdp_gathers_in_bf16_and_reduces_once_with_ddps_results(base):
     """With the critic, and so with several calls of each network and phases that freeze them."""
     settings = (*base[1], TWO, "unset=init", "unset=sample", "precision.compute=bf16", "train.steps=2")
     settings += ("objective.adversarial.critic.layers=1", "model.max_frames=48", "model.text.max_tokens=16")
-    with simulated_workers():
-        ddp = train(base[0], STAGE2, *settings)
     with simulated_workers() as observed:
+        ddp = train(base[0], STAGE2, *settings)
         fsdp = train(base[0], STAGE2, *settings, "parallel.type=fsdp", "parallel.sharding=gradients")
-    assert "gather_dtype bf16, reduce_every step" in log_of(fsdp) and not observed.waits
+    dtype = "bf16" if HAS_DTYPE_OVERRIDES else "fp32"
+    assert f"gather_dtype {dtype}, reduce_every step" in log_of(fsdp) and not observed.waits
     for key in ("loss", "loss/critic"):
         assert column(fsdp, key)[0] == pytest.approx(column(ddp, key)[0], abs=1e-5)
     for key in ("loss", "grad_norm", "grad_norm/critic"):
@@ -70,10 +71,13 @@ def test_fsdp_gathers_in_bf16_and_reduces_once_with_ddps_results(base):
 
 
 WIDE = ("model.width=256", "model.mlp_width=256", "train.global_batch=2", "train.micro_batch=2", "unset=sample")
+EIGHT_BIT = ("optimizer.type=adamw8bit", "optimizer.betas=[0.9, 0.99]")
 FORMATS = {
     "fp8": (("precision.compute=bf16", "precision.fp8=true"), "_scaled_mm"),
     "fp16": (("precision.compute=fp16",), "_scaled_dot_product_efficient_attention"),
-    "adamw8bit": (("optimizer.type=adamw8bit", "optimizer.betas=[0.9, 0.99]"), "quantize_blockwise"),
+    "adamw8bit": (EIGHT_BIT, "quantize_blockwise"),
+    "adamw8bit-fsdp": ((*EIGHT_BIT, TWO, "parallel.type=fsdp"), "quantize_blockwise"),
+    "adamw8bit-zero2": ((*EIGHT_BIT, TWO, "parallel.type=deepspeed"), "quantize_blockwise"),
     "nf4": (("lora.rank=4", "precision.frozen=nf4", "precision.compute=bf16"), "dequantize_4bit"),
     "nf4-fsdp": (
         ("lora.rank=4", "precision.frozen=nf4", "precision.compute=bf16", "parallel.type=fsdp"),
@@ -85,7 +89,8 @@ FORMATS = {
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_number_format_steps_and_resumes(base, name):
     (store, shared), (settings, operator) = base, FORMATS[name]
-    reference = train(store, STAGE1, *shared, *WIDE, *settings, "precision.compute=fp32", "precision.fp8=false")
+    plain = ("precision.compute=fp32", "precision.fp8=false", "parallel.type=ddp", "parallel.processes_per_node=1")
+    reference = train(store, STAGE1, *shared, *WIDE, *settings, *plain)
     with simulated_workers() as observed:
         run = train(store, STAGE1, *shared, *WIDE, *settings)
         replays_exactly(run, 2)

@@ -72,7 +72,18 @@ def start() -> Numerics:
     """Simulate for the rest of this thread's life."""
     cudnn.replace_operators()
     nccl.replace_backend()
+    _print_from_host()
     return Numerics().__enter__()
+
+
+def _print_from_host() -> None:
+    """Printing a tensor turns dispatch modes off, and would then size an allocation by a value that nothing wrote."""
+    usual = torch._tensor_str._str
+
+    def text(tensor: Tensor, **options: Any) -> str:
+        return f"{usual(on_host(tensor), **options)} on {tensor.device}" if tensor.is_cuda else usual(tensor, **options)
+
+    vars(torch._tensor_str)["_str"] = text
 
 
 def _cuda_device(given: list[Any]) -> torch.device | None:
