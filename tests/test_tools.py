@@ -37,6 +37,9 @@ def test_new_gives_full_size_speech_a_codec_where_the_data_has_no_latents(tmp_pa
     manifest = written("audio", data := few_clips(tmp_path / "clips", 2))
     assert manifest.model.codec.pretrained == "kyutai/mimi" and manifest.model.speaker.encoder.type == "mel_statistics"
     assert manifest.sample and manifest.model.width == 1280
+    (tmp_path / "gone.csv").write_text("file_name,text\ngone.wav,one\n")
+    cli("new", "tts", tmp_path / "gone", "--full", "--data", tmp_path / "gone.csv")
+    assert "gone.wav" in cli("launch", tmp_path / "gone/tts_stage2.toml", "--dry-run", "--runs", tmp_path / "runs").err
     (data / "a.npy").touch()
     header, *rows = (data / "metadata.csv").read_text().splitlines()
     (data / "metadata.csv").write_text("\n".join([f"{header},latents", *(f"{row},a.npy" for row in rows)]))

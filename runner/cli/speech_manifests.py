@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 
 from runner.data.sources.reading import readings
-from runner.data.sources.roles import Tally
 from runner.errors import UserError
 from runner.manifest.kinds import Column
 from runner.manifest.sources import SourceSpec
@@ -47,5 +46,5 @@ def _roles_of_first_row(uri: str) -> set[str]:
         "latents": Column("latents", "array", required=False),
     }
     source = readings(SourceSpec.of(uri=uri), columns)[0]
-    rows = (cells for part in source.parts[:1] for _, cells in source.roles.rows(part, Tally()))
-    return set(next(rows, {})) - {"text"}
+    records = (record for part in source.parts[:1] for record in part.read(part.file, source.roles.wanted))
+    return next(map(source.roles.present_in, records), set()) - {"text"}

@@ -106,8 +106,12 @@ class Roles:
         if mistakes:
             raise UserError(f"{self._source.uri} cannot be used:\n{listing([*mistakes, *tally.problems[:1]])}")
 
+    def present_in(self, record: Record) -> set[str]:
+        """The roles for which the record has a field, whatever that holds."""
+        return {role for role, names in self._names.items() if any(name in record.fields for name in names)}
+
     def _has_column(self, part: Part, role: str) -> bool:
-        return any(name in record.fields for record in part.read(part.file, self.wanted) for name in self._names[role])
+        return any(role in self.present_in(record) for record in part.read(part.file, self.wanted))
 
     def _failed_filter(self, record: Record) -> str | None:
         for name, rule in self._source.filters.items():
