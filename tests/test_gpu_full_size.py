@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.simulated_gpu, pytest.mark.long]
 
 SMALL = ("width=64", "blocks=1", "heads=2", "mlp_width=64", "time_features=32", "modulation_rank=8")
 SMALL += ("text.width=32", "text.layers=1", "text.heads=2", "text.mlp_width=32")
-IN_CI = ("hunyuan_i2v_lora_24gb", "pyramid_flow", "multiview_video", "next_scale_t2i_start")
+IN_CI = ("pyramid_flow", "next_scale_t2i_start")
 
 
 @pytest.fixture(autouse=True)

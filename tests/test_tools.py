@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 
 import jsonschema
 import pytest
@@ -75,8 +76,9 @@ def test_doctor_gives_each_remedy_and_leaves_nothing(tmp_path, monkeypatch):
     assert result.code == 0 and "install g++" in result.out and not os.listdir(tmp_path)
     (tmp_path / "file").touch()
     monkeypatch.setattr("runner.launch.doctor._devices", lambda: "")
+    monkeypatch.setitem(sys.modules, "kubernetes", None)
     result = cli("doctor", "--runs", tmp_path / "file/runs")
-    assert result.code == 1 and "BROKEN  store" in result.out
+    assert result.code == 1 and "BROKEN  store" in result.out and "pip install kubernetes" in result.out
 
 
 @pytest.mark.long

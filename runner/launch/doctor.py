@@ -102,7 +102,10 @@ def _docker() -> str:
 def _kubernetes() -> str:
     from runner.launch.kubernetes.cluster import Cluster
 
-    cluster = Cluster(None, None)
+    try:
+        cluster = Cluster(None, None)
+    except ModuleNotFoundError as error:
+        raise UserError(f"The package {error.name} is not installed. Run: pip install {error.name}") from error
     cluster.job("runner-doctor")
     return f'{cluster.server}, namespace "{cluster.namespace}"'
 
