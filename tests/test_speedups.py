@@ -76,7 +76,7 @@ def test_the_last_record_is_found_from_the_end(store, toy):
 def test_the_gpu_benchmark_runs_at_its_tiny_size(capsys):
     from benchmarks.gpu.__main__ import PARTS, main
 
-    # The part that is left out, with its five launches, runs on the simulated GPU.
+    # The part that is left out, with its five launches, runs on the simulated GPU under -m exhaustive.
     code, output = main("--tiny", *(part for part in PARTS if part != "resume")), capsys.readouterr().out
     assert code == 0 and output.count("\nok ") == 16, output
     assert "MFU" in output and "times as fast as bf16" in output and "Hunyuan LoRA" in output

@@ -82,7 +82,7 @@ def test_doctor_gives_each_remedy_and_leaves_nothing(tmp_path, monkeypatch):
 
 
 @pytest.mark.long
-@pytest.mark.simulated_gpu
+@pytest.mark.exhaustive
 def test_the_training_checks_pass_on_two_gpus(tmp_path):
     if reason := runtime.missing_part():
         unavailable(reason)
