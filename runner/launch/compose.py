@@ -99,7 +99,7 @@ class ComposeLauncher:
     def _mounts(self, job: Job) -> dict[str, bool]:
         """Whether each is read-only."""
         stated = {mount.path: mount.read_only for mount in job.manifest.launch.mounts}
-        needed = {uri: True for _, uri in reversed(containers.needed_places(job)) if uri[0] == "/"}
+        needed = {uri: True for _, uri in containers.needed_places(job) if uri[0] == "/"}
         return stated | needed | dict.fromkeys(self._written(job), False)
 
     def _written(self, job: Job) -> list[str]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from runner.data import hub_mirror
 from runner.manifest.spec import hub_names
-from runner.runs.attempt import CACHE
+from runner.runs.run import Run
 from runner.storage import Location
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def hub_cache(job: Job) -> Location | None:
         # As huggingface_hub finds it, which takes too long to import.
         home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
         return Location.of(os.environ.get("HF_HUB_CACHE") or f"{home}/hub")
-    return job.attempt.run_folder.parent / CACHE / "hub"
+    return Run(job.attempt.run_folder).cache / "hub"
 
 
 def hub_variables(cache: Location | None) -> dict[str, str]:

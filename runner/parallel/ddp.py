@@ -40,6 +40,7 @@ class DDPEngine(Engine):
                 gradient_as_bucket_view=True,
             )
             # DDP times its first ten steps and every hundredth, and makes the host wait to read those timers.
+            # The real logger is kept alive, since the C++ reducer holds only a weak reference to it.
             self._logger = self._reducer.logger
             self._reducer.logger = SimpleNamespace(set_runtime_stats_and_log=lambda: None)
 

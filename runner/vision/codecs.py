@@ -16,13 +16,13 @@ from torch import Tensor
 from runner.data.interfaces import Unreadable
 from runner.data.pretrained import Pins
 from runner.errors import UserError
+from runner.train.precision import DTYPES as DTYPES
 from runner.train.weights.sources import read_whole
 from runner.train.weights.start import mismatches
 from runner.vision.causal_vae import CausalVae
 from runner.vision.encoder_specs import HunyuanVae, LearntVae, Pixels, PyramidVae
 from runner.vision.folders import read_folder, require_config
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _VERSION = 1
 
 

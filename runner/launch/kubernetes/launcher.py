@@ -50,12 +50,14 @@ class KubernetesLauncher:
         return [*notes, *(host_paths if mounts else [])]
 
     def _request_warnings(self, job: Job) -> list[str]:
+        if not job.manifest.resources.gpu_count(job.manifest):
+            return []
         # `pod_patch` may make the requests too. Kubernetes takes a limit for a request that is missing.
         pod = objects(job, self._spec, "", {})[0]["spec"]["template"]["spec"]
         stated: Object = next((c.get("resources", {}) for c in pod["containers"] if c.get("name") == CONTAINER), {})
         requested = {*stated.get("requests", ()), *stated.get("limits", ())}
         missing = [key for name, key in _REQUESTS.items() if name not in requested]
-        if not (missing and job.manifest.resources.gpu_count(job.manifest)):
+        if not missing:
             return []
         return [
             f"Warning: this GPU pod does not set {' or '.join(missing)}. Without a CPU request it may starve its GPUs "
