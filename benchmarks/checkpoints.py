@@ -50,7 +50,7 @@ def stall(folder: Path) -> Iterator[str]:
                 began = time.monotonic()
                 torch._foreach_copy_(copies, tensors)
                 copied = time.monotonic()
-                saver.save(step, loop.networks.state(), {}, prune=True, best=None)
+                saver.save(step, loop.networks.state(), {})
                 seconds.append(time.monotonic() - copied)
                 ratios.append(seconds[-1] / (copied - began))
                 held_up = 0.0

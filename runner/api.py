@@ -9,14 +9,25 @@ from typing import Any
 
 from runner.errors import RunnerError, UserError
 from runner.launch import observe
-from runner.launch.submit import Submission, amended, plan_launch, plan_resume
+from runner.launch.submit import Submission, amended, plan_fork, plan_launch, plan_resume
 from runner.manifest.resolve import resolve, resolve_sweep
 from runner.manifest.runspec import RunSpec
 from runner.runs.attempt import State
 from runner.runs.run import Run
 from runner.runs.store import Store
 
-__all__ = ["Handle", "RunSpec", "RunnerError", "UserError", "find", "launch", "resolve", "resolve_sweep", "resume"]
+__all__ = [
+    "Handle",
+    "RunSpec",
+    "RunnerError",
+    "UserError",
+    "find",
+    "fork",
+    "launch",
+    "resolve",
+    "resolve_sweep",
+    "resume",
+]
 
 Place = str | os.PathLike[str] | None
 
@@ -63,13 +74,36 @@ def launch(spec: RunSpec, *, runs: Place = None, run_id: str | None = None) -> H
 
 
 def resume(
-    run: str, sets: Sequence[str] = (), *, runs: Place = None, allow_change: bool = False, upgrade: bool = False
+    run: str,
+    sets: Sequence[str] = (),
+    *,
+    runs: Place = None,
+    allow_change: bool = False,
+    upgrade: bool = False,
+    step: int | None = None,
 ) -> Handle:
-    """`run` is an id, a unique prefix or a URI, and `sets` are `KEY=VALUE`. A finished run is left as it is."""
+    """`run` is an id, a unique prefix or a URI, and `sets` are `KEY=VALUE`. `step` rolls the run back first.
+
+    A finished run with no more to do is left as it is.
+    """
     found = Store(runs).find(run)
     spec = amended(found, sets)
-    submission = plan_resume(found, spec, allow_change=allow_change, upgrade=upgrade)
+    submission = plan_resume(found, spec, allow_change=allow_change, upgrade=upgrade, step=step)
     return _submit(submission) if submission else Handle(found)
+
+
+def fork(
+    run: str,
+    sets: Sequence[str] = (),
+    *,
+    runs: Place = None,
+    step: int | None = None,
+    run_id: str | None = None,
+    upgrade: bool = False,
+) -> Handle:
+    """A new run that goes on from a checkpoint of `run`, by default the newest."""
+    parent = Store(runs).find(run)
+    return _submit(plan_fork(parent, amended(parent, sets), Store(runs), run_id, step=step, upgrade=upgrade))
 
 
 def find(run: str, *, runs: Place = None) -> Handle:

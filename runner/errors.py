@@ -1,6 +1,7 @@
 """Errors that are shown without a traceback, and the exit codes."""
 
 import difflib
+import errno
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
 
@@ -22,6 +23,14 @@ class UserError(RunnerError):
     """A mistake in a manifest, a command or the data."""
 
     exit_code = Exit.BAD_INPUT
+
+
+def exit_code_of(error: RunnerError | OSError) -> Exit:
+    """A path that is wrong or forbidden is bad input. A full disk or an outage is a failure."""
+    if isinstance(error, RunnerError):
+        return error.exit_code
+    wrong_place = (PermissionError, FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError)
+    return Exit.BAD_INPUT if isinstance(error, wrong_place) or error.errno == errno.EROFS else Exit.FAILED
 
 
 def listing(lines: Sequence[str], most: int = 50) -> str:

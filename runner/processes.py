@@ -66,6 +66,15 @@ def known_running(process: Process) -> bool:
     return False
 
 
+def suspended_family(process: Process) -> list[int]:
+    """If the process is suspended on this machine: its id and those of its descendants. Otherwise none."""
+    with contextlib.suppress(psutil.Error):
+        if process["machine"] == _machine() and not known_dead(process) and not known_running(process):
+            found = psutil.Process(process["pid"])
+            return [member.pid for member in (found, *found.children(recursive=True))]
+    return []
+
+
 def die_with_parent() -> None:
     """End this process when the one that started it ends, even by kill -9, and ask the same of its children."""
     parent = os.environ.get(PARENT_VARIABLE)

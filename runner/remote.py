@@ -6,12 +6,14 @@ Each library retries for seconds only, and then raises errors of its own. Here t
 from __future__ import annotations
 
 import errno
+import os
 import sys
 import time
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+from runner.credentials import PLACEHOLDER, reveal
 from runner.errors import UserError
 
 PATIENCE_SECONDS = 300
@@ -35,14 +37,15 @@ class _Bucket:
         deadline, pause = None, 0.25
         while True:
             try:
-                result = method(*arguments, **keywords)
+                result = _with_credentials(method, arguments, keywords)
                 self._has_answered, self._away = True, False
                 return result
             except Exception as error:
                 if not _may_pass(error):
                     self._has_answered |= isinstance(error, FileNotFoundError)
                     raise
-                reason = f"The store {self._root} fails: {str(error).rstrip('.') or type(error).__name__}."
+                said = _concealed(str(error), arguments).rstrip(".") or type(error).__name__
+                reason = f"The store {self._root} fails: {said}."
                 deadline = deadline or time.monotonic() + PATIENCE_SECONDS
                 if not self._has_answered or time.monotonic() > deadline:
                     # Each later call should not wait as long again.
@@ -52,6 +55,34 @@ class _Bucket:
                     self._away = True
                     print(f"{reason} Trying again for {PATIENCE_SECONDS // 60} minutes.", file=sys.stderr)
             time.sleep(pause := min(2 * pause, 4))
+
+
+def _with_credentials(method: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Only the request itself sees a URL's credentials. What comes back has the placeholders again."""
+    if not (names := _placeholders(arguments)):
+        return method(*arguments, **keywords)
+    if missing := [name for name in names if name not in os.environ]:
+        raise PermissionError(f"A URL needs the credential that it was given with. Export it as {missing[0]}.")
+    try:
+        return _concealed(method(*reveal([*arguments]), **keywords), arguments)
+    except OSError as error:
+        error.args = tuple(_concealed([*error.args], arguments))
+        raise
+
+
+def _placeholders(arguments: tuple[Any, ...]) -> list[str]:
+    return [name for argument in arguments if isinstance(argument, str) for name in PLACEHOLDER.findall(argument)]
+
+
+def _concealed(value: Any, arguments: tuple[Any, ...]) -> Any:
+    if isinstance(value, list):
+        return [_concealed(entry, arguments) for entry in value]
+    if isinstance(value, dict):
+        return {_concealed(key, arguments): _concealed(entry, arguments) for key, entry in value.items()}
+    for name in _placeholders(arguments) if isinstance(value, str) else ():
+        secret = os.environ[name]
+        value = value.replace(f"//{secret}@", f"//{name}@").replace(f"={secret}", f"={name}")
+    return value
 
 
 def _may_pass(error: Exception) -> bool:
@@ -76,7 +107,7 @@ class Persistent:
 
 _REQUESTS = frozenset(
     ("exists", "ls", "find", "size", "modified", "cat_file", "get_file", "pipe_file", "put_file", "rm", "rm_file")
-) | {"read", "readinto"}
+) | {"read", "readinto", "cp_file", "ukey", "info", "isfile", "isdir", "cat", "glob"}
 _bucket_at = cache(_Bucket)
 
 

@@ -9,11 +9,13 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+from runner.credentials import conceal
 from runner.errors import UserError
 from runner.remote import file_system
 
@@ -28,7 +30,10 @@ def digest(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Location:
-    """An absolute local path or a remote URI. Names are literal: nothing is expanded as a pattern."""
+    """An absolute local path or a remote URI. Names are literal: nothing is expanded as a pattern.
+
+    It holds placeholders for a URL's credentials, so it may be stored and printed.
+    """
 
     uri: str
 
@@ -41,7 +46,7 @@ class Location:
             return cls(os.path.abspath(os.path.expanduser(text)))
         if holds_credentials(text):
             raise UserError("A URI holds a password. Give credentials through the environment instead.")
-        return cls(text.rstrip("/"))
+        return cls(conceal(text).rstrip("/"))
 
     def __str__(self) -> str:
         return self.uri
@@ -120,8 +125,55 @@ class Location:
         if not self.is_local:
             self.fs.pipe_file(self.uri, data)
             return
-        with self._staged(data, durable) as staged:
-            os.replace(staged, self.uri)
+        with self.writing(durable=durable) as file:
+            file.write(data)
+
+    @contextlib.contextmanager
+    def writing(self, *, durable: bool = False, before: Callable[[], None] | None = None) -> Iterator[BinaryIO]:
+        """As `write`, for contents that are too large for memory. A remote file goes through the temporary folder.
+
+        `before` is called once all is written, just before the old file is replaced.
+        """
+
+        def publish(staged: str) -> None:
+            if before:
+                before()
+            (os.replace if self.is_local else self.fs.put_file)(staged, self.uri)
+
+        if self.is_local:
+            with self._staged(durable, publish) as file:
+                yield file
+        else:
+            with tempfile.TemporaryDirectory(prefix="runner-") as folder:
+                with open(path := f"{folder}/upload", "wb") as upload:
+                    yield upload
+                publish(path)
+
+    def copy_to(self, target: Location) -> None:
+        """Copy a file that is never altered in place: on one disk as a hard link, in one bucket without a download."""
+        if not self.is_local and self.uri.split("/")[:3] == target.uri.split("/")[:3]:
+            self.fs.cp_file(self.uri, target.uri)
+            return
+        if self.is_local and target.is_local:
+            os.makedirs(target.parent.uri, exist_ok=True)
+            # It fails between two file systems, and for another user's file.
+            with contextlib.suppress(OSError):
+                os.link(os.path.realpath(self.uri), target.uri)
+                return
+        with self.open() as source, target.writing(durable=True) as file:
+            shutil.copyfileobj(source, file)
+
+    def sizes(self) -> dict[str, int]:
+        """Bytes by relative path, of all files under this folder. Links are not followed."""
+        if not self.is_local:
+            prefix, listed = f"{self.fs._strip_protocol(self.uri)}/", self.fs.find(self.uri, detail=True)
+            return {path.removeprefix(prefix): e["size"] for path, e in listed.items() if path.startswith(prefix)}
+        found = {}
+        for folder, _, names in os.walk(self.uri):
+            for path in (os.path.join(folder, name) for name in names):
+                with contextlib.suppress(FileNotFoundError):
+                    found[os.path.relpath(path, self.uri)] = os.lstat(path).st_size
+        return found
 
     def write_json(self, value: Any, *, durable: bool = False) -> None:
         self.write(_encode(value), durable=durable)
@@ -130,8 +182,8 @@ class Location:
         """Write the file only if there is none. Of several callers exactly one gets True."""
         try:
             if self.is_local:
-                with self._staged(_encode(value), durable=True) as staged:
-                    os.link(staged, self.uri)
+                with self._staged(True, lambda staged: os.link(staged, self.uri)) as file:
+                    file.write(_encode(value))
             else:
                 self.fs.pipe_file(self.uri, _encode(value), mode="create")
         except OSError:
@@ -158,19 +210,20 @@ class Location:
                 os.unlink(self.uri)
 
     @contextlib.contextmanager
-    def _staged(self, data: bytes, durable: bool) -> Iterator[Path]:
+    def _staged(self, durable: bool, publish: Callable[[str], None]) -> Iterator[BinaryIO]:
         folder = Path(self.uri).parent
         folder.mkdir(parents=True, exist_ok=True)
         staged = folder / f".{secrets.token_hex(16)}.tmp"
         try:
             with staged.open("wb") as file:
-                file.write(data)
+                yield file
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
-            yield staged
+            publish(str(staged))
         finally:
-            staged.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                staged.unlink()
         if durable:
             descriptor = os.open(folder, os.O_RDONLY)
             try:

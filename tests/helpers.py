@@ -21,9 +21,9 @@ from runner.cli import app
 from runner.errors import Exit, RunnerError
 from runner.launch import rounds
 from runner.launch.node import Node
-from runner.launch.submit import plan_launch, plan_resume
+from runner.launch.submit import amended, plan_launch, plan_resume
 from runner.launch.supervisor import Supervisor
-from runner.manifest.resolve import amend, resolve
+from runner.manifest.resolve import resolve
 from runner.processes import StopFlag
 from runner.runs.attempt import Health
 from runner.runs.journal import LogReader
@@ -151,8 +151,8 @@ def supervise(submission, stop_after=None, around=nullcontext):
         say(output)
         return outcome
 
-    attempt = submission.run.start_after(submission.previous, submission.spec, allow_change=submission.allow_change)
-    with mock.patch.object(rounds, "run_workers", work):
+    attempt = submission.open_attempt(None)
+    with mock.patch.object(rounds, "run_workers", work), mock.patch.dict(os.environ, submission.secrets):
         Supervisor(attempt, StopFlag(), Node()).supervise()
     return submission.run
 
@@ -185,8 +185,8 @@ def train(store, manifest, *sets, set_all=(), run_id=None, stop_after=None, expe
     return _expect(run, expect, stop_after)
 
 
-def resume(run, *sets, allow_change=False, stop_after=None, expect=None, around=nullcontext):
-    submission = plan_resume(run, amend(run.latest().spec, sets), allow_change=allow_change)
+def resume(run, *sets, allow_change=False, step=None, stop_after=None, expect=None, around=nullcontext):
+    submission = plan_resume(run, amended(run, sets), allow_change=allow_change, step=step)
     return _expect(supervise(submission, stop_after, around), expect, stop_after)
 
 

@@ -8,7 +8,9 @@ import typer
 
 from runner.cli.options import Json, ManifestPath, Runs, Set, SetAll
 from runner.cli.plan import describe
+from runner.credentials import redact
 from runner.launch.tasks import run_task
+from runner.launch.withholding import withhold
 from runner.manifest.resolve import resolve_sweep
 from runner.manifest.runspec import RunSpec
 from runner.manifest.sweep import distinct
@@ -37,7 +39,7 @@ def check(
     closing = f"No mistakes found. Not checked: {', '.join([*unchecked, 'devices'])}."
     print(*lines, closing, sep="\n", file=sys.stderr if as_json else sys.stdout)
     if as_json:
-        resolved = [spec.manifest.dump() for spec in specs]
+        resolved = [redact(withhold(spec)[0].manifest.dump()) for spec in specs]
         print(json.dumps(resolved if len(specs) > 1 else resolved[0], indent=2))
 
 

@@ -12,15 +12,18 @@ from runner.errors import Exit
 from runner.launch.observe import clean_up, health_of, poll_seconds, status_of
 from runner.manifest.layers import shown
 from runner.processes import StopFlag
+from runner.runs.advice import divergence_advice
 from runner.runs.attempt import Attempt
 from runner.runs.journal import LogReader
 from runner.runs.progress import STEP_LINE, figures
 from runner.runs.run import Run
 
+_MOST_NAME_COLUMNS, _LEAST_BAR_COLUMNS, _MOST_BAR_COLUMNS = 20, 8, 40
+
 
 class _PlainLines:
     def line(self, text: str) -> None:
-        # A closed pipe or terminal must not end the run before it has saved.
+        # Output that cannot be written must not end the run before it has saved.
         with contextlib.suppress(OSError):
             print(text, flush=True)
 
@@ -33,31 +36,47 @@ class _PlainLines:
 
 class _Bar(_PlainLines):
     def __init__(self) -> None:
-        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+        from rich.live import Live
 
-        name, details = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[figures]}"))
-        self._bar = Progress(name, BarColumn(), MofNCompleteColumn(), details, auto_refresh=False)
-        self._tasks: dict[str, Any] = {}
-        self._bar.start()
+        self._live, self._rows = Live(auto_refresh=False), dict[str, Any]()
+        self._live.start()
 
     def line(self, text: str) -> None:
         if not STEP_LINE.match(text):
             with contextlib.suppress(OSError):
-                self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+                self._live.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def progress(self, attempt: Attempt) -> None:
+        from rich.console import Group
+
         if progress := attempt.read("progress"):
-            if attempt.folder.uri not in self._tasks:
-                name = attempt.record["spec"]["manifest"]["name"]
-                self._tasks[attempt.folder.uri] = self._bar.add_task(name, figures="")
-            task = self._tasks[attempt.folder.uri]
-            self._bar.update(task, completed=progress["step"], total=progress["steps"], figures=figures(progress))
+            name = attempt.record["spec"]["manifest"]["name"]
+            self._rows[attempt.folder.uri] = progress_row(name, progress, self._live.console.width)
             with contextlib.suppress(OSError):
-                self._bar.refresh()
+                self._live.update(Group(*self._rows.values()), refresh=True)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            self._bar.stop()
+            self._live.stop()
+
+
+def progress_row(name: str, progress: dict[str, Any], width: int) -> Any:
+    """One line for rich. The steps are always whole: first the bar gives way, then some figures, then the name."""
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
+    steps, label = f"{progress['step']}/{progress['steps']}", Text(name)
+    label.truncate(_MOST_NAME_COLUMNS, overflow="ellipsis")
+    room = width - len(steps) - 3
+    if len(details := figures(progress)) > room - label.cell_len - _LEAST_BAR_COLUMNS:
+        details = figures(progress, brief=True)
+    details = details[: max(0, room - 2)]
+    label.truncate(max(1, room - len(details) - 1), overflow="ellipsis")
+    bar_width = min(max(1, room - len(details) - label.cell_len), _MOST_BAR_COLUMNS)
+    row = Table.grid(padding=(0, 1, 0, 0))
+    row.add_row(label, ProgressBar(progress["steps"], progress["step"], width=bar_width), Text(steps), Text(details))
+    return row
 
 
 class _Tail:
@@ -116,8 +135,11 @@ def conclude(run: Run) -> int:
     if note := clean_up(run.latest(), entirely=False):
         print(note, file=sys.stderr)
     state, saved = status["state"], status["checkpoints"]
+    where = f"at step {status['step']}{f', with {skipped_text(status)} skipped' if status['skipped_steps'] else ''}."
+    for line in unsaid_advice(run, status):
+        print(line, file=sys.stderr)
     if state == "finished":
-        print(f"{run.id} finished at step {status['step']}.")
+        print(f"{run.id} finished {where}")
         if status["samples"]:
             files = [
                 entry["file"] for entry in (run.samples / run.samples.names()[-1] / "index.json").read_json() or []
@@ -125,10 +147,23 @@ def conclude(run: Run) -> int:
             names = " ".join(files) if len(files) < 4 else f"{files[0]} ... {files[-1]}"
             print(f"Samples: {shown(status['samples'])}/ ({names}; index.json gives their prompts)")
         return Exit.FINISHED
-    way_on = f"Go on{f' from step {saved[-1]}' if saved else ''} with: runner resume {run.id}"
+    way_on = f"Go on{f' from step {saved[-1]}' if saved else ''} with: {run.command('resume')}"
     if state == "stopped":
-        print(f"{run.id} stopped at step {status['step']}. {way_on}")
+        print(f"{run.id} stopped {where} {way_on}")
         return Exit.STOPPED
+    if divergence_advice(run, status["blow_ups"]):
+        way_on = ""
+    elif not saved:
+        way_on = f"It has no checkpoint yet, so --set may change any setting. {way_on}"
     verb = "was lost" if state == "lost" else "failed"
-    print(f"Error: {status['message']}\n{run.id} {verb} at step {status['step']}. {way_on}", file=sys.stderr)
+    print(f"Error: {status['message']}\n{run.id} {verb} {where} {way_on}".rstrip(), file=sys.stderr)
     return status["exit_code"] or Exit.FAILED
+
+
+def skipped_text(status: dict[str, Any]) -> str:
+    return f"{status['skipped_steps']} step{'s' * (status['skipped_steps'] != 1)}"
+
+
+def unsaid_advice(run: Run, status: dict[str, Any]) -> list[str]:
+    """What to do about a loss that has blown up, unless the run's own message says so already."""
+    return [] if "Roll back to it" in status["message"] else divergence_advice(run, status["blow_ups"])

@@ -10,7 +10,10 @@ import typer
 from runner.cli.options import Json, Runs
 from runner.errors import UserError, suggest
 from runner.launch import observe
+from runner.manifest.layers import shown
 from runner.runs.comparison import differing
+from runner.runs.evaluations import Evaluation, as_metrics, stored_evaluations
+from runner.runs.progress import loss_text
 from runner.runs.run import Run
 from runner.runs.store import Store
 
@@ -29,10 +32,12 @@ def ls(
     """List the runs, oldest first, or compare them by a metric."""
     if highest and not metric:
         raise UserError("--highest needs --metric.")
-    found = []
+    found: list[tuple[Run, dict[str, Any]]] = []
     for run in Store(store).runs():
         try:
-            found += [(run, observe.status_of(run))] if run.id.startswith(prefix) else []
+            if run.id.startswith(prefix):
+                stored = {"size": sum(run.folder.sizes().values()), "evaluations": stored_evaluations(run)}
+                found.append((run, observe.status_of(run) | stored))
         except UserError as error:
             print(f"{run.id} cannot be read: {error}", file=sys.stderr)
     found.sort(key=lambda pair: pair[1]["created"])
@@ -43,13 +48,16 @@ def ls(
     if as_json:
         print(json.dumps(statuses, indent=2))
         return
-    columns = {"ID": [s["id"] for s in statuses], "STATE": [s["state"] for s in statuses]}
+    columns = {"ID": [s["id"] for s in statuses], "STATE": list(map(state_of, statuses))}
     columns["STEP"] = list(map(steps_of, statuses))
     if metric:
         columns[metric] = ["" if s["value"] is None else f"{s['value']:.5g}" for s in statuses]
         columns |= dict([*differing([run.latest().spec.manifest for run, _ in found]).items()][:_MOST_SETTINGS])
     else:
         columns |= {"LOSS": list(map(loss_of, statuses)), "CREATED": [s["created"] for s in statuses]}
+        columns["SIZE"] = [size_text(s["size"]) for s in statuses]
+        if any(s["evaluations"] for s in statuses):
+            columns["EVAL"] = [evaluation_text(s["evaluations"][-1]) if s["evaluations"] else "" for s in statuses]
     widths = [max(map(len, (title, *cells))) for title, cells in columns.items()]
     for row in (columns, *zip(*columns.values(), strict=True)):
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
@@ -58,7 +66,8 @@ def ls(
 def _add_metric(found: list[tuple[Run, dict[str, Any]]], metric: str) -> None:
     known: set[str] = set()
     for run, status in found:
-        last = {key: value for record in run.metrics() for key, value in record.items()}
+        records = sorted([*run.metrics(), *map(as_metrics, status["evaluations"])], key=lambda record: record["step"])
+        last = {key: value for record in records for key, value in record.items()}
         status["value"], known = last.get(metric), known | last.keys()
     if known and metric not in known:
         raise UserError(f'No run has logged "{metric}". {suggest(metric, known)}')
@@ -70,4 +79,22 @@ def steps_of(status: dict[str, Any]) -> str:
 
 def loss_of(status: dict[str, Any]) -> str:
     loss = status["metrics"].get("loss")
-    return "" if loss is None else f"{loss:.4f}"
+    return "" if loss is None else loss_text(loss)
+
+
+def state_of(status: dict[str, Any]) -> str:
+    return "suspended" if status["suspended"] else status["state"]
+
+
+def evaluation_text(evaluation: Evaluation) -> str:
+    loss = "not finite" if evaluation["metrics"]["loss"] is None else loss_text(evaluation["metrics"]["loss"])
+    changes = [shown(change) if change.startswith("/") else change for change in evaluation["changes"]]
+    return f"{loss} (step {evaluation['step']}, {', '.join([evaluation['weights'], *changes])})"
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.{0 if unit == 'B' else 1}f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"

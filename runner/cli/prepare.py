@@ -8,6 +8,8 @@ from runner.cli.options import ManifestPath, Runs, Set, SetAll
 from runner.launch.tasks import run_task
 from runner.manifest.resolve import resolve_sweep
 from runner.manifest.sweep import distinct
+from runner.runs import leases
+from runner.runs.probe import require_usable
 from runner.runs.store import Store
 
 Processes = Annotated[
@@ -19,9 +21,11 @@ def prepare(
     manifest: ManifestPath, sets: Set = None, set_all: SetAll = None, processes: Processes = None, store: Runs = None
 ) -> None:
     """Index the data and encode what the cache lacks. It goes on where it was interrupted. A launch does this too."""
-    cache = Store(store).cache
-    for spec in distinct(resolve_sweep(manifest, sets or [], set_all or []), ("model", "data")):
-        reports = run_task("prepare", spec=spec.dump(), cache=cache.uri, processes=processes)
+    cache, specs = Store(store).cache, resolve_sweep(manifest, sets or [], set_all or [])
+    require_usable(cache.parent)
+    for spec in distinct(specs, ("model", "data")):
+        with leases.using(cache):
+            reports = run_task("prepare", spec=spec.dump(), cache=cache.uri, processes=processes)
         for stage, lines in zip(spec.stages(), reports, strict=True):
             print(f"{stage.manifest.name}:", *lines, sep="\n  ")
     print(f"The cache is in {cache}.")

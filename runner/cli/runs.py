@@ -1,4 +1,4 @@
-"""The commands that look at stored runs, stop them or remove them."""
+"""The commands that look at stored runs, or stop them."""
 
 import json
 import sys
@@ -6,11 +6,13 @@ from typing import Annotated
 
 import typer
 
-from runner.cli.follow import conclude, follow
-from runner.cli.listing import loss_of, steps_of
+from runner.cli.follow import conclude, follow, skipped_text, unsaid_advice
+from runner.cli.listing import evaluation_text, loss_of, state_of, steps_of
 from runner.cli.options import Json, RunName, Runs
 from runner.errors import Exit
 from runner.launch import observe
+from runner.manifest.layers import shown
+from runner.runs.evaluations import stored_evaluations
 from runner.runs.journal import LogReader
 from runner.runs.store import Store
 
@@ -20,16 +22,24 @@ def status(run: RunName, as_json: Json = False, store: Runs = None) -> None:
     stored = Store(store).find(run)
     found = observe.status_of(stored)
     if stored.latest().record["spec"]["manifest"]["checkpoint"].get("best"):
-        found["best"] = stored.best().step
+        best = stored.best()
+        found |= {"best": best.step, "best_metric": best.spec.best, "best_value": best.value}
+    found["evaluations"], fork = stored_evaluations(stored), found["forked_from"]
     if as_json:
         print(json.dumps(found, indent=2))
         return
     lines = {
-        **{key: found[key] for key in ("id", "state", "message")},
+        "id": found["id"],
+        "state": state_of(found),
+        "message": found["message"],
         "step": steps_of(found),
         "loss": loss_of(found),
+        "skipped": found["skipped_steps"] and skipped_text(found),
+        "diverged": "\n".join(unsaid_advice(stored, found)),
         "checkpoints": ", ".join(map(str, found["checkpoints"])),
-        "best": found.get("best"),
+        "best": found.get("best") and f"{found['best']}, with {found['best_metric']} {found['best_value']:.5g}",
+        "evaluated": "\n".join(map(evaluation_text, found["evaluations"])),
+        "forked from": fork and f"{shown(fork['run'])}, step {fork['step']}",
         "trains with": ", ".join(f"{key} {str(value).lower()}" for key, value in found.get("choices", {}).items()),
         "job": found["job"] and f"{found['job']['id']} ({found['job']['on']})",
         "image": found["image"] and (found["image"]["digest"] or found["image"]["name"]),
@@ -37,7 +47,7 @@ def status(run: RunName, as_json: Json = False, store: Runs = None) -> None:
     }
     for label, value in lines.items():
         if value:
-            print(f"{label:12} {value}")
+            print(f"{label:12} {value}".replace("\n", "\n" + " " * 13))
 
 
 def logs(
@@ -74,16 +84,6 @@ def wait(run: RunName, store: Runs = None) -> None:
         follow(found.latest())
     observe.wait_for_end(found)
     raise typer.Exit(conclude(found))
-
-
-def rm(run: RunName, store: Runs = None) -> None:
-    """Delete a run that is not live, with its checkpoints."""
-    found = Store(store).find(run)
-    observe.require_ended(found, found.latest())
-    if note := observe.clean_up(found.latest(), entirely=True):
-        print(note, file=sys.stderr)
-    found.remove()
-    print(f"Removed {found.id}.")
 
 
 def metrics(run: RunName, store: Runs = None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
 
 from runner.cli.follow import conclude, follow
@@ -68,7 +69,8 @@ def start_sweep(specs: list[RunSpec], store: Store, run_id: str | None, *, detac
     if stop.requested:
         print(f"To start the sweep's other runs, launch it again with --run-id {prefix}", file=sys.stderr)
         return Exit.STOPPED
-    print(f"Compare them with: runner ls {prefix} --metric loss", file=sys.stderr)
+    where = [] if store.run(prefix).reference == prefix else ["--runs", store.folder.uri]
+    print(f"Compare them with: {shlex.join(['runner', 'ls', prefix, '--metric', 'loss', *where])}", file=sys.stderr)
     return min(filter(None, codes), default=Exit.FINISHED)
 
 

@@ -2,12 +2,15 @@
 
 import json
 import os
+import sys
 from typing import Annotated
 
 import typer
 
 from runner.cli.options import Runs
+from runner.credentials import redact
 from runner.errors import Exit, UserError
+from runner.runs.outputs import Output
 from runner.runs.store import Store
 from runner.storage import Location
 
@@ -25,8 +28,9 @@ def report(
         raise UserError(f"A report holds up to {MAX_RUNS} runs. Find the best with: runner ls --metric loss")
     if file.is_local and os.path.isdir(file.uri):
         raise UserError(f"{out} is a folder. Name a file such as report.html.")
-    file.write(render(list(found.values())).encode(errors="replace"))
-    print(f"Wrote {out}")
+    output = Output.at(out, next(iter(found.values())).cache)
+    output.write(render(list(found.values())).encode(errors="replace"))
+    print(f"Wrote {redact(out)}", file=sys.stderr if output.is_stream else sys.stdout)
 
 
 def schema() -> None:

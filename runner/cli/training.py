@@ -1,4 +1,4 @@
-"""`launch`, `resume`, `job` and `image`."""
+"""`launch`, `resume`, `fork`, `job` and `image`."""
 
 import os
 import secrets
@@ -7,17 +7,21 @@ from typing import Annotated
 
 import typer
 
-from runner.cli.options import Detach, ManifestPath, On, RunName, Runs, Set, SetAll
+from runner.cli.options import Detach, ManifestPath, On, RunName, Runs, Set, SetAll, Step
 from runner.cli.plan import describe
 from runner.cli.starting import show, start, start_sweep
 from runner.errors import UserError
 from runner.launch.image import in_engine, in_registry, wanted_image
 from runner.launch.node import Node
-from runner.launch.submit import amended, plan_launch, plan_resume
+from runner.launch.resuming import length_key
+from runner.launch.submit import amended, plan_fork, plan_launch, plan_resume
 from runner.launch.takeover import enter
 from runner.manifest.resolve import resolve, resolve_launch, resolve_sweep
 from runner.processes import StopFlag
 from runner.runs.store import Store
+
+RunId = Annotated[str | None, typer.Option("--run-id", metavar="ID", help="Default: name and time.")]
+Upgrade = Annotated[bool, typer.Option("--upgrade", help="Leave the run's image for one of today's code.")]
 
 
 def launch(
@@ -25,7 +29,7 @@ def launch(
     sets: Set = None,
     set_all: SetAll = None,
     on: On = None,
-    run_id: Annotated[str | None, typer.Option("--run-id", metavar="ID", help="Default: name and time.")] = None,
+    run_id: RunId = None,
     detach: Detach = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print what would be submitted.")] = False,
     store: Runs = None,
@@ -51,18 +55,36 @@ def resume(
     allow_change: Annotated[
         bool, typer.Option("--allow-change", help="Accept changes to what the run learns: rate, batch, data.")
     ] = False,
-    upgrade: Annotated[bool, typer.Option("--upgrade", help="Leave the run's image for one of today's code.")] = False,
+    upgrade: Upgrade = False,
+    step: Annotated[int | None, typer.Option("--step", help="Roll back to this checkpoint first.")] = None,
     store: Runs = None,
 ) -> None:
-    """Go on from the newest sound checkpoint. The manifest is not needed."""
+    """Go on from the newest valid checkpoint, or roll back to an earlier one. The manifest is not needed."""
     found = Store(store).find(run)
     spec = amended(found, _with_launcher(sets, on), set_all or [])
-    submission = plan_resume(found, spec, allow_change=allow_change, upgrade=upgrade)
+    submission = plan_resume(found, spec, allow_change=allow_change, upgrade=upgrade, step=step)
     if submission:
         raise typer.Exit(start(submission, detach))
-    print(f"{found.id} has finished. To train on, raise its length: --set train.steps=N", file=sys.stderr)
+    print(f"{found.id} has finished. To train on, raise its length: --set {length_key(found)}=N", file=sys.stderr)
     if detach:
         print(found.id)
+
+
+def fork(
+    run: RunName,
+    step: Step = None,
+    sets: Set = None,
+    run_id: RunId = None,
+    on: On = None,
+    detach: Detach = False,
+    upgrade: Upgrade = False,
+    store: Runs = None,
+) -> None:
+    """Start a new run from a checkpoint, with its optimizer state and step. The parent is untouched."""
+    parent = Store(store).find(run)
+    parent.checkpoint(step)
+    spec = amended(parent, _with_launcher(sets, on))
+    raise typer.Exit(start(plan_fork(parent, spec, Store(store), run_id, step=step, upgrade=upgrade), detach))
 
 
 def job(

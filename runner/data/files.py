@@ -135,5 +135,6 @@ class IndexedFile:
             if content_digest(data := self.files.read(*self.place)) == self.digest:
                 return data
         raise UserError(
-            f"{self.name} in {self.place[1]} changed while the run was under way. Restore it, or start again."
+            f"{self.name} in {self.place[1]} changed while the run was under way. "
+            "Restore it and resume, or resume with --allow-change."
         )

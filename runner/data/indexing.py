@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
 import json
@@ -59,7 +60,7 @@ class _Indexer:
         keys = [[self._key(source, part) for part in source.parts] for source in sources]
         memo = self._cache / "summaries" / f"{digest([keys, [[s.table, s.validation] for s in sources]])[:32]}.json"
         if (known := sealed.remembered(memo)) and (self._cache / FOLDER / known["file"]).exists():
-            return Summary.load(known)
+            return self._with_sources_recorded(Summary.load(known), sources, keys)
 
         file, contents, whole = self._scratch / "index.arrow", hashlib.sha256(), Tally()
         spans, shards, rows, settled = [], list[int](), 0, True
@@ -89,6 +90,15 @@ class _Indexer:
         )
         if settled:
             memo.write_json(asdict(summary))
+        return self._with_sources_recorded(summary, sources, keys)
+
+    def _with_sources_recorded(self, summary: Summary, sources: list[Reading], keys: list[list[str]]) -> Summary:
+        """Tells `runner gc` which scans and digests spare this index's data from being read again."""
+        parts = [part for source in sources for part in source.parts]
+        used = {"shards": [*itertools.chain(*keys)], "digests": [_digests_folder(part) for part in parts]}
+        if sealed.remembered(file := self._cache / "sources" / f"{summary.file}.json") != used:
+            with contextlib.suppress(OSError):
+                file.write_json(used)
         return summary
 
     def _key(self, source: Reading, part: Part) -> str:
@@ -114,7 +124,7 @@ class _Indexer:
 
     def _scan(self, source: Reading, part: Part, file: Path) -> _Scan:
         tally, layout, settled = Tally(), schema(self._roles), part.stamp is not None
-        digests = Digests(self._cache / "digests" / digest(part.file.uri)[:32])
+        digests = Digests(self._cache / "digests" / _digests_folder(part))
         rows = source.roles.rows(part, tally)
         with pa.ipc.new_stream(str(file), layout) as writer:
             while batch := list(itertools.islice(rows, _BATCH_ROWS)):
@@ -142,6 +152,10 @@ class _Indexer:
                 stored[role] = kept if isinstance(cell, list) else kept[0]
             sums.append(hashlib.sha256("\0".join(contents).encode()).digest()[:16])
         return _encode(stored), (label or where).encode(errors="replace").decode(), *sums
+
+
+def _digests_folder(part: Part) -> str:
+    return digest(part.file.uri)[:32]
 
 
 def _entries(cells: dict[str, Any]) -> Iterator[Any]:

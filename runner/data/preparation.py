@@ -5,6 +5,7 @@ The result, the *plan*, is cached too. So a start on unchanged data maps a few f
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
@@ -70,6 +71,11 @@ class Preparation:
         self._memo = (
             self._plans / f"{digest([FORMAT, asdict(summary), choices, shelves, recipe.survey_identity])[:32]}.json"
         )
+
+    def cache_use(self, *, planned: bool) -> dict[str, Any]:
+        """The names of what this reads in the cache, for `runner gc`."""
+        features = {name: shelf.folder.name for name, shelf in self._shelves.items()}
+        return {"features": features, "plan": self._memo.name if planned else None}
 
     def fetch_index(self) -> None:
         """Once on each node, before anything else."""
@@ -147,6 +153,11 @@ class Preparation:
                 raise RunnerError(f"{shelf.folder} lost entries while it was built. Starting again rebuilds them.")
             entries = entries[found]
             names[name], places[name] = list(segments[name]), entries["place"].copy()
+            # Other data sets' segments stay out of the plan, so that `runner gc` can free them.
+            used = np.bincount(places[name]["segment"], minlength=len(names[name])) > 0
+            places[name]["segment"] = (np.cumsum(used) - 1)[places[name]["segment"]]
+            names[name] = list(itertools.compress(names[name], used))
+            segments[name] = {segment: segments[name][segment] for segment in names[name]}
             verdicts.add(entries, index, lambda row, name=name: (samples.entry(name, row) or b"?").decode())  # type: ignore[misc]
 
         usable, refusal = verdicts.status == Status.GOOD, None

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import secrets
 import shutil
 import subprocess
 import sys
@@ -15,6 +15,8 @@ from runner.launch.commands import module_command
 from runner.launch.docker import Refused, docker
 from runner.launch.slurm import slurm
 from runner.processes import PARENT_VARIABLE
+from runner.remote import StoreError
+from runner.runs.probe import require_usable
 from runner.runs.store import Store
 
 _TORCH = """
@@ -73,15 +75,15 @@ def _devices() -> str:
 
 
 def _store(store: Store) -> str:
-    existed, probe = store.folder.exists() if store.folder.is_local else True, store.folder / f".{secrets.token_hex(8)}"
+    is_new = store.folder.is_local and not store.folder.exists()
     try:
-        exclusive = probe.create_json(1) and not probe.create_json(2)
-        free = f", {shutil.disk_usage(store.folder.uri).free / 2**30:.0f} GiB free" if probe.is_local else ""
-        (probe if existed else store.folder).remove()
-    except Exception as error:  # Each store's library has errors of its own.
-        raise UserError(f"{store.folder} cannot be written ({error}). Check its keys, or use --runs.") from error
-    if not exclusive:
-        raise UserError(f"{store.folder} lets two writers create one file. Use a disk, or S3 with conditional writes.")
+        require_usable(store.folder, thorough=True)
+    except StoreError as error:
+        raise UserError(f"{error} Check its endpoint and keys, or use --runs.") from error
+    free = f", {shutil.disk_usage(store.folder.uri).free / 2**30:.0f} GiB free" if store.folder.is_local else ""
+    if is_new:
+        with contextlib.suppress(OSError):
+            os.rmdir(store.folder.uri)
     return f"{store.folder}{free}"
 
 

@@ -9,6 +9,7 @@ from runner.errors import UserError, listing
 from runner.manifest.changes import defining_settings
 from runner.manifest.runspec import RunSpec
 from runner.manifest.schema import Manifest
+from runner.runs import leases
 from runner.runs.attempt import Attempt
 from runner.runs.run import Run
 from runner.runs.store import Store
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 def index_data(manifest: Manifest, cache: Location) -> Summary:
     from runner.data.indexing import build_index
 
-    return build_index(manifest.data, manifest.model.columns(), cache)
+    with leases.using(cache):
+        return build_index(manifest.data, manifest.model.columns(), cache)
 
 
 def describe_data(manifest: Manifest, summary: Summary) -> dict[str, Any]:
@@ -31,8 +33,11 @@ def describe_data(manifest: Manifest, summary: Summary) -> dict[str, Any]:
 
 
 def describe_run(parent: Run, manifest: Manifest) -> dict[str, Any]:
-    """A run's newest checkpoint, as the parent of `manifest`."""
-    checkpoint = parent.checkpoint()
+    """A run's checkpoint, as the parent of `manifest`."""
+    try:
+        checkpoint = parent.checkpoint(manifest.init.step if manifest.init else None)
+    except UserError as error:
+        raise UserError(f"init.{'step' if parent.checkpoints.committed() else 'from'}: {error}") from error
     conflicts = manifest.model.conflicts_with_parent(parent.latest().spec.manifest.model)
     if lines := [f"model.{key}: {message}" for key, message in conflicts]:
         raise UserError(f"init.from: the run {parent.id} does not fit:\n{listing(lines)}")
@@ -64,23 +69,23 @@ def stage_key(spec: RunSpec, store: Store, summary: Summary) -> str:
     return digest([defining_settings(spec.manifest), describe_data(spec.manifest, summary)["fingerprint"], parent])
 
 
-def require_same_data(run: Run, manifest: Manifest, summary: Summary) -> None:
+def data_changes(run: Run, manifest: Manifest, summary: Summary, cache: Location, *, allowed: bool) -> list[str]:
+    """A note on how the data differs from what the run last read, if it does. Unless `allowed`, that is refused."""
     from runner.data.changes import describe_changes
 
     data = describe_data(manifest, summary)
-    if (before := run.last_written("inputs").get("data", data)) != data:
-        changes = describe_changes(run.cache, run.last_written("index")["file"], summary.file)
-        counts = [f"{before['rows']} rows became {data['rows']}"] if before["rows"] != data["rows"] else []
-        raise UserError(
-            f"The data has changed since {run.id} last ran:\n{listing([*counts, *changes] or ['its contents'], 20)}\n"
-            "Restore it, or resume with --allow-change."
-        )
+    if (before := run.last_written("inputs").get("data", data)) == data:
+        return []
+    changes = describe_changes(cache, run.last_written("index")["file"], summary.file)
+    counts = [f"{before['rows']} rows became {data['rows']}"] if before["rows"] != data["rows"] else []
+    note = f"The data has changed since {run.id} last ran:\n{listing([*counts, *changes] or ['its contents'], 20)}"
+    if not allowed:
+        raise UserError(f"{note}\nRestore it, or resume with --allow-change.")
+    return [note]
 
 
 def record_continued(attempt: Attempt, run: Run, summary: Summary) -> None:
     """The inputs of an attempt that goes on from a checkpoint, for which the parent need not exist any more."""
-    if not attempt.record["allow_change"]:
-        require_same_data(run, attempt.spec.manifest, summary)
     data = describe_data(attempt.spec.manifest, summary)
     attempt.write("index", asdict(summary))
     before = run.last_written("inputs")

@@ -8,6 +8,7 @@ import traceback
 
 from runner.errors import Exit, RunnerError
 from runner.processes import StopFlag, die_with_parent, importing
+from runner.streams import ignore_closed_output
 
 CRASHED = 70
 """The job itself broke, as when the store is away. Unlike for a failed run, a scheduler may try again."""
@@ -17,6 +18,7 @@ def main(run: str, attempt: str) -> int:
     # Before any slow import: a container's first process ignores a signal for which it has no handler yet.
     stop = StopFlag().listen()
     die_with_parent()
+    ignore_closed_output()
     try:
         with importing():
             from runner.launch.node import Node

@@ -6,6 +6,7 @@ import os
 import time
 from dataclasses import dataclass
 
+from runner.credentials import PLACEHOLDER, redact
 from runner.errors import Exit
 from runner.manifest.placement import looks_secret
 from runner.manifest.runspec import RunSpec
@@ -44,7 +45,8 @@ class Log:
         self._journal, self._due = Journal(folder, ".log"), 0.0
         # GCS takes one write a second to an object.
         self._pause = 0 if folder.is_local else 1.1
-        named = {name for stage in spec.stages() for name in stage.manifest.launch.secrets}
+        stated = (name for stage in spec.stages() for name in stage.manifest.launch.secrets)
+        named = {name for name in stated if not PLACEHOLDER.fullmatch(name)}
         # A very short value of a variable that merely looks secret would blank out ordinary words and numbers.
         values = [
             value for name, value in os.environ.items() if name in named or (len(value) >= 8 and looks_secret(name))
@@ -65,6 +67,7 @@ class Log:
             self._due = time.monotonic() + self._pause
 
     def redacted(self, text: str) -> str:
+        text = redact(text)
         for secret in self._secrets:
             text = text.replace(secret, "[secret]")
         return text

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import signal
 import time
 from dataclasses import replace
 from typing import Any
@@ -11,6 +13,7 @@ from runner.errors import Exit, UserError
 from runner.launch.docker import Unreachable
 from runner.launch.launcher import Launcher
 from runner.manifest import registry
+from runner.processes import suspended_family
 from runner.runs.attempt import HEARTBEAT_SECONDS, Attempt, Health
 from runner.runs.run import Run
 
@@ -62,11 +65,17 @@ def require_ended(run: Run, attempt: Attempt) -> None:
 
 
 def ask_to_stop(run: Run) -> None:
-    """Safe to repeat. A job with no supervisor to hear it, such as one that is still queued, is removed."""
+    """Safe to repeat. A job with no supervisor to hear it, such as one that is still queued, is removed.
+
+    A suspended one is woken, so that it can save.
+    """
     attempt = run.latest()
     if not attempt.stop_requested():
         attempt.request_stop()
-    health = attempt.health()
+    if (health := attempt.health()).suspended:
+        for pid in suspended_family(attempt.read("status")["supervisor"]):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
     unheard = not attempt.read("status") or health.state == "lost" or health.interrupted
     if unheard and not attempt.has_concluded() and (launcher := _launcher(attempt)):
         launcher.remove(attempt.record["job"])

@@ -1,31 +1,31 @@
-"""`launch` and `resume` up to the point of submitting: all that can be refused is refused before anything starts."""
+"""`launch`, `resume` and `fork` up to submitting: all that can be refused is refused before anything starts."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
-import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 
+from runner import credentials
 from runner.data.sources.reading import look_over
 from runner.errors import Exit, RunnerError, UserError
-from runner.launch import inputs, observe
+from runner.launch import inputs, observe, resuming, withholding
 from runner.launch.image import Image
 from runner.launch.launcher import Handle, Job
 from runner.manifest import registry
-from runner.manifest.changes import Difference, differences, refuse_unless_allowed
-from runner.manifest.kinds import MAIN
+from runner.manifest.changes import differences, refuse_unless_allowed
 from runner.manifest.placement import Launch
 from runner.manifest.resolve import amend
 from runner.manifest.runspec import RunSpec
 from runner.manifest.schema import Manifest
-from runner.manifest.spec import Change, places
+from runner.manifest.spec import places
+from runner.runs import branching
 from runner.runs.attempt import Attempt, Health
-from runner.runs.checkpoints import Checkpoint
+from runner.runs.probe import require_usable
 from runner.runs.run import Run
 from runner.runs.store import Store
 
-_IMAGE_INPUTS = ("base_image", "packages")
 _EXTRAS = {"wandb": "wandb", "mlflow": "mlflow-skinny"}
 
 
@@ -39,8 +39,17 @@ class Submission:
     allow_change: bool = False
     kept_image: Image | None = None
     notes: list[str] = field(default_factory=list)
+    forked_from: Run | None = None
+    rolls_back: bool = False
 
     def __post_init__(self) -> None:
+        self._origin = self.forked_from or self.run
+        self.secrets = withholding.recover(self._origin, self.spec)
+        with withholding.exported(self.secrets):
+            self.spec, stated = withholding.withhold(withholding.revealed(self.spec))
+        self.secrets |= stated
+        if moved := [name for name in stated if not credentials.PLACEHOLDER.match(name)]:
+            self.notes.append(f"Note: these look secret, so they are not stored: launch.env.{', .'.join(moved)}")
         self.launcher = self.spec.manifest.launch.launcher.build()
         stages = [self.spec] if self.step else self.spec.stages()
         self.job = Job(self.run.attempt_after(self.previous), [stage.manifest for stage in stages], bool(self.step))
@@ -50,25 +59,34 @@ class Submission:
     def check(self) -> Submission:
         """All that can be known from this machine, at once."""
         store, mistakes = Store(self.run.folder.parent.uri), []
-        try:
-            self.notes += self.launcher.check(self.job)
-        except UserError as error:
-            mistakes.append(str(error))
-        for stage in self.job.stages:
+
+        @contextlib.contextmanager
+        def noting_mistakes() -> Iterator[None]:
             try:
-                self._check_stage(stage, store)
+                with withholding.exported(self.secrets):
+                    yield
             except UserError as error:
-                mistakes.append(str(error))
+                mistakes.append(credentials.redact(str(error)))
+
+        with noting_mistakes():
+            self.notes += self.launcher.check(self.job)
+        for stage in self.job.stages:
+            with noting_mistakes():
+                self._check_stage(stage, store)
         if mistakes:
             raise UserError("\n".join(dict.fromkeys(mistakes)))
         return self
 
     def render(self) -> str:
-        return self.launcher.render(self.job, self.kept_image)
+        with withholding.exported(self.secrets):
+            return credentials.redact(self.launcher.render(self.job, self.kept_image))
 
     def prepare(self) -> None:
         """This may build an image. The run is not touched yet."""
-        handle, self._image = self.launcher.prepare(self.job, self.kept_image)
+        if not (self.previous or self.forked_from):
+            require_usable(self.run.folder.parent)
+        with withholding.exported(self.secrets):
+            handle, self._image = self.launcher.prepare(self.job, self.kept_image)
         self._handle = {"on": self.spec.manifest.launch.on, "id": self.job.name, **handle}
         if self._image:
             self.notes.append(f"Image {self._image.digest or self._image.name}")
@@ -76,32 +94,55 @@ class Submission:
             self.notes.append(f"Note: this goes on in the installed runner, not in its image {self.kept_image.name}.")
 
     def submit(self, *, detach: bool) -> Attempt:
-        image = self._image and asdict(self._image)
-        attempt = self.run.start_after(
-            self.previous, self.spec, job=self._handle, image=image, allow_change=self.allow_change
-        )
+        attempt = self.open_attempt(self._handle)
         try:
-            self.launcher.submit(self.job, self._handle, self._image, detach=detach)
+            with withholding.exported(self.secrets):
+                self.launcher.submit(self.job, self._handle, self._image, detach=detach)
         except RunnerError as error:
-            attempt.report(Health("failed", str(error), Exit.FAILED))
+            attempt.report(Health("failed", credentials.redact(str(error)), Exit.FAILED))
             raise
         if self.previous:
             observe.clean_up(self.previous, entirely=True)
         return attempt
 
+    def open_attempt(self, job: Handle | None) -> Attempt:
+        """Take the run, or create it, and put the checkpoint to go on from in place."""
+        step, parent = self.step or 0, self.forked_from
+        if self.rolls_back and self.previous:
+            branching.set_aside(self.run, step, self.previous)
+        attempt = self.run.start_after(
+            *(self.previous, self.spec),
+            job=job,
+            image=self._image and asdict(self._image),
+            allow_change=self.allow_change,
+            fork=parent and {"run": parent.folder.uri, "step": step},
+            plain_urls=self._image_needs_plain_urls(),
+        )
+        if self.rolls_back:
+            branching.roll_back(self.run, step, attempt)
+        elif parent:
+            try:
+                branching.copy_into_fork(parent, step, attempt)
+            except BaseException:
+                self.run.folder.remove()
+                raise
+        return attempt
+
+    def _image_needs_plain_urls(self) -> bool:
+        """Whether the run keeps the image of a release that stored its URLs' credentials, and reads no placeholders."""
+        return bool(self._image and self.kept_image and credentials.split(self._origin.latest().record["spec"])[1])
+
     def _check_stage(self, stage: Manifest, store: Store) -> None:
-        if missing := [name for name in stage.launch.secrets if name not in os.environ]:
-            raise UserError(
-                f"launch.secrets names {', '.join(missing)}, which this environment lacks. Export it first."
-            )
+        withholding.require_secrets(stage)
         _require_trackers(stage, self.job.manifest.launch)
         gpus, last = self.job.manifest.resources.gpu_count(self.job.manifest), self.job.manifest
         if last.launch.on not in ("local", "external") and stage.resources.gpu_count(stage) > gpus:
             raise UserError(f"The stage {stage.name} needs more GPUs than {last.name}, whose [resources] the job has.")
         if unseen := [uri for _, uri in places(stage.data) if self.launcher.nodes_alone_see(uri)]:
             self.notes.append(f"Note: {unseen[0]} is not on this machine, so only the job can check it.")
-        elif self.step and not self.allow_change:
-            inputs.require_same_data(self.run, stage, inputs.index_data(stage, self.run.cache))
+        elif self.step:
+            summary = inputs.index_data(stage, self.run.cache)
+            self.notes += inputs.data_changes(self._origin, stage, summary, self.run.cache, allowed=self.allow_change)
         else:
             look_over(stage.data, stage.model.columns())
         if stage.init and not (self.step or stage.init.is_stage or self.launcher.nodes_alone_see(stage.init.source)):
@@ -127,49 +168,50 @@ def amended(run: Run, sets: Sequence[str], set_all: Sequence[str] = ()) -> RunSp
     return amend(run.latest().spec, sets, set_all, stages=not run.checkpoints.committed())
 
 
-def plan_resume(run: Run, spec: RunSpec, *, allow_change: bool = False, upgrade: bool = False) -> Submission | None:
-    """None if the run has finished and this spec gives it no more to do."""
+def plan_resume(
+    run: Run, spec: RunSpec, *, allow_change: bool = False, upgrade: bool = False, step: int | None = None
+) -> Submission | None:
+    """None if the run has finished and this spec gives it no more to do. With `step`, the run is rolled back."""
     previous = run.latest()
     observe.require_ended(run, previous)
+    require_usable(run.folder.parent)
     old, new = previous.spec.manifest, spec.manifest
-    changes = differences(old, new)
-    refuse_unless_allowed(changes, run.id, allow_change=allow_change)
-    step, _ = run.newest_sound(_step_if_complete)
-    if step and new.train.steps and new.train.steps < step:
-        raise UserError(f"train.steps is {new.train.steps}, but {run.id} is at step {step} already.")
-    same_length = (old.train.steps, old.train.epochs) == (new.train.steps, new.train.epochs)
-    if previous.health().state == "finished" and same_length and step == run.status()["step"]:
-        if any(change.change is not Change.OPERATIONAL for change in changes):
-            raise UserError(f"{run.id} has finished, so these settings would do nothing. Raise train.steps too.")
+    changes, start = differences(old, new), resuming.starting_step(run, step, new)
+    # A run that has never saved begins anew, so any setting may change.
+    if start:
+        refuse_unless_allowed(changes, run.reference, allow_change=allow_change)
+    if resuming.has_nothing_to_do(run, start, changes):
         return None
-    image = None if upgrade else _image_to_keep(run, new)
-    return Submission(run, spec, previous, step, allow_change, image, _notes(changes, old, new, step or 0)).check()
+    notes = resuming.change_notes(changes, old, new, start or 0)
+    rolls_back = step is not None and (step < run.status()["step"] or bool(branching.later_checkpoints(run, step)))
+    if rolls_back and step:
+        notes += [f"Rolling back to step {step}.", *resuming.later_change_notes(run, step, changes)]
+        if later := ", ".join(str(checkpoint.step) for checkpoint in branching.later_checkpoints(run, step)):
+            way_back = Run(branching.rolled_back_folder(previous)).command("fork")
+            notes.append(
+                f"The checkpoints of step {later} are set aside until runner gc. Get them back with: {way_back}"
+            )
+    image = None if upgrade else resuming.image_to_keep(run, new)
+    return Submission(run, spec, previous, start, allow_change, image, notes, rolls_back=rolls_back).check()
 
 
-def _step_if_complete(checkpoint: Checkpoint) -> int:
-    checkpoint.check_sizes()
-    return checkpoint.step
-
-
-def _image_to_keep(run: Run, new: Manifest) -> Image | None:
-    last = next((attempt for attempt in reversed(run.attempts()) if attempt.record["image"]), None)
-    if last is None or (old := last.spec.manifest.launch).image != new.launch.image:
-        return None
-    if changed := [f"launch.{key}" for key in _IMAGE_INPUTS if getattr(old, key) != getattr(new.launch, key)]:
-        raise UserError(f"A run keeps its image, so {' and '.join(changed)} would do nothing. Add --upgrade.")
-    return Image(**last.record["image"])
-
-
-def _notes(changes: list[Difference], old: Manifest, new: Manifest, step: int) -> list[str]:
-    notes = [f"Changed {change}" for change in changes]
-    if old.train.steps and new.train.steps and old.train.steps != new.train.steps:
-        was, now = (
-            m.trained_networks()[MAIN].optimizer.lr * m.schedule.factor(step, m.train.steps or 1) for m in (old, new)
-        )
-        effect = (
-            f"the rate at step {step} goes from {was:.3g} to {now:.3g}" if was != now else "the rate stays as it is"
-        )
-        notes.append(f"The {new.schedule.type} schedule now spans {new.train.steps} steps: {effect}.")
-    if old.train.micro_batch != new.train.micro_batch:
-        notes.append("Samples and their noise stay the same; draws that a micro-batch makes jointly follow its size.")
-    return notes
+def plan_fork(
+    parent: Run,
+    spec: RunSpec,
+    store: Store,
+    run_id: str | None = None,
+    *,
+    step: int | None = None,
+    upgrade: bool = False,
+) -> Submission:
+    """A new run that goes on from the parent's checkpoint. The parent may be live."""
+    run, old, new = store.new_run(spec.manifest.name, run_id), parent.latest().spec.manifest, spec.manifest
+    require_usable(store.folder)
+    start = resuming.starting_step(parent, step, new) or parent.checkpoint().step
+    refuse_unless_allowed(changes := differences(old, new), parent.reference, allow_change=True)
+    notes = [f"Forking {parent.id} at step {start}.", *resuming.change_notes(changes, old, new, start)]
+    notes += resuming.later_change_notes(parent, start, changes)
+    if resuming.has_nothing_to_do(parent, start, changes):
+        notes.append(f"That is its last step, so the fork is a copy. To train on, raise {resuming.length_key(parent)}.")
+    image = None if upgrade else resuming.image_to_keep(parent, new)
+    return Submission(run, spec, None, start, True, image, notes, forked_from=parent).check()

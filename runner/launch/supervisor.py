@@ -14,6 +14,7 @@ from runner.launch.node import Log, Node
 from runner.launch.rounds import Round
 from runner.manifest.runspec import RunSpec
 from runner.processes import StopFlag, repeating
+from runner.runs.advice import divergence_advice
 from runner.runs.attempt import HEARTBEAT_SECONDS, Attempt, Health, State
 from runner.runs.run import Run, RunIsLive
 from runner.runs.store import Store, slug
@@ -91,13 +92,23 @@ class Supervisor:
                     f"Starting the workers again from the last checkpoint (restart {self._restarts} of {allowed})."
                 )
             else:
-                return outcome.exit_code, outcome.cause
+                return outcome.exit_code, self._with_advice(outcome.cause)
         return Exit.STOPPED, ""
+
+    def _with_advice(self, cause: str) -> str:
+        """Only now that all ranks have ended is it known which checkpoints there are."""
+        advice = (
+            divergence_advice(self._run, self._run.status()["blow_ups"]) if cause and self._attempt.exists() else []
+        )
+        self._log.say("\n".join(advice))
+        return "\n".join([cause, *advice])
 
     def _record_inputs(self) -> None:
         manifest = self._spec.manifest
         data = inputs.index_data(manifest, self._store.cache)
         if self._run.checkpoints.committed():
+            allowed = self._attempt.record["allow_change"]
+            self._log.say("\n".join(inputs.data_changes(self._run, manifest, data, self._store.cache, allowed=allowed)))
             inputs.record_continued(self._attempt, self._run, data)
             return
         parent: dict[str, Any] | None

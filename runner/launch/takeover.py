@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 
 from runner.errors import Exit, UserError
@@ -9,10 +10,12 @@ from runner.launch.follower import Follower
 from runner.launch.node import Node
 from runner.launch.submit import plan_launch, plan_resume
 from runner.launch.supervisor import Supervisor
+from runner.launch.withholding import withhold
 from runner.manifest.changes import differences, refuse_unless_allowed
 from runner.manifest.runspec import RunSpec
 from runner.processes import StopFlag
 from runner.runs.attempt import Attempt, Health
+from runner.runs.probe import require_usable
 from runner.runs.run import Run
 from runner.runs.store import Store
 
@@ -48,6 +51,10 @@ def take_part(submitted: Attempt, node: Node, stop: StopFlag) -> int:
 def enter(spec: RunSpec, store: Store, run_id: str, job_id: str, node: Node, stop: StopFlag) -> int:
     """The same, for a job that nobody submitted: node 0 creates the run, or goes on with it."""
     run = store.run(run_id)
+    # No launcher passes these on: each node has read them in the manifest.
+    os.environ.update(withhold(spec)[1])
+    if node.rank == 0:
+        require_usable(store.folder)
     deadline = time.monotonic() + 60 * spec.manifest.launch.join_minutes
     while not (run.attempts() and (run.latest().record["job"] or {}).get("id") == job_id):
         if run.attempts() and run.latest().health().state == "finished" and not _asks_for_more(run, spec):
@@ -74,4 +81,4 @@ def _open_attempt(spec: RunSpec, store: Store, run: Run, job_id: str) -> None:
     plan = plan_resume(run, spec) if run.attempts() else plan_launch(spec, store, run.id)
     assert plan
     print(*plan.notes, sep="\n")
-    run.start_after(plan.previous, plan.spec, job={"on": "external", "id": job_id})
+    plan.open_attempt({"on": "external", "id": job_id})

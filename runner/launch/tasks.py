@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from runner.launch.commands import module_command
 from runner.processes import PARENT_VARIABLE
 
 
-def run_task(task: str, **arguments: Any) -> Any:
+def run_task(task: str, *, descriptors: Sequence[int] = (), **arguments: Any) -> Any:
+    """The worker inherits the open `descriptors`."""
     with tempfile.TemporaryDirectory(prefix="runner-") as folder:
         answer_file = Path(folder, "answer.json")
         process = subprocess.run(
@@ -22,6 +24,7 @@ def run_task(task: str, **arguments: Any) -> Any:
             stdout=sys.__stderr__,
             env={**os.environ, PARENT_VARIABLE: str(os.getpid())},
             start_new_session=True,
+            pass_fds=descriptors,
             check=False,
         )
         if not answer_file.exists():

@@ -10,6 +10,7 @@ from typing import Any
 
 import tomli
 
+from runner.credentials import redact
 from runner.errors import UserError, suggest
 from runner.manifest.spec import Component, Key, Shape, Stated, shape_under
 from runner.storage import Location
@@ -49,8 +50,9 @@ class Layer:
 
 def shown(path: str) -> str:
     """A path as the user would type it."""
-    relative = os.path.relpath(path) if "://" not in path else path
-    return path if relative.startswith("../..") else relative
+    if "://" in path:
+        return redact(path)
+    return path if (relative := os.path.relpath(path)).startswith("../..") else relative
 
 
 def read_layers(path: str) -> list[Layer]:

@@ -20,12 +20,18 @@ if TYPE_CHECKING:
 
 DEFAULT_BASE_IMAGE = "nvidia/cuda:13.0.2-base-ubuntu24.04"
 
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|PRIVATE|ACCOUNT)_?KEY)(_|$)", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"(TOKEN|SECRETS?|PASS(WORD|WD|PHRASE)|CREDENTIALS?|(API|ACCESS|PRIVATE|ACCOUNT)KEY|_PWD|CONNECTION_?STRING)(_|\d|$)"
+    r"|(^|_)(PAT|KEYS?|PASS|PW|AUTH|AUTHORIZATION|SAS|DSN|COOKIE|BEARER|JWT|SIGNATURE|WEBHOOK)(_|\d|$)",
+    re.IGNORECASE,
+)
+_REFUSED_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|PRIVATE|ACCOUNT)_?KEY)(_|$)", re.IGNORECASE)
 _SIZE = re.compile(r"([1-9]\d{0,8})([MGT])(i?)")
 
 
 def looks_secret(variable: str) -> bool:
-    return _SECRET_NAME.search(variable) is not None
+    names_a_file = variable.upper().endswith(("_FILE", "_PATH", "_DIR", "_SOCK"))
+    return bool(_REFUSED_NAME.search(variable) or (_SECRET_NAME.search(variable) and not names_a_file))
 
 
 def size_in_bytes(size: str) -> int:
@@ -118,7 +124,7 @@ class _Launch(Spec):
     join_minutes: Positive = 15.0
     """How long the nodes wait for each other."""
     env: dict[VariableName, str] = Field(default_factory=dict)
-    """Environment for the workers. It is stored, so names that look secret are refused."""
+    """Environment for the workers. It is stored, but for entries that look secret, which count as `secrets`."""
     secrets: list[VariableName] = Field(default_factory=list)
     """Names of variables whose values reach the workers, are never stored, and are blanked out in logs."""
     forward_credentials: bool = True
@@ -151,7 +157,7 @@ class _Launch(Spec):
 
     def check_no_secrets(self, manifest: Manifest) -> Conflicts:
         for name, value in self.env.items():
-            if looks_secret(name) or holds_credentials(value):
+            if _REFUSED_NAME.search(name) or holds_credentials(value):
                 yield f"env.{name}", "looks secret, and launch.env is stored. Export it and name it in launch.secrets."
 
     def check_hub_cache(self, manifest: Manifest) -> Conflicts:

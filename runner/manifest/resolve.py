@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import Field
@@ -60,6 +61,8 @@ def resolve_sweep(path: str | os.PathLike[str], sets: Sequence[str] = (), set_al
         with contextlib.suppress(*([AttributeError] if problems else [])):
             for key, message in manifest.model.conflicts_with_parent(parent.manifest.model):
                 problems.append(merged.problem(("model", *key.split(".")), message))
+            for key, message in init.conflicts_with_stage(parent.manifest):
+                problems.append(merged.problem(("init", key), message))
         return RunSpec(manifest, parent)
 
     try:
@@ -70,7 +73,7 @@ def resolve_sweep(path: str | os.PathLike[str], sets: Sequence[str] = (), set_al
         raise ManifestError([*problems, *error.problems]) from None
     if problems:
         raise ManifestError(problems)
-    return specs
+    return [replace(spec, file=os.path.abspath(os.path.expanduser(path))) for spec in specs]
 
 
 def amend(spec: RunSpec, sets: Sequence[str], set_all: Sequence[str] = (), *, stages: bool = False) -> RunSpec:
@@ -81,8 +84,15 @@ def amend(spec: RunSpec, sets: Sequence[str], set_all: Sequence[str] = (), *, st
     def amended(stage: RunSpec, options: list[Layer]) -> RunSpec:
         stored = Layer(f"the settings of {stage.manifest.name}", "", stage.manifest.dump())
         manifest = _validated(Merged(Manifest, [stored, *options]), problems)
-        parent = amended(stage.parent, [everywhere, _launch_only(last)]) if stage.parent and stages else stage.parent
-        return RunSpec(manifest, parent)
+        if problems or not stages:
+            return replace(stage, manifest=manifest)
+        if not (manifest.init and manifest.init.is_stage):
+            parent = None
+        elif stage.parent and stage.manifest.init and stage.manifest.init.source == manifest.init.source:
+            parent = amended(stage.parent, [everywhere, _launch_only(last)])
+        else:
+            parent = resolve(manifest.init.source, [s for s in sets if s.strip().startswith("launch")], set_all)
+        return replace(stage, manifest=manifest, parent=parent)
 
     result = amended(spec, [everywhere, last])
     if problems:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import ValidationError
@@ -17,6 +17,8 @@ class RunSpec:
     manifest: Manifest
     parent: RunSpec | None = None
     """The earlier stage, where `init.from` names a manifest."""
+    file: str | None = field(default=None, compare=False)
+    """The manifest's path, where a resume looks for the secrets that are not stored."""
 
     def stages(self) -> list[RunSpec]:
         """The earliest stage first, this one last."""

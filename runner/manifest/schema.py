@@ -46,6 +46,8 @@ else:
 class Init(Spec):
     source: NameOrUri = Field(alias="from")
     """A manifest (an earlier stage), a run, or a file of weights."""
+    step: Annotated[Count | None, Formerly(None)] = None
+    """The checkpoint of that run or stage. By default the newest."""
     weights: Literal["both", "ema", "live"] = "both"
     """With "both", weights come from the weights and the EMA from the EMA. Else both come from that one."""
     allow_missing: list[str] = Field(default_factory=list)
@@ -60,6 +62,22 @@ class Init(Spec):
     @property
     def is_file(self) -> bool:
         return self.source.endswith(WEIGHT_FILES)
+
+    def check_step(self, manifest: Manifest) -> Conflicts:
+        if self.step and self.is_file:
+            yield "step", "chooses among a run's checkpoints, but init.from is a file. Remove it."
+
+    def conflicts_with_stage(self, stage: Manifest) -> Conflicts:
+        """A step that the earlier stage will not keep would be missed only once that has trained."""
+        step, last, saving = self.step, stage.train.steps, stage.checkpoint
+        if step is None or last is None or step == last:
+            return
+        later_saves = -(-(last - step) // saving.every)
+        is_recent = step % saving.every == 0 and (saving.keep == "all" or later_saves < saving.keep)
+        if step > last:
+            yield "step", f"found {step}, but the stage {stage.name} ends at step {last}."
+        elif not (is_recent or saving.is_milestone(step)):
+            yield "step", f"found {step}, which {stage.name} does not keep. Set checkpoint.keep_every = {step} there."
 
 
 class Train(Spec):
@@ -178,10 +196,18 @@ class Checkpoint(Spec):
     every: Count = 1000
     """In steps. There is always one at the end and on a stop."""
     every_minutes: Positive | None = None
-    keep: Count = 3
+    keep: Count | Literal["all"] = 3
+    """How many of the newest are kept."""
+    keep_every: Annotated[Count | None, Formerly(None)] = None
+    """Milestones: each step that is a multiple of this is saved, and never pruned."""
+    keep_before_divergence: Annotated[bool, Formerly(True)] = True
+    """Whether the last checkpoint from before the loss blew up is kept too."""
     best: Annotated[Annotated[str, Field(min_length=1)] | None, Formerly(None)] = None
     """The loss, or the name of a term or measure. The step that evaluates best by it is saved, and never pruned."""
     best_is: Annotated[Literal["lowest", "highest"], Formerly("lowest")] = "lowest"
+
+    def is_milestone(self, step: int) -> bool:
+        return self.keep_every is not None and step % self.keep_every == 0
 
     def check_best(self, manifest: Manifest) -> Conflicts:
         if self.best and manifest.eval is None:

@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -23,6 +23,10 @@ from runner.parallel.sequence import SequenceGroup
 T = TypeVar("T")
 
 _MEETING_SECONDS = 5
+
+
+class PeerFailed(RuntimeError):
+    """Another rank has failed, and reports the cause itself."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,34 @@ class World:
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor, group=self.host_group)
         return tensor.tolist()
+
+    def sum_unless_failed(self, values: list[float]) -> list[float]:
+        """As `sum_on_host`, but raises PeerFailed if a rank comes from `announcing_failure` instead."""
+        failed, *sums = self.sum_on_host([0, *values])
+        if failed:
+            raise PeerFailed("another rank has failed")
+        return sums
+
+    @contextmanager
+    def announcing_failure(self, length: int | None) -> Iterator[None]:
+        """Around work without collectives that precedes a `sum_unless_failed` of so many values, if that is known."""
+        try:
+            yield
+        except Exception:
+            if length is not None:
+                with suppress(RuntimeError):
+                    self.sum_on_host([1, *[0] * length])
+            raise
+
+    def all_arrive(self, seconds: float) -> bool:
+        """A barrier for the group that saves, which the others may never reach. That group is unusable after False."""
+        try:
+            if self.size > 1:
+                work: Any = dist.all_reduce(torch.zeros(1), group=self.saving_group, async_op=True)
+                work.wait(timedelta(seconds=seconds))
+        except RuntimeError:
+            return False
+        return True
 
     def sum_on_device(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:

@@ -10,15 +10,19 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from runner.credentials import redact
 from runner.launch import observe
 from runner.report import charts
+from runner.runs.attempt import Attempt
 from runner.runs.comparison import differing, flat_settings
+from runner.runs.evaluations import stored_evaluations
 from runner.runs.run import Run
+from runner.runs.samples import MEDIA_TYPES, kind_of
 from runner.storage import Location
 
 MAX_RUNS = 10
 MAX_SAMPLE_BYTES = 100 << 20
-_MEDIA = {"wav": "audio/wav", "mp4": "video/mp4", "png": "image/png"}
+_SHORTEST_SECRET = 6
 _THROUGHPUT = ("samples_per_second", "tokens_per_second", "mfu", "data_wait", "memory_gib")
 _NOT_DRAWN = ("step", "epoch", "samples", "tokens", "steps_per_second")
 
@@ -28,7 +32,7 @@ class Shown(NamedTuple):
     note: str
     kind: str
     source: str
-    """A data URI, or for what no browser shows the file's name."""
+    """A data URI, a text sample's text, or for what no browser shows the file's name."""
 
 
 def render(runs: Sequence[Run]) -> str:
@@ -44,6 +48,7 @@ def render(runs: Sequence[Run]) -> str:
             "Curves": [curves[key] for key in sorted(curves, key=_prominence) if key not in _THROUGHPUT],
             "Throughput": [curves[key] for key in _THROUGHPUT if key in curves],
         },
+        evaluations=[stored_evaluations(run) for run in runs],
         samples=samples,
         left_out=left_out,
         attempts=[_attempts(run) for run in runs],
@@ -89,15 +94,26 @@ def _samples(runs: Sequence[Run]) -> tuple[list[dict[str, list[Shown]]], int]:
             room -= size
             title = f"step {int(name[5:])}" if name[5:].isdecimal() else name.replace("-", " ")
             index = (run.samples / name / "index.json").read_json() or []
+            title += f", {index[0]['weights']} weights" if index and "weights" in index[0] else ""
             own[title] = [_shown(run.samples / name, entry) for entry in index if entry["file"] in files]
     return found, left_out
 
 
 def _shown(folder: Location, entry: dict[str, str]) -> Shown:
-    if (media := _MEDIA.get(entry["file"].rpartition(".")[2])) is None:
-        return Shown(entry["prompt"], entry["note"], "file", entry["file"])
-    data = base64.b64encode((folder / entry["file"]).read()).decode()
-    return Shown(entry["prompt"], entry["note"], media.partition("/")[0], f"data:{media};base64,{data}")
+    source, kind = entry["file"], kind_of(entry["file"])
+    if kind == "text":
+        source = (folder / source).read().decode(errors="replace")
+    elif kind != "file":
+        data = base64.b64encode((folder / source).read()).decode()
+        source = f"data:{MEDIA_TYPES[source.rpartition('.')[2]]};base64,{data}"
+    return Shown(entry["prompt"], entry["note"], kind, source)
+
+
+def _without_secrets(message: str, attempt: Attempt) -> str:
+    """An error may quote a variable or a URL, and earlier releases stored it so."""
+    for value in attempt.record["spec"]["manifest"]["launch"]["env"].values():
+        message = message.replace(value, "(not shown)") if len(value) >= _SHORTEST_SECRET else message
+    return redact(message)
 
 
 def _attempts(run: Run) -> list[dict[str, Any]]:
@@ -120,7 +136,7 @@ def _attempts(run: Run) -> list[dict[str, Any]]:
                 "layout": "{} on {}, {}, {}".format(*layout) if layout else "",
                 "step": attempt.read("progress").get("step", ""),
                 "state": state,
-                "message": message,
+                "message": _without_secrets(message, attempt),
             }
         )
     return rows

@@ -5,6 +5,7 @@ status.json    the supervisor: state and heartbeat
 inputs.json    the supervisor: the data's fingerprint, the parent's weights, the stage's key
 index.json     the supervisor: which file in the store's cache lists the rows, and their sources
 choices.json   rank 0: what each "auto" chose, and the workers' package versions
+cache.json     rank 0: which of the cache's features and plans it reads, for `runner gc`
 progress.json  rank 0: the last finished step and its metrics
 stop.json      `runner stop`
 reserve        the supervisor, while it runs: room for saying that the disk is full
@@ -18,14 +19,15 @@ from __future__ import annotations
 import contextlib
 import platform
 import time
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from importlib import metadata
 from typing import Any, Literal
 
+from runner.credentials import redact, reveal
 from runner.errors import Exit, RunnerError, UserError
 from runner.manifest.runspec import RunSpec
-from runner.processes import known_dead, known_running, this_process
+from runner.processes import known_dead, known_running, suspended_family, this_process
 from runner.storage import Location
 
 FORMAT = 1
@@ -55,6 +57,8 @@ class Health:
     restarts: int = 0
     interrupted: bool = False
     """Node 0 has saved and left on a scheduler's signal, so its successor costs no restart."""
+    suspended: bool = False
+    """Its processes are on this machine and stopped, as by SIGSTOP. They still hold the steps since the last save."""
 
     @property
     def live(self) -> bool:
@@ -90,10 +94,16 @@ class Attempt:
         job: dict[str, Any] | None = None,
         image: dict[str, Any] | None = None,
         allow_change: bool = False,
+        fork: dict[str, Any] | None = None,
+        plain_urls: bool = False,
     ) -> bool:
-        """False if someone else created this attempt first."""
+        """False if someone else created this attempt first.
+
+        `fork` is the run and step that a fork begins from. `plain_urls` is for an image that cannot read placeholders.
+        """
         record = {"format": FORMAT, "created": time.time(), "submitter": this_process(), "packages": package_versions()}
-        record |= {"job": job, "image": image, "allow_change": allow_change, "spec": spec.dump()}
+        record |= {"job": job, "image": image, "allow_change": allow_change, "fork": fork, "file": spec.file}
+        record["spec"] = spec.dump() if plain_urls else redact(spec.dump())
         return (self.folder / "attempt.json").create_json(record)
 
     def hand_on(self) -> Attempt | None:
@@ -121,7 +131,7 @@ class Attempt:
 
     @cached_property
     def spec(self) -> RunSpec:
-        return RunSpec.load(self.record["spec"])
+        return replace(RunSpec.load(reveal(self.record["spec"])), file=self.record.get("file"))
 
     def read(self, name: str) -> dict[str, Any]:
         file = self.folder / f"{name}.json"
@@ -162,13 +172,17 @@ class Attempt:
 
     def _health(self) -> tuple[Health, str | None]:
         if status := self.read("status"):
-            health = Health(**{field.name: status[field.name] for field in fields(Health)})
+            health = Health(**{field.name: status[field.name] for field in fields(Health) if field.name in status})
             process, heartbeat = status["supervisor"], status["heartbeat"]
         else:
             health, process, heartbeat = Health("pending"), self.record["submitter"], self.record["created"]
         # Neither the submitter of a container nor a node that has left in order is expected to live on.
         if health.live and known_dead(process) and not health.interrupted and (status or not self.record["image"]):
             return health, "Its process ended without a word, as after kill -9."
+        if health.live and status and (family := " ".join(map(str, suspended_family(process)))):
+            return replace(
+                health, message=f"It is suspended. Continue it with: kill -CONT {family}", suspended=True
+            ), None
         # One that is seen to run may only be cut off from the store.
         unseen = health.live and not (status and known_running(process))
         if unseen and (seconds := self._age("status" if status else "attempt", heartbeat)) > STALE_SECONDS:

@@ -16,6 +16,10 @@ class Best:
     step: int | None = None
     cost: float = math.inf
 
+    @property
+    def value(self) -> float | None:
+        return None if self.step is None else self.cost if self.spec.best_is == "lowest" else -self.cost
+
     def offer(self, step: int, metrics: Mapping[str, Any]) -> bool:
         """Whether this step is the best so far. Of equal ones the earliest stays."""
         value = metrics.get(f"eval/{self.spec.best}", metrics.get(f"eval/loss/{self.spec.best}"))

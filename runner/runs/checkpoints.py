@@ -34,6 +34,11 @@ def step_folder(step: int) -> str:
     return f"step-{step:08d}"
 
 
+def writer_of(file_name: str) -> int | None:
+    """The number of the attempt that wrote a checkpoint's file."""
+    return int(match[1]) if (match := _WRITER.match(file_name)) else None
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Location
@@ -59,6 +64,11 @@ class Checkpoint:
     @cached_property
     def index(self) -> dict[str, Any]:
         return self.read_json("index")
+
+    @property
+    def attempt_number(self) -> int:
+        """Of the attempt that wrote it."""
+        return max(writer_of(name) or 0 for name in self.files)
 
     def has(self, part: str) -> bool:
         return any(entry["part"] == part for entry in self.files.values())
@@ -102,7 +112,7 @@ class Checkpoint:
             owner.require_ownership()
             file.write_json(commit, durable=True)
         for leftover in set(self.folder.names()) - {COMMIT, *files}:
-            if not (writer := _WRITER.match(leftover)) or int(writer[1]) <= owner.number:
+            if (writer_of(leftover) or 0) <= owner.number:
                 (self.folder / leftover).remove()
 
     def abandon(self, owner: Attempt) -> None:
@@ -111,6 +121,11 @@ class Checkpoint:
             for name in names:
                 if name.startswith(f"attempt{owner.number}-"):
                     (self.folder / name).remove()
+
+    def remove(self) -> None:
+        # The commit goes first, so that a half-deleted folder is no checkpoint.
+        (self.folder / COMMIT).remove()
+        self.folder.remove()
 
     def _require_size(self, name: str, entry: dict[str, Any], size: int | None) -> None:
         if size != entry["size"]:
@@ -135,19 +150,17 @@ class Checkpoints:
         """Newest first."""
         return [checkpoint for checkpoint in self._started() if (checkpoint.folder / COMMIT).exists()]
 
-    def prune(self, owner: Attempt, newest: int, keep: int, damaged: Collection[int], best: int | None = None) -> None:
-        """Keep `keep` sound checkpoints up to the one just committed, and the best. Later steps are never touched."""
-        earlier = [checkpoint for checkpoint in self._started() if checkpoint.step < newest]
+    def prune(
+        self, owner: Attempt, newest: int, keep: int, damaged: Collection[int], spared: Collection[int] = ()
+    ) -> None:
+        """Keep `keep` valid checkpoints up to the one just committed, and the spared ones. Later steps stay too."""
         kept = 1
-        for checkpoint in earlier:
+        for checkpoint in (checkpoint for checkpoint in self._started() if checkpoint.step < newest):
             if kept < keep and checkpoint.step not in damaged:
                 with contextlib.suppress(Damaged):
                     checkpoint.check_sizes()
                     kept += 1
                     continue
-            if checkpoint.step == best:
-                continue
-            owner.require_ownership()
-            # The commit goes first, so that a half-deleted folder is no checkpoint.
-            (checkpoint.folder / COMMIT).remove()
-            checkpoint.folder.remove()
+            if checkpoint.step not in spared:
+                owner.require_ownership()
+                checkpoint.remove()

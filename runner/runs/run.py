@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
+import os
+import shlex
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any, TypeVar
@@ -13,6 +16,7 @@ from runner.manifest.runspec import RunSpec
 from runner.runs.attempt import CACHE, Attempt, Health
 from runner.runs.best import Best
 from runner.runs.checkpoints import Checkpoint, Checkpoints, Damaged
+from runner.runs.divergence import last_before
 from runner.runs.journal import JournalReader, lines_backwards
 from runner.storage import Location
 
@@ -21,6 +25,15 @@ T = TypeVar("T")
 
 START_MARK = "starts_after"
 """Key of the record that opens each start's metrics. It supersedes what was logged for later steps."""
+ROLLED_BACK = "rolled-back"
+IDS = ".ids"
+"""The store's folder with an empty file for every id that it has ever held."""
+STORE_WAS_GIVEN = "RUNNER_RUNS_GIVEN"
+"""Set where RUNNER_RUNS comes from `runner --runs`, and not from the user's shell."""
+
+
+def default_store() -> Location:
+    return Location.of(os.environ.get("RUNNER_RUNS") or "runs")
 
 
 class RunIsLive(UserError):
@@ -31,8 +44,19 @@ class Run:
     def __init__(self, folder: Location) -> None:
         self.folder, self.id = folder, folder.name
         self.checkpoints = Checkpoints(folder)
-        self.samples = folder / "samples"
-        self.cache = folder.parent / CACHE
+        self.samples, self.evaluations = folder / "samples", folder / "evaluations"
+        is_rolled_back = folder.parent.name == ROLLED_BACK and folder.name.startswith("attempt-")
+        self.cache = (folder.parent.parent.parent if is_rolled_back else folder.parent) / CACHE
+
+    @property
+    def reference(self) -> str:
+        """What names it in the user's next command: its id, or its URI if the id would need `--runs`."""
+        is_found = STORE_WAS_GIVEN not in os.environ and self.folder.parent == default_store()
+        return self.id if is_found else self.folder.uri
+
+    def command(self, verb: str, *arguments: object) -> str:
+        """For a message. It works as printed."""
+        return shlex.join(["runner", verb, self.reference, *map(str, arguments)])
 
     def attempts(self) -> list[Attempt]:
         """Earliest first."""
@@ -51,8 +75,12 @@ class Run:
         return next(filter(None, (attempt.read(name) for attempt in reversed(self.attempts()))), {})
 
     def require_not_live(self, health: Health) -> None:
+        if health.suspended:
+            raise RunIsLive(
+                f"{self.id} may hold unsaved steps. {health.message}\nOr have it save and stop: {self.command('stop')}"
+            )
         if health.live:
-            raise RunIsLive(f"{self.id} is {health.state}. Stop it first: runner stop {self.id}")
+            raise RunIsLive(f"{self.id} is {health.state}. Stop it first: {self.command('stop')}")
 
     def attempt_after(self, previous: Attempt | None) -> Attempt:
         return Attempt(self.folder, previous.number + 1 if previous else 1)
@@ -64,7 +92,18 @@ class Run:
         attempt = self.attempt_after(previous)
         if not attempt.create(spec, **record):
             raise RunIsLive(f"Someone else has just started {self.id}.")
+        if previous is None:
+            self.id_mark.write(b"")
         return attempt
+
+    @property
+    def id_mark(self) -> Location:
+        return self.folder.parent / IDS / self.id
+
+    def last_saved(self) -> int | None:
+        """The step of the last checkpoint that the run is known to have had, whether or not its files are there."""
+        fork = Attempt(self.folder, 1).read("attempt").get("fork") or {}
+        return self.last_written("progress").get("checkpoint") or fork.get("step")
 
     def newest_sound(self, load: Callable[[Checkpoint], T]) -> tuple[T | None, dict[int, str]]:
         """Load the newest checkpoint that `load` finds undamaged, and say what was wrong with the later ones.
@@ -72,7 +111,7 @@ class Run:
         Gives None only for a run that never had a checkpoint.
         """
         candidates = self.checkpoints.committed()
-        last_saved = self.last_written("progress").get("checkpoint")
+        last_saved = self.last_saved()
         if last_saved is not None and all(checkpoint.step < last_saved for checkpoint in candidates):
             candidates.insert(0, self.checkpoints.at(last_saved))
         damaged: dict[int, str] = {}
@@ -92,7 +131,8 @@ class Run:
         """The one at this step, or the newest."""
         committed = self.checkpoints.committed()
         if not committed:
-            raise UserError(f"{self.id} has no checkpoint.")
+            way_on = self.command("wait" if self.latest().health().live else "status")
+            raise UserError(f"{self.id} has no checkpoint. It has to train first; see: {way_on}")
         for checkpoint in committed:
             if step in (None, checkpoint.step):
                 return checkpoint
@@ -137,14 +177,18 @@ class Run:
         saved = [checkpoint.step for checkpoint in self.checkpoints.committed()]
         samples = [name for name in self.samples.names() if name.startswith("step-")]
         inputs = self.last_written("inputs")
-        created = datetime.fromtimestamp(Attempt(self.folder, 1).record["created"], UTC)
+        first = Attempt(self.folder, 1).record
+        created, metrics = datetime.fromtimestamp(first["created"], UTC), progress.get("metrics", {})
+        blow_ups = [{"step": step, "checkpoint": last_before(step, saved)} for step in progress.get("blow_ups", [])]
         return {
             "id": self.id,
             "name": manifest["name"],
             **vars(health),
             "step": max([progress.get("step", 0), *([] if progress else saved)]),
             "steps": manifest["train"]["steps"] or progress.get("steps"),
-            "metrics": progress.get("metrics", {}),
+            "metrics": metrics,
+            "skipped_steps": progress.get("skipped_steps", metrics.get("skipped_steps", 0)),
+            "blow_ups": blow_ups,
             "checkpoints": saved[::-1],
             "samples": (self.samples / samples[-1]).uri if samples else None,
             "attempt": attempt.number,
@@ -154,11 +198,15 @@ class Run:
             "uri": self.folder.uri,
             "data": inputs.get("data"),
             "parent": inputs.get("parent"),
+            "forked_from": first.get("fork"),
             **({"packages": attempt.record["packages"]} | self.last_written("choices")),
         }
 
     def remove(self) -> None:
         self.require_not_live(self.latest().health())
+        # A full disk must not stop the command that frees it.
+        with contextlib.suppress(OSError):
+            self.id_mark.write(b"")
         # The attempts go last: until they do this is still a run, which `rm` can finish removing.
         for name in sorted(self.folder.names(), key=lambda name: name == "attempts"):
             (self.folder / name).remove()

@@ -12,7 +12,7 @@ import time
 from runner.errors import UserError, suggest
 from runner.manifest.changes import defining_settings
 from runner.runs.attempt import CACHE
-from runner.runs.run import Run
+from runner.runs.run import Run, default_store
 from runner.storage import Location, digest
 
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
@@ -24,7 +24,7 @@ def slug(name: str) -> str:
 
 class Store:
     def __init__(self, uri: str | os.PathLike[str] | None = None) -> None:
-        self.folder = Location.of(uri or os.environ.get("RUNNER_RUNS") or "runs")
+        self.folder = Location.of(uri) if uri else default_store()
         self.cache = self.folder / CACHE
 
     def runs(self) -> list[Run]:
@@ -39,13 +39,15 @@ class Store:
         return Run(self.folder / run_id)
 
     def find(self, name: str) -> Run:
-        """By id, unique prefix of an id, or URI."""
+        """By id, unique prefix of an id, or URI. An id that the store has ever held is never taken as a prefix."""
         if "/" in name:
             run = Run(Location.of(name))
             run.latest()
             return run
         if (run := self.run(name)).attempts():
             return run
+        if run.id_mark.exists():
+            raise UserError(f'There is no run "{name}" in {self.folder}: it was removed.')
         runs = self.runs()
         matches = [run for run in runs if run.id.startswith(name)]
         if len(matches) == 1:
@@ -61,7 +63,7 @@ class Store:
         run = self.run(made_up if run_id is None else run_id)
         if run.attempts():
             raise UserError(
-                f"The run {run.id} exists already. Go on with runner resume {run.id}, or choose another id."
+                f"The run {run.id} exists already. Choose another id, or go on with: {run.command('resume')}"
             )
         # `runner rm` deletes the whole folder, so it must hold nothing but the run.
         if set(run.folder.names()) - {"attempts"}:

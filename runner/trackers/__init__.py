@@ -1,1 +1,1 @@
-"""Copies a run's metrics to TensorBoard, Weights & Biases or MLflow. It runs in the job, not in the workers."""
+"""Copies a run's metrics and samples to TensorBoard, Weights & Biases or MLflow. It runs in the job, not in workers."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from runner.manifest.schema import Manifest
 from runner.runs.run import Run
+from runner.trackers.samples import TrackedSample
 
 
 class Tracker(ABC):
@@ -21,6 +22,9 @@ class Tracker(ABC):
 
     @abstractmethod
     def log(self, step: int, metrics: Mapping[str, float]) -> None: ...
+
+    def log_samples(self, step: int, samples: Sequence[TrackedSample]) -> None:  # noqa: B027
+        """One for each prompt."""
 
     def restart(self, step: int) -> None:  # noqa: B027
         """What was logged after this step is superseded."""

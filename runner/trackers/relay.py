@@ -1,4 +1,4 @@
-"""Reads an attempt's metrics as they come, and passes them on. Each tracker has a thread, so none can hold a run up."""
+"""Reads an attempt's metrics and samples, and passes them on. Each tracker has a thread, so none can hold a run up."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from runner.runs.attempt import Attempt
 from runner.runs.journal import JournalReader
 from runner.runs.run import START_MARK, Run
 from runner.trackers.base import Tracker
+from runner.trackers.samples import samples_at
 
 POLL_SECONDS = 5
 CLOSING_SECONDS = 20
@@ -35,17 +36,24 @@ class Relay:
 
     def _follow(self, name: str) -> None:
         attempt, reader = self._attempt, JournalReader(self._attempt.folder / "metrics")
+        run = Run(attempt.run_folder)
         tracker: Tracker | None = None
         pending: list[dict[str, float | None]] = []
+        first_unsent = 0
         pause, complained, last = POLL_SECONDS, False, False
         while not last:
             last = self._ended.wait(pause)
             try:
+                sampled = attempt.read("progress").get("sampled", -1)
                 pending += map(json.loads, reader.new_lines())
+                first_unsent = max([first_unsent, *(int(r[START_MARK] or 0) for r in pending if START_MARK in r)])
                 if pending and tracker is None:
-                    tracker = registry.lookup("tracker", name)(Run(attempt.run_folder), attempt.spec.manifest)
+                    tracker = registry.lookup("tracker", name)(run, attempt.spec.manifest)
                 if tracker:
                     _send(tracker, pending)
+                    for step in _sampled_steps(run, first_unsent, sampled):
+                        tracker.log_samples(step, samples_at(run, step))
+                        first_unsent = step + 1
                     tracker.close(self._state) if last else tracker.flush()
                 pause = POLL_SECONDS
             except Exception as error:
@@ -53,6 +61,11 @@ class Relay:
                     reason = f"{type(error).__name__}: {str(error).strip()[:300]}"
                     self._say(f"The tracker {name} failed, and is tried again while the run goes on. {reason}")
                 pause, complained = min(2 * pause, 300), True
+
+
+def _sampled_steps(run: Run, first: int, last: int) -> list[int]:
+    names = run.samples.names() if first <= last else []
+    return [step for name in names if name[5:].isdecimal() and first <= (step := int(name[5:])) <= last]
 
 
 def _send(tracker: Tracker, records: list[dict[str, float | None]]) -> None:

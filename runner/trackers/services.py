@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import html
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from runner.manifest.changes import defining_settings
 from runner.manifest.schema import Manifest
+from runner.runs.checkpoints import step_folder
 from runner.runs.run import Run
 from runner.storage import digest
 from runner.trackers.base import Tracker
+from runner.trackers.samples import TrackedSample
 
 
 def _identity(run: Run) -> str:
@@ -34,6 +38,18 @@ class WeightsAndBiases(Tracker):
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         self._run.log({"step": step, **metrics})
+
+    def log_samples(self, step: int, samples: Sequence[TrackedSample]) -> None:
+        import wandb
+
+        media = {"audio": wandb.Audio, "image": wandb.Image, "video": partial(wandb.Video, format="mp4")}
+        for sample in samples:
+            if sample.kind == "text":
+                page = f"<p>{html.escape(sample.prompt)}</p><pre>{html.escape(sample.text)}</pre>"
+                self._run.log({"step": step, sample.name: wandb.Html(page)})
+            elif sample.kind in media:
+                with sample.as_file() as path:
+                    self._run.log({"step": step, sample.name: media[sample.kind](path, caption=sample.prompt)})
 
     def close(self, state: str) -> None:
         self._run.finish(exit_code=int(state == "failed"))
@@ -63,6 +79,15 @@ class MLflow(Tracker):
         # Its file store makes a path of each name, and "loss" cannot be both a file and a folder.
         named = {key.replace("/", "."): value for key, value in metrics.items()}
         self._pending += [self._entities.Metric(key, value, now, step) for key, value in named.items()]
+
+    def log_samples(self, step: int, samples: Sequence[TrackedSample]) -> None:
+        folder = f"samples/{step_folder(step)}"
+        for sample in samples:
+            with sample.as_file() as path:
+                self._client.log_artifact(self._id, path, folder)
+        self._client.log_dict(
+            self._id, {sample.file_name: sample.prompt for sample in samples}, f"{folder}/prompts.json"
+        )
 
     def flush(self) -> None:
         if self._pending:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import html
 import io
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from runner.manifest.schema import Manifest
 from runner.runs.run import Run
 from runner.trackers.base import Tracker
+from runner.trackers.samples import TrackedSample
 
 _REMOTE_SECONDS = 60
 
@@ -30,6 +33,9 @@ class TensorBoard(Tracker):
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         self._add(step=step, summary={"value": [{"tag": key, "simple_value": value} for key, value in metrics.items()]})
+
+    def log_samples(self, step: int, samples: Sequence[TrackedSample]) -> None:
+        self._add(step=step, summary={"value": [_summary_value(sample) for sample in samples if sample.kind != "file"]})
 
     def flush(self) -> None:
         if self._run.folder.is_local or time.time_ns() - self._opened > _REMOTE_SECONDS * 1e9:
@@ -55,3 +61,18 @@ class TensorBoard(Tracker):
             self._opened = time.time_ns()
         self._pending.seek(0)
         self._pending.truncate()
+
+
+def _summary_value(sample: TrackedSample) -> dict[str, Any]:
+    # TensorBoard reads descriptions and text as Markdown.
+    value: dict[str, Any] = {"tag": sample.name, "metadata": {"summary_description": _verbatim(sample.prompt)}}
+    if sample.kind == "audio":
+        return value | {"audio": {"encoded_audio_string": sample.contents, "content_type": "audio/wav"}}
+    if sample.kind == "text":
+        value["metadata"]["plugin_data"] = {"plugin_name": "text"}
+        return value | {"tensor": {"dtype": "DT_STRING", "string_val": [_verbatim(sample.text).encode()]}}
+    return value | {"image": {"encoded_image_string": sample.as_gif() if sample.kind == "video" else sample.contents}}
+
+
+def _verbatim(text: str) -> str:
+    return f"<pre>{html.escape(text)}</pre>"

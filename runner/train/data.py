@@ -50,9 +50,13 @@ class Setting:
         return Preparation(data, model.columns(), self.summary, recipe, self.cache, self.scratch)
 
 
-def open_data(setting: Setting, world: World) -> tuple[Samples, Dataset]:
-    """All ranks call this together."""
+def open_data(
+    setting: Setting, world: World, record: Callable[[dict[str, Any]], None] | None = None
+) -> tuple[Samples, Dataset]:
+    """All ranks call this together. `record` is told what they read in the cache: the encoders, then the plan."""
     preparation = setting.preparation(world.device)
+    if record:
+        record(preparation.cache_use(planned=False))
     with world.without_timeout():
         if world.local_rank == 0:
             preparation.fetch_index()
@@ -70,6 +74,8 @@ def open_data(setting: Setting, world: World) -> tuple[Samples, Dataset]:
     with world.without_timeout():
         if world.local_rank == 0 and not preparation.fetch_plan(plan):
             raise RunnerError(f"The data's plan in {setting.cache} is damaged or gone. Starting again rebuilds it.")
+    if record:
+        record(preparation.cache_use(planned=True))
     samples, survey = preparation.open(plan)
     dataset = preparation.recipe.dataset(samples, survey)
     world.say("\n".join([*plan.notes, *dataset.notes]))

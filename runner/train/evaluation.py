@@ -27,7 +27,12 @@ def evaluate(loop: Loop, *, use_ema: bool, interrupted: Callable[[], bool]) -> d
     networks = loop.networks.modules | ({MAIN: loop.networks.modules[EMA]} if use_ema else {})
     sums: dict[str, dict[str, Term | Measure]] = {phase: {} for phase in loop.objective.phases}
     counts: dict[str, float] = defaultdict(float)
-    for item in loop.loader.held_out_work(loop.done):
+    items = loop.loader.held_out_work(loop.done)
+    while True:
+        # `interrupted` is one flag that the ranks agree on.
+        with loop.world.announcing_failure(1):
+            if (item := next(items, None)) is None:
+                break
         if interrupted():
             return None
         inputs, draws = item.inputs_on(loop.world.device), Draws(loop.seed, item.slot)
@@ -38,7 +43,9 @@ def evaluate(loop: Loop, *, use_ema: bool, interrupted: Callable[[], bool]) -> d
                 terms = run(partial(loop.objective.loss, phase, networks, inputs, carry))
             for name, term in terms.items():
                 own[name] = term._replace(sum=(own[name].sum if name in own else 0) + term.sum.double() * item.weight)
-                counts[name] += item.counts[name] * item.weight
+        # Phases that share a term's name share its count.
+        for name in dict.fromkeys(name for own in sums.values() for name in own):
+            counts[name] += item.counts.get(name, 0) * item.weight
 
     totals, everyones = Totals(), loop.world.sum_on_host(list(counts.values()))
     shares = {name: 1 / (count or 1) for name, count in zip(counts, everyones, strict=True)}

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from runner.data.interfaces import Dataset
 from runner.data.order import Order
 from runner.data.samples import Samples
+from runner.errors import RunnerError
 from runner.manifest.schema import Manifest
 from runner.parallel.world import World
 from runner.processes import STOP_SIGNALS, die_with_parent
@@ -80,7 +81,7 @@ class Loader:
             range(self.steps),  # type: ignore[arg-type]
             batch_size=None,
             sampler=range(start, self.steps),
-            collate_fn=lambda step: Parcel.of(self._in_turn(step)),  # type: ignore[arg-type]
+            collate_fn=lambda step: Parcel.of(self._in_turn_or_error(step)),  # type: ignore[arg-type]
             num_workers=workers,
             pin_memory=pin,
             worker_init_fn=lambda _: die_with_parent(),
@@ -89,7 +90,7 @@ class Loader:
         # Loader processes inherit this mask. A signal to the whole group must not end them before the rank has saved.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            return map(Parcel.opened, iter(loader))
+            return map(_opened, iter(loader))
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -109,6 +110,13 @@ class Loader:
         ):
             return self[step]
 
+    def _in_turn_or_error(self, step: int) -> list[Work] | RunnerError:
+        """The DataLoader would put a traceback into the message of an error that is raised."""
+        try:
+            return self._in_turn(step)
+        except RunnerError as error:
+            return error
+
     def _slots(self, step: int) -> Iterator[tuple[int | None, Slot]]:
         """Each with its number, which is None for a filler."""
         train = self.manifest.train
@@ -120,6 +128,12 @@ class Loader:
         batch = [self.dataset[row] for row in rows]
         inputs, counts = self.objective.prepare(batch, slot, Draws(self.manifest.seed, slot))
         return Work(slot, inputs, counts, weight=(number is not None) / self.world.sequence.size)
+
+
+def _opened(parcel: Parcel) -> list[Work]:
+    if isinstance(work := parcel.opened(), RunnerError):
+        raise work
+    return work
 
 
 def counts_of(work: Sequence[Work]) -> dict[str, float]:

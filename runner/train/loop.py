@@ -28,6 +28,7 @@ class StepResult(NamedTuple):
 
     totals: Totals
     gradient_norms: dict[str, Tensor]
+    skip: Tensor
 
 
 class Periodic(Protocol):
@@ -53,10 +54,15 @@ class Loop:
     def run(self, periodic: Periodic, stop: StopFlag) -> None:
         """Train to the last step, or until any rank is told to stop."""
         self.world.activity.begin(Doing.LOADING, self.done + 1)
-        for work in self.meter.timing(self.loader.from_step(self.done)):
+        batches, shared = self.meter.timing(self.loader.from_step(self.done)), list[float]()
+        while True:
+            with self.world.announcing_failure(len(shared) or None):
+                if (work := next(batches, None)) is None:
+                    return
             self.world.activity.begin(Doing.WAITING)
             own = counts_of(work)
-            stops, saves, *counts = self.world.sum_on_host([stop.requested, periodic.wants_save(), *own.values()])
+            shared = [stop.requested, periodic.wants_save(), *own.values()]
+            stops, saves, *counts = self.world.sum_unless_failed(shared)
             if stops:
                 return
             everyones = dict(zip(own, counts, strict=True))
@@ -106,4 +112,4 @@ class Loop:
             network.optimizer.step(self.done, self.loader.steps, verdict)
         if self.networks.ema:
             self.networks.ema.update(self.done, verdict)
-        return StepResult(totals, norms)
+        return StepResult(totals, norms, skip)

@@ -22,10 +22,14 @@ from runner.storage import Location
 from runner.train.evaluation import evaluate
 from runner.train.interfaces import EMA
 from runner.train.loop import Loop, StepResult
+from runner.train.monitor import StepMonitor
 from runner.train.profiling import ProfilerWindow
 from runner.train.reporting import Reporter
 from runner.train.sampling import Request
 from runner.train.saving import Saver
+
+_BETWEEN_STEPS = (Doing.LOADING, Doing.WAITING, Doing.LOGGING, Doing.EVALUATING, Doing.SAMPLING)
+_RESCUE_SECONDS = 30
 
 
 @dataclass
@@ -41,8 +45,11 @@ class Duties:
     saver: Saver | None
     best: Best
     profiler: ProfilerWindow
+    monitor: StepMonitor
     saved_step: int
     saved_time: float = field(default_factory=time.monotonic)
+    unpruned_step: int | None = None
+    """Of a checkpoint whose predecessors are yet to be pruned."""
     cut_short: bool = False
     """Whether a stop interrupted the last step's evaluation or samples."""
 
@@ -54,6 +61,7 @@ class Duties:
         manifest = self.manifest
         self.loop.world.activity.begin(Doing.LOGGING)
         self.profiler.reach(done)
+        self.monitor.add(done, result)
         if self.reporter:
             self.reporter.stepped(done)
         if self.saver:
@@ -63,9 +71,17 @@ class Duties:
         if self._due(manifest.log.every) or (manifest.eval and self._due(manifest.eval.every)):
             if self.reporter:
                 self.reporter.log_step(done, self._metrics(result))
-            self.loop.guard.healthy(done)
-        # Among non-finite steps nothing is saved, so that the last good checkpoint is not pruned.
-        if done == self.loop.loader.steps or ((save or self._due(manifest.checkpoint.every)) and self._healthy()):
+            self._healthy()
+        # Only this step's loss shows whether the weights of the last step's checkpoint are any good.
+        if self.unpruned_step and self._healthy():
+            self.prune()
+        if done == self.loop.loader.steps:
+            self._healthy()
+            self.loop.guard.require_progress(done)
+            self.save()
+        elif manifest.checkpoint.is_milestone(done) or (
+            (save or self._due(manifest.checkpoint.every)) and self._healthy()
+        ):
             self.save()
         self.inspect()
 
@@ -73,12 +89,37 @@ class Duties:
         if self.loop.done == self.saved_step:
             return
         self.finish_saving()
-        healthy = self._healthy()
+        self._start_saving()
+
+    def _start_saving(self) -> None:
+        # Among non-finite steps nothing is pruned.
+        self.unpruned_step = self.loop.done if self._healthy() else None
         self.saved_step, self.saved_time = self.loop.done, time.monotonic()
         if self.saver:
             seen = {"samples": self.loop.meter.samples, "tokens": self.loop.meter.tokens}
-            state = {"guard": self.loop.guard.state(), "seen": seen, **self.constants}
-            self.saver.save(self.loop.done, self.loop.networks.state(), state, prune=healthy, best=self.best.step)
+            state = {"guard": self.loop.guard.state(), "seen": seen, "divergence": self.monitor.detector.state()}
+            self.saver.save(self.loop.done, self.loop.networks.state(), state | self.constants)
+
+    def prune(self) -> None:
+        step, self.unpruned_step = self.unpruned_step, None
+        if step and self.saver:
+            self.saver.prune(step, self.best.step, self.monitor.detector.blow_ups)
+
+    def save_before_failing(self) -> None:
+        """After a failure between steps, which leaves the state intact. A sharded one needs all ranks to come here."""
+        loop = self.loop
+        if loop.world.activity.doing not in _BETWEEN_STEPS or loop.done == self.saved_step or not self.saver:
+            return
+        # The failure itself is what the user must be told.
+        with contextlib.suppress(Exception):
+            self.saver.mark_busy(True)
+            self.saver.wait()
+            self.saver.mark_busy(True)
+            if self._healthy() and (not self.saver.sharded or loop.world.all_arrive(_RESCUE_SECONDS)):
+                self._start_saving()
+                self.saver.wait()
+                loop.world.say(f"Saved step {loop.done} before failing.")
+        self.saver.mark_busy(False)
 
     def finish_saving(self) -> None:
         """All ranks wait for the last checkpoint, for as long as it is getting on."""
@@ -119,17 +160,24 @@ class Duties:
                         written.append((request.number, request.write(sample, folder)))
         everyone = sorted(entry for entries in world.gather(written) for entry in entries)
         if world.is_main:
-            (folder / "index.json").write_json([entry for _, entry in everyone])
+            origin = {"step": self.loop.done, "weights": "ema" if name == EMA else "live"}
+            (folder / "index.json").write_json([entry | origin for _, entry in everyone])
+        if self.reporter:
+            self.reporter.note(sampled=self.loop.done)
 
     def _due(self, every: int | None) -> bool:
         return self.loop.done == self.loop.loader.steps or (every is not None and self.loop.done % every == 0)
 
     def _healthy(self) -> bool:
+        """Catches up with the device. Whether the last step was no fault; raises after too many in a row."""
+        self.monitor.read()
+        if self.reporter:
+            self.reporter.note(skipped_steps=int(self.loop.guard.skipped), blow_ups=self.monitor.detector.ongoing)
         return self.loop.guard.healthy(self.loop.done)
 
     def _stopping(self, otherwise: Doing) -> bool:
         self.loop.world.activity.begin(Doing.WAITING, self.loop.done)
-        self.cut_short = self.loop.world.any(self.stop.requested)
+        self.cut_short = self.loop.world.sum_unless_failed([self.stop.requested])[0] > 0
         self.loop.world.activity.begin(otherwise)
         return self.cut_short
 

@@ -18,6 +18,10 @@ _LARGEST_SCALE = 2.0**24
 _GROWTH_STEPS = 2000
 
 
+class Diverged(RunnerError):
+    """Training has gone wrong, so the present state is not worth saving."""
+
+
 @dataclass(frozen=True)
 class Formats:
     """`[precision]` with "auto" decided. Weights, gradients and optimiser state are float32 in every case."""
@@ -83,17 +87,25 @@ class Guard:
     def healthy(self, step: int) -> bool:
         """Whether the last step was no fault. Raises after too many in a row. This waits for the device."""
         if self._longest >= self._spec.max_nonfinite:
-            raise RunnerError(
+            raise Diverged(
                 f"The loss or its gradient was not finite in {int(self._longest)} steps in a row, by step {step}. "
-                "Those steps were skipped, and the last good checkpoint is kept. "
-                "Look for bad data, or resume with a lower optimizer.lr or another precision.compute."
+                "Those steps were skipped, and the log lists their rows. "
+                "Fix bad rows, lower optimizer.lr or change precision.compute; then resume with --allow-change."
             )
         if self._most_spikes >= self._spec.max_spikes:
-            raise RunnerError(
+            raise Diverged(
                 f"The loss was at or above train.spike_loss = {self._spec.spike_loss} in {int(self._most_spikes)} "
-                f"steps in a row, by step {step}, so nothing was learnt from them. Resume with a higher limit."
+                f"steps in a row, by step {step}, so nothing was learnt from them. "
+                "Resume with a higher train.max_spikes, or with a higher train.spike_loss and --allow-change."
             )
         return not self._streak
+
+    def require_progress(self, steps: int) -> None:
+        """At the end of a run. Raises if not one step has changed the weights."""
+        if self.skipped >= steps:
+            raise Diverged(
+                f"All {steps} steps were skipped, so nothing was learnt. The log says why, and lists their rows."
+            )
 
     def state(self) -> dict[str, float | None]:
         return {

@@ -33,6 +33,10 @@ class Reporter:
         self._record(done, metrics)
         print(f"Held-out loss at step {done}: {metrics['eval/loss']:.4f}")
 
+    def note(self, **facts: Any) -> None:
+        """Further entries of progress.json."""
+        self._progress.update(facts)
+
     def saved(self, step: int) -> None:
         self._progress["checkpoint"] = step
         self.flush()

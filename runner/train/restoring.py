@@ -154,4 +154,7 @@ def _reading_parent() -> Iterator[None]:
     try:
         yield
     except Damaged as error:
-        raise UserError(f"init.from: {error}. Restore it, or remove its run with runner rm.") from error
+        raise UserError(
+            f"init.from: {error}. Restore it, or choose another init.step. "
+            "An earlier stage trains again once its run is removed, with runner rm --force."
+        ) from error

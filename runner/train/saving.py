@@ -16,6 +16,8 @@ from runner.parallel.pieces import Coding, Piece, Pieces
 from runner.parallel.world import World
 from runner.runs.attempt import Attempt
 from runner.runs.checkpoints import Checkpoint, Checkpoints
+from runner.runs.retention import spared
+from runner.train.precision import Diverged
 from runner.train.reporting import Reporter
 from runner.train.weights.stored import Written, commit
 
@@ -33,6 +35,8 @@ class Saver:
     damaged: Collection[int]
     mark_busy: Callable[[bool], None]
     has_room: bool = False
+    buffers: Collection[str] = ()
+    """The names of the tensors that are no parameters. A mask or a running minimum may be infinite."""
     _staging: dict[tuple[str, ...], Tensor] = field(default_factory=dict)
     _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "checkpoint"))
     _writing: Future[None] | None = None
@@ -53,9 +57,7 @@ class Saver:
 
         self.has_room, self._writing = True, self._thread.submit(touch)
 
-    def save(
-        self, step: int, parts: dict[str, Pieces], state: dict[str, Any], *, prune: bool, best: int | None
-    ) -> None:
+    def save(self, step: int, parts: dict[str, Pieces], state: dict[str, Any]) -> None:
         self.wait()
         staged = {
             part: {key: self._stage(pieces[key], part, key) for key in sorted(pieces)} for part, pieces in parts.items()
@@ -63,7 +65,20 @@ class Saver:
         if self.world.device.type == "cuda":
             torch.cuda.synchronize(self.world.device)
         self.mark_busy(True)
-        self._writing = self._thread.submit(self._write, step, staged, state, prune, best)
+        self._writing = self._thread.submit(self._write, step, staged, state)
+
+    def prune(self, newest: int, best: int | None, blow_ups: Collection[int]) -> None:
+        """Remove older checkpoints, once the one of this step is committed."""
+        checkpoints, spec = Checkpoints(self.attempt.run_folder), self.attempt.spec.manifest.checkpoint
+
+        def prune(writing: Future[None] | None) -> None:
+            if writing:
+                writing.result()
+            kept = spared(spec, [checkpoint.step for checkpoint in checkpoints.committed()], best, blow_ups)
+            checkpoints.prune(self.attempt, newest, 1 if spec.keep == "all" else spec.keep, self.damaged, kept)
+
+        if self.reporter:
+            self._writing = self._thread.submit(prune, self._writing)
 
     def wait(self) -> None:
         """Until this rank has done its part of the last checkpoint. Raises if that could not be saved."""
@@ -87,9 +102,10 @@ class Saver:
         coding = piece.coding and Coding(*map(copy, piece.coding, Coding._fields))
         return replace(piece, values=copy(piece.values, "values"), coding=coding)
 
-    def _write(self, step: int, parts: dict[str, Pieces], state: dict[str, Any], prune: bool, best: int | None) -> None:
+    def _write(self, step: int, parts: dict[str, Pieces], state: dict[str, Any]) -> None:
         checkpoints = Checkpoints(self.attempt.run_folder)
         try:
+            self._require_finite(step, parts)
             ranks = self._write_pieces(checkpoints.at(step), parts)
             if self.reporter:
                 # No resume will log these steps again.
@@ -97,9 +113,6 @@ class Saver:
                 commit(checkpoints.at(step), self.attempt, ranks, state)
                 self.damaged = set(self.damaged) - {step}
                 self.reporter.saved(step)
-                if prune:
-                    keep = self.attempt.spec.manifest.checkpoint.keep
-                    checkpoints.prune(self.attempt, step, keep, self.damaged, best)
         except OSError as error:
             # What was written of it would keep a full disk full.
             with contextlib.suppress(OSError):
@@ -108,6 +121,15 @@ class Saver:
             raise RunnerError(message) from error
         finally:
             self.mark_busy(False)
+
+    def _require_finite(self, step: int, parts: dict[str, Pieces]) -> None:
+        pieces = (item for part in ("weights", "ema") for item in parts[part].items())
+        own = next((key for key, piece in pieces if not _is_finite(piece.values, key in self.buffers)), None)
+        if name := next(filter(None, self.world.gather(own, while_saving=True) if self.sharded else [own]), None):
+            raise Diverged(
+                f"The weights of step {step} are not finite, as in {name}, so they were not saved. "
+                "Resume with a lower optimizer.lr and --allow-change."
+            )
 
     def _write_pieces(self, checkpoint: Checkpoint, parts: dict[str, Pieces]) -> list[Written]:
         written, failure = Written(self.world.rank), None
@@ -122,3 +144,11 @@ class Saver:
         if failures := [failure for _, failure in ranks if failure]:
             raise OSError(failures[0])
         return [written for written, _ in ranks]
+
+
+def _is_finite(tensor: Tensor, may_be_infinite: bool) -> bool:
+    if not tensor.is_floating_point() or not tensor.numel():
+        return True
+    # The extremes are NaN if any value is, and finding them takes no memory.
+    extremes = torch.stack(torch.aminmax(tensor if tensor.itemsize > 1 else tensor.float()))
+    return not extremes.isnan().any() if may_be_infinite else bool(extremes.isfinite().all())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from functools import partial
 from typing import Any
 
 from runner.activity import Doing
@@ -12,7 +13,8 @@ from runner.data.order import Order
 from runner.errors import Exit, UserError
 from runner.parallel.world import World
 from runner.processes import StopFlag, repeating
-from runner.runs.attempt import Attempt, package_versions
+from runner.runs.attempt import Attempt, Superseded, package_versions
+from runner.runs.divergence import DivergenceDetector
 from runner.runs.run import Run
 from runner.runs.scratch import Scratch
 from runner.train import auto
@@ -23,9 +25,10 @@ from runner.train.kernels import configure_torch, nondeterministic_allowed, set_
 from runner.train.loader import Loader, counts_of
 from runner.train.loop import Loop
 from runner.train.meter import Meter
+from runner.train.monitor import StepMonitor
 from runner.train.networks.ensemble import Ensemble
 from runner.train.periodic import Duties
-from runner.train.precision import Formats, Guard
+from runner.train.precision import Diverged, Formats, Guard
 from runner.train.profiling import ProfilerWindow
 from runner.train.reporting import Reporter
 from runner.train.restoring import Restorer
@@ -70,18 +73,19 @@ class Session:
 
     def train(self, stop: StopFlag) -> Exit:
         loop, world = self.loop, self.world
+        detector = self._detector()
         with contextlib.ExitStack() as cleanup:
             reporter = saver = None
             if world.is_main:
                 reporter = Reporter(self.attempt, loop.done, loop.loader.steps, self.run.last_logged(loop.done))
+                reporter.note(skipped_steps=int(self.guard.skipped), blow_ups=detector.ongoing)
                 reporter.flush()
                 cleanup.callback(reporter.flush, durable=True)
                 cleanup.enter_context(repeating(reporter.flush, 0.25 if self.run.folder.is_local else 2))
             if world.is_main or self.networks.is_sharded:
-                damaged = self.restored.damaged
-                saver = Saver(
-                    self.attempt, world, self.networks.is_sharded, reporter, damaged, self.scratch.mark_saving
-                )
+                buffers = {key for network in self.networks.placed.values() for key in network.buffers()}
+                settings = (self.networks.is_sharded, reporter, self.restored.damaged, self.scratch.mark_saving)
+                saver = Saver(self.attempt, world, *settings, buffers=buffers)
                 # Also after a failure: a checkpoint that is on its way is worth finishing.
                 cleanup.callback(saver.wait)
             constants = {key: value for key, value in self.restored.state.items() if key in ("frozen", "pretrained")}
@@ -89,7 +93,7 @@ class Session:
             best = world.from_main(lambda: self.run.best(loop.done))
             profiler = ProfilerWindow(self.manifest.log.profile * world.is_main, self.run.folder / "profiles")
             cleanup.callback(profiler.close)
-            outlets = (reporter, saver, best, profiler)
+            outlets = (reporter, saver, best, profiler, StepMonitor(loop.loader, detector))
             duties = Duties(self.manifest, loop, constants, self.requests, self.run.samples, stop, *outlets, loop.done)
             with duties.inference():
                 loop.meter.seconds_per_token = seconds_per_token(self.manifest, loop)
@@ -99,12 +103,24 @@ class Session:
                 with nondeterministic_allowed():
                     write_preview(loop.loader, self.run.samples / "first-batch")
             profiler.reach(loop.done)
-            loop.run(duties, stop)
+            try:
+                loop.run(duties, stop)
+            except Exception as error:
+                if not isinstance(error, Diverged | Superseded):
+                    duties.save_before_failing()
+                raise
             duties.save()
+            duties.prune()
             duties.finish_saving()
         # torchrun ends all ranks as soon as one exits with 75.
         world.barrier()
         return Exit.FINISHED if loop.done == loop.loader.steps and not duties.cut_short else Exit.STOPPED
+
+    def _detector(self) -> DivergenceDetector:
+        if stored := self.restored.state.get("divergence"):
+            return DivergenceDetector.load(stored)
+        logged = self.run.metrics() if self.first_step and self.world.is_main else []
+        return DivergenceDetector.replay(record for record in logged if record["step"] <= self.first_step)
 
     def _record_choices(self, before: dict[str, Any]) -> None:
         choices = auto.choices(self.manifest, self.world)
@@ -126,7 +142,8 @@ class Session:
     def _load_data(self, assets: Assets) -> Loader:
         manifest, world = self.manifest, self.world
         summary, train = Summary.load(self.attempt.read("index")), manifest.train
-        samples, dataset = open_data(Setting(manifest, summary, assets, self.run.cache, self.scratch.folder), world)
+        setting = Setting(manifest, summary, assets, self.run.cache, self.scratch.folder)
+        samples, dataset = open_data(setting, world, partial(self.attempt.write, "cache") if world.is_main else None)
         order = Order(manifest.data, summary, samples.training, samples.groups, train, manifest.seed)
         if order.padding:
             world.say(f"An epoch has {order.steps_per_epoch} steps, in which {order.padding} repeats pad the buckets.")

@@ -69,9 +69,8 @@ class Safetensors(ExporterSpec):
 
     def write(self, weights: Source, manifest: Manifest, assets: Assets, out: Location) -> None:
         from runner.train.weights.file import write_weights_file
-        from runner.train.weights.sources import read_whole
 
-        write_weights_file(read_whole(weights, weights.outlines), manifest, assets, out)
+        write_weights_file(weights, manifest, assets, out)
 
 
 class Foreign(ExporterSpec):
@@ -86,6 +85,6 @@ class Foreign(ExporterSpec):
         return manifest.model.exports_adapters(manifest)
 
     def write(self, weights: Source, manifest: Manifest, assets: Assets, out: Location) -> None:
-        if out.is_local and os.path.isfile(out.uri):
+        if out.is_local and os.path.exists(out.uri) and not os.path.isdir(out.uri):
             raise UserError(f"This format is a folder, but {out} is a file.")
         manifest.model.export(self.type, weights, manifest, out)

@@ -11,23 +11,25 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from runner.errors import RunnerError
+from runner.errors import RunnerError, exit_code_of
 from runner.manifest.kinds import MAIN, ExporterSpec, SamplerSpec
 from runner.manifest.runspec import RunSpec
 from runner.parallel.ddp import DDPEngine
 from runner.parallel.devices import choose_device
 from runner.parallel.world import World
 from runner.processes import die_with_parent
+from runner.runs.outputs import Output
 from runner.runs.run import Run
 from runner.storage import Location
+from runner.streams import ignore_closed_output
 from runner.train.data import prepare
 from runner.train.kernels import set_process_defaults
 from runner.train.networks.blueprint import Blueprint
 from runner.train.networks.placed import Placed
-from runner.train.precision import Formats
+from runner.train.precision import DTYPES, Formats
 from runner.train.sampling import requests
 from runner.train.weights.kept import RunAssets
-from runner.train.weights.sources import of_main
+from runner.train.weights.sources import Cast, of_main
 from runner.train.weights.start import all_weights, chosen_weights, trained_weights
 
 
@@ -44,11 +46,11 @@ def sample(run: str, step: int, sampler: dict[str, Any], out: str) -> dict[str, 
     blueprint = Blueprint(manifest, MAIN, formats, world.sequence)
     network = blueprint.network.requires_grad_(False).eval()
     Placed(blueprint, DDPEngine(network, world), weights).load(weights)
-    files = [request.write(request.generate(network, formats), Location.of(out)) for request in todo]
+    files = [request.write(request.generate(network, formats), Output.at(out, stored.cache)) for request in todo]
     return {"weights": which, "files": files}
 
 
-def export(run: str, step: int, exporter: str, weights: str, out: str) -> dict[str, Any]:
+def export(run: str, step: int, exporter: str, weights: str, out: str, dtype: str | None = None) -> dict[str, Any]:
     stored = Run(Location.of(run))
     checkpoint = stored.checkpoint(step)
     which, spec, manifest = (
@@ -60,7 +62,9 @@ def export(run: str, step: int, exporter: str, weights: str, out: str) -> dict[s
         source = of_main(trained_weights(stored, checkpoint, which))
     else:
         source = of_main(all_weights(stored, checkpoint, which, lora=None))
-    spec.write(source, manifest, checkpoint.state()["assets"], Location.of(out))
+    if dtype:
+        source = Cast(source, DTYPES[dtype])
+    spec.write(source, manifest, checkpoint.state()["assets"], Output.at(out, stored.cache))
     return {"weights": which, "tensors": len(source.outlines)}
 
 
@@ -71,15 +75,22 @@ def check_model(spec: dict[str, Any]) -> list[list[str]]:
     return [describe(stage) for stage in RunSpec.load(spec).stages()]
 
 
+def score(**arguments: Any) -> dict[str, Any]:
+    from runner.train import offline_evaluation
+
+    return offline_evaluation.score(**arguments)
+
+
 def main(answer_file: str) -> None:
     die_with_parent()
+    ignore_closed_output()
     set_process_defaults()
     request = json.load(sys.stdin)
-    task: Any = {task.__name__: task for task in (sample, export, check_model, prepare)}[request.pop("task")]
+    task: Any = {task.__name__: task for task in (sample, export, score, check_model, prepare)}[request.pop("task")]
     try:
         answer = {"result": task(**request)}
     except (RunnerError, OSError) as error:
-        answer = {"error": str(error), "exit_code": getattr(error, "exit_code", 2)}
+        answer = {"error": str(error), "exit_code": exit_code_of(error)}
     Path(answer_file).write_text(json.dumps(answer))
 
 

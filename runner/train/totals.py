@@ -19,6 +19,7 @@ class Totals:
     losses: dict[str, Tensor] = field(default_factory=dict)
     """Each phase's weighted total, by `phase`, and its terms, by `phase/term`."""
     measures: dict[str, Measure] = field(default_factory=dict)
+    """By `phase/name`."""
 
     def add(self, phase: str, terms: Terms, shares: Mapping[str, float]) -> Tensor:
         """Gives this slot's part of the phase's total."""
@@ -29,8 +30,8 @@ class Totals:
                 weighted.append(term.weight * mean)
                 means[f"{phase}/{name}"] = mean
             else:
-                earlier = self.measures[name].sum if name in self.measures else 0
-                self.measures[name] = term._replace(sum=earlier + mean.detach())
+                earlier = self.measures[key].sum if (key := f"{phase}/{name}") in self.measures else 0
+                self.measures[key] = term._replace(sum=earlier + mean.detach())
         total = torch.stack(weighted).sum()
         for key, value in {phase: total, **means}.items():
             self.losses[key] = self.losses.get(key, 0) + value.detach()
@@ -44,7 +45,14 @@ class Totals:
         return Totals(losses, {name: measure._replace(sum=next(sums)) for name, measure in self.measures.items()})
 
     def named(self) -> dict[str, float]:
-        """`loss` is the first phase's total and `loss/TERM` a term. Later phases' totals are `loss/PHASE`."""
-        names = ["loss", *(f"loss/{key.rpartition('/')[2]}" for key in [*self.losses][1:]), *self.measures]
+        """`loss` is the first phase's total and `loss/TERM` a term. Later phases' totals are `loss/PHASE`.
+
+        A term or measure whose name an earlier phase has taken keeps its phase: `loss/PHASE/TERM`, `PHASE/MEASURE`.
+        """
+        names = ["loss"]
+        for key in [*self.losses][1:]:
+            names.append(short if (short := f"loss/{key.rpartition('/')[2]}") not in names else f"loss/{key}")
+        for key in self.measures:
+            names.append(short if (short := key.partition("/")[2]) not in names else key)
         measured = (summary(mean) if summary else mean for mean, summary in self.measures.values())
         return dict(zip(names, torch.stack([*self.losses.values(), *measured]).tolist(), strict=True))

@@ -18,7 +18,7 @@ from runner.runs.attempt import Attempt
 from runner.runs.scratch import Outcome, Scratch
 from runner.storage import Location
 
-_BROKEN_COLLECTIVE = re.compile(r"gloo|NCCL|Dist\w*Error|Connection (closed|reset)", re.IGNORECASE)
+_BROKEN_COLLECTIVE = re.compile(r"gloo|NCCL|Dist\w*Error|PeerFailed|Connection (closed|reset)", re.IGNORECASE)
 _OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|(can't|cannot) allocate memory|ALLOC_FAILED|bad_alloc", re.I)
 _IN_A_STEP = (
     "Lower train.micro_batch, turn on train.activation_checkpointing or shard with parallel.type; "

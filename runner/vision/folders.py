@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import safetensors.torch
-
 from runner.data.pretrained import Folder
 from runner.errors import UserError, listing
 from runner.storage import Location
 from runner.train.weights.file import WeightsFile, open_weights
-from runner.train.weights.sources import Layered, Renamed, Source, batches, read_whole
+from runner.train.weights.serializing import write_streamed
+from runner.train.weights.sources import Layered, Renamed, Source, batches
 
 STEM = "diffusion_pytorch_model"
 SHARD_BYTES = 10 * 10**9
@@ -45,7 +44,7 @@ def _weights(folder: Folder) -> Source:
 
 
 def write_folder(out: Location, config: dict[str, Any], weights: Source, renamed: Mapping[str, str]) -> None:
-    """Only one shard is in memory at a time."""
+    """Each shard is streamed, so it is never whole in memory."""
     weights = Renamed(weights, {_with_parts(name, renamed): name for name in sorted(weights.outlines)})
     shards = list(batches(weights.outlines, SHARD_BYTES))
     files: dict[str, str] = {}
@@ -54,7 +53,7 @@ def write_folder(out: Location, config: dict[str, Any], weights: Source, renamed
         (out / name).remove()
     for number, shard in enumerate(shards, 1):
         name = f"{STEM}{f'-{number:05}-of-{len(shards):05}' if len(shards) > 1 else ''}.safetensors"
-        (out / name).write(safetensors.torch.save(read_whole(weights, shard), {"format": "pt"}), durable=True)
+        write_streamed(Renamed(weights, {key: key for key in shard}), {"format": "pt"}, out / name)
         files |= dict.fromkeys(shard, name)
     if len(shards) > 1:
         size = sum(outline.nbytes for outline in weights.outlines.values())

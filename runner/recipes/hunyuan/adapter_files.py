@@ -16,7 +16,7 @@ from runner.recipes.hunyuan.specs import HunyuanModel
 from runner.storage import Location
 from runner.train.networks.adapters import DOWN, UP, is_adapter
 from runner.train.weights.file import metadata_table
-from runner.train.weights.sources import InMemory, Source, read_whole
+from runner.train.weights.sources import Cast, InMemory, Source, read_whole, require_in_range
 
 KOHYA_FILE = "pytorch_lora_kohaya_weights.safetensors"
 DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
@@ -31,6 +31,7 @@ def write_diffusers(weights: Source, model: HunyuanModel, lora: Lora, out: Locat
 
 
 def write_kohya(weights: Source, model: HunyuanModel, lora: Lora, out: Location) -> None:
+    dtype = weights.dtype if isinstance(weights, Cast) else torch.bfloat16
     tensors = _scaled(weights, lora)
     found: dict[str, torch.Tensor] = {}
     if stray := [
@@ -42,8 +43,8 @@ def write_kohya(weights: Source, model: HunyuanModel, lora: Lora, out: Location)
             ups = [tensors.get(layer + UP, torch.zeros(_rows(layer, model), lora.rank)) for layer in layers]
             parts = {"lora_down.weight": downs[0], "lora_up.weight": torch.cat(ups), "alpha": torch.tensor(lora.rank)}
             # bfloat16 would round a rank such as 257.
-            exact = torch.bfloat16 if lora.rank <= 256 else torch.float32
-            found |= {f"{stem}.{k}": t.to(exact if k == "alpha" else torch.bfloat16) for k, t in parts.items()}
+            exact = dtype if lora.rank <= 256 else torch.float32
+            found |= {f"{stem}.{k}": t.to(exact if k == "alpha" else dtype) for k, t in parts.items()}
     (out / KOHYA_FILE).write(safetensors.torch.save(found), durable=True)
 
 
@@ -97,8 +98,11 @@ def _from_kohya(tensors: Tensors, model: HunyuanModel) -> Tensors:
 
 
 def _scaled(weights: Source, lora: Lora) -> Tensors:
-    tensors = read_whole(weights, weights.outlines)
-    return {key: tensor * lora.scale if key.endswith(UP) else tensor for key, tensor in tensors.items()}
+    """In the source's dtypes, rounded only once."""
+    tensors = read_whole(weights, {key: outline.float() for key, outline in weights.outlines.items()})
+    for key, tensor in tensors.items():
+        require_in_range(key, tensor.mul_(lora.scale) if key.endswith(UP) else tensor, weights.outlines[key].dtype)
+    return {key: tensor.to(weights.outlines[key].dtype) for key, tensor in tensors.items()}
 
 
 def _stems(model: HunyuanModel) -> dict[str, list[str]]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import io
-
 import torch
 
 from runner.data.pretrained import Pins
@@ -72,8 +70,10 @@ def write_checkpoint(weights: Source, model: MultiViewModel, manifest: Manifest,
         attention, width = key.removesuffix(".to_q.weight"), len(tensors[key])
         block = attention.rpartition(".")[0]
         table = f"{attention}.processor.time_pos_embed" if motion.has_codes else f"{block}.pos_embed"
-        tensors[f"{table}.pe"] = sequence_code(MOST_FRAMES, width)[None]
+        tensors[f"{table}.pe"] = sequence_code(MOST_FRAMES, width)[None].to(tensors[key].dtype)
         if motion.view_code == "sinusoid":
-            tensors[f"{attention}.processor.camera_embed.pe"] = sequence_code(model.views, width)[None]
-    torch.save({"state_dict": tensors}, file := io.BytesIO())
-    (out / CHECKPOINT).write(file.getvalue(), durable=True)
+            tensors[f"{attention}.processor.camera_embed.pe"] = sequence_code(model.views, width)[None].to(
+                tensors[key].dtype
+            )
+    with (out / CHECKPOINT).writing(durable=True) as file:
+        torch.save({"state_dict": tensors}, file)

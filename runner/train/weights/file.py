@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from runner.credentials import redact
 from runner.data.interfaces import Assets
 from runner.errors import UserError
 from runner.manifest.schema import Manifest
@@ -21,18 +22,22 @@ from runner.parallel.pieces import Piece, Pieces
 from runner.runs.attempt import require_known_format
 from runner.storage import Location
 from runner.train.networks.skeleton import outline
-from runner.train.weights.sources import InMemory
+from runner.train.weights.serializing import write_streamed
+from runner.train.weights.sources import InMemory, Source
 
 FORMAT = 1
 _METADATA_KEY = "runner"
 
 
-def write_weights_file(weights: dict[str, Tensor], manifest: Manifest, assets: Assets, out: Location) -> None:
+def write_weights_file(weights: Source | dict[str, Tensor], manifest: Manifest, assets: Assets, out: Location) -> None:
     """Equal weights give equal bytes: the header names no run and no time."""
     if out.is_local and os.path.isdir(out.uri):
         raise UserError(f"This format is one file, but {out} is a folder. Name a file such as model.safetensors.")
-    header = json.dumps({"format": FORMAT, "model": manifest.model.dump(), "assets": assets}, sort_keys=True)
-    out.write(safetensors.torch.save(weights, {_METADATA_KEY: header}), durable=True)
+    header = json.dumps({"format": FORMAT, "model": redact(manifest.model.dump()), "assets": assets}, sort_keys=True)
+    if isinstance(weights, dict):
+        out.write(safetensors.torch.save(weights, {_METADATA_KEY: header}), durable=True)
+    else:
+        write_streamed(weights, {_METADATA_KEY: header}, out)
 
 
 def metadata_table(metadata: Mapping[str, str], key: str) -> dict[str, Any]:

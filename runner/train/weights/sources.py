@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from runner.errors import UserError
 from runner.manifest.kinds import MAIN, ModelSpec
 from runner.parallel.pieces import Piece, Pieces
 from runner.train.networks.adapters import DOWN, UP, is_adapter, matches
@@ -78,6 +79,25 @@ class Renamed:
         while left:
             distinct = {self._names[key]: key for key in left}
             self._source.fill({theirs: left.pop(key) for theirs, key in distinct.items()})
+
+
+class Cast:
+    """A source whose floating-point tensors are to be read in another dtype."""
+
+    def __init__(self, source: Source, dtype: torch.dtype) -> None:
+        self._source, self.dtype = source, dtype
+        self.outlines = {key: o.to(dtype) if o.is_floating_point() else o for key, o in source.outlines.items()}
+
+    def fill(self, targets: Pieces) -> None:
+        for batch in batches({key: self._source.outlines[key] for key in targets}, BATCH_BYTES):
+            for key, tensor in read_whole(self._source, batch).items():
+                require_in_range(key, tensor, self.outlines[key].dtype)
+                targets[key].take(Piece.whole(tensor))
+
+
+def require_in_range(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
+    if dtype == torch.float16 and (tensor.to(dtype).isinf() & tensor.isfinite()).any():
+        raise UserError(f"{name} has values beyond the range of fp16. Use --dtype bf16.")
 
 
 def state_dict_in(source: Source, place: str, ignored: Iterable[str]) -> Source:

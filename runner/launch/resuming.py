@@ -1,0 +1,83 @@
+"""What `resume` and `fork` refuse, and what they tell the user, before a run goes on from a checkpoint."""
+
+from __future__ import annotations
+
+from runner.errors import UserError, listing
+from runner.launch.image import Image
+from runner.manifest.changes import Difference, differences
+from runner.manifest.kinds import MAIN
+from runner.manifest.schema import Manifest
+from runner.manifest.spec import Change
+from runner.runs.attempt import Attempt
+from runner.runs.checkpoints import Checkpoint, Damaged
+from runner.runs.run import Run
+
+_IMAGE_INPUTS = ("base_image", "packages")
+
+
+def starting_step(run: Run, asked: int | None, new: Manifest) -> int | None:
+    """That of the checkpoint asked for, else of the newest valid one. None for a run that has never saved."""
+    try:
+        step = run.newest_sound(_step_if_complete)[0] if asked is None else _step_if_complete(run.checkpoint(asked))
+    except Damaged as error:
+        raise UserError(f"{error}. Restore it, or choose another --step.") from error
+    if step and new.train.steps and new.train.steps < step:
+        raise UserError(f"train.steps is {new.train.steps}, but {run.id} is at step {step} already.")
+    return step
+
+
+def _step_if_complete(checkpoint: Checkpoint) -> int:
+    checkpoint.check_sizes()
+    return checkpoint.step
+
+
+def has_nothing_to_do(run: Run, step: int | None, changes: list[Difference]) -> bool:
+    """Whether the step is a finished run's last, and stays so. Settings that would then do nothing are refused."""
+    is_last = run.latest().health().state == "finished" and step == run.status()["step"]
+    if not is_last or any(change.key in ("train.steps", "train.epochs") for change in changes):
+        return False
+    if any(change.change is not Change.OPERATIONAL for change in changes):
+        raise UserError(f"{run.id} has finished, so these settings would do nothing. Raise {length_key(run)} too.")
+    return True
+
+
+def length_key(run: Run) -> str:
+    return "train.steps" if run.latest().spec.manifest.train.steps else "train.epochs"
+
+
+def image_to_keep(run: Run, new: Manifest) -> Image | None:
+    last = next((attempt for attempt in reversed(run.attempts()) if attempt.record["image"]), None)
+    if last is None or last.spec.manifest.launch.image != new.launch.image:
+        return None
+    changed = {change.key for change in differences(last.spec.manifest, new)}
+    if keys := [f"launch.{key}" for key in _IMAGE_INPUTS if f"launch.{key}" in changed]:
+        raise UserError(f"A run keeps its image, so {' and '.join(keys)} would do nothing. Add --upgrade.")
+    return Image(**last.record["image"])
+
+
+def change_notes(changes: list[Difference], old: Manifest, new: Manifest, step: int) -> list[str]:
+    notes = [f"Changed {change}" for change in changes]
+    if old.train.steps and new.train.steps and old.train.steps != new.train.steps:
+        was, now = (
+            m.trained_networks()[MAIN].optimizer.lr * m.schedule.factor(step, m.train.steps or 1) for m in (old, new)
+        )
+        effect = (
+            f"the rate at step {step} goes from {was:.3g} to {now:.3g}" if was != now else "the rate stays as it is"
+        )
+        notes.append(f"The {new.schedule.type} schedule now spans {new.train.steps} steps: {effect}.")
+    if old.train.micro_batch != new.train.micro_batch:
+        notes.append("Samples and their noise stay the same; draws that a micro-batch makes jointly follow its size.")
+    return notes
+
+
+def later_change_notes(run: Run, step: int, changes: list[Difference]) -> list[str]:
+    """A run goes on with its latest settings, which may not be those that an earlier checkpoint was trained with."""
+    then = Attempt(run.folder, run.checkpoints.at(step).attempt_number).spec.manifest
+    stated = {change.key for change in changes}
+    since = [
+        str(change)
+        for change in differences(then, run.latest().spec.manifest)
+        if change.key not in stated
+        and (change.change is not Change.OPERATIONAL or change.key in ("train.steps", "train.epochs"))
+    ]
+    return [f"These were changed after step {step} was saved, and stay so:\n{listing(since)}"] if since else []

@@ -1,0 +1,81 @@
+"""`runner eval` on the control half: chooses the data, has a worker score the checkpoint, and stores the result."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from runner import credentials
+from runner.errors import UserError
+from runner.launch import inputs, withholding
+from runner.launch.tasks import run_task
+from runner.manifest.changes import differences, refuse_unless_allowed
+from runner.manifest.resolve import amend
+from runner.manifest.runspec import RunSpec
+from runner.manifest.schema import Manifest
+from runner.manifest.sources import OrderSpec
+from runner.manifest.spec import Change
+from runner.runs import leases
+from runner.runs.evaluations import Evaluation, store_evaluation
+from runner.runs.probe import require_usable
+from runner.runs.run import Run
+from runner.storage import Location
+
+
+def evaluate(run: Run, step: int, *, data: str | None, sets: Sequence[str], weights: str | None) -> Evaluation:
+    """Without `data`, on the held-out rows, as `[eval]` does during training."""
+    own = run.latest().spec
+    with withholding.exported(withholding.recover(run, own)), _writable_cache(run) as cache, leases.using(cache):
+        manifest = amend(withholding.revealed(own), sets).manifest
+        refuse_unless_allowed(found := differences(own.manifest, manifest), run.reference, allow_change=True)
+        changes = [f"{c.key}={c.new}" for c in found if c.change is not Change.OPERATIONAL]
+        if data is not None:
+            manifest, changes = _on_other_data(manifest, data), [Location.of(data).uri, *changes]
+        elif not manifest.data.has_held_out:
+            raise UserError(f"{run.id} holds no rows out of training. Name the data to score with --data URI.")
+        summary = inputs.index_data(manifest, cache)
+        if data is None and (notes := inputs.data_changes(run, manifest, summary, cache, allowed=True)):
+            print(*notes, sep="\n", file=sys.stderr)
+            changes = changes or ["changed data"]
+        arguments: dict[str, Any] = {
+            "spec": RunSpec(manifest).dump(),
+            "summary": asdict(summary),
+            "all_rows": data is not None,
+        }
+        arguments["weights"] = weights or (manifest.eval.weights if manifest.eval else "auto")
+        with withholding.exported(manifest.launch.env):
+            result = run_task("score", run=run.folder.uri, step=step, cache=cache.uri, **arguments)
+    evaluation = result | {"changes": changes}
+    if cache == run.cache:
+        store_evaluation(run, evaluation)
+    return evaluation
+
+
+def _on_other_data(manifest: Manifest, uri: str) -> Manifest:
+    """It is read with the run's columns and filters, and none of its rows is left aside."""
+    if not uri.strip():
+        raise UserError("--data: expected a path or a URI.")
+    is_built_in = type(manifest.data).__module__.startswith("runner.")
+    return manifest.with_values(
+        "data",
+        uri=credentials.reveal(Location.of(uri).uri),
+        type="auto" if is_built_in else manifest.data.type,
+        **dict.fromkeys(("files", "validation", "weight")),
+        mix={}, held_out=0.0, take=1.0, take_from="anywhere", order=OrderSpec.of(),
+    )
+
+
+@contextlib.contextmanager
+def _writable_cache(run: Run) -> Iterator[Location]:
+    with tempfile.TemporaryDirectory(prefix="runner-") as folder:
+        cache = run.cache
+        try:
+            require_usable(run.cache.parent)
+        except UserError:
+            print("Note: the run's store cannot be written, so the result is not stored.", file=sys.stderr)
+            cache = Location.of(folder)
+        yield cache

@@ -1,0 +1,13 @@
+"""Which checkpoints pruning spares, beside the `checkpoint.keep` newest."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from runner.manifest.schema import Checkpoint
+from runner.runs.divergence import last_before
+
+
+def spared(spec: Checkpoint, saved: Collection[int], best: int | None, blow_ups: Collection[int]) -> set[int]:
+    wanted = {best, *(last_before(step, saved) for step in blow_ups if spec.keep_before_divergence)}
+    return {step for step in saved if step in wanted or spec.keep == "all" or spec.is_milestone(step)}

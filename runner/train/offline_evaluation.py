@@ -1,0 +1,74 @@
+"""Scores a stored checkpoint in one process, for `runner eval`."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from runner.data.index import Summary
+from runner.data.order import Order
+from runner.errors import UserError
+from runner.manifest.kinds import ParallelSpec
+from runner.manifest.runspec import RunSpec
+from runner.manifest.schema import Manifest
+from runner.parallel.devices import choose_device
+from runner.parallel.world import World
+from runner.runs.run import Run
+from runner.storage import Location
+from runner.train import auto
+from runner.train.data import Setting, open_data
+from runner.train.evaluation import evaluate
+from runner.train.kernels import configure_torch, nondeterministic_allowed
+from runner.train.loader import Loader
+from runner.train.loop import Loop
+from runner.train.meter import Meter
+from runner.train.networks.ensemble import Ensemble
+from runner.train.precision import Formats, Guard
+from runner.train.weights.frozen import frozen_weights
+from runner.train.weights.kept import RunAssets
+from runner.train.weights.start import chosen_weights
+from runner.train.weights.stored import Stored
+
+
+def score(
+    run: str, step: int, spec: dict[str, Any], summary: dict[str, Any], cache: str, weights: str, all_rows: bool
+) -> dict[str, Any]:
+    """On the spec's held-out rows, or on all of its rows."""
+    stored = Run(Location.of(run))
+    checkpoint, stated = stored.checkpoint(step), RunSpec.load(spec).manifest
+    which = chosen_weights(checkpoint, weights)
+    world = World(choose_device("cpu" if stated.parallel.device == "cpu" else "auto"))
+    formats = Formats.choose(stated.precision, world.device)
+    previous = stored.last_written("choices").get("auto_micro_batch")
+    manifest = auto.decide(_for_one_process(stated, stored), formats, world, previous)
+    configure_torch(manifest)
+    with tempfile.TemporaryDirectory(prefix="runner-") as scratch:
+        assets = RunAssets(checkpoint.state()["assets"], stored.folder)
+        setting = Setting(manifest, Summary.load(summary), assets, Location.of(cache), Path(scratch))
+        with nondeterministic_allowed():
+            samples, dataset = open_data(setting, world)
+        if all_rows:
+            samples.held_out, samples.held_out_groups = samples.training, samples.groups
+        if not len(samples.held_out):
+            raise UserError(f"None of the held-out rows of {stored.id} is usable. Name other data with --data.")
+        order = Order(manifest.data, setting.summary, samples.training, samples.groups, manifest.train, manifest.seed)
+        loader = Loader(manifest, manifest.objective.build(manifest), dataset, order, samples, world)
+
+        networks = Ensemble(manifest, formats, world)
+        networks.place(frozen_weights(stored, checkpoint))
+        networks.load(Stored(checkpoint, "weights"), Stored(checkpoint, "ema"))
+        networks.set_training_mode(False)
+        guard, meter = Guard(formats, manifest.train), Meter(world.device)
+        loop = Loop(manifest.seed, loader.objective, networks, loader, formats, guard, world, meter, done=step)
+        found = evaluate(loop, use_ema=which == "ema", interrupted=lambda: False) or {}
+    metrics = {key.removeprefix("eval/"): value if math.isfinite(value) else None for key, value in found.items()}
+    return {"step": step, "weights": which, "rows": len(samples.held_out), "metrics": metrics}
+
+
+def _for_one_process(manifest: Manifest, run: Run) -> Manifest:
+    # An objective may depend on the run's length, which must not follow the data that is scored.
+    steps = manifest.train.steps or run.last_written("progress").get("steps")
+    manifest = manifest.with_values("train", compile=False, steps=steps)
+    return manifest.model_copy(update={"parallel": ParallelSpec.of()})
