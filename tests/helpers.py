@@ -4,6 +4,8 @@ import csv
 import gc
 import io
 import os
+import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -11,13 +13,15 @@ import time
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
 import pytest
 from ranks import run_ranks, stopping_after
 
-from runner.cli import app
+from runner.cli import app, starting
+from runner.cli.follow import conclude
 from runner.errors import Exit, RunnerError
 from runner.launch import rounds
 from runner.launch.node import Node
@@ -93,6 +97,42 @@ def cli(*arguments):
     # With that, Triton would report its own objects as leaks when pytest ends.
     atexit.unregister(gc.freeze)
     return Result(ended.value.code or 0, out.getvalue(), err.getvalue())
+
+
+def cli_with_workers(*arguments):
+    """As `cli`, for commands that train or load weights: their workers run in this process too."""
+    from runner.train import tasks
+
+    def start(submission, detach):
+        starting._prepare(submission, detach)
+        run = supervise(submission)
+        print(*LogReader(run.latest()).new_lines(), sep="\n")
+        return conclude(run)
+
+    def run_worker(command, input, **_):
+        with (
+            mock.patch.multiple(tasks, die_with_parent=mock.DEFAULT, set_process_defaults=mock.DEFAULT),
+            mock.patch.object(sys, "stdin", io.StringIO(input.decode())),
+            contextlib.redirect_stdout(sys.stderr),
+        ):
+            tasks.main(command[-1])
+
+    with (
+        mock.patch("runner.cli.training.start", start),
+        mock.patch("runner.launch.tasks.subprocess", SimpleNamespace(run=run_worker)),
+    ):
+        return cli(*arguments)
+
+
+def advised(message, verb):
+    """The arguments of the last such command that a message tells the user to run."""
+    return shlex.split(re.findall(rf": runner ({verb} .*)", message)[-1])
+
+
+def files_in(folder):
+    """Contents by relative path."""
+    folder = Path(str(folder))
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def spawn(*arguments, **keywords):

@@ -72,14 +72,14 @@ def test_a_run_id_cannot_reach_what_is_not_its_own(store, toy, run_id):
     train(store, toy, run_id="taken")
     (store.folder / "mine/thesis.txt").write(b"work")
     assert cli("launch", toy, "--run-id", run_id).code == 2
-    assert store.folder.names() == [".cache", "mine", "taken"]
+    assert store.folder.names() == [".cache", ".ids", "mine", "taken"]
 
 
 def test_rm_deletes_only_its_own_run(store, toy, tmp_path):
     train(store, toy, run_id="a"), train(store, toy, run_id="ab")
     assert cli("rm", tmp_path / "numbers").code == cli("rm", "..").code == 2
     assert cli("rm", "a").code == 0
-    assert store.folder.names() == [".cache", "ab"] and (tmp_path / "numbers/metadata.csv").exists()
+    assert store.folder.names() == [".cache", ".ids", "ab"] and (tmp_path / "numbers/metadata.csv").exists()
 
 
 def test_of_simultaneous_starts_exactly_one_wins(store, toy):
@@ -164,7 +164,7 @@ def test_a_failed_save_fails_the_run_and_prunes_nothing(store, toy, monkeypatch)
     write = Location.write
 
     def disk_fills(self, data, **options):
-        if "step-00000008/attempt1-optimizer" in self.uri:
+        if "/attempt1-optimizer" in self.uri and self.parent.name >= "step-00000008":
             raise OSError(28, "No space left on device")
         write(self, data, **options)
 

@@ -134,7 +134,7 @@ def test_a_step_reads_no_value_on_the_host(stage2, monkeypatch):
 
     for name in ("accumulate", "update"):
         monkeypatch.setattr(Loop, name, watched(getattr(Loop, name)))
-    stage2("train.steps=2", "precision.compute=fp16", "train.micro_batch=2")
+    stage2("train.steps=9", "precision.compute=fp16", "train.micro_batch=2", stop_after=2)
     assert "_fused_adamw_" in seen and "_foreach_lerp_" in seen and any("scaled_dot_product" in name for name in seen)
     assert not seen & {"_local_scalar_dense", "item", "nonzero", "masked_select", "index", "is_nonzero", "equal"}
 

@@ -154,7 +154,11 @@ def test_a_report_embeds_its_samples_and_keeps_captions_text(store, tmp_path, mo
     sources = [a["src"][:26] for _, a in found.tags if "src" in a or "href" in a]
     assert sources == ["data:audio/wav;base64,UklG"] * 2 and found.texts.count(caption) == 2
     assert not {"script", "img"} & {tag for tag, _ in found.tags}
-    assert "step 3" in found.texts and "step 1" not in found.texts and any("1 sets" in text for text in found.texts)
+    assert [text for text in found.texts if "weights" in text and text.startswith("step")] == [
+        "step 3, ema weights",
+        "step 2, ema weights",
+    ]
+    assert any("1 sets" in text for text in found.texts)
 
 
 @pytest.mark.parametrize("values", [[0.0], [5.0, 5.0], [1e-9, 1e9], [-3.0, 1e-12], [1.0] * 9999 + [7.0] + [1.0] * 9999])

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.faults.kinds import Fault
 from benchmarks.faults.launches import Broken, NotReached
+from benchmarks.faults.moments import Fault
 from benchmarks.faults.subjects import Subject
 from benchmarks.s3_server import minio
 from runner.errors import RunnerError

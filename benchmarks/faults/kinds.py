@@ -7,25 +7,17 @@ import itertools
 import random
 import signal
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
+from benchmarks.faults import commands
 from benchmarks.faults.launches import HERE, Gate, Launch, require, send, until
+from benchmarks.faults.moments import MOMENTS, Fault, held, with_two_checkpoints
 from benchmarks.faults.subjects import LAYOUTS, Subject
 from runner.errors import Exit
+from runner.runs.attempt import STALE_SECONDS
 
-_MOMENTS = {
-    "start-up": [Gate("runner.train.session", "Session.__init__"), Gate("runner.train.restoring", "Restorer.restore")],
-    "cache building": [Gate("runner.data.cache.shelf", f"Shelf.{name}", n) for name, n in (("add", 90), ("flush", 2))],
-    "a step": [Gate("runner.train.loop", f"Loop.{name}", n) for name in ("loss", "update") for n in range(2, 9)],
-    "evaluation": [Gate("runner.train.loader", "Loader.held_out_work", n) for n in (1, 2)],
-    "sampling": [Gate("runner.train.sampling", "Request.generate", n) for n in (1, 2)],
-    "a save": [Gate("runner.runs.checkpoints", "Checkpoint.write", n) for n in range(1, 12)],
-    "pruning": [Gate("runner.storage", "Location.remove", n, naming="checkpoints/") for n in (1, 2)],
-}
 _COMMIT = Gate("runner.storage", "Location.create_json", naming="commit.json")
 _HANGS = {
     "data loading": (Gate("runner.train.loader", "Loader._slots", 4), "loading the data of step"),
@@ -34,23 +26,6 @@ _HANGS = {
 }
 _DEADLINE_SECONDS = 12
 _DEADLINE = f"parallel.timeout_minutes={_DEADLINE_SECONDS / 60}"
-
-
-class Fault(NamedTuple):
-    family: str
-    name: str
-    do: Callable[[Subject, random.Random], None]
-    layouts: tuple[str, ...] = ("one rank", *LAYOUTS)
-    medium: str = "disk"
-
-
-def _held(subject: Subject, chance: random.Random, moment: str, *settings: str, **variables: str) -> Launch:
-    gate = chance.choice(_MOMENTS[moment])
-    if moment not in ("a save", "pruning"):
-        gate = replace(gate, rank=chance.randrange(subject.ranks))
-    if moment == "cache building":
-        subject.store.cache.remove()
-    return subject.start(gate, *settings, **variables).at_gate()
 
 
 def _require_clean_stop(subject: Subject, launch: Launch) -> None:
@@ -63,7 +38,7 @@ def _require_clean_stop(subject: Subject, launch: Launch) -> None:
 
 def _signal(number: int, target: str, moment: str, subject: Subject, chance: random.Random) -> None:
     restarts = chance.randrange(2) if number == signal.SIGKILL else 0
-    launch = _held(subject, chance, moment, f"launch.max_restarts={restarts}")
+    launch = held(subject, chance, moment, f"launch.max_restarts={restarts}")
     rank = launch.rank(chance.randrange(subject.ranks))
     everyone = {"the launcher": [launch.launcher], "one rank": [rank], "a loader": rank.children()[:1]}
     send(number, *everyone.get(target, launch.family()))
@@ -78,7 +53,7 @@ def _signal(number: int, target: str, moment: str, subject: Subject, chance: ran
 
 
 def _stop_in_a_save(seconds: float, again: int | None, subject: Subject, chance: random.Random) -> None:
-    launch = _held(subject, chance, "a save")
+    launch = held(subject, chance, "a save")
     send(signal.SIGTERM, *launch.family())
     time.sleep(seconds)
     if again:
@@ -90,7 +65,7 @@ def _stop_in_a_save(seconds: float, again: int | None, subject: Subject, chance:
 
 
 def _full_disk(moment: str, subject: Subject, chance: random.Random) -> None:
-    launch, filler = _held(subject, chance, moment), Path(subject.store.folder.uri, "filler")
+    launch, filler = held(subject, chance, moment), Path(subject.store.folder.uri, "filler")
     with filler.open("wb", buffering=0) as file, contextlib.suppress(OSError):
         while True:
             file.write(bytes(4096))
@@ -104,21 +79,13 @@ def _full_disk(moment: str, subject: Subject, chance: random.Random) -> None:
 
 
 def _bad_store(setting: str, value: float, seconds: int, moment: str, subject: Subject, chance: random.Random) -> None:
-    launch = _held(subject, chance, moment)
+    launch = held(subject, chance, moment)
     setattr(subject.relay, setting, value)
     launch.open_gate()
     time.sleep(seconds)
     setattr(subject.relay, setting, 0)
     launch.end(Exit.FINISHED)
     require("Traceback" not in launch.output, "it shows no traceback")
-
-
-def _with_two_checkpoints(subject: Subject) -> None:
-    if len(subject.run.checkpoints.committed()) < 2:
-        launch = subject.start(Gate("runner.train.loop", "Loop.update", 7)).at_gate()
-        send(signal.SIGTERM, launch.rank(0))
-        launch.open_gate()
-        launch.end(Exit.STOPPED)
 
 
 def _harm(how: str, file: Path) -> None:
@@ -133,7 +100,7 @@ def _harm(how: str, file: Path) -> None:
 
 
 def _damage(how: str, subject: Subject, chance: random.Random) -> None:
-    _with_two_checkpoints(subject)
+    with_two_checkpoints(subject)
     newest, earlier, *_ = subject.run.checkpoints.committed()
     _harm(how, file := Path(newest.folder.uri, chance.choice(sorted(newest.files))))
     launch = subject.start()
@@ -142,7 +109,7 @@ def _damage(how: str, subject: Subject, chance: random.Random) -> None:
 
 
 def _no_sound_checkpoint(how: str, subject: Subject, chance: random.Random) -> None:
-    _with_two_checkpoints(subject)
+    with_two_checkpoints(subject)
     files = [Path(c.folder.uri, chance.choice(sorted(c.files))) for c in subject.run.checkpoints.committed()]
     sound = {file: file.read_bytes() for file in files}
     for file in files:
@@ -153,8 +120,8 @@ def _no_sound_checkpoint(how: str, subject: Subject, chance: random.Random) -> N
 
 
 def _two_resumes(subject: Subject, chance: random.Random) -> None:
-    _with_two_checkpoints(subject)
-    both = [subject.start(_MOMENTS["start-up"][0]) for _ in range(2)]
+    with_two_checkpoints(subject)
+    both = [subject.start(MOMENTS["start-up"][0]) for _ in range(2)]
     until(lambda: any(launch.has_ended for launch in both), 120, "one of them is refused")
     winner, loser = sorted(both, key=lambda launch: launch.has_ended)
     loser.end(Exit.BAD_INPUT, saying=subject.run.id)
@@ -167,7 +134,7 @@ def _require_lost(subject: Subject) -> None:
 
 
 def _old_attempt_wakes(gate: Gate, subject: Subject, chance: random.Random) -> None:
-    old = subject.start(gate).at_gate()
+    old = subject.start(gate, FAULT_ELSEWHERE="1").at_gate()
     send(signal.SIGSTOP, *(family := old.family()))
     _require_lost(subject)
     new = subject.start(replace(_COMMIT, call=2)).at_gate()
@@ -198,8 +165,27 @@ def _shared_stage(subject: Subject, chance: random.Random) -> None:
             run.remove()
 
 
+def _suspended(subject: Subject, chance: random.Random) -> None:
+    launch = held(subject, chance, "a step")
+    send(signal.SIGSTOP, *launch.family())
+    time.sleep(STALE_SECONDS + 2)
+    subject.command("status", subject.run.id).end(Exit.FINISHED, saying="suspended")
+    subject.start().end(Exit.BAD_INPUT, saying="suspended")
+    launch.open_gate()
+    subject.command("stop", subject.run.id).end(Exit.FINISHED)
+    send(signal.SIGCONT, launch.launcher)
+    _require_clean_stop(subject, launch)
+
+
+def _data_vanishes(subject: Subject, chance: random.Random) -> None:
+    gate = replace(_HANGS["data loading"][0], action="lose a file", rank=chance.randrange(subject.ranks))
+    subject.start(gate).at_gate().end(Exit.FAILED, saying="vanished.wav")
+    status = subject.run.status()
+    require(status["checkpoints"][-1:] == [status["step"]], "it saves its last step")
+
+
 def _other_clock(skew: int, subject: Subject, chance: random.Random) -> None:
-    launch = _held(subject, chance, "a step", FAULT_CLOCK=str(skew))
+    launch = held(subject, chance, "a step", FAULT_CLOCK=str(skew))
     subject.start().end(Exit.BAD_INPUT, saying="is running")
     send(signal.SIGKILL, *launch.family())
     launch.end(-signal.SIGKILL)
@@ -224,19 +210,19 @@ def _hang(where: str, subject: Subject, chance: random.Random) -> None:
 
 
 def _slow_sampling(subject: Subject, chance: random.Random) -> None:
-    gate = replace(_MOMENTS["sampling"][0], action="dawdle", rank=chance.randrange(subject.ranks))
+    gate = replace(MOMENTS["sampling"][0], action="dawdle", rank=chance.randrange(subject.ranks))
     subject.start(gate, _DEADLINE).at_gate().end(Exit.FINISHED)
 
 
 def _out_of_memory(moment: str, setting: str, subject: Subject, chance: random.Random) -> None:
-    gate = replace(chance.choice(_MOMENTS[moment]), action="allocate", rank=chance.randrange(subject.ranks))
+    gate = replace(chance.choice(MOMENTS[moment]), action="allocate", rank=chance.randrange(subject.ranks))
     subject.start(gate, "launch.max_restarts=1").at_gate().end(Exit.FAILED, saying=setting)
 
 
 def _signals() -> list[Fault]:
     faults = []
     numbers, targets = (signal.SIGTERM, signal.SIGINT, signal.SIGKILL), ("the launcher", "one rank", "the group")
-    for number, target, moment in itertools.product(numbers, (*targets, "a loader"), _MOMENTS):
+    for number, target, moment in itertools.product(numbers, (*targets, "a loader"), MOMENTS):
         fault = Fault(number.name, f"{number.name} to {target} in {moment}", partial(_signal, number, target, moment))
         if target != "a loader":
             faults.append(fault)
@@ -267,11 +253,14 @@ FAULTS = [
     *(Fault("damage", f"a file of every checkpoint {how}", partial(_no_sound_checkpoint, how)) for how in _DAMAGE),
     Fault("rivals", "two resumes", _two_resumes),
     Fault("rivals", "two launches that need one stage", _shared_stage, ("one rank",)),
-    Fault("rivals", "an old attempt wakes in a step", partial(_old_attempt_wakes, _MOMENTS["a step"][-3])),
+    Fault("rivals", "an old attempt wakes in a step", partial(_old_attempt_wakes, MOMENTS["a step"][-3])),
     Fault("rivals", "an old attempt wakes as it commits", partial(_old_attempt_wakes, _COMMIT)),
     *(Fault("clocks", f"a clock that is {s} seconds off", partial(_other_clock, s)) for s in (-3600, 3600)),
     *(Fault("hangs", f"a hang in {where}", partial(_hang, where), ("ddp", "fsdp")) for where in (*_HANGS, "a rank")),
     Fault("hangs", "slow sampling", _slow_sampling),
     Fault("memory", "out of memory in a step", partial(_out_of_memory, "a step", "train.micro_batch")),
     Fault("memory", "out of memory in sampling", partial(_out_of_memory, "sampling", "unset=sample")),
+    Fault("suspension", "a run that is suspended for over a minute", _suspended),
+    Fault("vanished data", "a data file vanishes", _data_vanishes),
+    *commands.FAULTS,
 ]

@@ -44,7 +44,8 @@ class Gate:
     module: str
     function: str
     call: int = 1
-    rank: int = 0
+    rank: int | None = 0
+    """None is the command itself."""
     naming: str = ""
     """Only calls count whose first argument holds this text."""
     action: str = "wait"

@@ -69,7 +69,7 @@ def start_sweep(specs: list[RunSpec], store: Store, run_id: str | None, *, detac
     if stop.requested:
         print(f"To start the sweep's other runs, launch it again with --run-id {prefix}", file=sys.stderr)
         return Exit.STOPPED
-    where = [] if store.run(prefix).reference == prefix else ["--runs", store.folder.uri]
+    where = store.run(prefix).store_option
     print(f"Compare them with: {shlex.join(['runner', 'ls', prefix, '--metric', 'loss', *where])}", file=sys.stderr)
     return min(filter(None, codes), default=Exit.FINISHED)
 

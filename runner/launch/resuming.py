@@ -18,7 +18,7 @@ _IMAGE_INPUTS = ("base_image", "packages")
 def starting_step(run: Run, asked: int | None, new: Manifest) -> int | None:
     """That of the checkpoint asked for, else of the newest valid one. None for a run that has never saved."""
     try:
-        step = run.newest_sound(_step_if_complete)[0] if asked is None else _step_if_complete(run.checkpoint(asked))
+        step = run.newest_sound(_step_if_complete)[0] if asked is None else _step_if_valid(run.checkpoint(asked))
     except Damaged as error:
         raise UserError(f"{error}. Restore it, or choose another --step.") from error
     if step and new.train.steps and new.train.steps < step:
@@ -29,6 +29,13 @@ def starting_step(run: Run, asked: int | None, new: Manifest) -> int | None:
 def _step_if_complete(checkpoint: Checkpoint) -> int:
     checkpoint.check_sizes()
     return checkpoint.step
+
+
+def _step_if_valid(checkpoint: Checkpoint) -> int:
+    """In a bucket only the workers verify checksums: it would take a download to the machine that submits."""
+    for name in checkpoint.files if checkpoint.folder.is_local else ():
+        checkpoint.read(name)
+    return _step_if_complete(checkpoint)
 
 
 def has_nothing_to_do(run: Run, step: int | None, changes: list[Difference]) -> bool:

@@ -65,7 +65,11 @@ def _on_other_data(manifest: Manifest, uri: str) -> Manifest:
         uri=credentials.reveal(Location.of(uri).uri),
         type="auto" if is_built_in else manifest.data.type,
         **dict.fromkeys(("files", "validation", "weight")),
-        mix={}, held_out=0.0, take=1.0, take_from="anywhere", order=OrderSpec.of(),
+        mix={},
+        held_out=0.0,
+        take=1.0,
+        take_from="anywhere",
+        order=OrderSpec.of(),
     )
 
 

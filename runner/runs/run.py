@@ -46,17 +46,24 @@ class Run:
         self.checkpoints = Checkpoints(folder)
         self.samples, self.evaluations = folder / "samples", folder / "evaluations"
         is_rolled_back = folder.parent.name == ROLLED_BACK and folder.name.startswith("attempt-")
-        self.cache = (folder.parent.parent.parent if is_rolled_back else folder.parent) / CACHE
+        self._store = folder.parent.parent.parent if is_rolled_back else folder.parent
+        self.cache = self._store / CACHE
+
+    @property
+    def store_option(self) -> list[str]:
+        """What the user's next command needs in order to find this run's store."""
+        is_found = STORE_WAS_GIVEN not in os.environ and self._store == default_store()
+        return [] if is_found else ["--runs", self._store.uri]
 
     @property
     def reference(self) -> str:
-        """What names it in the user's next command: its id, or its URI if the id would need `--runs`."""
-        is_found = STORE_WAS_GIVEN not in os.environ and self.folder.parent == default_store()
-        return self.id if is_found else self.folder.uri
+        """What names it in a manifest: its id, or its URI if the id would need `--runs`."""
+        return self.folder.uri if self.store_option or self.folder.parent != self._store else self.id
 
     def command(self, verb: str, *arguments: object) -> str:
         """For a message. It works as printed."""
-        return shlex.join(["runner", verb, self.reference, *map(str, arguments)])
+        name = self.id if self.folder.parent == self._store else self.folder.uri
+        return shlex.join(["runner", verb, name, *map(str, arguments), *self.store_option])
 
     def attempts(self) -> list[Attempt]:
         """Earliest first."""

@@ -45,6 +45,8 @@ class StepMonitor:
             reason = "its loss is not finite"
         elif train.spike_loss is not None and loss >= train.spike_loss:
             reason = f"its loss of {loss:.4g} reaches train.spike_loss"
+        elif loader.manifest.precision.compute == "fp16":
+            reason = "a gradient is not finite, which is usual in fp16 until the loss scale has settled"
         else:
             reason = "a gradient or an auxiliary loss is not finite"
         rows = list(dict.fromkeys(loader.order.rows(step - 1, range(train.global_batch))))

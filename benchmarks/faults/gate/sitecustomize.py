@@ -20,6 +20,8 @@ def _at_gate(folder, gate, arguments):
         return
     if gate["action"] == "allocate":
         sys.modules["torch"].empty(1 << 46)
+    elif gate["action"] == "lose a file":
+        (folder / "vanished.wav").read_bytes()
     elif gate["action"] == "dawdle":
         pauses = iter([5] * 4)
         arguments[1].register_forward_hook(lambda *_: time.sleep(next(pauses, 0)))
@@ -60,10 +62,12 @@ class _AfterImport:
 
 if _folder := os.environ.get("FAULT_GATE"):
     _gate = json.loads(Path(_folder, "gate.json").read_text())
-    if os.environ.get("RANK") == str(_gate["rank"]):
+    if os.environ.get("RANK", "None") == str(_gate["rank"]):
         sys.meta_path.insert(0, _AfterImport(Path(_folder), _gate))
 
 if _skew := float(os.environ.get("FAULT_CLOCK", 0)):
     time.time = lambda true=time.time: true() + _skew
-    # Or it would be known by its process, and not by its heartbeat.
+
+# Or it would be known by its process, and not by its heartbeat.
+if _skew or os.environ.get("FAULT_ELSEWHERE"):
     socket.gethostname = lambda: "elsewhere"
