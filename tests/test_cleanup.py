@@ -171,3 +171,10 @@ def test_gc_keeps_the_cache_for_a_run_that_does_not_say_what_it_needs(store, toy
     assert "no record of its cache entries" in cli("gc").out and files_in(store.cache) == before
     os.truncate((run.latest().folder / "attempt.json").uri, 9)
     assert "cannot be read" in cli("gc").out and files_in(store.cache) == before
+
+
+def test_gc_frees_only_the_hub_downloads_that_no_run_names(store, toy):
+    train(store, toy, "launch.env.NOTE=owner/needed")
+    for name in ("needed", "other"):
+        (store.cache / f"hub/models--owner--{name}/blobs/1").write(b"weights")
+    assert "hub downloads (1 file)" in cli("gc").out and (store.cache / "hub").names() == ["models--owner--needed"]

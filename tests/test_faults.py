@@ -23,6 +23,9 @@ SHORT_CAMPAIGN = {
     "a hang in data loading": "one rank",
     "a full disk in a save": "one rank",
     "S3 gives errors in a save": "one rank",
+    "divergence at a learning rate of 30": "one rank",
+    "a rollback is killed as it removes checkpoints": "one rank",
+    "gc beside a save": "one rank",
 }
 
 
@@ -35,7 +38,8 @@ def test_a_short_campaign_loses_nothing():
     faults = [by_name[name]._replace(layouts=(layout,)) for name, layout in SHORT_CAMPAIGN.items()]
     results = campaign(faults, seed=0, lanes=1)
     assert [result.complaint for result in results if result.complaint] == []
-    assert [result.state for result in results[:6]] == ["stopped", "lost", "failed", "finished", "failed", "finished"]
+    states = ["stopped", "lost", "failed", "finished", "failed", "finished", "finished", "lost", "finished"]
+    assert [result.state for result in results[:9]] == states
 
 
 def test_only_a_rank_that_is_busy_and_silent_hangs(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from unittest import mock
 
 import published
@@ -13,6 +14,7 @@ from helpers import (
     ROOT,
     SHORT,
     STAGE2,
+    cli,
     column,
     few_clips,
     log_of,
@@ -75,6 +77,7 @@ def test_a_recipe_gives_the_cpus_losses_resumes_samples_and_exports(tmp_path, na
     with simulated_workers() as observed:
         run = train(Store(tmp_path / "gpu"), manifest, *last, set_all=settings)
         assert "device simulated h100" in log_of(run)
+        assert cli("gc", "--runs", tmp_path / "gpu").out == "Freed 0 B.\n"
         replays_exactly(run, 2)
     assert column(run, "loss") == pytest.approx(column(on_cpu, "loss"), abs=1e-4)
     assert column(run, "grad_norm") == pytest.approx(column(on_cpu, "grad_norm"), rel=1e-3)
@@ -83,6 +86,11 @@ def test_a_recipe_gives_the_cpus_losses_resumes_samples_and_exports(tmp_path, na
     # The tokenizer has a plugin's optimizer, which cannot skip a step on the device, so the host asks once.
     assert observed.waits.total() == (observed.steps if name == "tokenizer" else 0)
     assert json.loads((run.samples / "step-00000003/index.json").read())
+
+    with mock.patch("runner.launch.scoring.run_task", lambda _, **arguments: on_gpu(partial(tasks.score, **arguments))):
+        scores = json.loads(cli("eval", run.folder, "--json").out)
+    logged = {key[5:]: value for key, value in run.metrics()[-1].items() if key.startswith("eval/")}
+    assert {key: scores[key] for key in logged} == pytest.approx(logged, abs=1e-6)
 
     sampler = run.latest().spec.manifest.sample.model_copy(update=inputs).dump()
     (written,) = on_gpu(tasks.sample, run.folder.uri, 3, sampler, str(tmp_path / "out"))["files"]

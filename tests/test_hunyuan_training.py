@@ -107,6 +107,15 @@ def test_also_after_a_compiled_and_sharded_run(tiny, adapted, tmp_path, caplog):
     require_diffusers_to_reproduce(run, tiny, tmp_path, caplog)
 
 
+@pytest.mark.parametrize(("layout", "file"), [("kohya", KOHYA_FILE), ("diffusers", DIFFUSERS_FILE)])
+def test_an_adapter_is_exported_in_the_dtype_asked_for(adapted, tmp_path, layout, file):
+    for dtype in ("fp32", "fp16"):
+        tasks.export(adapted.folder.uri, None, layout, "auto", str(tmp_path / dtype), dtype)
+    exact, half = (load_file(tmp_path / dtype / file) for dtype in ("fp32", "fp16"))
+    assert {tensor.dtype for tensor in exact.values()} == {torch.float32}
+    torch.testing.assert_close(half, {key: tensor.half() for key, tensor in exact.items()}, atol=0, rtol=0)
+
+
 def test_the_kohya_file_holds_the_weight_changes(tiny, adapted, tmp_path):
     kohya = load_file(exported(adapted, "kohya", tmp_path) / KOHYA_FILE)
     merged, base = (

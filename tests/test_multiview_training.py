@@ -53,6 +53,11 @@ def exported(run, layout, out):
     return load_file(out) if layout == "safetensors" else torch.load(out / CHECKPOINT)["state_dict"]
 
 
+def test_the_published_layout_is_exported_in_the_dtype_asked_for(tiny, tmp_path):
+    tasks.export(tiny.run.folder.uri, None, "original", "auto", str(tmp_path), "bf16")
+    assert {tensor.dtype for tensor in torch.load(tmp_path / CHECKPOINT)["state_dict"].values()} == {torch.bfloat16}
+
+
 def test_the_three_parts_land_where_diffusers_puts_them(tiny, tmp_path):
     run = train(tiny.store, MULTIVIEW, *tiny.settings, "optimizer.lr=0", "train.steps=1")
     ours = exported(run, "safetensors", tmp_path / "all.safetensors")

@@ -54,6 +54,10 @@ def test_a_published_folder_trains_on_real_video_and_is_exported_in_its_layout(s
     after = load_file(tmp_path / "out" / WEIGHTS)
     torch.testing.assert_close(after, before, atol=4e-3, rtol=0)
     assert not torch.equal(after["proj_out.weight"], before["proj_out.weight"])
+    tasks.export(run.folder.uri, 4, "diffusers", "live", str(tmp_path / "out"), "bf16")
+    rounded = {key: tensor.bfloat16() for key, tensor in after.items()}
+    torch.testing.assert_close(load_file(tmp_path / "out" / WEIGHTS), rounded, atol=0, rtol=0)
+    assert not [*tmp_path.rglob("*.bak")]
     ours, theirs = (
         json.loads((tmp_path / side / WEIGHTS).with_name("config.json").read_text()) for side in ("out", "in")
     )

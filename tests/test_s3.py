@@ -8,7 +8,22 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import SHORT, STAGE2, cli, few_clips, finish, options, reaches, results, spawn, train, unavailable, until
+from helpers import (
+    SHORT,
+    STAGE2,
+    cli,
+    cli_with_workers,
+    few_clips,
+    finish,
+    options,
+    reaches,
+    results,
+    resume,
+    spawn,
+    train,
+    unavailable,
+    until,
+)
 from layouts import LAYOUTS, read_samples, write
 
 from benchmarks.s3_server import minio
@@ -80,6 +95,23 @@ def test_the_same_speech_on_s3_trains_to_identical_losses_in_every_layout(bucket
                 run(folder, remote)
         else:
             assert run(folder / name, remote) == on_disk, layout
+
+
+def test_rollback_fork_gc_and_out_work_in_a_bucket(bucket, store, toy, tmp_path):
+    remote = Store(f"{bucket}/branches")
+    run, there = train(remote, toy, run_id="r"), ("--runs", remote.folder)
+    unbroken = results(run)
+    assert cli_with_workers("fork", "r", "--step=4", "--run-id=f", *there).code == 0
+    assert cli_with_workers("fork", run.folder, "--step=8", "--run-id=here").code == 0
+    assert results(resume(run, step=4)) == results(remote.find("f")) == results(store.find("here")) == unbroken
+    assert "rolled-back checkpoints" in cli("gc", *there).out and "rolled-back" not in run.folder.names()
+
+    (out := bucket / "exports/weights").write(b"mine")
+    for _ in range(2):
+        assert cli_with_workers("export", "r", "--format=safetensors", "--out", out, *there).code == 0
+    assert out.parent.names() == ["weights", "weights.bak"] and (out.parent / "weights.bak").read() == b"mine"
+    assert cli("rm", "r", "f", *there).code == 0 and "cached features" in cli("gc", *there).out
+    assert all(path.startswith("outputs/") for path in remote.cache.sizes())
 
 
 def test_the_shards_of_later_steps_are_fetched_before_they_are_read(bucket, tmp_path):

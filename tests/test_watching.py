@@ -1,21 +1,26 @@
 """Trackers, throughput, the profiler and the report."""
 
 import gzip
+import io
 import json
 import threading
 import time
 from html.parser import HTMLParser
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from helpers import SHORT, STAGE1, cli, column, few_clips, log_of, results, resume, train
+import soundfile
+from helpers import ROOT, SHORT, STAGE1, cli, column, few_clips, log_of, results, resume, train
+from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from runner.errors import Exit
 from runner.report import charts, page
 from runner.trackers import relay
 from runner.trackers.tensorboard import TensorBoard
+from runner.train.periodic import Duties
 
 
 def crashed_and_resumed(store, toy, *settings, **keywords):
@@ -68,6 +73,58 @@ def test_wandb_gets_one_id_for_all_attempts(store, toy, tmp_path, monkeypatch):
     assert len({file.name for file in files}) == 1 and "tracker" not in log_of(run)
     stored = b"".join(file.read_bytes() for file in files)
     assert all(repr(loss).encode() in stored for loss in column(run, "loss"))
+
+
+TEXT = "<b>to be</b>\n    or not"
+
+
+@pytest.fixture
+def one_sample_of_each_kind():
+    """Stands in for the toy's sampler, which has none."""
+    from runner.train.interfaces import Sample
+    from runner.train.sampling import Request
+
+    png, wav = io.BytesIO(), io.BytesIO()
+    Image.new("RGB", (4, 4), "red").save(png, "PNG")
+    soundfile.write(wav, [0.0] * 80, 8000, format="WAV")
+    video = next((ROOT / "runner/demo").rglob("*.mp4")).read_bytes()
+    contents = {".txt": TEXT.encode(), ".png": png.getvalue(), ".wav": wav.getvalue(), ".mp4": video}
+    sampler = mock.Mock(generate=lambda network, prompt, seed: Sample(prompt, contents[prompt]))
+    requests = [Request(number, prompt, 0, sampler) for number, prompt in enumerate(contents)]
+    build = Duties.__init__
+
+    def with_samples(duties, manifest, loop, constants, _, *others):
+        manifest = manifest.model_copy(update={"sample": SimpleNamespace(every=5, weights="live")})
+        build(duties, manifest, loop, constants, requests, *others)
+
+    with mock.patch.object(Duties, "__init__", with_samples):
+        yield contents
+
+
+def test_every_tracker_gets_the_samples_and_a_report_shows_text(
+    store, toy, tmp_path, monkeypatch, one_sample_of_each_kind
+):
+    for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    run = resume(train(store, toy, 'log.trackers=["tensorboard", "wandb", "mlflow"]', stop_after=7))
+    import wandb
+
+    wandb.teardown()
+    assert "tracker" not in log_of(run)
+    events = EventAccumulator(f"{run.folder}/tensorboard").Reload()
+    images, videos, sounds = events.Images("samples/1"), events.Images("samples/3"), events.Audio("samples/2")
+    assert [[event.step for event in kind] for kind in (events.Tensors("samples/0"), images, videos, sounds)] == [
+        [5, 10]
+    ] * 4
+    assert images[0].encoded_image_string == one_sample_of_each_kind[".png"]
+    assert Image.open(io.BytesIO(videos[0].encoded_image_string)).n_frames > 1
+    assert {file.suffix for file in tmp_path.glob("wandb/*/files/media/**/*.*")} == {".html", ".png", ".wav", ".mp4"}
+    assert [file.read_text() for file in tmp_path.glob("mlruns/**/samples/*/0.txt")] == [TEXT] * 2
+
+    cli("report", run.id, "--out", tmp_path / "r.html")
+    assert Page(tmp_path / "r.html").texts.count(TEXT) == 2
 
 
 def test_a_tracker_that_fails_catches_up_and_one_that_hangs_is_left(store, toy, monkeypatch):
