@@ -33,7 +33,7 @@ def _divergence(learning_rate: float, killed: bool, subject: Subject, chance: ra
     good = subject.run.checkpoint()
     identity, resume = good.identity, ("resume", subject.run.id, f"--set=optimizer.lr={learning_rate}")
     if killed:
-        gate = Gate("runner.train.loop", "Loop.update", chance.randrange(4, 10))
+        gate = Gate("runner.train.loop", "Loop.update", chance.randrange(2, 6))
         _kill(subject.command(*resume, "--allow-change", gate=gate).at_gate())
     launch = subject.command(*resume, "--allow-change")
     launch.end(Exit.FINISHED, Exit.FAILED)

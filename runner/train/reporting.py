@@ -9,7 +9,7 @@ from typing import Any
 
 from runner.runs.attempt import Attempt
 from runner.runs.journal import Journal
-from runner.runs.progress import step_line
+from runner.runs.progress import loss_text, step_line
 from runner.runs.run import START_MARK
 
 
@@ -31,7 +31,7 @@ class Reporter:
 
     def log_evaluation(self, done: int, metrics: dict[str, float]) -> None:
         self._record(done, metrics)
-        print(f"Held-out loss at step {done}: {metrics['eval/loss']:.4f}")
+        print(f"Held-out loss at step {done}: {loss_text(metrics['eval/loss'])}")
 
     def note(self, **facts: Any) -> None:
         """Further entries of progress.json."""
