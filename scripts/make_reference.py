@@ -7,8 +7,8 @@ from runner.manifest.reference import markdown
 HEAD = """# Manifest reference
 
 Every key, written from the specs by `scripts/make_reference.py`. [Manifests](manifests.md) tells how files merge.
-The last column says how a key may [change on resume](checkpoints.md#changes-on-resume): **O**perational, **T**rajectory or
-**S**tructural. "Step" always means optimiser step.
+The last column says how a key may [change on resume](checkpoints.md#changes-on-resume): **O**perational, **T**rajectory
+or **S**tructural. "Step" always means optimiser step.
 """
 
 if __name__ == "__main__":
