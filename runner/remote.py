@@ -41,6 +41,9 @@ class _Bucket:
                 self._has_answered, self._away = True, False
                 return result
             except Exception as error:
+                if _status_of(error) in (401, 403):
+                    said = _concealed(str(error), arguments).strip().splitlines()[0]
+                    raise PermissionError(f"{self._root} refuses access: {said}. Check your credentials.") from error
                 if not _may_pass(error):
                     self._has_answered |= isinstance(error, FileNotFoundError)
                     raise
@@ -83,6 +86,12 @@ def _concealed(value: Any, arguments: tuple[Any, ...]) -> Any:
         secret = os.environ[name]
         value = value.replace(f"//{secret}@", f"//{name}@").replace(f"={secret}", f"={name}")
     return value
+
+
+def _status_of(error: BaseException) -> int | None:
+    """The HTTP status, as aiohttp and the hub's client give it. fsspec turns some of those into "not found"."""
+    status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
+    return status or (_status_of(error.__cause__) if error.__cause__ else None)
 
 
 def _may_pass(error: Exception) -> bool:

@@ -67,6 +67,10 @@ class Location:
         return "://" not in self.uri
 
     @property
+    def is_web(self) -> bool:
+        return self.uri.startswith(("http://", "https://"))
+
+    @property
     def fs(self) -> Any:
         if not self.is_local:
             return file_system(self.uri)
@@ -97,6 +101,11 @@ class Location:
 
     def open(self) -> Any:
         """For reading bytes."""
+        if self.is_web:
+            # A web server need not give a file's size, nor parts of it.
+            with tempfile.NamedTemporaryFile(prefix="runner-") as copy:
+                self.fs.get_file(self.uri, copy.name)
+                return Path(copy.name).open("rb")
         return Path(self.uri).open("rb") if self.is_local else io.BufferedReader(self.fs.open(self.uri, "rb"), 1 << 16)
 
     def read(self, most: int | None = None) -> bytes:

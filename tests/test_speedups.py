@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from helpers import train
 
+from runner.data.parcels import Parcel
 from runner.recipes.next_scale.quantizer import enlarged_by_products
 from runner.train.adamw import AdamW
 from runner.train.draws import Draws, Slot, derive
 from runner.train.interfaces import Term
-from runner.train.parcels import Parcel
 from runner.train.weights.serializing import serialized
 
 

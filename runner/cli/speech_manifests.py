@@ -46,5 +46,5 @@ def _roles_of_first_row(uri: str) -> set[str]:
         "latents": Column("latents", "array", required=False),
     }
     source = readings(SourceSpec.of(uri=uri), columns)[0]
-    records = (record for part in source.parts[:1] for record in part.read(part.file, source.roles.wanted))
+    records = (r for part in source.parts[:1] for r in part.read(part.file, source.roles.wanted) if not r.ignored)
     return next(map(source.roles.present_in, records), set()) - {"text"}

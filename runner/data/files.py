@@ -10,10 +10,11 @@ import threading
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from runner.data.sources.records import cell_bytes, content_digest
+from runner.data.sources.records import cell_bytes, has_digest
 from runner.errors import UserError
+from runner.manifest.sources import READER_VERSION
 from runner.storage import Location, digest
 
 _MOST_COMING = 8
@@ -26,12 +27,34 @@ class File(Protocol):
     def read(self) -> bytes: ...
 
 
+def reader_version(file: File) -> int:
+    """The `data.reader_version` by which this file is to be decoded."""
+    return getattr(file, "reader_version", READER_VERSION)
+
+
+class LoadedFile(NamedTuple):
+    """A file's bytes, which can be sent to another process."""
+
+    name: str
+    data: bytes
+    reader_version: int
+
+    @classmethod
+    def of(cls, file: File) -> LoadedFile:
+        return cls(file.name, file.read(), reader_version(file))
+
+    def read(self) -> bytes:
+        return self.data
+
+
 @dataclass
 class Files:
     """With a `folder`, remote shards are fetched whole and kept there for all of a node's processes."""
 
     folder: Path | None = None
     room: int = 0
+    by_range: bool = False
+    """Whether that is only done for a web server, which may not serve parts of a file."""
     fetching_reads: int = 0
     """How many reads needed such a copy."""
     _coming: set[str] = field(default_factory=set)
@@ -46,10 +69,10 @@ class Files:
             from runner.data.sources.lmdb_files import read_value
 
             return read_value(uri, *inner)
-        return self.read_range(uri, *inner) if kind == "range" else self._read_cell(uri, *inner)
+        return self.read_range(uri, *inner) if kind == "range" else self._read_cell(kind, uri, *inner)
 
     def read_range(self, uri: str, start: int, size: int) -> bytes:
-        if "://" in uri and self.folder is None:
+        if "://" in uri and not self._copies(uri):
             return Location(uri).fs.cat_file(uri, start=start, end=start + size) if size else b""
         with self._open(uri) as file:
             file.seek(start)
@@ -63,24 +86,33 @@ class Files:
                 self._open_copy(uri).close()
             self._coming.discard(uri)
 
-        wanted = "://" in uri and uri not in self._coming and len(self._coming) < _MOST_COMING
+        wanted = self._copies(uri) and uri not in self._coming and len(self._coming) < _MOST_COMING
         if wanted and not self._copy_of(uri).exists():
             self._coming.add(uri)
             threading.Thread(target=fetch, daemon=True).start()
 
-    def _read_cell(self, uri: str, group: int, row: int, column: str, entry: int | None = None) -> bytes:
-        import pyarrow.parquet as pq
+    def _read_cell(self, kind: str, uri: str, group: int, row: int, column: str, entry: int | None = None) -> bytes:
+        import pyarrow as pa
 
-        # Parquet decodes a column of a whole row group at once, so the last few are kept.
+        from runner.data.sources.columnar import read_column
+
+        # A column is read for a whole row group at once, so the last few are kept.
         if (cells := self._row_groups.pop((uri, group, column), None)) is None:
-            with self._open(uri) as file:
-                cells = pq.ParquetFile(file).read_row_group(group, [column], use_threads=False)[column]
+            with pa.memory_map(uri) if kind == "arrow" and "://" not in uri else self._open(uri) as file:
+                try:
+                    cells = read_column(kind, file, group, column)
+                except (pa.ArrowException, EOFError, KeyError):
+                    # The shard has changed, which the caller's checksum then shows.
+                    return b""
         self._row_groups = {**dict([*self._row_groups.items()][-3:]), (uri, group, column): cells}
         value = cells[row].as_py()
         return cell_bytes(value if entry is None else value[entry]) or b""
 
+    def _copies(self, uri: str) -> bool:
+        return "://" in uri and self.folder is not None and (not self.by_range or Location(uri).is_web)
+
     def _open(self, uri: str) -> Any:
-        if "://" not in uri or self.folder is None:
+        if not self._copies(uri):
             return Location(uri).open()
         self.fetching_reads += 1
         return self._open_copy(uri)
@@ -124,6 +156,7 @@ class IndexedFile:
     place: list[Any]
     digest: str
     files: Files
+    reader_version: int = READER_VERSION
 
     def read(self) -> bytes:
         """Never other bytes than were indexed, so that nothing is cached under the wrong key."""
@@ -132,7 +165,7 @@ class IndexedFile:
     @cached_property
     def _data(self) -> bytes:
         with contextlib.suppress(FileNotFoundError, IndexError):
-            if content_digest(data := self.files.read(*self.place)) == self.digest:
+            if has_digest(data := self.files.read(*self.place), self.digest):
                 return data
         raise UserError(
             f"{self.name} in {self.place[1]} changed while the run was under way. "

@@ -10,7 +10,7 @@ import itertools
 import json
 import mmap
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,13 +19,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from runner.data.files import Files, IndexedFile
+from runner.manifest.sources import READER_VERSION
 
 T = TypeVar("T")
 
 _READS_BETWEEN_RELEASES = 32
 
 Row = Mapping[str, Any]
-"""Cells by role: text, or a `File`; or a list of them for a column of `many`. An empty optional cell is left out."""
+"""Cells by role: text, a JSON value or a `File`; a list of them for a column of `many`. An empty one is left out."""
 
 
 class Span(NamedTuple):
@@ -50,6 +51,9 @@ class Summary:
     unusable: int
     problems: list[str]
     filtered: dict[str, int]
+    ignored: int = 0
+    ignored_files: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     @classmethod
     def load(cls, stored: dict[str, Any]) -> Summary:
@@ -70,7 +74,8 @@ def batch_keys(batch: Any, roles: Iterable[str]) -> NDArray[Any]:
 
 
 class Index:
-    def __init__(self, path: Path, files: Files | None = None) -> None:
+    def __init__(self, path: Path, files: Files | None = None, reader_version: int = READER_VERSION) -> None:
+        self._reader_version = reader_version
         with path.open("rb") as file:
             self._map, self._reads = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), 0
         reader = pa.ipc.open_file(pa.py_buffer(self._map))
@@ -86,9 +91,11 @@ class Index:
         def opened(cell: Any) -> Any:
             if isinstance(cell, list):
                 return [*map(opened, cell)]
-            return (
-                IndexedFile(cell["name"], cell["place"], cell["digest"], self.files) if isinstance(cell, dict) else cell
-            )
+            if not isinstance(cell, dict):
+                return cell
+            if "json" in cell:
+                return json.loads(cell["json"])
+            return IndexedFile(cell["name"], cell["place"], cell["digest"], self.files, self._reader_version)
 
         return {role: opened(cell) for role, cell in json.loads(self.cell(row, "cells")).items()}
 

@@ -21,8 +21,9 @@ from runner.data.index import Span, Summary, batch_keys, schema
 from runner.data.progress import Progress
 from runner.data.sources.file_cells import Loose
 from runner.data.sources.reading import Reading, readings, require_few_unusable
-from runner.data.sources.records import Embedded, Part
-from runner.data.sources.roles import Tally
+from runner.data.sources.records import Embedded, Part, unhashed_digest
+from runner.data.sources.tally import Tally
+from runner.data.sources.text_cells import Json
 from runner.manifest.kinds import Column
 from runner.manifest.sources import SourceSpec
 from runner.storage import Location, digest
@@ -31,6 +32,8 @@ FORMAT = 1
 FOLDER = "index"
 _BATCH_ROWS = 16384
 _TABLE_SHARD_ROWS = 1024
+_SUMMARY_FORMAT = 2
+_ALWAYS_HASHED_ROWS, _ALWAYS_HASHED_BYTES = 10_000, 1 << 30
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -44,11 +47,26 @@ class _Scan:
 
 def build_index(spec: SourceSpec, columns: Mapping[str, Column], cache: Location, *, strict: bool = True) -> Summary:
     """Unless `strict`, too many unusable rows are left for the caller to report."""
+    sources = readings(spec, columns)
+    if spec.cache is False and not (_is_small(sources) if spec.checksums == "auto" else spec.checksums):
+        sources = [source._replace(roles=source.roles.without_checksums()) for source in sources]
     with tempfile.TemporaryDirectory(prefix="runner-index-") as scratch:
-        summary = _Indexer(columns, cache, Path(scratch)).run(readings(spec, columns))
+        summary = _Indexer(columns, cache, Path(scratch)).run(sources)
     if strict or not summary.rows:
-        require_few_unusable(spec, summary.rows, summary.unusable, summary.problems, summary.filtered)
+        found = (summary.rows, summary.unusable, summary.problems, summary.filtered)
+        require_few_unusable(spec, *found, ignored=summary.ignored_files)
     return summary
+
+
+def _is_small(sources: list[Reading]) -> bool:
+    """Whether hashing all files takes only seconds. This stops looking as soon as it does not."""
+    parts = [(source.roles, part) for source in sources for part in source.parts]
+    size, rows = sum(part.size for _, part in parts), 0
+    for _, cells in (row for roles, part in parts if not part.stamp for row in roles.rows(part, Tally())):
+        rows, size = rows + 1, size + sum(entry.found.size for entry in _entries(cells) if isinstance(entry, Loose))
+        if rows > _ALWAYS_HASHED_ROWS or size > _ALWAYS_HASHED_BYTES:
+            return False
+    return size <= _ALWAYS_HASHED_BYTES
 
 
 class _Indexer:
@@ -58,7 +76,8 @@ class _Indexer:
 
     def run(self, sources: list[Reading]) -> Summary:
         keys = [[self._key(source, part) for part in source.parts] for source in sources]
-        memo = self._cache / "summaries" / f"{digest([keys, [[s.table, s.validation] for s in sources]])[:32]}.json"
+        identity = [_SUMMARY_FORMAT, keys, [[source.table, source.validation] for source in sources]]
+        memo = self._cache / "summaries" / f"{digest(identity)[:32]}.json"
         if (known := sealed.remembered(memo)) and (self._cache / FOLDER / known["file"]).exists():
             return self._with_sources_recorded(Summary.load(known), sources, keys)
 
@@ -85,8 +104,16 @@ class _Indexer:
         summary = Summary(
             sealed.put_file(self._cache / FOLDER, file),
             digest([contents.hexdigest(), spans]),
-            *(rows, spans, shards, sum(part.size for source in sources for part in source.parts)),
-            *(whole.unusable, whole.problems, whole.filtered),
+            rows=rows,
+            spans=spans,
+            shards=shards,
+            shard_bytes=sum(part.size for source in sources for part in source.parts),
+            unusable=whole.unusable,
+            problems=whole.problems,
+            filtered=whole.filtered,
+            ignored=whole.ignored,
+            ignored_files=whole.ignored_files,
+            notes=_notes(sources, whole),
         )
         if settled:
             memo.write_json(asdict(summary))
@@ -129,7 +156,8 @@ class _Indexer:
         with pa.ipc.new_stream(str(file), layout) as writer:
             while batch := list(itertools.islice(rows, _BATCH_ROWS)):
                 loose = [entry.found for _, cells in batch for entry in _entries(cells) if isinstance(entry, Loose)]
-                known, settled = digests.of(loose), settled and not loose
+                known = digests.of(loose) if source.roles.wanted.checksums else {}
+                settled &= not loose
                 columns = zip(*(self._stored(where, cells, known) for where, cells in batch), strict=True)
                 writer.write_batch(pa.record_batch([*columns], layout))
                 self._progress.add(len(batch))
@@ -143,7 +171,12 @@ class _Indexer:
             cell, kept, contents = cells.get(role, ()), [], [role]
             for entry in cell if type(cell) in (list, tuple) else (cell,):
                 if isinstance(entry, Loose):
-                    entry = Embedded(entry.name, ["file", entry.found.uri], digests[entry.found])
+                    own = digests.get(entry.found) or unhashed_digest(entry.name, entry.found.size)
+                    entry = Embedded(entry.name, ["file", entry.found.uri], own)
+                if isinstance(entry, Json):
+                    kept.append({"json": entry.text})
+                    contents.append(entry.text)
+                    continue
                 is_file = isinstance(entry, Embedded)
                 label = label or (entry.name if is_file else "")
                 kept.append(entry._asdict() if is_file else entry)
@@ -152,6 +185,14 @@ class _Indexer:
                 stored[role] = kept if isinstance(cell, list) else kept[0]
             sums.append(hashlib.sha256("\0".join(contents).encode()).digest()[:16])
         return _encode(stored), (label or where).encode(errors="replace").decode(), *sums
+
+
+def _notes(sources: list[Reading], tally: Tally) -> list[str]:
+    notes = [part.note for source in sources for part in source.parts if part.note]
+    notes += [f"{count} rows {note}." for note, count in tally.noted.items()]
+    if not sources[0].roles.wanted.checksums:
+        notes.append("Files are identified by name and size, without reading them (data.checksums).")
+    return notes
 
 
 def _digests_folder(part: Part) -> str:

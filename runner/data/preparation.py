@@ -6,8 +6,8 @@ The result, the *plan*, is cached too. So a start on unchanged data maps a few f
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,22 +19,27 @@ from numpy.typing import NDArray
 
 from runner.data import report
 from runner.data.cache import sealed
+from runner.data.cache.building import CacheBuilder
 from runner.data.cache.shelf import Shelf, Status, pack
-from runner.data.files import Files, IndexedFile
-from runner.data.index import Index, Row, Summary
+from runner.data.encoding import is_batched
+from runner.data.files import Files
+from runner.data.index import Index, Summary
 from runner.data.indexing import FOLDER
-from runner.data.interfaces import RowEncoder, Survey
+from runner.data.interfaces import Encoder, Measures, RowEncoder, Survey
+from runner.data.on_the_fly import OnTheFly
 from runner.data.progress import Progress
 from runner.data.samples import Group, Samples
-from runner.data.selection import Verdicts, grouped, split
+from runner.data.selection import Verdicts, grouped, split, taken
+from runner.data.shuffling import generator
 from runner.data.sources.reading import require_few_unusable
-from runner.errors import RunnerError, UserError
+from runner.errors import RunnerError, UserError, suggest
 from runner.manifest.kinds import Column
 from runner.manifest.placement import size_in_bytes
 from runner.manifest.sources import SourceSpec
 from runner.storage import Location, digest
 
-FORMAT = 1
+FORMAT = 2
+_SAMPLED_ROWS = 64
 
 Missing = dict[str, NDArray[Any]]
 """By encoder, one row for each entry that it lacks."""
@@ -60,10 +65,22 @@ class Preparation:
         recipe: RowEncoder,
         cache: Location,
         scratch: Path,
+        buckets_by: Collection[str] = (),
     ) -> None:
         self._spec, self._summary, self.recipe, self._cache, self._scratch = spec, summary, recipe, cache, scratch
-        self._media = [role for role, column in columns.items() if column.is_file][:1] or list(columns)
-        self._shelves = {name: Shelf(cache, encoder) for name, encoder in recipe.encoders.items()}
+        self._file_roles = [role for role, column in columns.items() if column.is_file]
+        self._media, self._uncached = self._file_roles[:1] or list(columns), _uncached(spec, recipe.encoders)
+        self._shelves = {
+            name: Shelf(cache, encoder, spec.reader_version, holds_features=name not in self._uncached)
+            for name, encoder in recipe.encoders.items()
+        }
+        self._with_entries = {
+            name: shelf
+            for name, shelf in self._shelves.items()
+            if shelf.holds_features or self._decides_buckets(shelf.encoder, buckets_by)
+        }
+        for encoder in filter(is_batched, recipe.encoders.values()) if spec.reader_version == 1 else ():
+            encoder.batch_size = 1
         self._plans = cache / "plans"
         choices: list[Any] = [[source.take, source.take_from] for source in spec.sources().values()]
         choices += [[spec.held_out, spec.max_unreadable, spec.buckets.lengths, spec.order.follows_rows]]
@@ -71,6 +88,13 @@ class Preparation:
         self._memo = (
             self._plans / f"{digest([FORMAT, asdict(summary), choices, shelves, recipe.survey_identity])[:32]}.json"
         )
+
+    def _reads_files(self, encoder: Encoder) -> bool:
+        return any(role in self._file_roles for role in encoder.reads)
+
+    def _decides_buckets(self, encoder: Encoder, buckets_by: Collection[str]) -> bool:
+        by_shape = self._reads_files(encoder) and ("size" in buckets_by or "frames" in buckets_by)
+        return encoder.fixed_shape is None and (by_shape or bool(self._spec.buckets.lengths))
 
     def cache_use(self, *, planned: bool) -> dict[str, Any]:
         """The names of what this reads in the cache, for `runner gc`."""
@@ -85,12 +109,12 @@ class Preparation:
     @cached_property
     def _index(self) -> Index:
         path = sealed.on_disk(self._cache / FOLDER, self._summary.file, self._scratch)
-        return Index(path, self._files(self._summary.shard_bytes))
+        return Index(path, self._files(self._summary.shard_bytes), self._spec.reader_version)
 
     def _files(self, size: int) -> Files:
         """Remote files of this size in all are fetched whole if they fit, or if the order stays with each a while."""
         room = size_in_bytes(self._spec.local_cache)
-        return Files(self._scratch / "shards", room) if size <= room or self._spec.order.follows_shards else Files()
+        return Files(self._scratch / "shards", room, by_range=size > room and not self._spec.order.follows_shards)
 
     def known_plan(self) -> Plan | None:
         if not (stored := sealed.remembered(self._memo)):
@@ -103,83 +127,125 @@ class Preparation:
         """Once on each node."""
         return all(sealed.fetch(self._plans, name, self._scratch) for name in plan.files.values())
 
+    @cached_property
+    def _taken(self) -> NDArray[np.bool_]:
+        return taken(self._spec, self._summary, lambda: self._index.keys(self._media))
+
     def missing(self) -> Missing:
         found = {}
-        for name, shelf in self._shelves.items():
+        for name, shelf in self._with_entries.items():
             keys, known = self._index.keys(shelf.encoder.reads), shelf.entries()[1]["key"].copy()
-            rows = np.flatnonzero(sealed.look_up(known, keys) < 0)
+            rows = np.flatnonzero((sealed.look_up(known, keys) < 0) & self._taken)
             found[name] = np.sort(rows[np.unique(keys[rows], return_index=True)[1]])
         return found
 
-    def encode(self, missing: Missing, worker: int, workers: int, *, keep_features: bool = True) -> None:
-        """This worker's share, which is a stretch of rows so that it reads shards from start to end."""
+    def describe(self, missing: Missing) -> str:
+        cached = [
+            f"{len(rows)} of {name}" for name, rows in missing.items() if len(rows) and name not in self._uncached
+        ]
+        lines = [f"Encoding the entries that the cache lacks: {', '.join(cached)}."] if cached else []
+        if measured := max((len(rows) for name, rows in missing.items() if name in self._uncached), default=0):
+            lines.append(
+                f"Decoding {measured} rows once, to find their buckets. Training starts without that where "
+                "[data.buckets] has one size, for video one count of frames, and no lengths."
+            )
+        return "\n".join(lines) or (
+            "Nothing is encoded in advance." if self._uncached else "The cache has every entry."
+        )
+
+    def encode(
+        self, missing: Missing, worker: int, workers: int, *, keep_features: bool = True, loaders: int = 0
+    ) -> Counter[str]:
+        """This worker's share, which is a range of rows so that it reads shards from start to end.
+
+        Gives each encoder's bytes of features.
+        """
         everyone = np.unique(np.concatenate([np.empty(0, np.int64), *missing.values()]))
         rows = np.array_split(everyone, workers)[worker]
         if len(everyone) > len(self._index) / 10:
             self._index.files = self._files(0)
-        needs = {name: np.isin(rows, own) for name, own in missing.items()}
-        keys = {name: self._index.keys(self._shelves[name].encoder.reads, rows) for name in missing}
+        builder = CacheBuilder(self._index, self._shelves, missing, rows, keep_features=keep_features)
+        reads_files = any(self._reads_files(self._shelves[name].encoder) for name, own in missing.items() if len(own))
         progress = Progress(f"Process {worker + 1} of {workers} has encoded", "rows", len(rows))
-        try:
-            for number, row in enumerate(self._read_ahead(rows)):
-                for name, shelf in self._shelves.items():
-                    if needs[name][number]:
-                        shelf.add(keys[name][number], row, keep_features=keep_features)
-                progress.add(1)
-        finally:
-            for shelf in self._shelves.values():
-                shelf.flush()
-
-    def _read_ahead(self, numbers: NDArray[Any]) -> Iterator[Row]:
-        with ThreadPoolExecutor(16) as pool:
-            for start in range(0, len(numbers), 16):
-                rows = [self._index[number] for number in numbers[start : start + 16].tolist()]
-                files = (cell for row in rows for cell in row.values() if isinstance(cell, IndexedFile))
-                list(pool.map(IndexedFile.read, [f for f in files if f.place[0] == "file" and "://" in f.place[1]]))
-                yield from rows
+        return builder.run(loaders if reads_files else 0, progress)
 
     def arrange(self, most_listed: int = 50) -> tuple[Samples, Plan]:
         """With all entries in the cache. The plan has no files yet."""
         spec, summary, index = self._spec, self._summary, self._index
-        segments: dict[str, dict[str, int]] = {}
-        names: dict[str, list[str]] = {}
-        places: dict[str, NDArray[Any]] = {}
         nothing, verdicts = np.empty(0, np.int64), Verdicts.of(len(index))
-        samples = Samples(index, nothing, nothing, [], [], self._shelves, names, places, self._files(0))
-        for name, shelf in self._shelves.items():
-            segments[name], entries = shelf.entries()
-            found = sealed.look_up(entries["key"].copy(), index.keys(shelf.encoder.reads))
-            if found.min() < 0:
-                raise RunnerError(f"{shelf.folder} lost entries while it was built. Starting again rebuilds them.")
-            entries = entries[found]
-            names[name], places[name] = list(segments[name]), entries["place"].copy()
-            # Other data sets' segments stay out of the plan, so that `runner gc` can free them.
-            used = np.bincount(places[name]["segment"], minlength=len(names[name])) > 0
-            places[name]["segment"] = (np.cumsum(used) - 1)[places[name]["segment"]]
-            names[name] = list(itertools.compress(names[name], used))
-            segments[name] = {segment: segments[name][segment] for segment in names[name]}
-            verdicts.add(entries, index, lambda row, name=name: (samples.entry(name, row) or b"?").decode())  # type: ignore[misc]
+        samples = Samples(index, nothing, nothing, [], [], self._shelves, {}, {}, self._files(0))
+        segments = {name: self._look_up(name, samples, verdicts) for name in self._shelves}
 
-        usable, refusal = verdicts.status == Status.GOOD, None
+        usable, refusal = (verdicts.status == Status.GOOD) & self._taken, None
         try:
             unusable, problems = summary.unusable + verdicts.unreadable, [*summary.problems, *verdicts.problems]
-            reasons = summary.filtered | verdicts.skipped
+            reasons = summary.filtered | {reason: len(rows) for reason, rows in verdicts.skipped.items()}
             require_few_unusable(spec, int(usable.sum()), unusable, problems, reasons, most_listed)
         except UserError as error:
             refusal = error
+        left_out = report.left_out(index, summary, verdicts, most_listed)
         try:
-            training, held_out = split(spec, summary, usable, index.keys(self._media))
+            training, held_out = split(spec, summary, usable, media := index.keys(self._media))
         except UserError as error:
-            raise refusal or error from None
+            raise UserError("\n".join([*left_out, str(refusal or error)])) from None
         keys = index.keys(index.roles)
         in_order = None if spec.order.follows_rows else keys
         samples.training, samples.groups = grouped(training, spec, summary, verdicts.measures, in_order)
         samples.held_out, samples.held_out_groups = grouped(held_out, spec, summary, verdicts.measures, keys)
         sizes = report.sizes(spec, samples, summary, verdicts)
         if refusal:
-            raise UserError("\n".join([*sizes, *report.left_out(summary, verdicts), str(refusal)]))
-        notes = report.counts(samples, summary, verdicts, most_listed)
+            raise UserError("\n".join([*sizes, *left_out, str(refusal)]))
+        notes = report.counts(samples, summary, verdicts, media, most_listed)
+        if self._uncached:
+            notes.append(f"These encoders run during training: {', '.join(self._uncached)}.")
+            self._add_uncached(samples, _group_numbers(samples))
         return samples, Plan({}, samples.groups, samples.held_out_groups, segments, None, notes, sizes)
+
+    def _look_up(self, name: str, samples: Samples, verdicts: Verdicts) -> dict[str, int]:
+        """Adds one encoder's entries to the samples and the verdicts. Gives the sizes of their segments."""
+        shelf = self._shelves[name]
+        if name not in self._with_entries:
+            verdicts.add_fixed(shelf.encoder.fixed_shape or Measures())
+            return {}
+        segments, entries = shelf.entries()
+        found = sealed.look_up(entries["key"].copy(), self._index.keys(shelf.encoder.reads))
+        if (found[self._taken] < 0).any():
+            raise RunnerError(f"{shelf.folder} lost entries while it was built. Starting again rebuilds them.")
+        entries = entries[found]
+        entries[~self._taken] = np.zeros((), entries.dtype)
+        places = entries["place"].copy()
+        # Other data sets' segments stay out of the plan, so that `runner gc` can free them.
+        used = np.bincount(places["segment"][self._taken], minlength=len(segments)) > 0
+        places["segment"] = (np.cumsum(used) - 1).clip(min=0)[places["segment"]]
+        samples.segments[name], samples.places[name] = list(itertools.compress(segments, used)), places
+        verdicts.add(entries, shelf.encoder, self._index, lambda row: (samples.entry(name, row) or b"?").decode())
+        return {segment: segments[segment] for segment in samples.segments[name]}
+
+    def _add_uncached(self, samples: Samples, group_of: NDArray[Any]) -> None:
+        groups = _rows_by_group(samples)
+        encoders = {name: self._shelves[name].encoder for name in self._uncached}
+        samples.on_the_fly = OnTheFly(
+            encoders, self._index, lambda row: groups[group_of[row]], self._spec.max_unreadable
+        )
+
+    def describe_size(self, samples: Samples, encoded: Mapping[str, int]) -> list[str]:
+        """What the cache takes, given the `encoded` bytes, and what the uncached encoders would add, by some rows."""
+        sizes: dict[str, float] = {name: encoded.get(name, 0) for name in self._shelves}
+        if not samples.on_the_fly:
+            return report.cache_size(sizes)
+        used = np.sort(np.concatenate([samples.training, samples.held_out]))
+        rows = generator("cache size").choice(used, min(len(used), _SAMPLED_ROWS), replace=False).tolist()
+        lines, sizes = [], sizes | dict.fromkeys(self._uncached, 0)
+        for row in rows:
+            if isinstance(found := samples.on_the_fly.outcome(row), UserError):
+                raise found
+            if isinstance(found, dict):
+                sizes |= {name: sizes[name] + len(pack(own.features)) for name, own in found.items() if own.features}
+            else:
+                lines.append(f"Training will replace {self._index.label(row)}: {found}.")
+        for name in self._uncached:
+            sizes[name] *= len(np.unique(self._index.keys(self._shelves[name].encoder.reads, used))) / len(rows)
+        return [*lines, *report.cache_size(sizes, self._uncached, len(rows))]
 
     def make_plan(self) -> Plan:
         samples, plan = self.arrange()
@@ -189,6 +255,7 @@ class Preparation:
         survey = self.recipe.survey(samples)
         arrays = {"training": samples.training, "held_out": samples.held_out}
         arrays |= {f"places/{name}": places for name, places in samples.places.items()}
+        arrays |= {"group_of": _group_numbers(samples)} if self._uncached else {}
         files = {name: sealed.put(self._plans, sealed.npy(array), ".npy") for name, array in arrays.items()}
         files["survey"] = sealed.put(self._plans, pack(survey.tensors), ".safetensors")
         self._memo.write_json(vars(plan) | {"files": files, "facts": survey.facts})
@@ -203,14 +270,29 @@ class Preparation:
             [Group(tuple(bucket), *rest) for bucket, *rest in stored] for stored in (plan.groups, plan.held_out_groups)
         )
         segments = {name: list(sizes) for name, sizes in plan.segments.items()}
-        places = {name: arrays[f"places/{name}"] for name in self._shelves}
+        places = {name: arrays[f"places/{name}"] for name in self._with_entries}
         files = self._files(sum(size for sizes in plan.segments.values() for size in sizes.values()))
         rows = (arrays["training"], arrays["held_out"], groups, held_out_groups)
-        return Samples(self._index, *rows, self._shelves, segments, places, files), survey
+        samples = Samples(self._index, *rows, self._shelves, segments, places, files)
+        if self._uncached:
+            self._add_uncached(samples, arrays["group_of"])
+        return samples, survey
 
 
-def describe_missing(missing: Missing) -> str:
-    counts = [f"{len(rows)} of {name}" for name, rows in missing.items() if len(rows)]
-    return (
-        f"Encoding the entries that the cache lacks: {', '.join(counts)}." if counts else "The cache has every entry."
-    )
+def _uncached(spec: SourceSpec, names: Collection[str]) -> list[str]:
+    cached = spec.cache if isinstance(spec.cache, list) else list(names) if spec.cache else []
+    if unknown := [name for name in cached if name not in names]:
+        raise UserError(f'data.cache: this model has no encoder "{unknown[0]}". {suggest(unknown[0], names)}')
+    return [name for name in names if name not in cached]
+
+
+def _rows_by_group(samples: Samples) -> list[NDArray[Any]]:
+    both = ((samples.training, samples.groups), (samples.held_out, samples.held_out_groups))
+    return [rows[group.start : group.stop] for rows, groups in both for group in groups]
+
+
+def _group_numbers(samples: Samples) -> NDArray[Any]:
+    numbers = np.zeros(len(samples.index), np.uint32)
+    for number, rows in enumerate(_rows_by_group(samples)):
+        numbers[rows] = number
+    return numbers

@@ -3,31 +3,79 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+from rich.filesize import decimal
 
-from runner.data.index import Summary
+from runner.data.cache import sealed
+from runner.data.index import Index, Summary
 from runner.data.samples import Samples
 from runner.data.selection import Verdicts
+from runner.data.sources.tally import Tally
 from runner.errors import listing
 from runner.manifest.sources import SourceSpec
 
 
-def left_out(summary: Summary, verdicts: Verdicts) -> list[str]:
-    return [
-        *(f"Filtered out {count} rows: {name}." for name, count in summary.filtered.items()),
-        *(f"Skipped {count} rows: {reason}." for reason, count in verdicts.skipped.items()),
-    ]
-
-
-def counts(samples: Samples, summary: Summary, verdicts: Verdicts, most: int) -> list[str]:
-    lines = [
-        f"{len(samples.training)} rows for training, {len(samples.held_out)} held out.",
-        *left_out(summary, verdicts),
-    ]
-    if unusable := summary.unusable + verdicts.unreadable:
-        lines.append(f"Left out {unusable} unreadable rows:\n{listing([*summary.problems, *verdicts.problems], most)}")
+def left_out(index: Index, summary: Summary, verdicts: Verdicts, most: int) -> list[str]:
+    lines = [f"Filtered out {count} rows: {name}." for name, count in summary.filtered.items()]
+    if summary.ignored:
+        lines.append(f"Not using {summary.ignored} files:\n{_named(summary.ignored_files, summary.ignored, most)}")
+    for reason, rows in verdicts.skipped.items():
+        lines.append(f"Skipped {len(rows)} rows: {reason}.\n{_rows_named(index, rows, most)}")
     return lines
+
+
+def counts(samples: Samples, summary: Summary, verdicts: Verdicts, media: NDArray[Any], most: int) -> list[str]:
+    """`media` are the keys of the rows' media. Up to `most` names are listed for each finding."""
+    index, used = samples.index, np.sort(np.concatenate([samples.training, samples.held_out]))
+    lines = [f"{len(samples.training)} rows for training, {len(samples.held_out)} held out.", *summary.notes]
+    lines += left_out(index, summary, verdicts, most)
+    if unusable := summary.unusable + verdicts.unreadable:
+        problems = [*summary.problems, *verdicts.problems]
+        lines.append(f"Left out {unusable} unreadable rows:\n{_named(problems, unusable, most)}")
+    for message, is_cut in verdicts.truncated.items():
+        if len(rows := used[is_cut[used]]):
+            sentence = message.replace("{rows}", f"{len(rows)} of {len(used)} rows")
+            lines.append(f"{sentence}, as in {', '.join(map(index.label, rows[:3].tolist()))}.")
+    if len(samples.held_out):
+        seen = sealed.look_up(np.sort(media[samples.training]), media[samples.held_out]) >= 0
+        if len(rows := np.sort(samples.held_out[seen])):
+            lines.append(
+                f"Warning: {len(rows)} of the {len(samples.held_out)} held-out rows are training rows too, by their "
+                f"contents, so the evaluation will look better than it is:\n{_rows_named(index, rows, most)}"
+            )
+    return lines
+
+
+def cache_size(sizes: Mapping[str, float], estimated: Collection[str] = (), sampled: int = 0) -> list[str]:
+    """`sizes` are bytes by encoder. The `estimated` ones are not cached, and were run on so many rows."""
+    lines = []
+    if cached := {name: size for name, size in sizes.items() if name not in estimated}:
+        lines.append(f"The cache takes {_by_encoder(cached)}.")
+    if estimated:
+        lines.append(
+            f"Caching the rest would take about {_by_encoder({name: sizes[name] for name in estimated})}, to judge by "
+            f"{sampled} rows. To encode and check all rows, add --set data.cache=true."
+        )
+    return lines
+
+
+def _by_encoder(sizes: Mapping[str, float]) -> str:
+    each = ", ".join(f"{name} {decimal(round(size))}" for name, size in sizes.items())
+    return f"{decimal(round(sum(sizes.values())))} ({each})"
+
+
+def _rows_named(index: Index, rows: NDArray[Any], most: int) -> str:
+    return _named([*map(index.label, rows[:most].tolist())], len(rows), most)
+
+
+def _named(names: Sequence[str], count: int, most: int) -> str:
+    hint = "; runner check --data lists them" if most < Tally.MOST_LISTED else ""
+    more = [f"... and {count - most} more{hint}"] if count > most else []
+    return listing([*names[:most], *more], most + 1)
 
 
 def sizes(spec: SourceSpec, samples: Samples, summary: Summary, verdicts: Verdicts) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from runner.data.cache.shelf import Shelf
 from runner.data.files import Files, IndexedFile
 from runner.data.index import Index
 from runner.data.interfaces import Features
+from runner.data.on_the_fly import OnTheFly
 from runner.storage import Location
 
 _MOST_KEPT_ROWS, _MOST_KEPT_BYTES = 10_000, 64 << 20
@@ -39,10 +40,12 @@ class Samples:
     groups: list[Group]
     held_out_groups: list[Group]
     shelves: Mapping[str, Shelf]
-    segments: Mapping[str, list[str]]
-    places: Mapping[str, NDArray[Any]]
+    segments: dict[str, list[str]]
+    places: dict[str, NDArray[Any]]
     """By encoder, where each row's entry is."""
     files: Files
+    on_the_fly: OnTheFly | None = None
+    """The encoders that are not cached, if any."""
     _variants: dict[tuple[str, str], Features] = field(default_factory=dict)
 
     @property
@@ -52,7 +55,7 @@ class Samples:
     @property
     def fit_in_memory(self) -> bool:
         """Whether there are so few features that a data set may keep all its samples."""
-        few = len(self.index) <= _MOST_KEPT_ROWS
+        few = len(self.index) <= _MOST_KEPT_ROWS and not self.on_the_fly
         return few and sum(int(places["size"].sum()) for places in self.places.values()) <= _MOST_KEPT_BYTES
 
     @contextlib.contextmanager
@@ -63,7 +66,7 @@ class Samples:
         if self.files.fetching_reads > cached:
             rows = later()
             for encoder, places in self.places.items():
-                for number in set(places["segment"][rows].tolist()):
+                for number in set(places["segment"][rows].tolist()) if self.is_cached(encoder) else ():
                     self.files.fetch_ahead(self._file_of(encoder, number).uri)
         if self.index.files.fetching_reads > loose:
             cells = [cell for row in later() for cell in self.index[row].values()]
@@ -71,7 +74,16 @@ class Samples:
             for uri in {f.place[1] for f in files if isinstance(f, IndexedFile) and f.place[0] != "file"}:
                 self.index.files.fetch_ahead(uri)
 
+    def is_cached(self, encoder: str) -> bool:
+        return not (self.on_the_fly and encoder in self.on_the_fly.encoders)
+
+    def usable(self, rows: Iterable[int]) -> Iterator[int]:
+        """Of these training or held-out rows. Without the cache, only encoding a row shows whether it is."""
+        return (row for row in rows if not self.on_the_fly or isinstance(self.on_the_fly.outcome(row), dict))
+
     def features(self, encoder: str, row: int) -> Features:
+        if self.on_the_fly and not self.is_cached(encoder):
+            return self.on_the_fly.features(encoder, row)
         if (data := self.entry(encoder, row)) is None:
             return self.shelves[encoder].encode(self.index[row])[0]
         return safetensors.torch.load(data) if data else {}

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,9 @@ from numpy.typing import NDArray
 
 from runner.data.cache.shelf import Status
 from runner.data.index import Index, Summary
-from runner.data.interfaces import Measures
+from runner.data.interfaces import Encoder, Measures
 from runner.data.samples import Group
-from runner.data.sources.roles import Tally
+from runner.data.sources.tally import Tally
 from runner.errors import UserError
 from runner.manifest.sources import SourceSpec
 
@@ -25,28 +24,60 @@ class Verdicts:
 
     status: NDArray[Any]
     measures: dict[str, NDArray[Any]]
-    skipped: Counter[str]
-    problems: list[str]
+    skipped: dict[str, NDArray[Any]] = field(default_factory=dict)
+    """The rows, by reason."""
+    problems: list[str] = field(default_factory=list)
+    truncated: dict[str, NDArray[np.bool_]] = field(default_factory=dict)
+    """For each of the encoders' messages, whether it holds of each row."""
 
     @classmethod
     def of(cls, rows: int) -> Verdicts:
-        measures = {name: np.zeros(rows, np.float32 if name == "seconds" else np.uint32) for name in Measures._fields}
-        return cls(np.zeros(rows, np.uint8), measures, Counter(), [])
+        names = [name for name in Measures._fields if name != "truncated"]
+        measures = {name: np.zeros(rows, np.float32 if name == "seconds" else np.uint32) for name in names}
+        return cls(np.zeros(rows, np.uint8), measures)
 
-    def add(self, entries: NDArray[Any], index: Index, reason: Callable[[int], str]) -> None:
+    def add(self, entries: NDArray[Any], encoder: Encoder, index: Index, reason: Callable[[int], str]) -> None:
         for name, values in self.measures.items():
             np.maximum(values, entries["measures"][name], out=values)
+        for number, message in enumerate(encoder.truncations, 1):
+            if "truncated" in entries["measures"].dtype.names:  # type: ignore[operator]
+                own = entries["measures"]["truncated"] == number
+                self.truncated[message] = own | self.truncated.get(message, False)
         new = np.where(self.status == Status.GOOD, entries["status"], Status.GOOD)
         skipped = np.flatnonzero(new == Status.SKIPPED)
-        _, firsts, counts = np.unique(entries["place"]["crc"][skipped], return_index=True, return_counts=True)
-        self.skipped.update({reason(int(skipped[first])): int(n) for first, n in zip(firsts, counts, strict=True)})
+        reasons = entries["place"]["crc"][skipped]
+        order = np.argsort(reasons, kind="stable")
+        for rows in np.split(skipped[order], np.unique(reasons[order], return_index=True)[1])[1:]:
+            text = reason(int(rows[0]))
+            self.skipped[text] = np.concatenate([self.skipped.get(text, rows[:0]), rows])
         unreadable = np.flatnonzero(new == Status.UNREADABLE)[: Tally.MOST_LISTED].tolist()
         self.problems += [f"{index.label(row)}: {reason(row)}" for row in unreadable]
         self.status = np.maximum(self.status, new)
 
+    def add_fixed(self, shape: Measures) -> None:
+        for name, values in self.measures.items():
+            np.maximum(values, getattr(shape, name), out=values)
+
     @property
     def unreadable(self) -> int:
         return int((self.status == Status.UNREADABLE).sum())
+
+
+def taken(spec: SourceSpec, summary: Summary, keys: Callable[[], NDArray[Any]]) -> NDArray[np.bool_]:
+    """Which rows `take` leaves to be encoded. Reader version 1 encodes all, and takes a share of the usable ones."""
+    chosen = np.ones(summary.rows, np.bool_)
+    for span in summary.spans if spec.reader_version > 1 else ():
+        if (source := spec.sources()[span.table]).take < 1 and not span.validation:
+            chosen[span.start : span.stop] = False
+            chosen[_take(source, np.arange(span.start, span.stop), keys())] = True
+    return chosen
+
+
+def _take(source: SourceSpec, rows: NDArray[Any], keys: NDArray[Any]) -> NDArray[Any]:
+    if source.take == 1 or not len(rows):
+        return rows
+    count = max(1, round(source.take * len(rows)))
+    return rows[:count] if source.take_from == "start" else rows[_lowest(keys.view(">u8")[1::2][rows], count)]
 
 
 def split(
@@ -60,9 +91,8 @@ def split(
         if span.validation:
             held_out.append(rows)
             continue
-        if source.take < 1 and len(rows):
-            count = max(1, round(source.take * len(rows)))
-            rows = rows[:count] if source.take_from == "start" else rows[_lowest(numbers[rows, 1], count)]
+        if spec.reader_version == 1:
+            rows = _take(source, rows, keys)
         if spec.held_out and len(rows):
             aside = _lowest(numbers[rows, 0], max(1, round(spec.held_out * len(rows))))
             if aside.all():

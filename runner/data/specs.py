@@ -20,7 +20,9 @@ class BuiltInSource(SourceSpec):
     def parts(self) -> list[Part]:
         from runner.data.sources.layouts import Layouts
 
-        return Layouts(self.uri, self.files, self.root).parts("json" if self.type == "jsonl" else self.type)
+        layouts = Layouts(self.uri, self.files, self.root, self.reader_version)
+        layout = "json" if self.type == "jsonl" else self.type
+        return layouts.parts(layout, is_table=self.header is not None)
 
 
 class Shuffle(OrderSpec):

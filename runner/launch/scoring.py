@@ -17,7 +17,7 @@ from runner.manifest.changes import differences, refuse_unless_allowed
 from runner.manifest.resolve import amend
 from runner.manifest.runspec import RunSpec
 from runner.manifest.schema import Manifest
-from runner.manifest.sources import OrderSpec
+from runner.manifest.sources import READER_VERSION, OrderSpec
 from runner.manifest.spec import Change
 from runner.runs import leases
 from runner.runs.evaluations import Evaluation, store_evaluation
@@ -70,6 +70,8 @@ def _on_other_data(manifest: Manifest, uri: str) -> Manifest:
         take=1.0,
         take_from="anywhere",
         order=OrderSpec.of(),
+        folder_repeats=False,
+        reader_version=READER_VERSION,
     )
 
 

@@ -132,6 +132,9 @@ class Supervisor:
                 self._log.say(f"Waiting for {run.id}, which is training the stage {name}.")
                 self._await(run, latest)
                 continue
+            if latest:
+                version = latest.spec.manifest.data.reader_version
+                spec = replace(spec, manifest=spec.manifest.with_values("data", reader_version=version))
             try:
                 attempt = run.start_after(latest, spec, image=self._job.record["image"])
             except RunIsLive:

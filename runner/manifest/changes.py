@@ -75,6 +75,9 @@ def defining_settings(manifest: Manifest) -> dict[str, Any]:
         # A key that a later release adds must not make a finished stage look different.
         if change is not Change.OPERATIONAL and value is not None and _holds(stored, key):
             found[".".join(key)] = redact(value)
+    found.pop("data.reader_version", None)
+    for name in manifest.data.mix:
+        found.pop(f"data.mix.{name}.reader_version", None)
     return {key: value for key, value in found.items() if not _PLACES.fullmatch(key)}
 
 

@@ -55,7 +55,8 @@ class Column:
     """Something that a model needs from each row of the data."""
 
     default_name: str
-    kind: Literal["text", "audio", "image", "video", "array"] = "text"
+    kind: Literal["text", "verbatim", "json", "audio", "image", "video", "array"] = "text"
+    """A "text" is stripped and normalised, and a "verbatim" one is left as it is. A "json" cell is the parsed value."""
     required: bool = True
     many: bool = False
     """Whether a cell is a list, such as a clip's views or a picture's alternative captions."""
@@ -65,7 +66,7 @@ class Column:
 
     @property
     def is_file(self) -> bool:
-        return self.kind != "text"
+        return self.kind not in ("text", "verbatim", "json")
 
 
 class ModelSpec(Component):

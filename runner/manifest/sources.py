@@ -4,20 +4,40 @@ from __future__ import annotations
 
 import re
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, ClassVar, Final, Literal
 
 from pydantic import AfterValidator, Field
 
 from runner.errors import suggest
 from runner.manifest.placement import Size
-from runner.manifest.spec import BelowOne, Component, Conflicts, Count, Natural, Operational, Positive, Share, Spec, Uri
+from runner.manifest.spec import (
+    BelowOne,
+    Component,
+    Conflicts,
+    Count,
+    Formerly,
+    Natural,
+    Operational,
+    Positive,
+    Share,
+    Spec,
+    Uri,
+)
 
 if TYPE_CHECKING:
     from runner.data.order import Members, Stream
     from runner.data.sources.records import Part
     from runner.manifest.schema import Manifest
 
-_OF_THE_WHOLE = ("mix", "held_out", "order", "buckets", "repeat", "max_unreadable", "workers", "local_cache")
+READER_VERSION: Final = 2
+_OF_THE_WHOLE = (
+    *("mix", "held_out", "order", "buckets", "repeat", "max_unreadable", "workers", "local_cache"),
+    *("cache", "checksums"),
+)
+_REPEATS_HINT = (
+    "To show some files N times an epoch, put them in a folder named N_name, or make them a source with a weight in "
+    "[data.mix.NAME]. For more passes over all rows, raise train.epochs."
+)
 
 
 def _compiles(pattern: str) -> str:
@@ -130,6 +150,7 @@ class Buckets(Spec):
 class SourceSpec(Component):
     kind: ClassVar[str] = "source"
     default_type = "auto"
+    key_hints: ClassVar[dict[str, str]] = dict.fromkeys(("repeats", "num_repeats", "n_repeats"), _REPEATS_HINT)
 
     uri: Uri
     files: str | None = None
@@ -138,6 +159,14 @@ class SourceSpec(Component):
     """Where the table's paths start, and what they must stay inside. By default its own folder."""
     columns: dict[str, str | Annotated[list[str], Field(min_length=1)]] = Field(default_factory=dict)
     """The column for each role, where it is not the usual one. Of several, the first that is not empty counts."""
+    header: Annotated[Annotated[list[str], Field(min_length=1)] | None, Formerly(None)] = None
+    """The names of the columns, for a table that has no header row."""
+    quoting: Annotated[bool | Literal["auto"], Formerly("auto")] = "auto"
+    """Whether " encloses a table's cell, as in CSV, or is a character like any other."""
+    caption: Annotated[Annotated[str, Field(pattern=r"\S")] | None, Formerly(None)] = None
+    """The text of every row that has none."""
+    folder_repeats: Annotated[bool, Formerly(True)] = True
+    """Whether the images and videos in a folder named like 10_name come 10 times an epoch, as in kohya's trainer."""
     beside: dict[str, Beside] = Field(default_factory=dict)
     strip: list[Regex] = Field(default_factory=list)
     """What is removed from every text."""
@@ -162,6 +191,12 @@ class SourceSpec(Component):
     """Loader processes for each rank; with 0 the rank prepares its own batches."""
     local_cache: Operational[Size] = "20Gi"
     """How much of remote shards each node keeps in its temporary folder."""
+    cache: Annotated[bool | list[str], Formerly(True)] = True
+    """Whether the frozen encoders' outputs are cached, or the names of those that are. The others run in training."""
+    checksums: Annotated[bool | Literal["auto"], Formerly("auto")] = "auto"
+    """Whether a file is identified by its contents, or by name and size."""
+    reader_version: Annotated[Literal[1, 2], Formerly(1)] = READER_VERSION
+    """The rules by which rows are read and decoded. A run keeps those that it started with."""
 
     @abstractmethod
     def parts(self) -> list[Part]:
@@ -190,9 +225,25 @@ class SourceSpec(Component):
             for key in _OF_THE_WHOLE:
                 if getattr(source, key) != getattr(usual, key):
                     yield f"mix.{name}.{key}", f"applies to the whole mix. Set data.{key}."
+            if source.reader_version not in (usual.reader_version, self.reader_version):
+                yield f"mix.{name}.reader_version", f"must equal data.reader_version, which is {self.reader_version}."
             if (source.weight is None) != (self.weight is None):
                 key = f"mix.{name}.weight" if source.weight is None else "weight"
                 yield key, "is missing. Give every source of the mix a weight, or none."
+
+    def check_caption(self, manifest: Manifest) -> Conflicts:
+        if self.caption and "text" not in manifest.model.columns():
+            yield "caption", "would do nothing, since this model reads no text."
+
+    def check_checksums(self, manifest: Manifest) -> Conflicts:
+        if self.checksums is False and self.cache is not False:
+            yield "checksums", "the cache finds its entries by checksum. Remove this key, or set data.cache = false."
+
+    def check_reader_version(self, manifest: Manifest) -> Conflicts:
+        usual = SourceSpec.of(uri=self.uri)
+        for key in ("header", "quoting", "caption", "cache") if manifest.data.reader_version == 1 else ():
+            if getattr(self, key) != getattr(usual, key):
+                yield key, f"needs data.reader_version = {READER_VERSION}."
 
     def check_alone(self, manifest: Manifest) -> Conflicts:
         if self.weight and not manifest.data.mix:

@@ -109,6 +109,9 @@ class Spec(BaseModel):
         protected_namespaces=(),
     )
 
+    key_hints: ClassVar[dict[str, str]] = {}
+    """What to tell a user who writes one of these unknown keys, where the nearest known key would mislead."""
+
     @classmethod
     def keys_to_fields(cls) -> dict[str, str]:
         return {field.alias or name: name for name, field in cls.model_fields.items()}

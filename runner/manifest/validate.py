@@ -183,6 +183,8 @@ def _message(key: Key, errors: list[ErrorDetails], merged: Merged) -> str:
 
 
 def _unknown_key_hint(name: str, spec: type[Spec], merged: Merged) -> str:
+    if name in spec.key_hints:
+        return spec.key_hints[name]
     hint = suggest(name, spec.keys_to_fields(), "The keys here")
     if hint.startswith("Did"):
         return hint

@@ -6,7 +6,8 @@ import gc
 import multiprocessing
 import os
 import tempfile
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,9 +19,9 @@ import torch
 from runner.data.index import Summary
 from runner.data.indexing import build_index
 from runner.data.interfaces import Assets, Dataset
-from runner.data.preparation import Missing, Preparation, describe_missing
+from runner.data.preparation import Missing, Preparation
 from runner.data.samples import Samples
-from runner.data.sources.roles import Tally
+from runner.data.sources.tally import Tally
 from runner.errors import RunnerError
 from runner.manifest.runspec import RunSpec
 from runner.manifest.schema import Manifest
@@ -33,6 +34,7 @@ from runner.train.kernels import set_process_defaults
 T = TypeVar("T")
 
 _ROWS_WORTH_A_PROCESS = 256
+_ROWS_WORTH_A_LOADER, _MOST_LOADERS = 8, 8
 _MOST_ROWS_IN_A_RANK = 500_000
 
 
@@ -47,7 +49,16 @@ class Setting:
     def preparation(self, device: torch.device) -> Preparation:
         model, data = self.manifest.model, self.manifest.data
         recipe = model.row_encoder(data, self.assets, device)
-        return Preparation(data, model.columns(), self.summary, recipe, self.cache, self.scratch)
+        return Preparation(data, model.columns(), self.summary, recipe, self.cache, self.scratch, model.buckets_by)
+
+    def loader_processes(self, missing: Missing, device: torch.device, encoding_processes: int) -> int:
+        """How many decode for each process that encodes: `data.workers`, or else what the cores allow."""
+        rows, cores = max(map(len, missing.values()), default=0) // encoding_processes, len(os.sched_getaffinity(0))
+        if device.type == "cuda":
+            usual = min(_MOST_LOADERS, cores // torch.cuda.device_count(), rows // _ROWS_WORTH_A_LOADER)
+        else:
+            usual = int(cores > encoding_processes and rows >= _ROWS_WORTH_A_PROCESS)
+        return min(rows, self.manifest.data.workers or usual)
 
 
 def open_data(
@@ -62,9 +73,10 @@ def open_data(
             preparation.fetch_index()
     if (plan := world.from_main(preparation.known_plan)) is None:
         missing = world.from_main(lambda: _over_all_rows(setting, preparation, Preparation.missing))
-        world.say(describe_missing(missing))
+        world.say(preparation.describe(missing))
         with world.without_timeout():
-            preparation.encode(missing, world.rank, world.size)
+            loaders = setting.loader_processes(missing, world.device, world.size)
+            preparation.encode(missing, world.rank, world.size, loaders=loaders)
         plan = world.from_main(lambda: _over_all_rows(setting, preparation, Preparation.make_plan))
         # A new one has no encoder loaded.
         preparation = setting.preparation(world.device)
@@ -86,33 +98,44 @@ def prepare(spec: dict[str, Any], cache: str | None, processes: int | None) -> l
     """For each stage, what its data holds. Without a cache this only checks, and keeps nothing."""
     stages = []
     with tempfile.TemporaryDirectory(prefix="runner-") as scratch:
-        folder = Location.of(cache or Path(scratch, "cache"))
-        for stage in RunSpec.load(spec).stages():
-            manifest = stage.manifest
+        for number, stage in enumerate(RunSpec.load(spec).stages()):
+            # A check counts the bytes that it encodes, so each stage has a cache of its own.
+            manifest, folder = stage.manifest, Location.of(cache or Path(scratch, f"cache-{number}"))
             summary = build_index(manifest.data, manifest.model.columns(), folder, strict=cache is not None)
             setting = Setting(manifest, summary, {}, folder, Path(scratch))
             preparation = setting.preparation(choose_device("auto"))
             preparation.fetch_index()
-            if not (plan := cache and preparation.known_plan()):
-                missing = preparation.missing()
-                if cache:
-                    print(f"{manifest.name}: {describe_missing(missing)}", flush=True)
-                _encode_in_parallel(setting, preparation, missing, processes, keep_features=cache is not None)
-                plan = preparation.make_plan() if cache else preparation.arrange(Tally.MOST_LISTED)[1]
-            stages.append([*plan.notes, *plan.sizes])
+            stages.append(_prepared(setting, preparation, processes) if cache else _checked(setting, preparation))
     return stages
+
+
+def _prepared(setting: Setting, preparation: Preparation, processes: int | None) -> list[str]:
+    if not (plan := preparation.known_plan()):
+        missing = preparation.missing()
+        print(f"{setting.manifest.name}: {preparation.describe(missing)}", flush=True)
+        _encode_in_parallel(setting, preparation, missing, processes, keep_features=True)
+        plan = preparation.make_plan()
+    return [*plan.notes, *plan.sizes]
+
+
+def _checked(setting: Setting, preparation: Preparation) -> list[str]:
+    encoded = _encode_in_parallel(setting, preparation, preparation.missing(), None, keep_features=False)
+    samples, plan = preparation.arrange(Tally.MOST_LISTED)
+    return [*plan.notes, *plan.sizes, *preparation.describe_size(samples, encoded)]
 
 
 def _encode_in_parallel(
     setting: Setting, preparation: Preparation, missing: Missing, processes: int | None, *, keep_features: bool
-) -> None:
+) -> Counter[str]:
     rows = max(map(len, missing.values()), default=0)
     usual = torch.cuda.device_count() or min(8, len(os.sched_getaffinity(0)), rows // _ROWS_WORTH_A_PROCESS)
-    if (workers := min(rows, processes or usual)) <= 1:
-        preparation.encode(missing, 0, 1, keep_features=keep_features)
-        return
+    workers = max(1, min(rows, processes or usual))
+    loaders = setting.loader_processes(missing, choose_device("auto"), workers)
+    if workers == 1:
+        return preparation.encode(missing, 0, 1, keep_features=keep_features, loaders=loaders)
     shares = (partial(Preparation.encode, missing=missing, worker=n, workers=workers) for n in range(workers))
-    _in_processes(setting, [partial(share, keep_features=keep_features) for share in shares])
+    work = [partial(share, keep_features=keep_features, loaders=loaders) for share in shares]
+    return sum(_in_processes(setting, work), Counter())
 
 
 def _over_all_rows(setting: Setting, preparation: Preparation, work: Callable[[Preparation], T]) -> T:
@@ -120,7 +143,7 @@ def _over_all_rows(setting: Setting, preparation: Preparation, work: Callable[[P
     return work(preparation) if setting.summary.rows <= _MOST_ROWS_IN_A_RANK else _in_processes(setting, [work])[0]
 
 
-def _in_processes(setting: Setting, shares: list[Callable[[Preparation], T]]) -> list[T]:
+def _in_processes(setting: Setting, shares: Sequence[Callable[[Preparation], T]]) -> list[T]:
     stored = {**vars(setting), "manifest": RunSpec(setting.manifest).dump()}
     with ProcessPoolExecutor(len(shares), multiprocessing.get_context("spawn"), _follow, (os.getpid(),)) as pool:
         futures = [pool.submit(_do_share, stored, work, number, len(shares)) for number, work in enumerate(shares)]

@@ -27,6 +27,8 @@ def configure_torch(manifest: Manifest) -> None:
 def set_process_defaults() -> None:
     """Call this before any network is built or imported."""
     hub_kernels.block_download()
+    # A tokenizer that has used its threads warns in every loader process that is forked after that.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     # cuDNN plans anew for every shape, and the shapes of encoding and sampling follow the text's length.
     torch.backends.cuda.enable_cudnn_sdp(False)
 
@@ -42,7 +44,7 @@ def training_attention(backend: str) -> AbstractContextManager[Any]:
 def nondeterministic_allowed() -> Iterator[None]:
     """For frozen encoders and decoders, some of whose CUDA kernels have no deterministic version.
 
-    Resume stays exact: features come from the cache, and samples do not affect training.
+    Resume stays exact where features come from the cache, since samples do not affect training.
     """
     if not torch.are_deterministic_algorithms_enabled():
         yield

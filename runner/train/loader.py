@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import itertools
-import signal
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_map_only
-from torch.utils.data import DataLoader
 
 from runner.data.interfaces import Dataset
+from runner.data.on_the_fly import LoadedRows, OnTheFly
 from runner.data.order import Order
+from runner.data.parcels import Parcel
+from runner.data.prefetch import prefetched
 from runner.data.samples import Samples
-from runner.errors import RunnerError
 from runner.manifest.schema import Manifest
 from runner.parallel.world import World
-from runner.processes import STOP_SIGNALS, die_with_parent
 from runner.train.draws import Draws, Slot
 from runner.train.interfaces import Objective
-from runner.train.parcels import Parcel
+from runner.train.kernels import nondeterministic_allowed
 
 _STEPS_AHEAD = 32
 """For fetching remote files."""
@@ -75,24 +75,28 @@ class Loader:
 
     def from_step(self, start: int) -> Iterator[list[Work]]:
         workers, pin = self.manifest.data.workers, self.world.device.type == "cuda"
+        if self.samples.on_the_fly:
+            return self._encoding_on_the_fly(self.samples.on_the_fly, range(start, self.steps), workers, pin=pin)
         if not workers and not pin:
             return self._in_bursts(start)
-        loader: DataLoader[Any] = DataLoader(
-            range(self.steps),  # type: ignore[arg-type]
-            batch_size=None,
-            sampler=range(start, self.steps),
-            collate_fn=lambda step: Parcel.of(self._in_turn_or_error(step)),  # type: ignore[arg-type]
-            num_workers=workers,
-            pin_memory=pin,
-            worker_init_fn=lambda _: die_with_parent(),
-            multiprocessing_context="fork" if workers else None,
-        )
-        # Loader processes inherit this mask. A signal to the whole group must not end them before the rank has saved.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
-            return map(_opened, iter(loader))
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return prefetched(self._in_turn, range(start, self.steps), workers, pin=pin)
+
+    def _encoding_on_the_fly(
+        self, encoders: OnTheFly, steps: range, workers: int, *, pin: bool
+    ) -> Iterator[list[Work]]:
+        """A forked process cannot use the GPU, so loader processes only decode, and the rank encodes."""
+
+        def load(step: int) -> list[LoadedRows]:
+            with self._fetching_ahead(step):
+                return [encoders.load(self.order.rows(step, slot.positions)) for _, slot in self._slots(step)]
+
+        for step, loaded in zip(steps, prefetched(load, steps, workers), strict=True):
+            with self._fetching_ahead(step):
+                work = [
+                    self._prepare(slot, self.order.rows(step, slot.positions), number, own)
+                    for (number, slot), own in zip(self._slots(step), loaded, strict=True)
+                ]
+            yield Parcel.of(work).pin_memory().opened() if pin else work
 
     def _in_bursts(self, step: int) -> Iterator[list[Work]]:
         """Quick steps are prepared several at a time, while the CPU's caches are warm, and by all ranks at once."""
@@ -104,18 +108,14 @@ class Loader:
             yield from ready
 
     def _in_turn(self, step: int) -> list[Work]:
-        later = min(step + _STEPS_AHEAD, self.steps - 1)
-        with self.samples.fetching_ahead(
-            lambda: [row for _, slot in self._slots(later) for row in self.order.rows(later, slot.positions)]
-        ):
+        with self._fetching_ahead(step):
             return self[step]
 
-    def _in_turn_or_error(self, step: int) -> list[Work] | RunnerError:
-        """The DataLoader would put a traceback into the message of an error that is raised."""
-        try:
-            return self._in_turn(step)
-        except RunnerError as error:
-            return error
+    def _fetching_ahead(self, step: int) -> AbstractContextManager[None]:
+        later = min(step + _STEPS_AHEAD, self.steps - 1)
+        return self.samples.fetching_ahead(
+            lambda: [row for _, slot in self._slots(later) for row in self.order.rows(later, slot.positions)]
+        )
 
     def _slots(self, step: int) -> Iterator[tuple[int | None, Slot]]:
         """Each with its number, which is None for a filler."""
@@ -124,16 +124,16 @@ class Loader:
             first = (number or 0) * train.micro_batch
             yield number, Slot(step, self.steps, number or 0, range(first, first + train.micro_batch))
 
-    def _prepare(self, slot: Slot, rows: list[int], number: int | None) -> Work:
-        batch = [self.dataset[row] for row in rows]
+    def _prepare(self, slot: Slot, rows: list[int], number: int | None, loaded: LoadedRows | None = None) -> Work:
+        if encoders := self.samples.on_the_fly:
+            # Every evaluation has the same stand-ins.
+            step = slot.step if slot.training else 0
+            with nondeterministic_allowed(), encoders.micro_batch(rows, step, loaded) as usable:
+                batch = [self.dataset[row] for row in usable]
+        else:
+            batch = [self.dataset[row] for row in rows]
         inputs, counts = self.objective.prepare(batch, slot, Draws(self.manifest.seed, slot))
         return Work(slot, inputs, counts, weight=(number is not None) / self.world.sequence.size)
-
-
-def _opened(parcel: Parcel) -> list[Work]:
-    if isinstance(work := parcel.opened(), RunnerError):
-        raise work
-    return work
 
 
 def counts_of(work: Sequence[Work]) -> dict[str, float]:

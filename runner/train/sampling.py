@@ -73,7 +73,7 @@ def write_preview(loader: Loader, folder: Location) -> None:
     """The start of the first batch, where the data set can show its rows."""
     if preview := getattr(loader.dataset, "preview", None):
         rows = loader.order.rows(0, range(min(8, loader.manifest.train.global_batch)))
-        shown = enumerate(map(preview, rows))
+        shown = enumerate(map(preview, loader.samples.usable(rows)))
         (folder / "index.json").write_json([_write(n, caption, sample, folder) for n, (caption, sample) in shown])
 
 

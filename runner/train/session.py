@@ -109,6 +109,8 @@ class Session:
                 if not isinstance(error, Diverged | Superseded):
                     duties.save_before_failing()
                 raise
+            for line in loop.loader.samples.on_the_fly.summary() if loop.loader.samples.on_the_fly else ():
+                print(line)
             duties.save()
             duties.prune()
             duties.finish_saving()

@@ -13,21 +13,39 @@ from runner.data.files import File
 from runner.data.interfaces import Measures, Skipped, Unreadable
 from runner.data.media.arrays import read_array
 from runner.data.media.pictures import as_tensor, cover, read_picture
-from runner.data.media.video import read_video, write_video
+from runner.data.media.video import frames_in, read_video, write_video
 from runner.errors import UserError
 from runner.manifest.sources import Buckets
 from runner.storage import Location
 from runner.train.interfaces import Sample
 from runner.vision.model_spec import VideoModel
 
+_PIXELS_IN_A_BATCH, _MOST_CLIPS_IN_A_BATCH = 1 << 22, 32
+
+
+def clips_in_a_batch(pixels: int) -> int:
+    """How many to encode at once, where each has so many pixels in all its frames."""
+    return max(1, min(_MOST_CLIPS_IN_A_BATCH, _PIXELS_IN_A_BATCH // pixels))
+
 
 class Shapes:
+    truncations = ("The video of {rows} is cut to a length that model.pixel_frames and data.buckets.frames allow",)
+
     def __init__(self, model: VideoModel, stated: Buckets, fewest: int, resample: Image.Resampling) -> None:
         """A clip needs `fewest` latent frames."""
         self.buckets, self._most, self._resample = model.buckets(stated), model.pixel_frames, resample
         self._channels, self.space, self.time = model.vae.geometry
         self._fewest = 1 + (fewest - 1) * self.time
         self.identity = [self.buckets.dump(), self._most, self._fewest, model.vae.geometry]
+
+    def batch_size(self, *, video: bool) -> int:
+        return clips_in_a_batch(max(w * h for w, h in self.buckets.all_sizes()) * (self._most if video else 1))
+
+    def fixed(self, *, video: bool) -> Measures | None:
+        """The one shape that the buckets leave, if they do."""
+        counts = set(self.buckets.frames or range(self._fewest, self._most + 1, self.time)) if video else {1}
+        sizes = set(self.buckets.all_sizes())
+        return Measures(*sizes.pop(), counts.pop()) if len(sizes) == len(counts) == 1 else None
 
     def size_for(self, picture: Image.Image) -> tuple[int, int]:
         size = self.buckets.size_for(*picture.size)
@@ -40,13 +58,24 @@ class Shapes:
     def video(
         self, file: File, rate: Callable[[float], float] | None = None, indices: Sequence[int] = ()
     ) -> tuple[Tensor, Measures]:
+        frames, measures = self.frames(file, rate, indices)
+        return as_pixels(frames), measures
+
+    def frames(
+        self, file: File, rate: Callable[[float], float] | None = None, indices: Sequence[int] = ()
+    ) -> tuple[Tensor, Measures]:
+        """[F, 3, H, W] in uint8, which is a quarter of the size of its pixels."""
         video = read_video(file, max(indices) + 1 if indices else self._most, rate, self.fit)
         if indices and max(indices) >= len(video.frames):
             raise Unreadable(f"has {len(video.frames)} frames, but the row asks for number {max(indices)}")
         frames = video.frames[list(indices[: self._most])] if indices else video.frames
-        count, (height, width) = self._frames_of(len(frames)), frames.shape[2:]
-        measures = Measures(width, height, count, source_frames=video.source_frames, seconds=video.source_seconds)
-        return as_pixels(frames[:count]), measures
+        own_rate, change = video.source_frames / video.source_seconds, ""
+        if abs(own_rate / video.rate - 1) > 0.1:
+            verb = "halved" if abs(own_rate / video.rate - 2) < 0.1 else "changed"
+            change = f" after its frame rate was {verb} from {own_rate:.0f} to {video.rate:.0f} fps"
+        count, (height, width) = self._frames_of(len(frames), change), frames.shape[2:]
+        truncated = count < (len(indices) or frames_in(video.source_seconds, video.rate))
+        return frames[:count], Measures(width, height, count, 0, video.source_frames, video.source_seconds, truncated)
 
     def stored_latents(self, file: File, cells: int) -> tuple[Tensor, Measures]:
         """Their sides must be multiples of `cells`."""
@@ -58,14 +87,14 @@ class Shapes:
             raise Unreadable(f"holds latents of {shape}, not of {expected}")
         stored = 1 + (shape[1] - 1) * self.time
         count = self._frames_of(stored)
-        measures = Measures(shape[3] * self.space, shape[2] * self.space, count, source_frames=stored)
+        measures = Measures(shape[3] * self.space, shape[2] * self.space, count, 0, stored, 0, count < stored)
         return latents[:, : (count - 1) // self.time + 1], measures
 
-    def _frames_of(self, available: int) -> int:
+    def _frames_of(self, available: int, change: str = "") -> int:
         available = min(available, self._most)
         count = self.buckets.frames_for(available - (available - 1) % self.time)
         if count is None or count < self._fewest:
-            raise Skipped(f"fewer than {max(self._fewest, min(self.buckets.frames, default=1))} frames")
+            raise Skipped(f"fewer than {max(self._fewest, min(self.buckets.frames, default=1))} frames{change}")
         return count
 
 

@@ -6,6 +6,7 @@ Weights are loaded on first use, so a full cache needs none.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -13,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runner.data.interfaces import Unreadable
+from runner.data.interfaces import EncoderOverflow
 from runner.data.pretrained import Pins
 from runner.errors import UserError
 from runner.train.precision import DTYPES as DTYPES
@@ -32,6 +33,8 @@ class Posterior(NamedTuple):
 
 
 class Codec(Protocol):
+    """It may have `encode_batch`, which takes and gives a list. All pixels in one call have the same shape."""
+
     identity: Any
     scale: float
     """What its makers multiply the latents by."""
@@ -39,6 +42,18 @@ class Codec(Protocol):
     def encode(self, pixels: Tensor) -> Posterior: ...
 
     def decode(self, latents: Tensor) -> Tensor: ...
+
+
+def encode_all(codec: Codec, clips: Sequence[Tensor]) -> list[Posterior]:
+    """Those of one shape are encoded together, if the codec can do that."""
+    # A subclass that replaces `encode` must not be bypassed.
+    if not hasattr(codec, "encode_batch") or (isinstance(codec, Learnt) and type(codec).encode is not Learnt.encode):
+        return [codec.encode(pixels) for pixels in clips]
+    found: dict[int, Posterior] = {}
+    for shape in dict.fromkeys(pixels.shape for pixels in clips):
+        numbers = [number for number, pixels in enumerate(clips) if pixels.shape == shape]
+        found |= zip(numbers, codec.encode_batch([clips[number] for number in numbers]), strict=True)
+    return [found[number] for number in range(len(clips))]
 
 
 class PixelCodec:
@@ -74,22 +89,32 @@ class Learnt(ABC):
     def _pixels(self, latents: Tensor) -> Tensor: ...
 
     def encode(self, pixels: Tensor) -> Posterior:
-        mean, log_variance = self._run(self._moments, pixels).chunk(2)
+        return self._posterior(self._run(self._moments, pixels[None])[0], pixels)
+
+    def encode_batch(self, clips: Sequence[Tensor]) -> list[Posterior]:
+        moments = self._run(self._moments, torch.stack(list(clips)) if len(clips) > 1 else clips[0][None])
+        return [self._posterior(own, clips[0]) for own in moments]
+
+    def _posterior(self, moments: Tensor, pixels: Tensor) -> Posterior:
+        mean, log_variance = moments.chunk(2)
         channels, space, time = self._spec.geometry
         expected = [channels, (pixels.shape[1] - 1) // time + 1, *(side // space for side in pixels.shape[2:])]
         if list(mean.shape) != expected:
             raise UserError(f"{self._folder} gives latents of {list(mean.shape)}, but [model.vae] implies {expected}.")
         if not (mean.isfinite().all() and log_variance.isfinite().all()):
-            raise Unreadable(f"gives latents that are not finite with model.vae.dtype = {self._spec.dtype}")
+            overflows = self._spec.dtype == "fp16"
+            remedy = 'It overflows: set that to "fp32" or "bf16"' if overflows else "Check its weights"
+            stated = f'model.vae.dtype = "{self._spec.dtype}"'
+            raise EncoderOverflow(f"The VAE {self._folder} gives latents that are not finite with {stated}. {remedy}.")
         return Posterior(mean, (log_variance.clamp(-30, 20) / 2).exp())
 
     def decode(self, latents: Tensor) -> Tensor:
-        return self._run(self._pixels, latents)
+        return self._run(self._pixels, latents[None])[0]
 
     @torch.no_grad()
-    def _run(self, work: Any, given: Tensor) -> Tensor:
+    def _run(self, work: Any, batch: Tensor) -> Tensor:
         with torch.autocast(self._device.type, enabled=False):
-            return work(given[None].to(self._device, self._dtype))[0].float().cpu()
+            return work(batch.to(self._device, self._dtype)).float().cpu()
 
 
 class HunyuanCodec(Learnt):

@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from runner.data.index import Row
-from runner.data.interfaces import Assets, Encoder, Features, Measures, Unreadable
+from runner.data.interfaces import Assets, BatchEncoder, Encoder, Features, Loaded, Measures, Unreadable
 from runner.data.samples import Samples
 from runner.train.interfaces import CACHED
+from runner.vision.prompt_batches import BatchedPromptEncoder
 
 _MOST_SEARCHED = 2000
 _MOST_TOKENS = 4096
+CAPTIONS_IN_A_BATCH = 256
+"""The prompt encoder sorts them by length, and runs its network on fewer at a time."""
 
 
 class Caption(Encoder):
-    """One tensor for each caption, under the name "values"."""
+    """One tensor for each caption, under the name "values", from a function that takes one caption."""
 
     reads: tuple[str, ...] = ("text",)
+    fixed_shape = Measures()
 
     def __init__(self, encode: Callable[[str], torch.Tensor], identity: Any) -> None:
         self._encode, self.identity = encode, identity
@@ -32,6 +36,40 @@ class Caption(Encoder):
 
     def variants(self, sizes: Collection[tuple[int, int]]) -> Mapping[str, Callable[[], Features]]:
         return {"empty": lambda: {"values": self._encode("")}}
+
+
+def text_cut_at(limit: str) -> str:
+    """For `Encoder.truncations`."""
+    return f"The text of {{rows}} is cut at {limit}"
+
+
+class CaptionFeatures(BatchEncoder[Any]):
+    """A prompt encoder's context or its pooled vector, under the name "values"."""
+
+    reads: tuple[str, ...] = ("text",)
+    fixed_shape, batch_size = Measures(), CAPTIONS_IN_A_BATCH
+
+    def __init__(self, text: BatchedPromptEncoder, identity: Any, *, pooled: bool = False) -> None:
+        self._text, self.identity, self._pooled = text, identity, pooled
+        self.truncations = (text_cut_at(text.pooled_limit if pooled else text.context_limit),)
+
+    def load(self, row: Row) -> Loaded[Any]:
+        """A subclass may give a row's features in place of its caption."""
+        return Loaded(row["text"])
+
+    def values(self, captions: Sequence[str]) -> list[torch.Tensor]:
+        return self._text.pooled_batch(captions) if self._pooled else self._text.context_batch(captions)
+
+    def encode_batch(self, batch: Sequence[Loaded[Any]]) -> list[tuple[Features, Measures]]:
+        found = {}
+        if captions := [*dict.fromkeys(value for value, _ in batch if isinstance(value, str))]:
+            cuts = self._text.cuts_pooled(captions) if self._pooled else self._text.cuts_context(captions)
+            for caption, values, is_cut in zip(captions, self.values(captions), cuts, strict=True):
+                found[caption] = {"values": values}, Measures(truncated=is_cut)
+        return [found[value] if isinstance(value, str) else ({"values": value}, Measures()) for value, _ in batch]
+
+    def variants(self, sizes: Collection[tuple[int, int]]) -> Mapping[str, Callable[[], Features]]:
+        return {"empty": lambda: {"values": self.values([""])[0]}}
 
 
 def stored_text(arrays: Mapping[str, torch.Tensor], name: str, mask: str | None, width: int) -> torch.Tensor:
@@ -69,7 +107,8 @@ def example_rows(samples: Samples, count: int) -> Iterator[tuple[str, int]]:
     found: dict[str, int] = {}
     for row in np.concatenate([samples.held_out[:_MOST_SEARCHED], samples.training[:_MOST_SEARCHED]]).tolist():
         text = samples.index[row]["text"]
-        found.setdefault(text if isinstance(text, str) else text[0], row)
+        if (text := text if isinstance(text, str) else text[0]) not in found and [*samples.usable([row])]:
+            found[text] = row
         if len(found) == count:
             break
     yield from sorted(found.items())

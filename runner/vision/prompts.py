@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -18,12 +19,18 @@ from runner.data.pretrained import Folder, Pins
 from runner.errors import UserError
 from runner.train.draws import normal
 from runner.vision.codecs import DTYPES
-from runner.vision.encoder_specs import LlavaClip, OneEncoder, Published, T5Clip, T5TwoClips, Words
+from runner.vision.encoder_specs import LlavaClip, OneEncoder, PromptEncoderSpec, Published, T5Clip, T5TwoClips, Words
+from runner.vision.prompt_batches import BatchedPromptEncoder, Pictures
 
 _VERSION = 1
+_TOKENS_IN_A_BATCH = (1024, 8192)
+"""On a CPU, whose caches a larger batch would overflow, and on a GPU."""
+_LLAVA_BATCH = 6
 
 
 class PromptEncoder(Protocol):
+    """One that also takes batches and reports truncation is a `BatchedPromptEncoder`."""
+
     context_identity: Any
     pooled_identity: Any
 
@@ -33,21 +40,29 @@ class PromptEncoder(Protocol):
     def pooled(self, text: str) -> Tensor: ...
 
 
-class WordVectors:
+class WordVectors(BatchedPromptEncoder):
     def __init__(self, spec: Words) -> None:
         self._spec = spec
         self.context_identity = self.pooled_identity = [_VERSION, spec.dump()]
+        self.context_limit = self.pooled_limit = _at_max_tokens(spec.max_tokens)
 
-    def context(self, text: str, picture: Image.Image | None = None, stride: int = 1) -> Tensor:
-        return self._vectors(text, self._spec.width)
+    def context_batch(self, texts: Sequence[str], pictures: Pictures = None, stride: int = 1) -> list[Tensor]:
+        return [self._vectors(text, self._spec.width) for text in texts]
 
-    def pooled(self, text: str) -> Tensor:
-        vectors = self._vectors(text, self._spec.pooled_width)
-        return vectors.sum(0) / len(vectors) ** 0.5
+    def pooled_batch(self, texts: Sequence[str]) -> list[Tensor]:
+        each = (self._vectors(text, self._spec.pooled_width) for text in texts)
+        return [vectors.sum(0) / len(vectors) ** 0.5 for vectors in each]
+
+    def cuts_context(self, texts: Sequence[str]) -> list[bool]:
+        return [len(self._words(text)) > self._spec.max_tokens for text in texts]
+
+    cuts_pooled = cuts_context
+
+    def _words(self, text: str) -> list[str]:
+        return ["", *re.findall(r"\w+", unicodedata.normalize("NFKC", text).casefold())]
 
     def _vectors(self, text: str, width: int) -> Tensor:
-        words = ["", *re.findall(r"\w+", unicodedata.normalize("NFKC", text).casefold())][: self._spec.max_tokens]
-        return torch.stack([normal((width,), "word", word) for word in words])
+        return torch.stack([normal((width,), "word", word) for word in self._words(text)[: self._spec.max_tokens]])
 
 
 class _Part:
@@ -73,10 +88,38 @@ class _Part:
 
         return self._weights.load_model(getattr(transformers, self._kind), self.device, dtype=self._dtype)
 
-    def run(self, text: str, *, masked: bool = False, **tokenizing: Any) -> Any:
-        ids = self.tokenizer(text, truncation=True, split_special_tokens=True, return_tensors="pt", **tokenizing)
-        mask = ids.attention_mask.to(self.device)
-        return self.model(ids.input_ids.to(self.device), attention_mask=mask if masked else None), mask[0].bool()
+    @property
+    def length(self) -> int:
+        """The most tokens that a CLIP takes."""
+        return min(self.tokenizer.model_max_length, self._weights.json().get("max_position_embeddings", 77))
+
+    def longer_than(self, texts: Sequence[str], length: int) -> list[bool]:
+        return [len(ids) > length for ids in self._ids(texts, length + 1)]
+
+    def run(
+        self, texts: Sequence[str], length: int, pick: Callable[[Any], Sequence[Tensor]], *, padded: bool, masked: bool
+    ) -> list[tuple[int, list[Tensor]]]:
+        """For each text, its count of tokens and its row of each tensor that `pick` takes from the model's output.
+
+        Texts of about one length are run together. They are `padded` to `length`, or else to their batch's longest.
+        """
+        ids, found = self._ids(texts, length), dict[int, tuple[int, list[Tensor]]]()
+        order = sorted(range(len(ids)), key=lambda number: -len(ids[number]))
+        while order:
+            width = length if padded else len(ids[order[0]])
+            size = max(1, _TOKENS_IN_A_BATCH[self.device.type == "cuda"] // max(1, width))
+            batch, order = order[:size], order[size:]
+            counts = torch.tensor([len(ids[number]) for number in batch])
+            given = [ids[number] + [self.tokenizer.pad_token_id or 0] * (width - len(ids[number])) for number in batch]
+            mask = (torch.arange(width) < counts[:, None]).long().to(self.device)
+            needs_mask = masked and int(counts.min()) < width
+            output = self.model(torch.tensor(given).to(self.device), attention_mask=mask if needs_mask else None)
+            picked = [tensor.cpu() for tensor in pick(output)]
+            found |= {number: (len(ids[number]), [own[row] for own in picked]) for row, number in enumerate(batch)}
+        return [found[number] for number in range(len(ids))]
+
+    def _ids(self, texts: Sequence[str], length: int) -> list[list[int]]:
+        return self.tokenizer(list(texts), truncation=True, max_length=length, split_special_tokens=True).input_ids
 
     def checked(self, features: Tensor, stated: int, key: str) -> Tensor:
         if (found := features.shape[-1]) != stated:
@@ -86,42 +129,70 @@ class _Part:
         return features.cpu()
 
 
-def _pooled(clips: list[_Part], text: str, width: int) -> Tensor:
+def _at_max_tokens(length: int) -> str:
+    return f"model.text.max_tokens = {length}"
+
+
+class _PooledByClip(BatchedPromptEncoder):
     """One CLIP gives its pooled output, and several their projected ones. They get no attention mask."""
-    length = min(clips[0].tokenizer.model_max_length, clips[0].model.config.max_position_embeddings)
-    outputs = [clip.run(text, padding="max_length", max_length=length)[0] for clip in clips]
-    vectors = [output.text_embeds if len(clips) > 1 else output.pooler_output for output in outputs]
-    return clips[-1].checked(torch.cat(vectors, 1)[0], width, "pooled_width")
+
+    _clips: list[_Part]
+    _spec: PromptEncoderSpec
+    pooled_limit = "the length that CLIP takes, for the pooled vector only"
+
+    def pooled_batch(self, texts: Sequence[str]) -> list[Tensor]:
+        def pick(output: Any) -> list[Tensor]:
+            return [output.text_embeds if len(self._clips) > 1 else output.pooler_output]
+
+        each = [clip.run(texts, self._clips[0].length, pick, padded=True, masked=False) for clip in self._clips]
+        vectors = [torch.cat([vector for _, (vector,) in own]) for own in zip(*each, strict=True)]
+        return [self._clips[-1].checked(vector, self._spec.pooled_width, "pooled_width") for vector in vectors]
+
+    def cuts_pooled(self, texts: Sequence[str]) -> list[bool]:
+        return self._clips[0].longer_than(texts, self._clips[0].length)
 
 
-class OneModel:
+class OneModel(BatchedPromptEncoder):
     """CLIP with its pooled output, or T5 with the mean of all its states, the padding's too."""
 
     def __init__(self, spec: OneEncoder, pins: Pins, device: torch.device, kind: str) -> None:
         self._spec, self._part = spec, _Part(spec, pins, device, "", kind)
         sizes = [spec.type, spec.width, spec.pooled_width, spec.max_tokens]
         self.context_identity = self.pooled_identity = [self._part.identity, sizes]
-        self._last: tuple[str, Tensor, Tensor] | None = None
+        self.context_limit = self.pooled_limit = _at_max_tokens(spec.max_tokens)
 
-    def context(self, text: str, picture: Image.Image | None = None, stride: int = 1) -> Tensor:
-        return self._part.checked(self._encode(text)[0], self._spec.width, "width")
+    def context_batch(self, texts: Sequence[str], pictures: Pictures = None, stride: int = 1) -> list[Tensor]:
+        return [context for context, _ in self._encode(texts, padded=self._spec.type == "clip_padded")]
 
-    def pooled(self, text: str) -> Tensor:
-        return self._part.checked(self._encode(text)[1], self._spec.pooled_width, "pooled_width")
+    def pooled_batch(self, texts: Sequence[str]) -> list[Tensor]:
+        return [pooled for _, pooled in self.both_batch(texts)]
 
-    def _encode(self, text: str) -> tuple[Tensor, Tensor]:
-        if self._last is None or self._last[0] != text:
-            length, padded = self._spec.max_tokens, self._spec.type == "clip_padded"
-            if length > (most := getattr(self._part.model.config, "max_position_embeddings", length)):
-                raise UserError(f"model.text.max_tokens is {length}, but {self._spec.pretrained} takes {most}.")
-            output, mask = self._part.run(text, masked=not padded, padding="max_length", max_length=length)
-            states = output.last_hidden_state[0]
-            pooled = states.mean(0) if self._spec.type == "t5" else output.pooler_output[0]
-            self._last = text, states if padded else states[mask], pooled
-        return self._last[1:]
+    def both_batch(self, texts: Sequence[str]) -> list[tuple[Tensor, Tensor]]:
+        found, width = self._encode(texts, padded=True), self._spec.pooled_width
+        return [(context, self._part.checked(pooled, width, "pooled_width")) for context, pooled in found]
+
+    def cuts_context(self, texts: Sequence[str]) -> list[bool]:
+        return self._part.longer_than(texts, self._spec.max_tokens)
+
+    cuts_pooled = cuts_context
+
+    def _encode(self, texts: Sequence[str], *, padded: bool) -> list[tuple[Tensor, Tensor]]:
+        """The pooled vector is right only if the texts are `padded`."""
+        length, masked = self._spec.max_tokens, self._spec.type != "clip_padded"
+        if length > (most := getattr(self._part.model.config, "max_position_embeddings", length)):
+            raise UserError(f"model.text.max_tokens is {length}, but {self._spec.pretrained} takes {most}.")
+
+        def pick(output: Any) -> list[Tensor]:
+            states = output.last_hidden_state
+            return [states, states.mean(1) if self._spec.type == "t5" else output.pooler_output]
+
+        return [
+            (self._part.checked(states[:count] if masked else states, self._spec.width, "width"), pooled)
+            for count, (states, pooled) in self._part.run(texts, length, pick, padded=padded, masked=masked)
+        ]
 
 
-class T5AndClips:
+class T5AndClips(_PooledByClip):
     def __init__(
         self, spec: T5Clip | T5TwoClips, pins: Pins, device: torch.device, t5: str, clips: tuple[str, ...]
     ) -> None:
@@ -130,13 +201,15 @@ class T5AndClips:
         self._clips = [_Part(spec, pins, device, ending, kind) for ending in clips]
         self.context_identity = [self._t5.identity, spec.width, spec.max_tokens]
         self.pooled_identity = [[clip.identity for clip in self._clips], spec.pooled_width]
+        self.context_limit = _at_max_tokens(spec.max_tokens)
 
-    def context(self, text: str, picture: Image.Image | None = None, stride: int = 1) -> Tensor:
-        hidden = self._t5.run(text, max_length=self._spec.max_tokens)[0].last_hidden_state[0]
-        return self._t5.checked(hidden, self._spec.width, "width")
+    def context_batch(self, texts: Sequence[str], pictures: Pictures = None, stride: int = 1) -> list[Tensor]:
+        spec = self._spec
+        found = self._t5.run(texts, spec.max_tokens, lambda out: [out.last_hidden_state], padded=False, masked=True)
+        return [self._t5.checked(states[:count], spec.width, "width") for count, (states,) in found]
 
-    def pooled(self, text: str) -> Tensor:
-        return _pooled(self._clips, text, self._spec.pooled_width)
+    def cuts_context(self, texts: Sequence[str]) -> list[bool]:
+        return self._t5.longer_than(texts, self._spec.max_tokens)
 
 
 _PREFIX, _PICTURE = 103, range(5, 581)
@@ -152,16 +225,19 @@ def kept_positions(tokens: int, most: int, stride: int) -> list[int]:
     return [*_PICTURE[::stride], *range(first, first + closing), *range(first + closing + _CLOSING - 1, first + length)]
 
 
-class LlavaAndClip:
+class LlavaAndClip(_PooledByClip):
+    _spec: LlavaClip
+
     def __init__(self, spec: LlavaClip, pins: Pins, device: torch.device) -> None:
         self._spec = spec
         self._llava = _Part(spec, pins, device, "", "LlavaForConditionalGeneration")
-        self._clip = _Part(spec, pins, device, "_2", "CLIPTextModel")
+        self._clips = [_Part(spec, pins, device, "_2", "CLIPTextModel")]
         self._pictures: Folder = pins.folder(
             spec.pretrained, spec.revision, "image_processor", "preprocessor_config.json"
         )
         self.context_identity = [self._llava.identity, self._pictures.identity, spec.width, spec.max_tokens]
-        self.pooled_identity = [self._clip.identity, spec.pooled_width]
+        self.pooled_identity = [self._clips[0].identity, spec.pooled_width]
+        self.context_limit = _at_max_tokens(spec.max_tokens)
 
     @cached_property
     def _processor(self) -> Any:
@@ -169,18 +245,26 @@ class LlavaAndClip:
 
         return self._pictures.load(CLIPImageProcessorPil)
 
-    def context(self, text: str, picture: Image.Image | None = None, stride: int = 1) -> Tensor:
-        llava, ids, most = self._llava, self._tokens(text), self._spec.max_tokens
-        slot = _PICTURE.start
-        # No token sees a later one, so padding would change nothing.
-        expanded = [*ids[:slot], *[ids[slot]] * len(_PICTURE), *ids[slot + 1 : _PREFIX + most]]
-        pixels = self._processor(picture, return_tensors="pt").pixel_values.to(llava.device, llava.model.dtype)
-        given = torch.tensor([expanded], device=llava.device)
-        hidden = llava.model.model(given, pixel_values=pixels, output_hidden_states=True, use_cache=False).hidden_states
-        return llava.checked(hidden[-3][0, kept_positions(len(ids), most, stride)], self._spec.width, "width")
+    def context_batch(self, texts: Sequence[str], pictures: Pictures = None, stride: int = 1) -> list[Tensor]:
+        assert pictures
+        parts = (slice(start, start + _LLAVA_BATCH) for start in range(0, len(texts), _LLAVA_BATCH))
+        return [context for part in parts for context in self._contexts(texts[part], pictures[part], stride)]
 
-    def pooled(self, text: str) -> Tensor:
-        return _pooled([self._clip], text, self._spec.pooled_width)
+    def cuts_context(self, texts: Sequence[str]) -> list[bool]:
+        # The template's closing tokens come out of the same budget.
+        return [len(self._tokens(text)) - _PREFIX - 1 > self._spec.max_tokens for text in texts]
+
+    def _contexts(self, texts: Sequence[str], pictures: Sequence[Image.Image], stride: int) -> list[Tensor]:
+        llava, most, slot = self._llava, self._spec.max_tokens, _PICTURE.start
+        tokens = [self._tokens(text) for text in texts]
+        expanded = [[*ids[:slot], *[ids[slot]] * len(_PICTURE), *ids[slot + 1 : _PREFIX + most]] for ids in tokens]
+        # No token sees a later one, so the padding needs no mask.
+        width = max(map(len, expanded))
+        given = torch.tensor([ids + ids[-1:] * (width - len(ids)) for ids in expanded], device=llava.device)
+        pixels = self._processor(list(pictures), return_tensors="pt").pixel_values.to(llava.device, llava.model.dtype)
+        hidden = llava.model.model(given, pixel_values=pixels, output_hidden_states=True, use_cache=False).hidden_states
+        kept = (states[kept_positions(len(ids), most, stride)] for states, ids in zip(hidden[-3], tokens, strict=True))
+        return [llava.checked(states, self._spec.width, "width") for states in kept]
 
     def _tokens(self, text: str) -> list[int]:
         from diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video_image2video import DEFAULT_PROMPT_TEMPLATE

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import time
 import zlib
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from enum import IntEnum
 from typing import Any
@@ -18,18 +19,27 @@ import torch
 from numpy.typing import NDArray
 
 from runner.data.cache import sealed
+from runner.data.encoding import Outcome, Rejection, cells_for
 from runner.data.index import Row
-from runner.data.interfaces import Encoder, Features, Measures, Skipped, Unreadable
+from runner.data.interfaces import Encoder, Features, Measures, Skipped
+from runner.errors import UserError
+from runner.manifest.sources import READER_VERSION
 from runner.storage import Location, digest
 
-FORMAT = 1
 SEGMENT_ROWS = 4096
 _SEGMENT_BYTES = 128 << 20
 _SEGMENT_SECONDS = 60
 
 PLACE = np.dtype([("segment", "<u4"), ("crc", "<u4"), ("start", "<u8"), ("size", "<u8")])
-_MEASURES = np.dtype([(name, "<f4" if name == "seconds" else "<u4") for name in Measures._fields])
-ENTRY = np.dtype([("key", "S16"), ("place", PLACE), ("status", "u1"), ("measures", _MEASURES)])
+
+
+def _entry(fields: Sequence[str]) -> np.dtype[Any]:
+    measures = [(name, "<f4" if name == "seconds" else "<u4") for name in fields]
+    return np.dtype([("key", "S16"), ("place", PLACE), ("status", "u1"), ("measures", measures)])
+
+
+_ENTRIES = {1: _entry(Measures._fields[:6]), 2: _entry(Measures._fields)}
+"""By reader version. The first does not record truncation."""
 
 
 class Status(IntEnum):
@@ -45,9 +55,14 @@ def pack(features: Features) -> bytes:
 
 
 class Shelf:
-    def __init__(self, cache: Location, encoder: Encoder) -> None:
-        self.encoder = encoder
-        self.folder = cache / "features" / digest([FORMAT, encoder.reads, encoder.identity])[:32]
+    def __init__(
+        self, cache: Location, encoder: Encoder, version: int = READER_VERSION, *, holds_features: bool = True
+    ) -> None:
+        """For an encoder that runs during training it holds only the variants, and any rows' measures."""
+        self.encoder, self.holds_features = encoder, holds_features
+        self._version, self._entry = version, _ENTRIES[version]
+        identity = [version, encoder.reads, encoder.identity, *([] if holds_features else ["measures"])]
+        self.folder = cache / "features" / digest(identity)[:32]
         self._pending: list[tuple[Any, ...]] = []
         self._data, self._since = bytearray(), time.monotonic()
 
@@ -59,7 +74,7 @@ class Shelf:
 
     def entries(self) -> tuple[dict[str, int], NDArray[Any]]:
         """The segments, and all their entries in the order of the keys."""
-        segments, tables = self.segments(), [np.empty(0, ENTRY)]
+        segments, tables = self.segments(), [np.empty(0, self._entry)]
         with ThreadPoolExecutor(1 if self.folder.is_local else 16) as pool:
             read = pool.map(lambda name: sealed.get_array(self.folder, f"{name}.npy"), segments)
             for number, (size, table) in enumerate(zip(segments.values(), read, strict=True)):
@@ -71,24 +86,30 @@ class Shelf:
 
     def encode(self, row: Row) -> tuple[Features, Measures]:
         with torch.no_grad():
-            return self.encoder.encode({role: row[role] for role in self.encoder.reads if role in row})
+            return self.encoder.encode(cells_for(self.encoder, row))
 
-    def add(self, key: bytes, row: Row, *, keep_features: bool) -> None:
-        try:
-            features, measures = self.encode(row)
-            status, data = Status.GOOD, pack(features) if features and keep_features else b""
-        except (Skipped, Unreadable) as reason:
-            status = Status.SKIPPED if isinstance(reason, Skipped) else Status.UNREADABLE
-            data, measures = str(reason).encode(errors="replace"), Measures()
-        self._pending.append((key, (0, zlib.crc32(data), len(self._data), len(data)), status, tuple(measures)))
+    def add(self, key: bytes, outcome: Outcome, *, keep_features: bool) -> int:
+        """Gives the bytes that the features take, whether or not they are kept."""
+        if isinstance(outcome, UserError) and self._version > 1:
+            raise outcome
+        if isinstance(outcome, Rejection):
+            status = Status.SKIPPED if isinstance(outcome, Skipped) else Status.UNREADABLE
+            data, measures, size = str(outcome).encode(errors="replace"), Measures(), 0
+        else:
+            status, (features, measures) = Status.GOOD, outcome
+            size = len(data := pack(features) if features and self.holds_features else b"")
+            data = data if keep_features else b""
+        stored = tuple(measures)[: len(self._entry["measures"].names or ())]
+        self._pending.append((key, (0, zlib.crc32(data), len(self._data), len(data)), status, stored))
         self._data += data
         overdue = time.monotonic() - self._since > _SEGMENT_SECONDS
         if overdue or len(self._pending) >= SEGMENT_ROWS or len(self._data) >= _SEGMENT_BYTES:
             self.flush()
+        return size
 
     def flush(self) -> None:
         if self._pending:
-            table = sealed.npy(np.array(self._pending, ENTRY))
+            table = sealed.npy(np.array(self._pending, self._entry))
             (self.folder / sealed.name_of(table, ".bin")).write(bytes(self._data))
             sealed.put(self.folder, table, ".npy")
         self._pending, self._data, self._since = [], bytearray(), time.monotonic()

@@ -1,49 +1,93 @@
-"""Pictures, as a viewer shows them: upright, in 8-bit RGB, and on white where they are transparent."""
+"""Images, as a viewer shows them: upright, in 8-bit sRGB, and on white where they are transparent."""
 
+import contextlib
 import io
 import struct
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageCms, ImageOps, PngImagePlugin, UnidentifiedImageError
 from torch import Tensor
 
-from runner.data.files import File
+from runner.data.files import File, reader_version
+from runner.data.formats import image_formats
 from runner.data.interfaces import Unreadable
 
 MAX_PIXELS = 1 << 28
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
+_TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels"
+_FIRST_VERSION_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
+_PILLOWS_TEXT_LIMIT = PngImagePlugin.MAX_TEXT_CHUNK
+_BAD_FILE = (OSError, ValueError, SyntaxError, EOFError, IndexError, NotImplementedError, struct.error)
 
 # Pillow's own limit is below what a phone takes. Ours is checked in its place.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 
 
 def read_picture(file: File) -> Image.Image:
-    too_large = f"has more than {MAX_PIXELS:,} pixels"
-    data = file.read()
+    """Of an animation, the first frame."""
+    data, version = file.read(), reader_version(file)
+    with decoding_errors():
+        return as_displayed(open_picture(data, version), version)
+
+
+def open_picture(data: bytes, version: int) -> Image.Image:
+    # Image editors and generators store megabytes of text in a PNG.
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY if version > 1 else _PILLOWS_TEXT_LIMIT
+    picture = Image.open(io.BytesIO(data), formats=image_formats() if version > 1 else _FIRST_VERSION_FORMATS)
+    if picture.width * picture.height > MAX_PIXELS:
+        raise Unreadable(_TOO_LARGE)
+    return picture
+
+
+@contextlib.contextmanager
+def decoding_errors() -> Iterator[None]:
+    """Turns Pillow's errors into `Unreadable`."""
     try:
-        picture = Image.open(io.BytesIO(data), formats=_FORMATS)
-        if picture.width * picture.height > MAX_PIXELS:
-            raise Unreadable(too_large)
-        return _in_rgb(ImageOps.exif_transpose(picture))
+        yield
     except Image.DecompressionBombError as error:
-        raise Unreadable(too_large) from error
+        raise Unreadable(_TOO_LARGE) from error
     except UnidentifiedImageError as error:
-        raise Unreadable(f"is no picture in one of {', '.join(_FORMATS)}") from error
-    except (OSError, ValueError, SyntaxError, EOFError, struct.error, ImageCms.PyCMSError) as error:
-        raise Unreadable(f"cannot be decoded as a picture ({error})") from error
+        raise Unreadable("is no image in a format that Pillow reads") from error
+    except (*_BAD_FILE, ImageCms.PyCMSError) as error:
+        if "MAX_TEXT" in str(error):
+            raise Unreadable("has too much metadata. Strip that, as with: exiftool -all= FILE") from error
+        raise Unreadable(f"cannot be decoded as an image ({error})") from error
 
 
-def _in_rgb(picture: Any) -> Image.Image:
+def as_displayed(picture: Any, version: int) -> Image.Image:
+    picture = ImageOps.exif_transpose(picture)
+    profile = picture.info.get("icc_profile")
     if picture.mode.startswith(("I", "F")):
         # Pillow would clip these at 255.
         levels = np.asarray(picture, np.float32) * (255 if picture.mode == "F" else 1 / 257)
         picture = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
-    if picture.mode == "CMYK" and (profile := picture.info.get("icc_profile")):
-        picture = ImageCms.profileToProfile(
-            picture, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
-        )
+    mode = {"CMYK": "CMYK", "L": "L", "LA": "L"}.get(picture.mode, "RGB")
+    if profile and (version > 1 or mode == "CMYK") and (transform := _to_srgb(profile, mode)):
+        alpha = picture.convert("RGBA").getchannel("A") if picture.has_transparency_data else None
+        picture = transform.apply((picture.convert("RGBA") if alpha else picture).convert(mode))
+        if alpha:
+            picture.putalpha(alpha)
+    return on_white(picture)
+
+
+@lru_cache(maxsize=16)
+def _to_srgb(profile: bytes, mode: str) -> Any:
+    """None for sRGB itself, and for a profile that is corrupt or does not fit the pixels, which viewers ignore too."""
+    try:
+        stated = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if ImageCms.getProfileDescription(stated).startswith(("sRGB IEC", "sRGB built-in")):
+            return None
+        return ImageCms.buildTransform(stated, ImageCms.createProfile("sRGB"), mode, "RGB")
+    except (OSError, ImageCms.PyCMSError):
+        if mode == "CMYK":
+            raise
+        return None
+
+
+def on_white(picture: Image.Image) -> Image.Image:
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture.convert("RGB")

@@ -1,26 +1,38 @@
-"""Video, as a player shows it: upright, with square pixels, at an even rate. The header's count is not trusted."""
+"""Video, as a player shows it: upright, with square pixels, at an even rate. Frames are counted, not taken on trust."""
 
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Iterator
+import itertools
+import math
+import struct
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
+from functools import partial
 from typing import Any, NamedTuple
 
 import av
 import torch
-from PIL import Image
+from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc
+from PIL import Image, ImageOps
 from torch import Tensor
 
-from runner.data.files import File
-from runner.data.interfaces import Unreadable
+from runner.data.files import File, reader_version
+from runner.data.interfaces import Skipped, Unreadable
+from runner.data.media.animations import animation_frames, displayed, is_image
+from runner.data.media.color import to_rgb
+from runner.data.media.containers import open_container
 from runner.data.media.pictures import as_tensor
+from runner.data.media.truncation import PacketCheck
 
 MAX_FRAME_PIXELS = 8192 * 8192
 MAX_SECONDS = 4 * 3600
 MAX_KEPT_BYTES = 4 << 30
-# Left to itself, FFmpeg would also take a playlist, and fetch whatever that names.
-_OPTIONS = {"format_whitelist": "mov,mp4,matroska,webm,avi,gif,mpegts,mpeg,flv,ogg"}
+_DECODERS_WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+"""FFmpeg's own ignore the alpha channel of a WebM."""
+
+_Frames = Iterator[tuple[float, Callable[[], Image.Image]]]
+"""When each frame is shown, and what converts it."""
 
 
 class Video(NamedTuple):
@@ -32,6 +44,10 @@ class Video(NamedTuple):
     source_seconds: float
 
 
+def frames_in(seconds: float, rate: float) -> int:
+    return max(1, int(seconds * rate + 0.51))
+
+
 def read_video(
     file: File,
     most: int,
@@ -39,15 +55,19 @@ def read_video(
     shape: Callable[[Image.Image], Image.Image] = lambda picture: picture,
 ) -> Video:
     """Up to `most` frames from the start, each through `shape`. `rate` is the file's, or may depend on that."""
-    data = file.read()
+    data, version = file.read(), reader_version(file)
     try:
-        times, own_rate = _times(data)
+        if version > 1 and is_image(data):
+            times, own_rate = _animation_times(data)
+            decoded = _animation(data, times)
+        else:
+            (times, own_rate), decoded = _times(data, version), _decoded(data, version)
         wanted = rate(own_rate) if callable(rate) else rate or own_rate
         seconds = times[-1] - times[0] + 1 / own_rate
-        count = min(most, max(1, int(seconds * wanted + 0.51)))
+        count = min(most, frames_in(seconds, wanted))
         frames: list[Tensor] = []
-        for picture in _at_rate(data, wanted, count, shape):
-            frames.append(as_tensor(picture))
+        for picture in _at_rate(decoded, wanted, count):
+            frames.append(as_tensor(shape(picture)))
             if frames[0].nbytes * count > MAX_KEPT_BYTES:
                 raise Unreadable(f"would take more than {MAX_KEPT_BYTES >> 30} GiB as frames")
             if frames[-1].shape != frames[0].shape:
@@ -60,38 +80,48 @@ def read_video(
 
 
 def write_video(frames: Tensor, rate: float, quality: int = 14) -> bytes:
-    """[T, 3, height, width] in uint8, with even sides, as H.264 in MP4. `quality` is x264's CRF."""
+    """[T, 3, height, width] in uint8, with even sides, as H.264 in MP4, tagged BT.709. `quality` is x264's CRF."""
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
         options = {"crf": str(quality), "threads": "1"}
         stream = container.add_stream("libx264", Fraction(rate).limit_denominator(1001), options)
         stream.height, stream.width = frames.shape[2:]
+        codec = stream.codec_context
+        codec.colorspace, codec.color_range = Colorspace.ITU709, ColorRange.MPEG
+        codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
+        target: dict[str, Any] = {"dst_colorspace": Colorspace.ITU709, "dst_color_range": ColorRange.MPEG}
         for frame in frames.permute(0, 2, 3, 1).contiguous().numpy():
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+            container.mux(
+                stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24").reformat(format="yuv420p", **target))
+            )
         container.mux(stream.encode())
     return file.getvalue()
 
 
-def _stream(container: Any) -> Any:
-    if not container.streams.video:
-        raise Unreadable("holds no video")
-    stream = container.streams.video[0]
+def _stream(container: Any, version: int) -> Any:
+    cover = av.stream.Disposition.attached_pic
+    streams = [stream for stream in container.streams.video if version == 1 or cover not in stream.disposition]
+    if not streams:
+        raise Skipped("no video track") if version > 1 and container.streams.audio else Unreadable("holds no video")
+    stream = streams[0]
     if stream.codec_context is None or stream.width * stream.height > MAX_FRAME_PIXELS:
         raise Unreadable(f"has an unknown codec, or frames of more than {MAX_FRAME_PIXELS:,} pixels")
     stream.codec_context.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
     return stream
 
 
-def _times(data: bytes) -> tuple[list[float], float]:
+def _times(data: bytes, version: int) -> tuple[list[float], float]:
     """When each frame that is really there is shown, and their mean rate. This decodes nothing."""
-    with av.open(io.BytesIO(data), "r", container_options=_OPTIONS, metadata_errors="ignore") as container:
-        stream, times = _stream(container), list[float]()
+    with open_container(data, version) as container:
+        stream, times, check = _stream(container, version), list[float](), PacketCheck(container, data)
         stated = float(stream.average_rate or stream.guessed_rate or 25)
-        for packet in container.demux(stream):
-            if packet.size and not (packet.is_corrupt or packet.is_discard):
+        for packet in container.demux():
+            check.add(packet)
+            if packet.stream is stream and packet.size and not (packet.is_corrupt or packet.is_discard):
                 times.append(len(times) / stated if packet.pts is None else float(packet.pts * packet.time_base))
-                if abs(times[-1] - times[0]) > MAX_SECONDS:
-                    raise Unreadable(f"is longer than {MAX_SECONDS // 3600} hours")
+                _require_short(abs(times[-1] - times[0]))
+        if version > 1:
+            check.require_whole(stream)
     if not times:
         raise Unreadable("holds no frame")
     times.sort()
@@ -100,28 +130,68 @@ def _times(data: bytes) -> tuple[list[float], float]:
     return times, stated if abs(mean / stated - 1) < 0.02 else mean
 
 
-def _at_rate(
-    data: bytes, rate: float, count: int, shape: Callable[[Image.Image], Image.Image]
-) -> Iterator[Image.Image]:
-    """For each tick, the frame that is on the screen then."""
-    with av.open(io.BytesIO(data), "r", container_options=_OPTIONS, metadata_errors="ignore") as container:
-        stream, ticks, start, shown = _stream(container), 0, 0.0, None
+def _require_short(seconds: float) -> None:
+    if seconds > MAX_SECONDS:
+        raise Unreadable(f"is longer than {MAX_SECONDS // 3600} hours")
+
+
+def _animation_times(data: bytes) -> tuple[list[float], float]:
+    ends, size = [0.0], 0
+    for seconds, frame in animation_frames(data):
+        ends.append(ends[-1] + seconds)
+        _require_short(ends[-1])
+        # Pillow gives a frame's duration only by decoding it.
+        if (size := size + 3 * frame.width * frame.height) > MAX_KEPT_BYTES:
+            raise Unreadable(f"would take more than {MAX_KEPT_BYTES >> 30} GiB as frames")
+    return ends[:-1], (len(ends) - 2) / ends[-2] if len(ends) > 2 else 1 / ends[-1]
+
+
+def _animation(data: bytes, times: Sequence[float]) -> _Frames:
+    for time, (_, frame) in zip(times, animation_frames(data), strict=True):
+        yield time, displayed(frame).copy
+
+
+def _decoded(data: bytes, version: int) -> _Frames:
+    with open_container(data, version) as container:
+        stream = _stream(container, version)
         stretch, stated = stream.sample_aspect_ratio or Fraction(1), float(stream.average_rate or 25)
+        decoder = stream.codec_context
+        has_alpha = "1" in (stream.metadata.get("alpha_mode"), stream.metadata.get("ALPHA_MODE"))
+        if version > 1 and has_alpha and decoder.name in _DECODERS_WITH_ALPHA:
+            decoder = av.CodecContext.create(_DECODERS_WITH_ALPHA[decoder.name], "r")
+            decoder.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
         packets = (packet for packet in container.demux(stream) if not packet.is_corrupt)
-        for number, frame in enumerate(frame for packet in packets for frame in packet.decode()):
-            time = number / stated if frame.time is None else frame.time
-            start = start if number else time
-            while shown and ticks < count and ticks / rate < time - start - 0.002:
-                yield shape(_upright(shown, stretch))
-                ticks += 1
-            if ticks == count:
-                return
-            shown = frame
-        while shown and ticks < count:
-            yield shape(_upright(shown, stretch))
+        for number, frame in enumerate(itertools.chain.from_iterable(map(decoder.decode, packets))):
+            time = number / stated if frame.pts is None else float(frame.pts * stream.time_base)
+            yield time, partial(_upright, frame, stretch, version)
+
+
+def _at_rate(frames: _Frames, rate: float, count: int) -> Iterator[Image.Image]:
+    """For each tick, the frame that is on the screen then."""
+    ticks, start, shown = 0, 0.0, None
+    for number, (time, frame) in enumerate(frames):
+        start = start if number else time
+        while shown and ticks < count and ticks / rate < time - start - 0.002:
+            yield shown()
             ticks += 1
+        if ticks == count:
+            return
+        shown = frame
+    while shown and ticks < count:
+        yield shown()
+        ticks += 1
 
 
-def _upright(frame: Any, stretch: Fraction) -> Image.Image:
+def _upright(frame: Any, stretch: Fraction, version: int) -> Image.Image:
     width = max(1, round(frame.width * min(4, stretch)))
-    return frame.to_image(width=width, height=frame.height).rotate(frame.rotation, expand=True)
+    if version == 1:
+        return frame.to_image(width=width, height=frame.height).rotate(frame.rotation, expand=True)
+    picture = to_rgb(frame, width)
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return picture
+    # It takes (x, y) to (a x + c y, b x + d y). FFmpeg has put its scale into the pixel aspect ratio.
+    a, b, _, c, d, *_ = struct.unpack("=9i", bytes(matrix))
+    if a * d < b * c:
+        picture, a, b = ImageOps.mirror(picture), -a, -b
+    angle = math.atan2(b / (math.hypot(b, d) or 1), a / (math.hypot(a, c) or 1))
+    return picture.rotate(-round(math.degrees(angle)), expand=True)

@@ -19,12 +19,27 @@ from runner.storage import Location
 
 
 def read_json_lines(file: Location, wanted: Wanted) -> Iterator[Record]:
+    is_first = True
     with io.TextIOWrapper(file.open(), "utf-8-sig", "surrogateescape") as lines:
         for number, line in enumerate(iter(lambda: lines.readline(MAX_JSON_BYTES), ""), 1):
             if len(line) == MAX_JSON_BYTES:
                 raise UserError(f"{file}, line {number}, is longer than {MAX_JSON_BYTES >> 20} MiB.")
-            if line.strip():
-                yield json_record(f"{file.name} line {number}", line.encode(errors="surrogateescape"))
+            if not line.strip():
+                continue
+            record = json_record(f"{file.name} line {number}", line.encode(errors="surrogateescape"))
+            if is_first and record.problem and wanted.version > 1 and (line.lstrip()[0] == "[" or line.strip() == "{"):
+                yield from _read_misnamed(file, wanted)
+                return
+            is_first = False
+            yield record
+
+
+def _read_misnamed(file: Location, wanted: Wanted) -> list[Record]:
+    """A .jsonl file that holds one JSON document."""
+    try:
+        return list(read_json(file, wanted))
+    except UserError:
+        raise UserError(f"{file} must hold one JSON object on each line, or one JSON array of objects.") from None
 
 
 def read_json(file: Location, wanted: Wanted) -> Iterator[Record]:

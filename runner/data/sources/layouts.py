@@ -7,15 +7,19 @@ from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
 
-from runner.data.sources import json_files, members
-from runner.data.sources.paths import Finder, files_under
-from runner.data.sources.records import Part, Record, Wanted
+from runner.data.formats import may_hold
+from runner.data.sources import corpora, json_files, members
+from runner.data.sources.paths import Finder, Outside, files_under, inside
+from runner.data.sources.records import Part, Record, Wanted, read_json_file
 from runner.data.sources.table import read_table
 from runner.errors import UserError, suggest
+from runner.manifest.sources import READER_VERSION
 from runner.storage import Location
 
 _METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
 _SPLIT = re.compile(r"(?:^|[/_-])(train|test|validation|valid|val|dev)(?=[/_.-])")
+_IN_ARROW_FOLDER = re.compile(r"\.(arrow|json|md)$")
+_CAPTIONS = ("txt", "caption", "json")
 _ENDINGS = {
     "csv": (".csv", ".tsv"),
     "parquet": (".parquet",),
@@ -23,22 +27,31 @@ _ENDINGS = {
 }
 
 
+def _may_be_media(extension: str) -> bool:
+    return any(may_hold(kind, extension) for kind in ("array", "image", "audio", "video"))
+
+
 class Layouts:
     """Each method gives the parts of its layout that are there, if any."""
 
-    def __init__(self, uri: str, pattern: str | None, root: str | None) -> None:
+    def __init__(self, uri: str, pattern: str | None, root: str | None, version: int = READER_VERSION) -> None:
+        self._version = version
         self._place, self._pattern, self._finder = Location.of(uri), pattern, Finder()
-        self._is_file = self._finder.find(self._place.uri) is not None
+        self._is_file = self._finder.is_file(self._place.uri)
         self._folder = self._place.parent if self._is_file else self._place
         self._root = Location.of(root) if root else self._folder
 
-    def parts(self, layout: str) -> list[Part]:
+    def parts(self, layout: str, *, is_table: bool = False) -> list[Part]:
+        """`is_table` says that one file is a table, whatever its extension."""
         if not self._place.exists():
             raise UserError(f"{self._place} does not exist.")
         if self._is_file and self._pattern:
             raise UserError(f"data.files chooses among the files of a folder, but {self._place} is one file.")
+        if self._is_file and is_table:
+            return [Part(self._place, read_table)]
         tries: dict[str, list[Callable[[], list[Part]]]] = {
             "folder": [self._metadata, self._captioned, *([self._csv] if self._is_file else [])],
+            "arrow": [self._arrow],
             "csv": [self._csv],
             "json": [self._json],
             "parquet": [self._parquet],
@@ -46,6 +59,13 @@ class Layouts:
             "lmdb": [partial(self._lmdb, stated=True)],
             "auto": [self._metadata, self._parquet, self._tars, self._lmdb, self._captioned, self._csv, self._json],
         }
+        if self._version > 1:
+            # What the first version reads as one layout is read as that still, unless that was a misreading.
+            tries["folder"] += [self._libritts, self._unusual_captioned, self._uncaptioned]
+            tries["auto"] = [
+                *(self._metadata, self._common_voice, self._arrow, self._parquet, self._tars, self._lmdb),
+                *(self._captioned, self._libritts, self._csv, self._unusual_captioned, self._json, self._uncaptioned),
+            ]
         for attempt in tries[layout]:
             if found := attempt():
                 return found
@@ -64,7 +84,7 @@ class Layouts:
         return chosen
 
     def _ending(self, *endings: str) -> list[str]:
-        paths = [path for path in self._paths if path.lower().endswith(endings)]
+        paths = [path for path in self._paths if self._without_query(path).lower().endswith(endings)]
         splits = sorted({match[1] for path in paths if (match := _SPLIT.search(path.lower()))})
         if len(splits) > 1 and self._pattern is None:
             raise UserError(
@@ -72,6 +92,9 @@ class Layouts:
                 'Choose with data.files, as in "*train*", or take all with "*".'
             )
         return paths
+
+    def _without_query(self, path: str) -> str:
+        return path.partition("?")[0] if self._place.is_web else path
 
     def _shard(self, path: str, read: Callable[[Location, Wanted], Iterator[Record]]) -> Part:
         file = self._folder / path
@@ -85,14 +108,37 @@ class Layouts:
         names = [name for name in _METADATA if (self._place / name).exists()]
         if len(names) > 1:
             raise UserError(f"{self._place} has both {names[0]} and {names[1]}. Name one of them in data.uri.")
-        return Layouts((self._place / names[0]).uri, None, None).parts("auto") if names else []
+        return Layouts((self._place / names[0]).uri, None, None, self._version).parts("auto") if names else []
 
-    def _captioned(self) -> list[Part]:
-        split = [path.rpartition(".") for path in self._paths]
-        media = {stem for stem, _, ending in split if ending.lower() in members.MEDIA}
-        if not any(stem in media and ending.lower() in ("txt", "caption", "json") for stem, _, ending in split):
+    def _common_voice(self) -> list[Part]:
+        if self._is_file or self._pattern or not (self._place / "clips").exists():
+            return []
+        for table in (self._place / name for name in corpora.COMMON_VOICE_TABLES):
+            if table.exists() and corpora.is_common_voice(table.read(most=4096).decode("utf-8-sig", "replace").split()):
+                note = f"Common Voice: training on {table.name}. To take another table, name it in data.uri."
+                return [Part(table, read_table, note=note)]
+        return []
+
+    def _libritts(self) -> list[Part]:
+        return corpora.libritts_parts(self._folder, self._paths, chosen=self._pattern is not None)
+
+    def _captioned(self, is_media: Callable[[str], bool] = members.MEDIA.__contains__) -> list[Part]:
+        split = [(stem, ending.lower()) for stem, _, ending in (path.rpartition(".") for path in self._paths)]
+        captioned = {stem for stem, ending in split if ending in _CAPTIONS}
+        if not any(stem in captioned and ending not in _CAPTIONS and is_media(ending) for stem, ending in split):
             return []
         return [Part(self._folder, partial(members.read_captioned, self._paths), folder=self._folder)]
+
+    def _unusual_captioned(self) -> list[Part]:
+        """Also where nothing can read the captioned files, so that each is reported with that reason."""
+        has_lines = any(path.lower().endswith((".jsonl", ".ndjson")) for path in self._paths)
+        has_texts = any(path.lower().endswith((".txt", ".caption")) for path in self._paths)
+        return [] if has_lines else self._captioned(bool if has_texts else _may_be_media)
+
+    def _uncaptioned(self) -> list[Part]:
+        if not any(_may_be_media(path.rpartition(".")[2].lower()) for path in self._paths):
+            return []
+        return [Part(self._folder, partial(members.read_uncaptioned, self._paths), folder=self._folder)]
 
     def _csv(self) -> list[Part]:
         return [Part(self._folder / path, read_table) for path in self._ending(*_ENDINGS["csv"])]
@@ -110,9 +156,31 @@ class Layouts:
     def _parquet(self) -> list[Part]:
         if not (paths := self._ending(*_ENDINGS["parquet"])):
             return []
-        from runner.data.sources.parquet import read_parquet
+        from runner.data.sources.columnar import read_parquet
 
         return [self._shard(path, read_parquet) for path in paths]
+
+    def _arrow(self) -> list[Part]:
+        if not (paths := self._ending(".arrow")):
+            return []
+        from runner.data.sources.columnar import read_arrow
+
+        if not self._is_file:
+            saved = {folder: self._saved_shards(folder) for folder in {path.rpartition("/")[0] for path in paths}}
+            if not any(saved.values()) and not all(map(_IN_ARROW_FOLDER.search, self._paths)):
+                return []
+            listed = [path for folder in sorted(saved) for path in saved[folder]]
+            paths = [path for path in listed if not self._pattern or path in paths] or paths
+        return [self._shard(path, read_arrow) for path in paths]
+
+    def _saved_shards(self, folder: str) -> list[str]:
+        """Those that `save_to_disk` lists. Other Arrow files there are caches of `map`, or from an earlier save."""
+        prefix = folder and f"{folder}/"
+        state = read_json_file(file) if (file := self._folder / f"{prefix}state.json").exists() else {}
+        try:
+            return [prefix + inside(self._folder, entry["filename"]) for entry in state.get("_data_files", ())]
+        except (AttributeError, KeyError, TypeError, Outside):
+            raise UserError(f"{file} does not list its Arrow files as save_to_disk does.") from None
 
     def _tars(self) -> list[Part]:
         return [self._shard(path, members.read_tar) for path in self._ending(*_ENDINGS["webdataset"])]

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import posixpath
+import secrets
 import stat
 import unicodedata
 from typing import Any, NamedTuple
 
 from runner.storage import Location
 
-_STAMP_FIELDS = ("size", "ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created")
+_STAMP_FIELDS = ("size", "ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created", "blob_id")
+_WEB_VALIDATORS = ("ETag", "Last-Modified", "Content-MD5", "Digest")
 
 
 class Outside(Exception):
@@ -37,13 +39,39 @@ class Finder:
 
     def __init__(self) -> None:
         self._listings: dict[str, dict[str, Found]] = {}
+        self._asked: dict[str, dict[str, Any]] = {}
 
     def find(self, uri: str) -> Found | None:
         # macOS and other systems spell the same accent differently.
         spellings = [uri] if uri.isascii() else [uri, *(unicodedata.normalize(f, uri) for f in ("NFC", "NFD"))]
         return next(filter(None, map(self._remote if "://" in uri else _local, spellings)), None)
 
+    def is_file(self, uri: str) -> bool:
+        """This does not list the parent, which may be forbidden, or be no folder as with hf://datasets/OWNER."""
+        place = Location(uri)
+        if place.is_local:
+            return self.find(uri) is not None
+        # A web server shows a folder as a page.
+        return self._details(place).get("type") == "file" and self._details(place).get("mimetype") != "text/html"
+
+    def _details(self, place: Location) -> dict[str, Any]:
+        if place.uri not in self._asked:
+            try:
+                self._asked[place.uri] = place.fs.info(place.uri)
+            except FileNotFoundError:
+                self._asked[place.uri] = {}
+        return self._asked[place.uri]
+
+    def _on_the_web(self, place: Location) -> Found | None:
+        """A server may give no listing, no size, and nothing that shows a change. Then the file is read at each start."""
+        if not (details := self._details(place)):
+            return None
+        stamp = " ".join(str(details[field]) for field in _WEB_VALIDATORS if field in details) or secrets.token_hex(8)
+        return Found(place.uri, details["size"] or 0, f"{details['size']} {stamp}")
+
     def _remote(self, uri: str) -> Found | None:
+        if Location(uri).is_web:
+            return self._on_the_web(Location(uri))
         folder, _, name = uri.rpartition("/")
         if folder not in self._listings:
             entries = Location(folder).entries().items()

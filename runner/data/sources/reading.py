@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from runner.data.sources.records import Part
-from runner.data.sources.roles import Roles, Tally
+from runner.data.sources.roles import Roles
+from runner.data.sources.tally import Tally
 from runner.errors import UserError, listing
 from runner.manifest.kinds import Column
 from runner.manifest.sources import SourceSpec
@@ -21,13 +22,15 @@ class Reading(NamedTuple):
 
 def readings(spec: SourceSpec, columns: Mapping[str, Column]) -> list[Reading]:
     found = []
-    for table, source in spec.sources().items():
-        variants = {"uri": source}
+    for table, stated in spec.sources().items():
+        variants = {"uri": (source := stated.model_copy(update={"reader_version": spec.reader_version}))}
         if source.validation:
-            variants["validation"] = source.model_copy(update={"uri": source.validation, "files": None})
+            own = {"uri": source.validation, "files": None, "folder_repeats": False}
+            variants["validation"] = source.model_copy(update=own)
         for key, variant in variants.items():
             try:
-                found.append(Reading(table, key == "validation", Roles(table, variant, columns), variant.parts()))
+                roles = Roles(table, variant, columns)
+                found.append(Reading(table, key == "validation", roles, variant.parts()))
             except UserError as error:
                 raise UserError(f"{table}.{key}: {error}") from error
     return found
@@ -47,7 +50,8 @@ def look_over(spec: SourceSpec, columns: Mapping[str, Column]) -> None:
             tally.add(own)
         source.roles.require_fields(tally)
         whole.add(tally)
-    require_few_unusable(spec, rows if complete else None, whole.unusable, whole.problems, whole.filtered)
+    usable = rows if complete else None
+    require_few_unusable(spec, usable, whole.unusable, whole.problems, whole.filtered, ignored=whole.ignored_files)
 
 
 def require_few_unusable(
@@ -57,13 +61,17 @@ def require_few_unusable(
     problems: list[str],
     filtered: Mapping[str, int],
     most: int = 50,
+    ignored: Sequence[str] = (),
 ) -> None:
     if unusable > spec.max_unreadable or (unusable and usable == 0):
         more = [f"... and {unusable - most} more; runner check --data lists them"] if unusable > most else []
+        uncaptioned = any(problem.endswith('has no "text"') for problem in problems)
+        hint = " To give one caption to all rows that have none, set data.caption." * uncaptioned
         raise UserError(
             f"{unusable} rows of {spec.uri} cannot be used:\n{listing([*problems[:most], *more], most + 1)}\n"
-            "Mend or remove them, or allow for them with data.max_unreadable."
+            f"Fix or remove them, or allow for them with data.max_unreadable.{hint}"
         )
     if usable == 0:
         reasons = "".join(f"\n  {reason}: {count} rows" for reason, count in filtered.items())
-        raise UserError(f"{spec.uri} has no rows{' left:' if filtered else '.'}{reasons}")
+        unused = f"\nThese files are not used:\n{listing(ignored, 5)}" if ignored else ""
+        raise UserError(f"{spec.uri} has no rows{' left:' if filtered else '.'}{reasons}{unused}")

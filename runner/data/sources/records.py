@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from runner.errors import UserError
+from runner.manifest.sources import READER_VERSION
 from runner.storage import Location
 
 MAX_FILE_BYTES = 4 << 30
@@ -27,6 +28,10 @@ SUFFIXES = {
     "video": ("mp4", "mov", "mkv", "webm", "avi", "m4v", "gif"),
     "array": ("npy", "npz", "pt", "pth", "safetensors"),
 }
+"""The usual extensions of each kind, which also serve as column names. `runner.data.formats` knows the others."""
+
+UNHASHED = "~"
+"""Starts the digest of a file that is identified by its name and size."""
 
 
 class Unusable(Exception):
@@ -47,6 +52,11 @@ class Record(NamedTuple):
     fields: Mapping[str, Any]
     """By plain name: text, an Embedded, a Location, or a list of one of these."""
     problem: str = ""
+    repeats: int = 1
+    ignored: bool = False
+    """Whether the problem is only reported, as for a captioned file of a kind that the model does not read."""
+    note: str = ""
+    """What the user should know of how this record was read. Records are counted by note."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +69,17 @@ class Wanted:
     """By role, the names that would do."""
     names: frozenset[str]
     files: frozenset[str]
+    kinds: tuple[str, ...] = ()
+    """The kinds of file that are found by their extension, since the manifest names no column for them."""
+    verbatim: bool = False
+    """Whether some column keeps its leading and trailing spaces."""
+    header: tuple[str, ...] | None = None
+    quoting: bool | str = "auto"
+    folder_repeats: bool = True
+    checksums: bool = True
+    version: int = READER_VERSION
+    optional_text: bool = False
+    """Whether a file without a caption makes a row."""
 
 
 @dataclass(frozen=True)
@@ -70,10 +91,27 @@ class Part:
     size: int = 0
     folder: Location | None = None
     """Where its paths start, if not beside it."""
+    note: str = ""
+    """What the user should know of how it was chosen."""
+
+
+class Number(str):
+    """A JSON number as it was written."""
 
 
 def content_digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
+
+
+def unhashed_digest(name: str, size: int | None = None) -> str:
+    """Stands for a file that was not read. It ends with the size, if that is known."""
+    return f"{UNHASHED}{content_digest(name.encode(errors='replace'))}:{'' if size is None else size}"
+
+
+def has_digest(data: bytes, expected: str) -> bool:
+    if expected.startswith(UNHASHED):
+        return expected.partition(":")[2] in ("", str(len(data)))
+    return content_digest(data) == expected
 
 
 @lru_cache(maxsize=4096)
@@ -82,6 +120,7 @@ def plain(name: str) -> str:
 
 
 def flatten(value: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested fields get dotted names. An object itself stays too, under its name and a final dot."""
     fields: dict[str, Any] = {}
     # A pickle's tables may hold each other, or one table many times over.
     budget = iter(range(_MOST_FIELDS))
@@ -91,7 +130,8 @@ def flatten(value: Mapping[str, Any]) -> dict[str, Any]:
             if len(prefix) + len(str(key)) > _LONGEST_NAME or next(budget, None) is None:
                 raise Unusable(f"is nested too deeply, or has a name of more than {_LONGEST_NAME} characters")
             if isinstance(entry, dict):
-                add(entry, f"{prefix}{plain(str(key))}.")
+                fields[name := f"{prefix}{plain(str(key))}."] = entry
+                add(entry, name)
             elif entry is not None:
                 fields[prefix + plain(str(key))] = entry
 
@@ -118,15 +158,17 @@ def cell_bytes(value: Any) -> bytes | None:
 def parse_json(data: bytes) -> Any:
     """Numbers stay as they were written. Raises ValueError."""
     try:
-        return json.loads(data.decode("utf-8-sig"), parse_int=str, parse_float=str, parse_constant=str)
+        return json.loads(data.decode("utf-8-sig"), parse_int=Number, parse_float=Number, parse_constant=Number)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
 
 def read_limited(file: Location) -> bytes:
-    if file.fs.size(file.uri) > MAX_FILE_BYTES:
-        raise UserError(f"{file} is larger than {MAX_FILE_BYTES >> 30} GiB.")
-    return file.read()
+    with file.open() as stream:
+        if stream.seek(0, 2) > MAX_FILE_BYTES:
+            raise UserError(f"{file} is larger than {MAX_FILE_BYTES >> 30} GiB.")
+        stream.seek(0)
+        return stream.read()
 
 
 def read_json_file(file: Location) -> Any:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import re
-import unicodedata
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from runner.data.sources.file_cells import MissingFile, file_cell
 from runner.data.sources.filters import passes
 from runner.data.sources.paths import Finder
 from runner.data.sources.records import (
-    MAX_TEXT,
     SUFFIXES,
     Part,
     Record,
@@ -19,40 +18,22 @@ from runner.data.sources.records import (
     Wanted,
     plain,
 )
+from runner.data.sources.tally import Tally as Tally
+from runner.data.sources.text_cells import json_cell, text_cell, verbatim_cell
 from runner.errors import UserError, listing, suggest
 from runner.manifest.kinds import Column
 from runner.manifest.sources import SourceSpec
 from runner.storage import Location
 
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\ud800-\udfff]")
-
-
-class Tally:
-    """What became of the records that gave no row."""
-
-    MOST_LISTED = 100_000
-
-    def __init__(self, stored: Mapping[str, Any] | None = None) -> None:
-        self.problems: list[str] = []
-        self.unusable = 0
-        self.missing_files = False
-        self.filtered: dict[str, int] = {}
-        self.fields: list[str] = []
-        """Some of the names that were seen, and all of those that were wanted."""
-        vars(self).update(stored or {})
-
-    def add(self, other: Tally) -> None:
-        self.problems += other.problems[: self.MOST_LISTED - len(self.problems)]
-        self.unusable += other.unusable
-        self.filtered |= {name: self.filtered.get(name, 0) + count for name, count in other.filtered.items()}
-        self.fields = sorted({*self.fields, *other.fields})
-
 
 class Roles:
-    def __init__(self, table: str, source: SourceSpec, columns: Mapping[str, Column]) -> None:
+    def __init__(self, table: str, source: SourceSpec, columns: Mapping[str, Column], checksums: bool = True) -> None:
         self._table, self._source, self._columns = table, source, columns
         self._names = {role: self._names_for(role, column) for role, column in columns.items()}
         self._needed = [role for role, column in columns.items() if column.required or role in source.columns]
+        self._caption = source.caption and text_cell(source.caption, "caption", ())
+        if self._caption:
+            self._needed = [role for role in self._needed if role != "text" or role in source.columns]
         self._all_or_none = {role for role in self._needed if columns[role].may_be_absent} - source.columns.keys()
         self._strip = [re.compile(pattern) for pattern in source.strip]
         self._asked = {
@@ -64,15 +45,37 @@ class Roles:
         files = frozenset(name for role, names in self._names.items() if columns[role].is_file for name in names)
         names = frozenset([*self._asked.values(), *(name for names in self._names.values() for name in names)])
         required = {role: self._names[role] for role in self._needed if role not in self._all_or_none}
-        self.wanted = Wanted(table, required, names, files)
+        self.wanted = Wanted(table, required, names, files, version=source.reader_version)
         self.identity = [source.dump()[key] for key in ("root", "beside", "strip", "filters")]
         self.identity += [self._names, self._needed, {role: [c.kind, c.many] for role, c in columns.items()}]
+        if source.reader_version > 1:
+            by_extension = (
+                c.kind for role, c in columns.items() if c.is_file and role not in source.columns | source.beside
+            )
+            self.wanted = replace(
+                self.wanted,
+                kinds=tuple(dict.fromkeys(by_extension)),
+                verbatim=any(column.kind == "verbatim" for column in columns.values()),
+                header=tuple(map(plain, source.header)) if source.header else None,
+                quoting=source.quoting,
+                folder_repeats=source.folder_repeats,
+                checksums=checksums,
+                optional_text=all(columns[role].is_file for role in required),
+            )
+            self.identity += [source.reader_version, source.caption, checksums]
+
+    def without_checksums(self) -> Roles:
+        return Roles(self._table, self._source, self._columns, checksums=False)
 
     def _names_for(self, role: str, column: Column) -> tuple[str, ...]:
         if stated := (self._source.beside[role].of if role in self._source.beside else self._source.columns.get(role)):
-            return tuple(map(plain, [stated] if isinstance(stated, str) else stated))
-        endings = (*SUFFIXES[column.kind], "data") if column.is_file else ("txt", "caption") if role == "text" else ()
-        return tuple(dict.fromkeys((plain(column.default_name), role, *map(plain, column.other_names), *endings)))
+            names = [*map(plain, [stated] if isinstance(stated, str) else stated)]
+        else:
+            usual = ("txt", "caption") if role == "text" else ()
+            endings = (*SUFFIXES[column.kind], "data") if column.is_file else usual
+            names = [*dict.fromkeys((plain(column.default_name), role, *map(plain, column.other_names), *endings))]
+        # `flatten` keeps an object under its name and a dot.
+        return tuple(name + dot for name in names for dot in (("", ".") if column.kind == "json" else ("",)))
 
     def rows(self, part: Part, tally: Tally) -> Iterator[tuple[str, dict[str, Any]]]:
         """Each with the record's place. A cell is text, an Embedded or a Loose, or a list of those."""
@@ -81,18 +84,23 @@ class Roles:
         needed = {role for role in self._needed if role not in self._all_or_none or self._has_column(part, role)}
         for record in part.read(part.file, self.wanted):
             seen.update(record.fields if len(seen) < 200 else self.wanted.names.intersection(record.fields))
+            if record.ignored:
+                tally.ignore(f"{record.where} {record.problem}")
+                continue
+            if record.note:
+                tally.note(record.note)
             try:
                 if record.problem:
                     raise Unusable(f" {record.problem}")
                 if failed := self._source.filters and self._failed_filter(record):
                     tally.filtered[failed] = tally.filtered.get(failed, 0) + 1
                 else:
-                    yield record.where, self._cells(record, needed, root, finder)
+                    yield from [(record.where, self._cells(record, needed, root, finder, tally))] * record.repeats
             except Unusable as problem:
                 tally.unusable += 1
                 tally.missing_files |= isinstance(problem, MissingFile)
                 tally.problems += [f"{record.where}{problem}"][: Tally.MOST_LISTED - len(tally.problems)]
-        tally.fields = sorted(seen)
+        tally.fields = sorted(name for name in seen if not name.endswith(".") or name in self.wanted.names)
 
     def require_fields(self, tally: Tally) -> None:
         """A name that no record has is a mistake in the manifest, not in the rows."""
@@ -118,11 +126,11 @@ class Roles:
             cell, divisor = (
                 record.fields.get(plain(column), "") if column else "" for column in (rule.column, rule.per)
             )
-            if cell != "" and not passes(rule, self._text(cell, rule.column), str(divisor)):
+            if cell != "" and not passes(rule, text_cell(cell, rule.column, self._strip), str(divisor)):
                 return f"{self._table}.filters.{name}"
         return None
 
-    def _cells(self, record: Record, needed: set[str], root: Location, finder: Finder) -> dict[str, Any]:
+    def _cells(self, record: Record, needed: set[str], root: Location, finder: Finder, tally: Tally) -> dict[str, Any]:
         cells: dict[str, Any] = {}
         for role, column in self._columns.items():
             values = [value for name in self._names[role] if (value := record.fields.get(name, "")) != ""]
@@ -132,23 +140,21 @@ class Roles:
                 beside = self._source.beside.get(role)
                 values = [file_cell(value, root, beside, finder) for value in values[: None if column.many else 1]]
             else:
-                values = [text for value in values if (text := self._text(value, self._names[role][0]))]
+                values = self._text_values(values, role)
+            if role == "text" and self._caption and not values:
+                values = [self._caption]
+                tally.note(f"have no text of their own, and take {self._table}.caption")
             if values:
                 cells[role] = values if column.many else values[0]
             elif role in needed:
                 raise Unusable(f' has no "{self._names[role][0]}"')
         return cells
 
-    def _text(self, value: Any, name: str) -> str:
-        if not isinstance(value, str):
-            if isinstance(value, list | tuple | bytes | Location):
-                raise Unusable(f' has no text in "{name}", but a list or a file')
-            value = str(value).lower() if isinstance(value, bool) else str(value)
-        if len(value) > MAX_TEXT:
-            raise Unusable(f' has more than {MAX_TEXT:,} characters in "{name}"')
-        if _CONTROL.search(value):
-            raise Unusable(" holds control characters")
-        for pattern in self._strip:
-            value = pattern.sub("", value)
-        value = value.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
-        return unicodedata.normalize("NFC", value.strip())
+    def _text_values(self, values: list[Any], role: str) -> list[Any]:
+        column, name = self._columns[role], self._names[role][0]
+        if column.kind == "json":
+            return [json_cell(value, name) for value in values]
+        if self._source.reader_version > 1 and any(isinstance(value, dict) for value in values):
+            raise Unusable(f' has no text in "{name}", but JSON objects')
+        cell = verbatim_cell if column.kind == "verbatim" else text_cell
+        return [text for value in values if (text := cell(value, name, self._strip))]

@@ -5,7 +5,8 @@ The data has no separate still. It is latent frame 0, decoded by itself to 8-bit
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -14,16 +15,16 @@ from torch import Tensor
 
 from runner.data.files import File
 from runner.data.index import Row
-from runner.data.interfaces import Assets, Encoder, Features, Measures, RowEncoder, Skipped, Survey, Unreadable
+from runner.data.interfaces import Assets, BatchEncoder, Features, Loaded, Measures, RowEncoder, Survey
 from runner.data.pretrained import Pins
 from runner.data.samples import Samples
 from runner.manifest.sources import Buckets
 from runner.recipes.hunyuan.specs import PATCH, HunyuanModel
 from runner.vision.attention import Prompt
-from runner.vision.clips import Shapes, first_picture, picture_pixels
-from runner.vision.codecs import Posterior
-from runner.vision.datasets import Caption, CaptionedRows
-from runner.vision.prompts import PromptEncoder
+from runner.vision.clips import Shapes, as_pixels, first_picture, picture_pixels
+from runner.vision.codecs import Posterior, encode_all
+from runner.vision.datasets import CaptionedRows, CaptionFeatures, text_cut_at
+from runner.vision.prompt_batches import BatchedPromptEncoder, batched
 
 BLACK = Image.new("RGB", (336, 336))
 """The encoder resizes every picture, so a black one has no size."""
@@ -47,47 +48,85 @@ def blank_clip(model: HunyuanModel, shape: tuple[int, int, int, int]) -> Clip:
     return Clip(latents, Posterior(latents[:, :1], latents[:, :1]), prompts)  # type: ignore[arg-type]
 
 
-class Latents(Encoder):
+@dataclass
+class DecodedClip:
+    """What both the latents and the context are made of. The VAE runs on it once."""
+
+    frames: Tensor | None
+    latents: Tensor | None = None
+    """The posterior's mode."""
+    still: Image.Image | None = None
+
+
+class Latents(BatchEncoder[DecodedClip]):
     def __init__(self, model: HunyuanModel, buckets: Buckets, pins: Pins, device: torch.device) -> None:
         self.codec = model.vae.build(pins, device)
         self.shapes = Shapes(model, buckets, 1 + model.replaces_tokens, Image.Resampling.BILINEAR)
         self.reads, self.identity = (model.reads,), ["hunyuan 1", self.codec.identity, self.shapes.identity]
-        self._last: tuple[File, tuple[Tensor, Image.Image, Measures]] | None = None
+        self.batch_size, self.truncations = self.shapes.batch_size(video=True), self.shapes.truncations
+        self.fixed_shape = None if model.reads == "latents" else self.shapes.fixed(video=True)
+        self._last: tuple[File, Loaded[DecodedClip]] | None = None
 
-    def encode(self, row: Row) -> tuple[Features, Measures]:
-        latents, picture, measures = self.read(row)
-        mean, deviation = self.still(picture)
-        return {"latents": latents * self.codec.scale, "still": mean, "deviation": deviation}, measures
-
-    def still(self, picture: Image.Image) -> Posterior:
-        return Posterior(*(part * self.codec.scale for part in self.codec.encode(picture_pixels(picture))))
-
-    def read(self, row: Row) -> tuple[Tensor, Image.Image, Measures]:
-        """The posterior's mode and the still. The context needs that too, so the last row's are kept."""
+    def load(self, row: Row) -> Loaded[DecodedClip]:
+        """The context asks for the same row next, so the last is kept."""
         file = row[self.reads[0]]
         if self._last is None or self._last[0] is not file:
             if self.reads == ("latents",):
                 latents, measures = self.shapes.stored_latents(file, PATCH)
+                clip = DecodedClip(None, latents)
             else:
-                pixels, measures = self.shapes.video(file, lambda rate: rate / 2 if rate >= _HALVED_FROM_FPS else rate)
-                latents = self.codec.encode(pixels).mean
-            self._last = file, (latents, first_picture(self.codec.decode(latents[:, :1])), measures)
+                frames, measures = self.shapes.frames(file, lambda rate: rate / 2 if rate >= _HALVED_FROM_FPS else rate)
+                clip = DecodedClip(frames)
+            self._last = file, Loaded(clip, measures)
         return self._last[1]
 
+    def encode_batch(self, batch: Sequence[Loaded[DecodedClip]]) -> list[tuple[Features, Measures]]:
+        latents, pictures = zip(*self.latents_and_stills([clip for clip, _ in batch]), strict=True)
+        stills, scale = encode_all(self.codec, [*map(picture_pixels, pictures)]), self.codec.scale
+        return [
+            ({"latents": own * scale, "still": mean * scale, "deviation": deviation * scale}, measures)
+            for own, (mean, deviation), (_, measures) in zip(latents, stills, batch, strict=True)
+        ]
 
-class Context(Encoder):
-    def __init__(self, model: HunyuanModel, latents: Latents, text: PromptEncoder) -> None:
+    def still(self, picture: Image.Image) -> Posterior:
+        return Posterior(*(part * self.codec.scale for part in self.codec.encode(picture_pixels(picture))))
+
+    def latents_and_stills(self, clips: Sequence[DecodedClip]) -> list[tuple[Tensor, Image.Image]]:
+        new = [(clip, as_pixels(clip.frames)) for clip in clips if clip.frames is not None]
+        for (clip, _), posterior in zip(new, encode_all(self.codec, [pixels for _, pixels in new]), strict=True):
+            clip.frames, clip.latents = None, posterior.mean
+        found = []
+        for clip in clips:
+            assert clip.latents is not None
+            clip.still = clip.still or first_picture(self.codec.decode(clip.latents[:, :1]))
+            found.append((clip.latents, clip.still))
+        return found
+
+
+class Context(BatchEncoder[tuple[str, DecodedClip]]):
+    fixed_shape = Measures()
+
+    def __init__(self, model: HunyuanModel, latents: Latents, text: BatchedPromptEncoder) -> None:
         self._latents, self._text, self._stride = latents, text, model.picture_stride
         self.reads, self.identity = (model.reads, "text"), [latents.identity, text.context_identity, self._stride]
+        self.batch_size, self.truncations = latents.batch_size, (text_cut_at(text.context_limit),)
 
-    def encode(self, row: Row) -> tuple[Features, Measures]:
-        try:
-            picture = self._latents.read(row)[1]
-        except (Skipped, Unreadable):
-            # The latents' entry says why.
-            return {}, Measures()
-        given = {"both": (row["text"], picture), "text": (row["text"], BLACK), "picture": ("", picture)}
-        return {name: self._text.context(*pair, self._stride) for name, pair in given.items()}, Measures()
+    def load(self, row: Row) -> Loaded[tuple[str, DecodedClip]]:
+        return Loaded((row["text"], self._latents.load(row).value))
+
+    def encode_batch(self, batch: Sequence[Loaded[tuple[str, DecodedClip]]]) -> list[tuple[Features, Measures]]:
+        captions = [caption for (caption, _), _ in batch]
+        stills = [still for _, still in self._latents.latents_and_stills([clip for (_, clip), _ in batch])]
+        given = {
+            "both": (captions, stills),
+            "text": (captions, [BLACK] * len(batch)),
+            "picture": ([""] * len(batch), stills),
+        }
+        contexts = {name: self._text.context_batch(*pair, self._stride) for name, pair in given.items()}
+        return [
+            ({name: own[number] for name, own in contexts.items()}, Measures(truncated=is_cut))
+            for number, is_cut in enumerate(self._text.cuts_context(captions))
+        ]
 
     def variants(self, sizes: Collection[tuple[int, int]]) -> Mapping[str, Callable[[], Features]]:
         return {"empty": lambda: {"neither": self._text.context("", BLACK, self._stride)}}
@@ -96,11 +135,11 @@ class Context(Encoder):
 class ClipEncoder(RowEncoder):
     def __init__(self, model: HunyuanModel, buckets: Buckets, assets: Assets, device: torch.device) -> None:
         pins = Pins.of(assets)
-        self.latents, self.text = Latents(model, buckets, pins, device), model.text.build(pins, device)
+        self.latents, self.text = Latents(model, buckets, pins, device), batched(model.text.build(pins, device))
         self.encoders = {
             "latents": self.latents,
             "context": Context(model, self.latents, self.text),
-            "pooled": Caption(self.text.pooled, ["pooled", self.text.pooled_identity]),
+            "pooled": CaptionFeatures(self.text, ["pooled", self.text.pooled_identity], pooled=True),
         }
         self._assets = pins.added_to(assets)
 

@@ -64,6 +64,7 @@ class Animator(EncodingSampler[ClipEncoder, Clip, Given]):
         stride, time = self._model.picture_stride, self._model.vae.geometry[2]
 
         def encoded(text: str, picture: Any) -> Prompt:
+            encoder.text.warn_if_cut(as_typed(text))
             return Prompt(encoder.text.context(as_typed(text), picture, stride), encoder.text.pooled(as_typed(text)))
 
         if example:

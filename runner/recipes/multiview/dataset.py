@@ -12,14 +12,28 @@ from PIL import Image
 from torch import Tensor
 
 from runner.data.index import Row
-from runner.data.interfaces import Assets, Encoder, Features, Measures, RowEncoder, Skipped, Survey, Unreadable
+from runner.data.interfaces import (
+    Assets,
+    BatchEncoder,
+    Encoder,
+    Features,
+    Loaded,
+    Measures,
+    RowEncoder,
+    Skipped,
+    Survey,
+    Unreadable,
+)
 from runner.data.media.video import Video, read_video
 from runner.data.pretrained import Pins
 from runner.data.samples import Samples
 from runner.recipes.multiview.model_spec import MultiViewModel
+from runner.recipes.multiview.picture_encoders import embed_all
 from runner.train.interfaces import Sample
 from runner.vision.clips import as_pixels, as_sample, first_picture
-from runner.vision.datasets import Caption, CaptionedRows
+from runner.vision.codecs import encode_all
+from runner.vision.datasets import CaptionedRows, CaptionFeatures
+from runner.vision.prompt_batches import BatchedPromptEncoder, batched
 
 _PREVIEW_RATE = 8
 
@@ -46,13 +60,17 @@ def side_by_side(views: Sequence[Tensor], rate: float, note: str = "") -> Sample
     return as_sample(torch.cat(list(views), -1), rate, note)
 
 
-class Views(Encoder):
-    reads = ("views",)
+class Views(BatchEncoder[list[Tensor]]):
+    """A row's views are encoded together."""
+
+    reads, batch_size = ("views",), 1
+    truncations = ("The views of {rows} are cut at model.source_frames",)
 
     def __init__(self, model: MultiViewModel, pins: Pins, device: torch.device) -> None:
         self._model, self.codec, self._picture = model, model.vae.build(pins, device), model.picture.build(pins, device)
         sizes = [model.views, model.frames, model.source_frames, model.size]
         self.identity = ["multiview 1", sizes, self.codec.identity, self._picture.identity]
+        self.fixed_shape = Measures(model.size[0], model.size[1], model.frames)
 
     def fit(self, picture: Image.Image) -> Image.Image:
         return picture.resize((self._model.size[0], self._model.size[1]), Image.Resampling.BILINEAR)
@@ -70,18 +88,34 @@ class Views(Encoder):
 
     def features(self, views: Sequence[Tensor], starts: int) -> Features:
         """Each view is [3, frames, H, W]."""
-        mean, deviation = map(torch.stack, zip(*map(self.codec.encode, views), strict=True))
-        pictures = [[self._picture.embed(first_picture(view[:, start:])) for start in range(starts)] for view in views]
+        mean, deviation = map(torch.stack, zip(*encode_all(self.codec, views), strict=True))
+        stills = [first_picture(view[:, start:]) for view in views for start in range(starts)]
         return {
             "mean": self.codec.scale * mean,
             "deviation": self.codec.scale * (deviation if deviation.ndim > 1 else deviation[0]),
-            "pictures": torch.stack([torch.stack(view) for view in pictures]),
+            "pictures": embed_all(self._picture, stills).unflatten(0, (len(views), starts)),
         }
 
-    def encode(self, row: Row) -> tuple[Features, Measures]:
+    def load(self, row: Row) -> Loaded[list[Tensor]]:
         videos, (width, height) = self.read(row), self._model.size
-        measures = Measures(width, height, self._model.frames, 0, videos[0].source_frames, videos[0].source_seconds)
-        return self.features([as_pixels(video.frames) for video in videos], self._model.stride), measures
+        first = videos[0]
+        is_cut = len(first.frames) < first.source_frames
+        measures = Measures(width, height, self._model.frames, 0, first.source_frames, first.source_seconds, is_cut)
+        return Loaded([video.frames for video in videos], measures)
+
+    def encode_batch(self, batch: Sequence[Loaded[list[Tensor]]]) -> list[tuple[Features, Measures]]:
+        return [(self.features([*map(as_pixels, views)], self._model.stride), measures) for views, measures in batch]
+
+
+class FilledContext(CaptionFeatures):
+    """The UNet has no mask, so every caption is filled to one length."""
+
+    def __init__(self, text: BatchedPromptEncoder, length: int) -> None:
+        super().__init__(text, ["filled", text.context_identity])
+        self._length = length
+
+    def values(self, captions: Sequence[str]) -> list[Tensor]:
+        return [F.pad(tokens, (0, 0, 0, self._length - len(tokens))) for tokens in super().values(captions)]
 
 
 class Angles(Encoder):
@@ -102,15 +136,13 @@ class Angles(Encoder):
 class ClipEncoder(RowEncoder):
     def __init__(self, model: MultiViewModel, assets: Assets, device: torch.device) -> None:
         pins = Pins.of(assets)
-        self.model, self.views, self._text = model, Views(model, pins, device), model.text.build(pins, device)
-        text = Caption(self.context, ["filled", self._text.context_identity])
-        self.encoders = {"views": self.views, "angles": Angles(), "text": text}
+        self.model, self.views, self.text = model, Views(model, pins, device), batched(model.text.build(pins, device))
+        self._context = FilledContext(self.text, model.text.max_tokens)
+        self.encoders = {"views": self.views, "angles": Angles(), "text": self._context}
         self.assets = pins.added_to(assets)
 
     def context(self, caption: str) -> Tensor:
-        """The UNet has no mask, so every caption is filled to one length."""
-        tokens = self._text.context(caption)
-        return F.pad(tokens, (0, 0, 0, self.model.text.max_tokens - len(tokens)))
+        return self._context.values([caption])[0]
 
     def dataset(self, samples: Samples, survey: Survey) -> Clips:
         return Clips(samples, self)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -21,6 +22,12 @@ class PictureEncoder(Protocol):
     identity: Any
 
     def embed(self, picture: Image.Image) -> Tensor: ...
+
+
+def embed_all(encoder: PictureEncoder, pictures: Sequence[Image.Image]) -> Tensor:
+    if type(encoder) is ClipEmbedding:
+        return encoder.embed_batch(pictures)
+    return torch.stack([encoder.embed(picture) for picture in pictures])
 
 
 class MeanColours:
@@ -47,8 +54,12 @@ class ClipEmbedding:
         return model
 
     def embed(self, picture: Image.Image) -> Tensor:
+        return self.embed_batch([picture])[0]
+
+    def embed_batch(self, pictures: Sequence[Image.Image]) -> Tensor:
         from transformers import CLIPImageProcessorPil
 
         side = self._model.config.image_size
-        pixels = CLIPImageProcessorPil(size={"shortest_edge": side}, crop_size=side)(picture, return_tensors="pt")
-        return self._model(pixels.pixel_values.to(self._device, self._model.dtype)).image_embeds[0].float().cpu()
+        processor = CLIPImageProcessorPil(size={"shortest_edge": side}, crop_size=side)
+        pixels = processor(list(pictures), return_tensors="pt")
+        return self._model(pixels.pixel_values.to(self._device, self._model.dtype)).image_embeds.float().cpu()

@@ -63,6 +63,7 @@ class Animator(EncodingSampler[ClipEncoder, Clip, Clip]):
         names = (f"{spec.name}_{view}.png" if spec.name else f"{view}.png" for view in range(self._model.views))
         stills = (encoder.views.fit(input_picture((Location.of(spec.stills) / name).uri)) for name in names)
         mean, deviation, pictures = encoder.views.features(list(map(picture_pixels, stills)), starts=1).values()
+        encoder.text.warn_if_cut(as_typed(prompt), pooled=False)
         text, empty = (encoder.context(caption).float() for caption in (as_typed(prompt), ""))
         return Clip(mean, deviation.expand_as(mean), pictures, _USUAL_ANGLES, text, empty)
 

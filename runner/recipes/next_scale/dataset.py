@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from runner.data.index import Row
-from runner.data.interfaces import Assets, Encoder, Features, Measures, RowEncoder, Survey, Unreadable
+from runner.data.interfaces import Assets, BatchEncoder, Features, Loaded, Measures, RowEncoder, Survey, Unreadable
 from runner.data.media.arrays import read_array, read_arrays
 from runner.data.media.pictures import read_picture
 from runner.data.pretrained import Pins
@@ -26,7 +26,9 @@ from runner.train.weights.kept import Kept
 from runner.train.weights.sources import InMemory, Source, read_whole
 from runner.train.weights.start import mismatches
 from runner.vision.attention import Prompt
-from runner.vision.datasets import CaptionedRows, stored_text
+from runner.vision.clips import clips_in_a_batch
+from runner.vision.datasets import CAPTIONS_IN_A_BATCH, CaptionedRows, stored_text, text_cut_at
+from runner.vision.prompt_batches import batched
 
 
 class Picture(NamedTuple):
@@ -44,7 +46,7 @@ def blank_picture(model: NextScaleModel) -> Picture:
     return Picture(torch.zeros(model.ends[-1], dtype=torch.int32), [prompt], prompt, Codes(*map(torch.zeros, shapes)))
 
 
-class Tokens(Encoder):
+class Tokens(BatchEncoder[Tensor]):
     """Before its tokenizer's stage has run, it only checks the files."""
 
     def __init__(self, model: NextScaleModel, assets: Assets, pins: Pins, device: torch.device) -> None:
@@ -58,6 +60,7 @@ class Tokens(Encoder):
             value for key, value in model.tokenizer.dump().items() if key not in ("pretrained", "revision", "file")
         ]
         self.identity = ["tokens 1", self.weights_identity, sizes, model.scales, model.zoom, model.resample]
+        self.fixed_shape, self.batch_size = Measures(model.pixels, model.pixels), clips_in_a_batch(model.pixels**2)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -72,14 +75,19 @@ class Tokens(Encoder):
         tokenizer.load_state_dict(read_whole(weights, weights.outlines), assign=True)
         return tokenizer.to(self._device).requires_grad_(False)
 
-    def encode(self, row: Row) -> tuple[Features, Measures]:
-        model, measures = self._model, Measures(self._model.pixels, self._model.pixels)
-        given = centre_square(read_picture(row["image"]), model) if "image" in row else self._stored(row)
+    def load(self, row: Row) -> Loaded[Tensor]:
+        given = centre_square(read_picture(row["image"]), self._model) if "image" in row else self._stored(row)
+        return Loaded(given, Measures(self._model.pixels, self._model.pixels))
+
+    def encode_batch(self, batch: Sequence[Loaded[Tensor]]) -> list[tuple[Features, Measures]]:
         if self.weights_identity is None:
-            return {}, measures
-        given = given[None].to(self._device)
-        features = self.tokenizer.features(given) if "image" in row else given
-        return {"tokens": self.tokenizer.quantizer().tokens(features)[0].int()}, measures
+            return [({}, measures) for _, measures in batch]
+        given = (torch.stack([value for value, _ in batch]) if len(batch) > 1 else batch[0].value[None]).to(
+            self._device
+        )
+        features = self.tokenizer.features(given) if self.reads == ("image",) else given
+        tokens = self.tokenizer.quantizer().tokens(features).int().cpu()
+        return [({"tokens": own}, measures) for own, (_, measures) in zip(tokens, batch, strict=True)]
 
     def _stored(self, row: Row) -> Tensor:
         features, side = read_array(row["features"]), self._model.scales[-1]
@@ -91,25 +99,41 @@ class Tokens(Encoder):
         return {"codes": lambda: self.tokenizer.codes()._asdict()} if self.weights_identity else {}
 
 
-class Captions(Encoder):
+class Captions(BatchEncoder[list[str] | Prompt]):
     """Each of a row's captions gives `context N` and `pooled N`. Stored features stand for all of them."""
 
+    fixed_shape, batch_size = Measures(), CAPTIONS_IN_A_BATCH
+
     def __init__(self, model: NextScaleModel, pins: Pins, device: torch.device) -> None:
-        self._spec, self._text = model.text, model.text.build(pins, device)
+        self._spec, self.text = model.text, batched(model.text.build(pins, device))
         self.reads = ("text", "text_features") if model.stored_text else ("text",)
-        self.identity = ["captions 1", self._text.context_identity, self._text.pooled_identity]
+        self.identity = ["captions 1", self.text.context_identity, self.text.pooled_identity]
+        self.truncations = (text_cut_at(self.text.context_limit), text_cut_at(self.text.pooled_limit))
 
     def prompt(self, caption: str) -> Prompt:
-        return Prompt(self._text.context(caption), self._text.pooled(caption))
+        return Prompt(*self.text.both_batch([caption])[0])
 
-    def encode(self, row: Row) -> tuple[Features, Measures]:
-        if "text_features" in row:
-            arrays = read_arrays(row["text_features"])
-            context = stored_text(arrays, "encoder_hidden_states", "attn_mask", self._spec.width)
-            prompts = [Prompt(context, stored_text(arrays, "pooled_embed", None, self._spec.pooled_width))]
-        else:
-            prompts = [self.prompt(caption) for caption in dict.fromkeys(row["text"])]
-        return {f"{key} {n}": values for n, p in enumerate(prompts) for key, values in p._asdict().items()}, Measures()
+    def load(self, row: Row) -> Loaded[list[str] | Prompt]:
+        if "text_features" not in row:
+            return Loaded([*dict.fromkeys(row["text"])])
+        arrays = read_arrays(row["text_features"])
+        context = stored_text(arrays, "encoder_hidden_states", "attn_mask", self._spec.width)
+        return Loaded(Prompt(context, stored_text(arrays, "pooled_embed", None, self._spec.pooled_width)))
+
+    def encode_batch(self, batch: Sequence[Loaded[list[str] | Prompt]]) -> list[tuple[Features, Measures]]:
+        prompts, cuts = {}, {}
+        if captions := [*dict.fromkeys(text for value, _ in batch if isinstance(value, list) for text in value)]:
+            each = (self.text.both_batch(captions), self.text.cuts_context(captions), self.text.cuts_pooled(captions))
+            for caption, both, in_context, in_pooled in zip(captions, *each, strict=True):
+                prompts[caption], cuts[caption] = Prompt(*both), 1 if in_context else 2 * in_pooled
+        found = []
+        for value, _ in batch:
+            own, texts = ([prompts[text] for text in value], value) if isinstance(value, list) else ([value], [])
+            features = {
+                f"{key} {n}": values for n, prompt in enumerate(own) for key, values in prompt._asdict().items()
+            }
+            found.append((features, Measures(truncated=min(filter(None, map(cuts.get, texts)), default=0))))
+        return found
 
     def variants(self, sizes: Collection[tuple[int, int]]) -> Mapping[str, Callable[[], Features]]:
         return {"empty": lambda: self.prompt("")._asdict()}

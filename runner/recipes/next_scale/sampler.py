@@ -51,6 +51,8 @@ class Painter(EncodingSampler[PictureEncoder, tuple[Prompt, Prompt], Prompts]):
     @torch.no_grad()
     def check(self, prompt: str) -> None:
         encode = self._encoder.captions.prompt
+        if not self._example:
+            self._encoder.captions.text.warn_if_cut(as_typed(prompt))
         self._checked[prompt] = Prompts.of(self._example or (encode(as_typed(prompt)), encode("")))
 
     def generate(self, network: torch.nn.Module, prompt: str, noise_key: tuple[int, ...]) -> Sample:

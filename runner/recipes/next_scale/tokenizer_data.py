@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from runner.data.index import Row
-from runner.data.interfaces import Assets, Encoder, Features, Measures, RowEncoder, Survey
+from runner.data.interfaces import Assets, BatchEncoder, Features, Loaded, Measures, RowEncoder, Survey
 from runner.data.media.pictures import read_picture
 from runner.data.samples import Samples
 from runner.recipes.next_scale.model_specs import TokenizerModel
@@ -16,15 +17,19 @@ from runner.recipes.next_scale.pictures import centre_square
 from runner.train.interfaces import CACHED
 
 
-class Decodable(Encoder):
+class Decodable(BatchEncoder[None]):
     reads = ("image",)
 
     def __init__(self, pixels: int) -> None:
         self._pixels, self.identity = pixels, ["decodable 1", pixels]
+        self.fixed_shape = Measures(pixels, pixels)
 
-    def encode(self, row: Row) -> tuple[Features, Measures]:
+    def load(self, row: Row) -> Loaded[None]:
         read_picture(row["image"])
-        return {}, Measures(self._pixels, self._pixels)
+        return Loaded(None, Measures(self._pixels, self._pixels))
+
+    def encode_batch(self, batch: Sequence[Loaded[None]]) -> list[tuple[Features, Measures]]:
+        return [({}, measures) for _, measures in batch]
 
 
 class PictureReader(RowEncoder):
@@ -44,5 +49,6 @@ class Pixels:
         return centre_square(read_picture(self._samples.index[row]["image"]), self._model)
 
     def examples(self, count: int) -> list[tuple[str, dict[str, Any]]]:
-        rows = np.concatenate([self._samples.held_out[:count], self._samples.training[:count]])[:count].tolist()
+        everyone = map(int, itertools.chain(self._samples.held_out, self._samples.training))
+        rows = itertools.islice(self._samples.usable(everyone), count)
         return [(self._samples.index.label(row), {CACHED: self[row]}) for row in rows]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,17 +11,18 @@ from PIL import Image
 from torch import Tensor
 
 from runner.data.index import Row
-from runner.data.interfaces import Assets, Encoder, Features, Measures, RowEncoder, Survey, Unreadable
+from runner.data.interfaces import Assets, BatchEncoder, Features, Loaded, Measures, RowEncoder, Survey, Unreadable
 from runner.data.media.arrays import read_arrays
-from runner.data.media.pictures import read_picture
+from runner.data.media.pictures import as_tensor, read_picture
 from runner.data.pretrained import Pins
 from runner.data.samples import Samples
 from runner.manifest.sources import Buckets
 from runner.recipes.pyramid.model_specs import PATCH, PyramidModel
 from runner.vision.attention import Prompt
-from runner.vision.clips import Shapes, picture_pixels
-from runner.vision.codecs import Posterior
-from runner.vision.datasets import Caption, CaptionedRows, stored_text
+from runner.vision.clips import Shapes, as_pixels
+from runner.vision.codecs import Posterior, encode_all
+from runner.vision.datasets import CaptionedRows, CaptionFeatures, stored_text
+from runner.vision.prompt_batches import BatchedPromptEncoder, batched
 
 _MOST_INDEX = 100_000
 
@@ -56,23 +57,32 @@ def blank_clip(model: PyramidModel, shape: tuple[int, int, int, int]) -> Clip:
     return Clip(Posterior(torch.zeros(shape), torch.zeros(())), shape[2:], prompt, prompt)
 
 
-class Latents(Encoder):
+class Latents(BatchEncoder[Tensor]):
     def __init__(self, model: PyramidModel, buckets: Buckets, pins: Pins, device: torch.device) -> None:
         self.codec, self.shapes = model.vae.build(pins, device), Shapes(model, buckets, 1, Image.Resampling.BICUBIC)
         self.reads = ("video", "indices") if model.reads == "video" else (model.reads,)
         self.identity = ["pyramid 1", self.shapes.identity, model.reads != "latent" and self.codec.identity]
+        video = model.reads != "image"
+        self.batch_size, self.truncations = self.shapes.batch_size(video=video), self.shapes.truncations
+        self.fixed_shape = None if model.reads == "latent" else self.shapes.fixed(video=video)
 
-    def encode(self, row: Row) -> tuple[Features, Measures]:
+    def load(self, row: Row) -> Loaded[Tensor]:
+        """Stored latents, or frames [F, 3, H, W] in uint8."""
         if "latent" in row:
-            latents, measures = self.shapes.stored_latents(row["latent"], PATCH)
-            posterior = Posterior(latents, torch.zeros(()))
+            return Loaded(*self.shapes.stored_latents(row["latent"], PATCH))
+        return Loaded(
+            *(self._picture(row) if "image" in row else self.shapes.frames(row["video"], None, _indices(row)))
+        )
+
+    def encode_batch(self, batch: Sequence[Loaded[Tensor]]) -> list[tuple[Features, Measures]]:
+        if self.reads == ("latent",):
+            posteriors = [Posterior(latents, torch.zeros(())) for latents, _ in batch]
         else:
-            pixels, measures = (
-                self._picture(row) if "image" in row else self.shapes.video(row["video"], None, _indices(row))
-            )
-            posterior = self.codec.encode(pixels)
-        size = torch.tensor([measures.height, measures.width]) // self.shapes.space
-        return {**posterior._asdict(), "size": size}, measures
+            posteriors = encode_all(self.codec, [as_pixels(frames) for frames, _ in batch])
+        return [
+            ({**own._asdict(), "size": torch.tensor([measures.height, measures.width]) // self.shapes.space}, measures)
+            for own, (_, measures) in zip(posteriors, batch, strict=True)
+        ]
 
     def _picture(self, row: Row) -> tuple[Tensor, Measures]:
         """Scaled to cover its bucket. Up to twice the bucket's length is kept, in whole latent cells."""
@@ -83,7 +93,7 @@ class Latents(Encoder):
             max(own, min(2 * own, math.floor(scale * side / space) * space))
             for own, side in zip(size, picture.size, strict=True)
         ]
-        return picture_pixels(self.shapes.fit(picture, (kept[0], kept[1]))), Measures(width, height, 1)
+        return as_tensor(self.shapes.fit(picture, (kept[0], kept[1])))[None], Measures(width, height, 1)
 
 
 def _indices(row: Row) -> list[int]:
@@ -93,33 +103,38 @@ def _indices(row: Row) -> list[int]:
     return list(map(int, stated))
 
 
-class StoredCaption(Caption):
+class StoredCaption(CaptionFeatures):
     """A row's own features. The encoder is needed only for the empty caption, and for rows that have none."""
 
-    def __init__(self, encode: Callable[[str], Tensor], identity: Any, name: str, width: int) -> None:
-        super().__init__(encode, identity)
-        self.reads, self._name, self._width = ("text", "text_fea"), name, width
+    reads = ("text", "text_fea")
 
-    def encode(self, row: Row) -> tuple[Features, Measures]:
+    def __init__(self, text: BatchedPromptEncoder, identity: Any, width: int, *, pooled: bool = False) -> None:
+        super().__init__(text, identity, pooled=pooled)
+        self._width = width
+
+    def load(self, row: Row) -> Loaded[Any]:
         if "text_fea" not in row:
-            return super().encode(row)
-        mask = "prompt_attention_mask" if self._name == "prompt_embed" else None
-        values = stored_text(read_arrays(row["text_fea"]), self._name, mask, self._width)
-        return {"values": values}, Measures()
+            return super().load(row)
+        name, mask = ("pooled_prompt_embed", None) if self._pooled else ("prompt_embed", "prompt_attention_mask")
+        return Loaded(stored_text(read_arrays(row["text_fea"]), name, mask, self._width))
 
 
 class ClipEncoder(RowEncoder):
     def __init__(self, model: PyramidModel, buckets: Buckets, assets: Assets, device: torch.device) -> None:
         pins = Pins.of(assets)
-        self.latents, self.text = Latents(model, buckets, pins, device), model.text.build(pins, device)
-        context = (self.text.context, ["context", self.text.context_identity])
-        pooled = (self.text.pooled, ["pooled", self.text.pooled_identity])
-        self.encoders = {"latents": self.latents, "context": Caption(*context), "pooled": Caption(*pooled)}
-        if model.stored_text:
-            self.encoders |= {
-                "context": StoredCaption(*context, "prompt_embed", model.text.width),
-                "pooled": StoredCaption(*pooled, "pooled_prompt_embed", model.text.pooled_width),
-            }
+        self.latents, self.text = Latents(model, buckets, pins, device), batched(model.text.build(pins, device))
+        context = (self.text, ["context", self.text.context_identity])
+        pooled = (self.text, ["pooled", self.text.pooled_identity])
+        stored, text = model.stored_text, model.text
+        self.encoders = {
+            "latents": self.latents,
+            "context": StoredCaption(*context, text.width) if stored else CaptionFeatures(*context),
+            "pooled": (
+                StoredCaption(*pooled, text.pooled_width, pooled=True)
+                if stored
+                else CaptionFeatures(*pooled, pooled=True)
+            ),
+        }
         self._assets = pins.added_to(assets)
 
     def dataset(self, samples: Samples, survey: Survey) -> Clips:

@@ -85,6 +85,7 @@ class Generator(EncodingSampler[ClipEncoder, tuple[Prompt, Prompt], Prompts]):
         known = dict(zip((prompt, ""), self._example or (), strict=False))
         encoder, both = self._encoder.text, (self._spec.negative_prompt, prompt)
         for text in set(both) - known.keys():
+            encoder.warn_if_cut(as_typed(text))
             known[text] = Prompt(encoder.context(as_typed(text)), encoder.pooled(as_typed(text)))
         self._checked[prompt] = Prompts.of([known[text] for text in both])
 

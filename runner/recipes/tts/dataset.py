@@ -52,8 +52,7 @@ class Utterances:
         if self._model.codec.standardize:
             self.assets.setdefault("latent_scale", facts["latent_scale"])
         self._latent_scale = Scale(self.assets.get("latent_scale"))
-        (cut, rows), most = facts["cut"], self._model.text.max_tokens
-        self.notes = [f"The text of {cut} of {rows} rows is cut at model.text.max_tokens = {most}."] if cut else []
+        self.notes: list[str] = []
         if self._model.speaker:
             if self._model.speaker.encoder.standardize:
                 self.assets.setdefault("vector_scale", facts["vector_scale"])

@@ -30,6 +30,8 @@ class Clip:
 
 
 class Codec(Protocol):
+    """It may have `encode_batch`, which takes and gives a list."""
+
     @property
     def frame_rate(self) -> float:
         """Latent frames a second."""

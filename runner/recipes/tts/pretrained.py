@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from runner.data.interfaces import Unreadable
 from runner.data.media.audio import Audio
@@ -16,6 +18,10 @@ from runner.errors import UserError
 from runner.recipes.tts.encoder_specs import Pretrained, PretrainedSpeaker, TransformersCodec
 from runner.recipes.tts.encoders import Clip
 from runner.train.interfaces import Sample
+
+_SECONDS_IN_A_BATCH, _LEAST_FILL = 120, 0.7
+_FEWEST_PADDED = 8
+"""Latent frames. EnCodec reflects a clip's start, and in a shorter clip that would reach the padding."""
 
 
 def _load(loader: str, spec: Pretrained, revision: str | None) -> Any:
@@ -72,8 +78,31 @@ class NeuralCodec:
         return _load_model("AutoModel", self._spec, self._revision, self._device)
 
     def encode(self, clip: Clip) -> Tensor:
-        model, wave = self._model, clip.audio.at(self._config.sampling_rate)
-        wave = F.pad(wave, (0, -len(wave) % self._hop if len(wave) else self._hop)).to(self._device)[None, None]
+        return self._encode_waves([self._wave(clip)])[0]
+
+    def encode_batch(self, clips: Sequence[Clip]) -> list[Tensor]:
+        """Clips of about one length are padded, where the codec is causal. Others go together only if equally long."""
+        # A subclass that replaces `encode` must not be bypassed.
+        if type(self).encode is not NeuralCodec.encode:
+            return [self.encode(clip) for clip in clips]
+        waves, found = [self._wave(clip) for clip in clips], dict[int, Tensor]()
+        order = sorted(range(len(waves)), key=lambda number: -len(waves[number]))
+        is_causal = getattr(self._config, "use_causal_conv", False)
+        while order:
+            longest = len(waves[order[0]])
+            shortest = min(longest, max(_FEWEST_PADDED * self._hop, _LEAST_FILL * longest)) if is_causal else longest
+            batch = [number for number in order if len(waves[number]) >= shortest]
+            batch = batch[: max(1, _SECONDS_IN_A_BATCH * self._config.sampling_rate // longest)]
+            found |= zip(batch, self._encode_waves([waves[number] for number in batch]), strict=True)
+            order = order[len(batch) :]
+        return [found[number] for number in range(len(waves))]
+
+    def _wave(self, clip: Clip) -> Tensor:
+        wave = clip.audio.at(self._config.sampling_rate)
+        return F.pad(wave, (0, -len(wave) % self._hop if len(wave) else self._hop))
+
+    def _encode_waves(self, waves: list[Tensor]) -> list[Tensor]:
+        model, wave = self._model, pad_sequence(waves, batch_first=True).to(self._device)[:, None]
         if self._config.model_type == "encodec":
             codes = model.encode(wave, bandwidth=max(self._config.target_bandwidths)).audio_codes
             latents = model.quantizer.decode(codes[0].transpose(0, 1))
@@ -82,7 +111,8 @@ class NeuralCodec:
         else:
             latents = model.encode(wave).quantized_representation
         _require_size(latents.shape[1], self.channels, "model.codec.dim", self._spec)
-        return latents[0].T.cpu()
+        padding = [(wave.shape[-1] - len(own)) // self._hop for own in waves]
+        return [own[: len(own) - extra] for own, extra in zip(latents.mT.cpu(), padding, strict=True)]
 
     def decode(self, latents: Tensor) -> Sample:
         model, x = self._model, latents.T[None].to(self._device)

@@ -20,6 +20,7 @@ from runner.recipes.tts.tokens import normalized
 
 MOST_SURVEYED = 20_000
 """The latents' scale and the typical lengths come from at most so many rows."""
+_MOST_SURVEYED_UNCACHED, _UNCACHED_CLIPS_PER_SPEAKER = 256, 4
 _NO_VECTOR = "they are shorter than model.speaker.encoder.min_seconds, or stored as zeros"
 MOST_NAMED = 4096
 """Assets name only this many speakers and texts, the most frequent ones."""
@@ -50,13 +51,18 @@ class Scale:
 
 def surveyed(samples: Samples, model: TTSModel, channels: int) -> Survey:
     # In the order of the table, since that of the cache is much the same.
-    every = -(-len(samples.training) // MOST_SURVEYED)
-    rows = np.sort(samples.training[::every]).tolist()
+    every = -(-len(samples.training) // (_MOST_SURVEYED_UNCACHED if samples.on_the_fly else MOST_SURVEYED))
+    if not (rows := list(samples.usable(np.sort(samples.training[::every]).tolist()))):
+        first = int(samples.training[0])
+        reason = samples.on_the_fly and samples.on_the_fly.outcome(first)
+        raise UserError(
+            f"None of the rows that were tried can be used, such as {samples.index.label(first)}: {reason}."
+        )
     latents = (samples.features("latents", row)["latents"] for row in rows)
     facts = {"latent_scale": Scale.fit(latents, channels), **_lengths(samples, rows)}
     if model.speaker is None:
         return Survey(facts, {})
-    voices, means = _voices(samples, model.speaker.encoder.size)
+    voices, means = _voices(samples, _voice_rows(samples, rows, model), model.speaker.encoder.size)
     return Survey(facts | voices, {"means": means})
 
 
@@ -66,26 +72,45 @@ def _most_frequent(counts: Mapping[str, int]) -> list[str]:
 
 def _lengths(samples: Samples, rows: list[int]) -> dict[str, Any]:
     frames: dict[str, list[int]] = defaultdict(list)
-    total = tokens = cut = 0
+    total = tokens = 0
     for row in rows:
         text, length = samples.features("tokens", row), len(samples.features("latents", row)["latents"])
-        total, tokens, cut = total + length, tokens + len(text["tokens"]), cut + int(text["cut"])
+        total, tokens = total + length, tokens + len(text["tokens"])
         # Sampling refuses a text that is too long, so such a one is no example.
         if not text["cut"]:
             frames[normalized(samples.index[row]["text"])].append(length)
     common = _most_frequent({text: len(found) for text, found in frames.items()})[:MOST_NAMED]
     by_text = {text: statistics.median_high(frames[text]) for text in common}
-    return {"lengths": {"by_text": by_text, "per_token": total / tokens}, "cut": [cut, len(rows)]}
+    return {"lengths": {"by_text": by_text, "per_token": total / tokens}}
 
 
-def _voices(samples: Samples, size: int) -> tuple[dict[str, Any], Tensor]:
+def _voice_rows(samples: Samples, surveyed: list[int], model: TTSModel) -> Iterator[int]:
+    """All training rows. If their embeddings are not cached, the surveyed ones and a few of each speaker."""
+    if samples.is_cached("voice"):
+        yield from map(int, np.sort(samples.training))
+        return
+    yield from surveyed
+    if model.speaker and model.speaker.encoder.per_speaker:
+        known, clips = set(surveyed), Counter(speaker_of(samples, row) for row in surveyed)
+        for row in map(int, np.sort(samples.training)):
+            name = speaker_of(samples, row)
+            if clips[name] < _UNCACHED_CLIPS_PER_SPEAKER and row not in known and [*samples.usable([row])]:
+                clips[name] += 1
+                yield row
+
+
+def _voices(samples: Samples, rows: Iterable[int], size: int) -> tuple[dict[str, Any], Tensor]:
     """With each named speaker's mean vector."""
     sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(size, dtype=torch.float64))
     clips: Counter[str] = Counter()
+    voiceless = 0
 
     def vectors() -> Iterator[Tensor]:
-        for row in map(int, np.sort(samples.training)):
-            if (vector := samples.features("voice", row).get("vector")) is not None:
+        nonlocal voiceless
+        for row in rows:
+            if (vector := samples.features("voice", row).get("vector")) is None:
+                voiceless += 1
+            else:
                 name = speaker_of(samples, row)
                 sums[name] += vector
                 clips[name] += 1
@@ -93,7 +118,7 @@ def _voices(samples: Samples, size: int) -> tuple[dict[str, Any], Tensor]:
         if not clips:
             raise UserError(f"No row has a speaker vector: {_NO_VECTOR}.")
 
-    facts = {"vector_scale": Scale.fit(vectors(), size), "voiceless": len(samples.training) - clips.total()}
+    facts = {"vector_scale": Scale.fit(vectors(), size), "voiceless": voiceless}
     names = [name for name in _most_frequent(clips) if name]
     means = torch.stack([sums[name] / clips[name] for name in names]).float() if names else torch.zeros(0, size)
     return facts | {"speakers": names, "unnamed": clips[""]}, means

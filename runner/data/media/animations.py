@@ -1,0 +1,38 @@
+"""Animated WebP, PNG and AVIF, which Pillow decodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from PIL import Image, ImageSequence
+
+from runner.data.formats import ANIMATED_IMAGES
+from runner.data.interfaces import Skipped
+from runner.data.media.pictures import as_displayed, decoding_errors, open_picture
+
+_BROWSERS_SECONDS = 0.1
+"""How long browsers show a frame whose duration is 10 ms or less."""
+
+
+def is_image(data: bytes) -> bool:
+    """Whether it is a JPEG, or in one of the formats that may be animated."""
+    return data.startswith((b"\x89PNG", b"\xff\xd8\xff")) or data[8:12] in (b"WEBP", b"avif", b"avis")
+
+
+def animation_frames(data: bytes) -> Iterator[tuple[float, Image.Image]]:
+    """Each frame's seconds on the screen, and the open image at that frame."""
+    with decoding_errors():
+        picture = open_picture(data, version=2)
+        if picture.format not in ANIMATED_IMAGES or not getattr(picture, "is_animated", False):
+            raise Skipped("a still image, but this model reads video")
+        for number, frame in enumerate(ImageSequence.Iterator(picture)):
+            # An APNG may begin with an image for viewers that show no animation.
+            if number or not picture.info.get("default_image"):
+                frame.load()
+                milliseconds = frame.info.get("duration", 0)
+                yield (milliseconds / 1000 if milliseconds > 10 else _BROWSERS_SECONDS), frame
+
+
+def displayed(frame: Image.Image) -> Image.Image:
+    with decoding_errors():
+        return as_displayed(frame.copy(), version=2)
