@@ -39,7 +39,7 @@ STAGE1, STAGE2 = ROOT / "manifests/tts_stage1.toml", ROOT / "manifests/tts_stage
 HUNYUAN_BASE, HUNYUAN = ROOT / "manifests/hunyuan_i2v_base.toml", ROOT / "manifests/hunyuan_i2v_lora.toml"
 PYRAMID, MULTIVIEW = ROOT / "manifests/pyramid_flow.toml", ROOT / "manifests/multiview_video.toml"
 TOKENIZER, NEXT_SCALE = ROOT / "manifests/next_scale_tokenizer.toml", ROOT / "manifests/next_scale_t2i.toml"
-DEMO = ROOT / "runner/demo/speech"
+DEMO, INPUTS = ROOT / "runner/demo/speech", ROOT / "tests/inputs"
 RUNNER = [sys.executable, "-m", "runner"]
 
 TOY = """
@@ -63,6 +63,7 @@ every = 4
 every = 1
 """
 
+PYRAMID_ON_IMAGES = ("model.reads=image", "model.pixel_frames=1", "unset=objective.temporal")
 SHORT = ("train.steps=3", "train.global_batch=4", "train.micro_batch=4", "schedule.warmup_steps=0", "log.every=1")
 SHORT += ("sample.count=1", "sample.steps=2", "data.held_out=0.02")
 
@@ -122,6 +123,13 @@ def cli_with_workers(*arguments):
         mock.patch("runner.launch.tasks.subprocess", SimpleNamespace(run=run_worker)),
     ):
         return cli(*arguments)
+
+
+def check_data(manifest, uri, *settings):
+    """`runner check --data` of the last stage's model on other data."""
+    return cli_with_workers(
+        "check", manifest, "--data", *options("--set-all", (f"data.uri={uri}",)), *options("--set", settings)
+    )
 
 
 def advised(message, verb):
@@ -254,7 +262,9 @@ def pixels_of(file):
     from runner.data.media.video import read_video
 
     place = Location.of(str(file))
-    return (read_video(place, 999).frames if place.name.endswith(".mp4") else as_tensor(read_picture(place))).float()
+    return (
+        read_video(place, 999).frames if place.name.endswith((".mp4", ".mov")) else as_tensor(read_picture(place))
+    ).float()
 
 
 def blueprint(manifest):

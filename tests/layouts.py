@@ -23,6 +23,13 @@ def saved(save, *arguments, **keywords):
     return file.getvalue()
 
 
+def files(folder, tree):
+    for name, data in tree.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+    return folder
+
+
 def indexed(uri, columns, cache, /, **settings):
     summary = build_index(SourceSpec.of(settings.pop("type", None), uri=str(uri), **settings), columns, cache)
     return summary, Index(Path((cache / FOLDER / summary.file).uri))
@@ -30,7 +37,7 @@ def indexed(uri, columns, cache, /, **settings):
 
 def shown(found, file=lambda cell: cell.name):
     def plain(cell):
-        return [*map(plain, cell)] if isinstance(cell, list) else cell if isinstance(cell, str) else file(cell)
+        return [*map(plain, cell)] if isinstance(cell, list) else file(cell) if hasattr(cell, "read") else cell
 
     index = found[1]
     return [{role: plain(cell) for role, cell in index[row].items()} for row in range(len(index))]

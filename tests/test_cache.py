@@ -136,7 +136,7 @@ def test_ranks_share_the_encoding_skip_the_same_rows_and_follow_one_process(stor
         train(store, manifest)
     settings = ("data.held_out=0.4", "eval.every=3", "data.order.type=window")
     message = train(store, manifest, *settings, "data.max_unreadable=1", expect=2).status()["message"]
-    assert "rocket_0.jpg: is no picture" in message and "retina_0.jpg" in message
+    assert "rocket_0.jpg: is no image" in message and "retina_0.jpg" in message
     alone = train(store, manifest, *settings, "data.max_unreadable=2")
     store.cache.remove()
     run = train(store, manifest, *settings, "data.max_unreadable=2", "parallel.processes_per_node=3", "data.workers=1")

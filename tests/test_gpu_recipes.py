@@ -37,7 +37,7 @@ IMAGE = IMAGES / "red_disc_black_0.png"
 
 
 def few_rows(source, folder, count):
-    """The settings for a small copy of a demo data set. All rows are encoded, whatever `data.take` says."""
+    """The settings for a small copy of a demo data set."""
     header, *rows = (source / "metadata.csv").read_text().splitlines()
     rows = rows[:: len(rows) // count][:count]
     folder.mkdir()

@@ -24,7 +24,7 @@ from runner.data.interfaces import Unreadable
 from runner.data.media.arrays import read_array
 from runner.data.media.audio import read_audio
 from runner.data.media.pictures import read_picture
-from runner.data.media.video import read_video
+from runner.data.media.video import read_video, write_video
 
 
 def file_of(data):
@@ -90,6 +90,28 @@ def test_video_is_upright():
     assert frames.shape == (2, 3, 64, 32) and frames[0, :, :6, -6:].min() > 240
 
 
+@pytest.mark.parametrize("x_axis", [(1, 0), (-1, 0), (0, 1), (0, -1)])
+@pytest.mark.parametrize("mirror", [1, -1])
+def test_all_of_the_display_matrix_is_honoured(x_axis, mirror):
+    """By ISO/IEC 14496-12, the matrix takes the pixel (x, y) to (a x + c y, b x + d y)."""
+    (a, b), data = x_axis, video_of([0])
+    c, d = -b * mirror, a * mirror
+    start = data.index(b"tkhd") + 44
+    matrix = struct.pack(">9i", a << 16, b << 16, 0, c << 16, d << 16, 0, 0, 0, 1 << 30)
+    stored = read_video(file_of(data), 1).frames[0, 0]
+    shown = read_video(file_of(data[:start] + matrix + data[start + 36 :]), 1).frames[0, 0]
+    y, x = torch.meshgrid(torch.arange(32), torch.arange(64), indexing="ij")
+    new_x, new_y = a * x + c * y, b * x + d * y
+    assert shown.numel() == stored.numel() and torch.equal(shown[new_y - new_y.min(), new_x - new_x.min()], stored)
+
+
+def test_written_video_is_tagged_and_keeps_its_colours():
+    frames = torch.tensor([200, 60, 40], dtype=torch.uint8).view(1, 3, 1, 1).expand(2, 3, 32, 32)
+    codec = av.open(io.BytesIO(data := write_video(frames, 8))).streams.video[0].codec_context
+    assert (codec.colorspace, codec.color_primaries, codec.color_trc, codec.color_range) == (1, 1, 1, 1)
+    assert (read_video(file_of(data), 2).frames.int() - frames).abs().max() <= 2
+
+
 @pytest.mark.parametrize("container", ["mp4", "matroska"])
 def test_video_comes_at_an_even_rate(container):
     even = file_of(video_of(range(0, 1000, 100), container=container))
@@ -99,7 +121,7 @@ def test_video_comes_at_an_even_rate(container):
     assert numbers(uneven) == [0, 2, 2, 2, 3, 5, 6] and uneven.source_frames == 7
 
 
-def test_a_video_has_the_frames_that_are_there_whatever_its_header_says(tmp_path):
+def test_reader_version_1_takes_the_frames_that_a_truncated_video_has(tmp_path):
     whole = av.open(io.BytesIO(video_of(range(0, 2000, 100))))
     with av.open(tmp_path / "a.mp4", "w", options={"movflags": "faststart"}) as output:
         stream = output.add_stream_from_template(whole.streams.video[0])
@@ -109,7 +131,7 @@ def test_a_video_has_the_frames_that_are_there_whatever_its_header_says(tmp_path
     with av.open(tmp_path / "a.mp4") as moved:
         data = (tmp_path / "a.mp4").read_bytes()[: [*moved.demux()][12].pos + 3]
     assert av.open(io.BytesIO(data)).streams.video[0].frames == 20
-    video = read_video(file_of(data), 99)
+    video = read_video(SimpleNamespace(read=lambda: data, reader_version=1), 99)
     assert numbers(video) == list(range(12)) and video.source_frames == 12
 
 
@@ -151,7 +173,7 @@ class Payload:
     [
         (read_picture, huge_png, "more than 268,435,456 pixels"),
         (read_picture, lambda: saved(Image.effect_noise((64, 64), 50).save, "JPEG")[:900], "truncated"),
-        (read_picture, lambda: b"%!PS-Adobe-3.0 EPSF-3.0\n", "is no picture"),
+        (read_picture, lambda: b"%!PS-Adobe-3.0 EPSF-3.0\n", "is no image"),
         (lambda file: read_video(file, 9), lambda: b"ffconcat version 1.0\nfile a.mp4\n", "cannot be decoded"),
         (
             lambda file: read_video(file, 9),

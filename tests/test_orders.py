@@ -112,7 +112,8 @@ def test_batches_depend_on_no_layout_and_repeat_as_asked(order, widths, repeat, 
     objective = SimpleNamespace(prepare=lambda batch, slot, draws: (batch, {}))
     for rank in range(ranks * sequence):
         world = World(torch.device("cpu"), rank, ranks * sequence, sequence=SequenceGroup(sequence, rank % sequence))
-        loader = Loader(manifest, objective, range(len(widths)), order_of(widths, order, 6, repeat=repeat), None, world)
+        own, samples = order_of(widths, order, 6, repeat=repeat), SimpleNamespace(on_the_fly=None)
+        loader = Loader(manifest, objective, range(len(widths)), own, samples, world)
         for work in loader[step]:
             found.update(dict.fromkeys(zip(work.slot.positions, work.inputs, strict=True), work.weight))
     assert +found == dict.fromkeys(enumerate(expected), 1) and expected == expected[:6] * repeat

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from helpers import SHORT, STAGE1, STAGE2, cli, column, log_of, options, results, rows_read, train
-from layouts import LAYOUTS, indexed, read_samples, saved, shown, write, write_lmdb, write_tar
+from layouts import LAYOUTS, files, indexed, read_samples, saved, shown, write, write_lmdb, write_tar
 
 from runner.data.media.arrays import read_array, read_arrays
 from runner.data.sources import members
@@ -27,13 +27,6 @@ SAMPLES = [
 
 def contents(found):
     return shown(found, lambda file: file.read())
-
-
-def files(folder, tree):
-    for name, data in tree.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-    return folder
 
 
 def test_the_same_speech_trains_to_identical_losses_in_every_layout(store, real_speech, tmp_path):

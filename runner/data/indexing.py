@@ -20,7 +20,7 @@ from runner.data.cache.digests import Digests
 from runner.data.index import Span, Summary, batch_keys, schema
 from runner.data.progress import Progress
 from runner.data.sources.file_cells import Loose
-from runner.data.sources.reading import Reading, readings, require_few_unusable
+from runner.data.sources.reading import Reading, readings, require_few_unusable, unused_files
 from runner.data.sources.records import Embedded, Part, unhashed_digest
 from runner.data.sources.tally import Tally
 from runner.data.sources.text_cells import Json
@@ -54,7 +54,7 @@ def build_index(spec: SourceSpec, columns: Mapping[str, Column], cache: Location
         summary = _Indexer(columns, cache, Path(scratch)).run(sources)
     if strict or not summary.rows:
         found = (summary.rows, summary.unusable, summary.problems, summary.filtered)
-        require_few_unusable(spec, *found, ignored=summary.ignored_files)
+        require_few_unusable(spec, *found, unused=unused_files(summary.ignored_files, summary.ignored, columns))
     return summary
 
 

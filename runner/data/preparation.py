@@ -31,7 +31,7 @@ from runner.data.progress import Progress
 from runner.data.samples import Group, Samples
 from runner.data.selection import Verdicts, grouped, split, taken
 from runner.data.shuffling import generator
-from runner.data.sources.reading import require_few_unusable
+from runner.data.sources.reading import other_media_advice, require_few_unusable
 from runner.errors import RunnerError, UserError, suggest
 from runner.manifest.kinds import Column
 from runner.manifest.placement import size_in_bytes
@@ -68,6 +68,7 @@ class Preparation:
         buckets_by: Collection[str] = (),
     ) -> None:
         self._spec, self._summary, self.recipe, self._cache, self._scratch = spec, summary, recipe, cache, scratch
+        self._columns = columns
         self._file_roles = [role for role, column in columns.items() if column.is_file]
         self._media, self._uncached = self._file_roles[:1] or list(columns), _uncached(spec, recipe.encoders)
         self._shelves = {
@@ -180,7 +181,8 @@ class Preparation:
         try:
             unusable, problems = summary.unusable + verdicts.unreadable, [*summary.problems, *verdicts.problems]
             reasons = summary.filtered | {reason: len(rows) for reason, rows in verdicts.skipped.items()}
-            require_few_unusable(spec, int(usable.sum()), unusable, problems, reasons, most_listed)
+            advice = other_media_advice(reasons, self._columns)
+            require_few_unusable(spec, int(usable.sum()), unusable, problems, reasons, most_listed, advice)
         except UserError as error:
             refusal = error
         left_out = report.left_out(index, summary, verdicts, most_listed)

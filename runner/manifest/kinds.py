@@ -63,6 +63,8 @@ class Column:
     other_names: tuple[str, ...] = ()
     may_be_absent: bool = False
     """Whether a file may lack this required column altogether. Where it has the column, every row must fill it."""
+    other_media: str = ""
+    """The advice for data that holds only other kinds of file, if a setting would make the model read those."""
 
     @property
     def is_file(self) -> bool:

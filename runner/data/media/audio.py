@@ -83,7 +83,9 @@ def _read_with_ffmpeg(data: bytes, max_seconds: float, too_long: str) -> Audio:
             as_floats, parts, count, rate = av.AudioResampler("fltp"), [], 0, 0
             for packet in container.demux():
                 check.add(packet)
-                frames = packet.decode() if packet.stream is stream and not packet.is_corrupt else ()
+                # FFmpeg flags the last, short packet of raw samples whose length is not stated.
+                is_valid = not packet.is_corrupt or stream.codec_context.name.startswith("pcm_")
+                frames = packet.decode() if packet.stream is stream and is_valid else ()
                 for frame in itertools.chain.from_iterable(map(as_floats.resample, frames)):
                     parts.append(torch.from_numpy(frame.to_ndarray()).T)
                     count, rate = count + frame.samples, frame.sample_rate

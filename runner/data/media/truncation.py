@@ -15,7 +15,7 @@ _NIST_FRAMES = re.compile(rb"sample_count -i (\d+)")
 _TRUNCATED = re.compile(r"to be (a )?truncated")
 _UNSET_SIZES = (range(0x7EFF_0000, 0x8001_0000), range(0xFFFF_0000, 2**64))
 """What programs that write to a pipe put in place of a size."""
-_STATE_A_DURATION = ("matroska,webm", "flv", "mxf", "rm", "ivf", "caf", "wv", "tta", "ape", "asf")
+_STATE_A_DURATION = ("matroska,webm", "flv", "mxf", "rm", "ivf", "wv", "tta", "ape", "asf")
 """FFmpeg estimates the duration of most other formats from what is there."""
 _ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 _SLACK_SECONDS = 0.05
@@ -28,6 +28,7 @@ def cut_short(detail: str) -> Unreadable:
 def require_whole_sound(sound: Any, data: bytes, frames: int) -> None:
     """Of a `soundfile.SoundFile` from which so many frames were read. libsndfile's log has the header's figures."""
     log, stated = sound.extra_info, sound.frames
+    _require_size(_stated_size(sound.format.lower(), data), data)
     for size, found in ((int(size), int(found)) for size, found in _STATED_AND_FOUND.findall(log)):
         if any(size in unset for unset in _UNSET_SIZES):
             return
@@ -47,6 +48,33 @@ def require_whole_sound(sound: Any, data: bytes, frames: int) -> None:
         raise cut_short(f"its header states {stated / rate:.2f} s, and it has {frames / rate:.2f} s")
     if _TRUNCATED.search(log):
         raise cut_short("it is shorter than its header states")
+
+
+def _require_size(stated: int, data: bytes) -> None:
+    if stated > len(data):
+        raise cut_short(f"its header states at least {stated:,} bytes, and it has {len(data):,}")
+
+
+def _stated_size(container: str, data: bytes) -> int:
+    """In bytes, for the containers whose stated size neither library passes on. Otherwise 0."""
+    if container == "asf" and (start := data.find(_ASF_FILE_PROPERTIES, 0, 1 << 20)) >= 0:
+        return int.from_bytes(data[start + 40 : start + 48], "little")
+    if container == "avi":
+        size = int.from_bytes(data[4:8], "little")
+        return 0 if any(size in unset for unset in _UNSET_SIZES) else size
+    if container == "ogg" and (start := data.rfind(b"OggS\0")) >= 0:
+        # Only each page states a size: its header of 27 bytes ends with the count of the segment sizes that follow.
+        segments = sum(data[start + 26 : start + 27])
+        return start + 27 + segments + sum(data[start + 27 : start + 27 + segments])
+    end = 8
+    while container == "caf" and end + 12 <= len(data):
+        # A chunk whose size is -1 runs to the end.
+        if (size := int.from_bytes(data[end + 4 : end + 12], signed=True)) < 0:
+            return 0
+        if data[end : end + 4] == b"data":
+            return end + 12 + size
+        end += 12 + size
+    return 0
 
 
 def _states_mp3_length(data: bytes) -> bool:
@@ -74,14 +102,8 @@ class PacketCheck:
         self._end = max(self._end, time + float((packet.duration or 0) * packet.time_base))
 
     def require_whole(self, stream: Any) -> None:
-        container, name, size = self._container, self._container.format.name, len(self._data)
-        stated_size = max((entry.pos + entry.size for entry in stream.index_entries), default=0)
-        if name == "asf" and (start := self._data.find(_ASF_FILE_PROPERTIES, 0, 1 << 20)) >= 0:
-            stated_size = int.from_bytes(self._data[start + 40 : start + 48], "little")
-        elif name == "avi" and not any(int.from_bytes(self._data[4:8], "little") in s for s in _UNSET_SIZES):
-            stated_size = max(stated_size, int.from_bytes(self._data[4:8], "little"))
-        if stated_size > size:
-            raise cut_short(f"its header states at least {stated_size:,} bytes, and it has {size:,}")
-        seconds = (container.duration or 0) / 1e6
+        name, seconds = self._container.format.name, (self._container.duration or 0) / 1e6
+        indexed = max((entry.pos + entry.size for entry in stream.index_entries if name != "asf"), default=0)
+        _require_size(max(indexed, _stated_size(name, self._data)), self._data)
         if name in _STATE_A_DURATION and seconds - self._end > self._longest_gap + _SLACK_SECONDS:
             raise cut_short(f"its header states {seconds:.2f} s, and it has {self._end:.2f} s")

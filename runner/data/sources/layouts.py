@@ -51,7 +51,7 @@ class Layouts:
             return [Part(self._place, read_table)]
         tries: dict[str, list[Callable[[], list[Part]]]] = {
             "folder": [self._metadata, self._captioned, *([self._csv] if self._is_file else [])],
-            "arrow": [self._arrow],
+            "arrow": [partial(self._arrow, stated=True)],
             "csv": [self._csv],
             "json": [self._json],
             "parquet": [self._parquet],
@@ -160,23 +160,26 @@ class Layouts:
 
         return [self._shard(path, read_parquet) for path in paths]
 
-    def _arrow(self) -> list[Part]:
+    def _arrow(self, *, stated: bool = False) -> list[Part]:
         if not (paths := self._ending(".arrow")):
             return []
         from runner.data.sources.columnar import read_arrow
 
         if not self._is_file:
             saved = {folder: self._saved_shards(folder) for folder in {path.rpartition("/")[0] for path in paths}}
-            if not any(saved.values()) and not all(map(_IN_ARROW_FOLDER.search, self._paths)):
+            is_saved = any(shards is not None for shards in saved.values())
+            if not (stated or is_saved or all(map(_IN_ARROW_FOLDER.search, self._paths))):
                 return []
-            listed = [path for folder in sorted(saved) for path in saved[folder]]
+            listed = [path for folder in sorted(saved) for path in saved[folder] or ()]
             paths = [path for path in listed if not self._pattern or path in paths] or paths
         return [self._shard(path, read_arrow) for path in paths]
 
-    def _saved_shards(self, folder: str) -> list[str]:
+    def _saved_shards(self, folder: str) -> list[str] | None:
         """Those that `save_to_disk` lists. Other Arrow files there are caches of `map`, or from an earlier save."""
         prefix = folder and f"{folder}/"
-        state = read_json_file(file) if (file := self._folder / f"{prefix}state.json").exists() else {}
+        if not (file := self._folder / f"{prefix}state.json").exists():
+            return None
+        state = read_json_file(file)
         try:
             return [prefix + inside(self._folder, entry["filename"]) for entry in state.get("_data_files", ())]
         except (AttributeError, KeyError, TypeError, Outside):

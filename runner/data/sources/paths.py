@@ -63,7 +63,7 @@ class Finder:
         return self._asked[place.uri]
 
     def _on_the_web(self, place: Location) -> Found | None:
-        """A server may give no listing, no size, and nothing that shows a change. Then the file is read at each start."""
+        """A server may give no listing, size or validator. Without a validator the file is read at each start."""
         if not (details := self._details(place)):
             return None
         stamp = " ".join(str(details[field]) for field in _WEB_VALIDATORS if field in details) or secrets.token_hex(8)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from runner.data.sources.records import Part
@@ -50,8 +50,22 @@ def look_over(spec: SourceSpec, columns: Mapping[str, Column]) -> None:
             tally.add(own)
         source.roles.require_fields(tally)
         whole.add(tally)
-    usable = rows if complete else None
-    require_few_unusable(spec, usable, whole.unusable, whole.problems, whole.filtered, ignored=whole.ignored_files)
+    usable, unused = rows if complete else None, unused_files(whole.ignored_files, whole.ignored, columns)
+    require_few_unusable(spec, usable, whole.unusable, whole.problems, whole.filtered, unused=unused)
+
+
+def unused_files(names: Sequence[str], count: int, columns: Mapping[str, Column]) -> str:
+    """What follows "has no rows", where the data has files that make none."""
+    more = [f"... and {count - 5} more"] if count > 5 else []
+    advice = other_media_advice(names, columns)
+    return f"\nThese files are not used:\n{listing([*names[:5], *more], 6)}{advice}" if names else ""
+
+
+def other_media_advice(reasons: Iterable[str], columns: Mapping[str, Column]) -> str:
+    if not any("but this model reads" in reason for reason in reasons):
+        return ""
+    own = "".join(f" {column.other_media}" for column in columns.values() if column.other_media)
+    return f"\nGive it data of that kind, or take a recipe that reads these files: runner new --help lists them.{own}"
 
 
 def require_few_unusable(
@@ -61,7 +75,7 @@ def require_few_unusable(
     problems: list[str],
     filtered: Mapping[str, int],
     most: int = 50,
-    ignored: Sequence[str] = (),
+    unused: str = "",
 ) -> None:
     if unusable > spec.max_unreadable or (unusable and usable == 0):
         more = [f"... and {unusable - most} more; runner check --data lists them"] if unusable > most else []
@@ -73,5 +87,4 @@ def require_few_unusable(
         )
     if usable == 0:
         reasons = "".join(f"\n  {reason}: {count} rows" for reason, count in filtered.items())
-        unused = f"\nThese files are not used:\n{listing(ignored, 5)}" if ignored else ""
         raise UserError(f"{spec.uri} has no rows{' left:' if filtered else '.'}{reasons}{unused}")

@@ -23,6 +23,7 @@ PATCH = 2
 
 Shifts = Annotated[list[float], Field(min_length=2, max_length=2)]
 Scales = Annotated[list[Positive], Field(min_length=2, max_length=2)]
+_FOR_IMAGES = 'For images, set model.reads = "image" and model.pixel_frames = 1, and remove [objective.temporal].'
 
 
 class PyramidModel(VideoModel):
@@ -45,7 +46,9 @@ class PyramidModel(VideoModel):
         return Buckets(sizes=[[512, 512], [384, 640], [640, 384]] if self.reads == "image" else [[640, 384]])
 
     def columns(self) -> dict[str, Column]:
-        media = Column("latent", "array") if self.reads == "latent" else Column("file_name", self.reads)
+        advice = _FOR_IMAGES if self.reads == "video" else ""
+        raw = Column("file_name", self.reads, other_media=advice) if self.reads != "latent" else None
+        media = raw or Column("latent", "array")
         columns = {self.reads: media, "text": Column("text")}
         if self.reads == "video":
             columns["indices"] = Column("frame_indices", required=False, many=True)
