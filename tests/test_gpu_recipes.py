@@ -11,6 +11,7 @@ import torch
 from helpers import (
     HUNYUAN_BASE,
     MULTIVIEW,
+    PYRAMID,
     ROOT,
     SHORT,
     STAGE2,
@@ -99,6 +100,22 @@ def test_a_recipe_gives_the_cpus_losses_resumes_samples_and_exports(tmp_path, na
     exported, saved = load_file(tmp_path / "weights"), tensors(run)
     shared = [key for key in exported if f"model/{key}" in saved]
     assert exported and all(torch.equal(exported[key], saved[f"model/{key}"]) for key in shared)
+
+
+@pytest.mark.parametrize("name", ["next_scale", "sd3"])
+def test_encoders_run_on_the_gpu_during_training_with_loader_processes(tmp_path, name):
+    if name == "sd3":
+        manifest, last, settings = PYRAMID, published.pyramid(tmp_path, name), (*SHORT[:5], *BRIEF[:2], BRIEF[-1])
+        last += ["data.buckets={sizes=[[64, 64]], frames=[1]}", 'unset=["sample", "objective.temporal"]']
+    else:
+        manifest, last, settings, _ = recipe(name, tmp_path)
+    last = (*last, "data.cache=false", "data.workers=1")
+    on_cpu = train(Store(tmp_path / "cpu"), manifest, *last, set_all=settings)
+    with simulated_workers():
+        run = train(Store(tmp_path / "gpu"), manifest, *last, set_all=settings)
+        replays_exactly(run, 2)
+    assert "device simulated h100" in log_of(run) and "These encoders run during training" in log_of(run)
+    assert column(run, "loss") == pytest.approx(column(on_cpu, "loss"), abs=1e-4)
 
 
 def without_room_for_encoders():

@@ -1,6 +1,7 @@
 """Audio, pictures, video and stored arrays, as they really come."""
 
 import io
+import multiprocessing
 import os
 import struct
 import time
@@ -16,7 +17,7 @@ import safetensors.torch
 import soundfile
 import soxr
 import torch
-from helpers import DEMO
+from helpers import DEMO, INPUTS
 from layouts import saved
 from PIL import Image
 
@@ -103,6 +104,16 @@ def test_all_of_the_display_matrix_is_honoured(x_axis, mirror):
     y, x = torch.meshgrid(torch.arange(32), torch.arange(64), indexing="ij")
     new_x, new_y = a * x + c * y, b * x + d * y
     assert shown.numel() == stored.numel() and torch.equal(shown[new_y - new_y.min(), new_x - new_x.min()], stored)
+
+
+def test_a_process_that_is_forked_after_decoding_can_decode():
+    av.VideoFrame(640, 480).to_ndarray(format="rgb24")
+    read_video(file_of(video_of([0, 100])), 2)
+    other = file_of((INPUTS / "video-colour/untagged_720p.mp4").read_bytes())
+    (child := multiprocessing.get_context("fork").Process(target=read_video, args=(other, 1))).start()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def test_written_video_is_tagged_and_keeps_its_colours():

@@ -4,7 +4,7 @@ import runpy
 import shutil
 
 import pytest
-from helpers import ROOT, cli, column, resume
+from helpers import INPUTS, ROOT, cli, column, log_of, resume
 from safetensors.torch import load_file
 
 from runner.train import tasks
@@ -21,6 +21,32 @@ def test_format_1_opens_exports_and_goes_on_as_it_would_have(store, tmp_path):
 
     resume(run, "parallel.type=ddp", "parallel.processes_per_node=1")
     assert column(run, "loss") == pytest.approx([2.652705, 2.341313, 2.204187, 2.100876], abs=1e-4)
+
+
+def misread_speech(folder):
+    """A quotation mark merges five of its ten rows, and one file is truncated."""
+    shutil.copytree(INPUTS / "quote-merges-rows", folder)
+    shutil.copy(INPUTS / "truncated-media-accepted/cut.wav", folder / "1.wav")
+    return "6 rows for training", [1.861765, 4.949152, 1.817116, 4.722452]
+
+
+def misread_video(folder):
+    """Two animations are left out, three clips have wrong colours, and `data.take` is 0.9."""
+    for name in ("captioned-files-vanish/video", "video-colour", "skip-reason-misleads"):
+        shutil.copytree(INPUTS / name, folder, dirs_exist_ok=True)
+    for file in (INPUTS / "video-colour").iterdir():
+        (folder / f"{file.stem}.txt").write_text(file.stem)
+    return "4 rows for training", [0.932042, 0.820503, 0.930419, 0.783243]
+
+
+@pytest.mark.parametrize(("name", "write_data"), [("speech", misread_speech), ("video", misread_video)])
+def test_a_run_of_reader_version_1_goes_on_with_the_rows_and_pixels_that_it_had(store, tmp_path, name, write_data):
+    """Stopped at step 2 of 4. The losses are those of the same release's unbroken run."""
+    run = store.run(f"format-1-{name}")
+    shutil.copytree(ROOT / "tests/stored" / run.id, run.folder.uri)
+    rows, losses = write_data(tmp_path / "data")
+    resume(run, f"data.uri={tmp_path / 'data'}")
+    assert log_of(run).count(rows) == 2 and column(run, "loss") == pytest.approx(losses, abs=2e-5)
 
 
 def test_every_released_command_flag_key_and_function_is_still_there():

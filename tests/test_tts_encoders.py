@@ -82,6 +82,17 @@ def test_the_mel_codec_keeps_word_and_voice(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["encodec", "dac", "mimi"])
+def test_a_clips_latents_do_not_depend_on_the_other_clips_of_its_batch(kind, tmp_path):
+    save_codec(kind, tmp_path)
+    codec = CodecSpec.of("transformers", pretrained=str(tmp_path)).build(Pins({}), CPU)
+    clips = [clip(f"{word}_{voice}_0") for word in ("one", "seven", "six", "two") for voice in ("alto", "bass")]
+    with torch.no_grad():
+        together, alone = codec.encode_batch(clips), [codec.encode(own) for own in clips]
+    assert len({len(latents) for latents in alone}) > 2
+    torch.testing.assert_close(together, alone)
+
+
+@pytest.mark.parametrize("kind", ["encodec", "dac", "mimi"])
 def test_a_transformers_codec_gives_the_models_own_round_trip_and_trains(kind, tmp_path, store, data):
     model, folder = save_codec(kind, tmp_path / kind), str(tmp_path / kind)
     codec = CodecSpec.of("transformers", pretrained=folder).build(Pins({}), CPU)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 from functools import cache
 from typing import Any
 
 import numpy as np
-from av.video.reformatter import Colorspace
+from av.video.reformatter import Colorspace, VideoReformatter
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -25,6 +26,19 @@ _KNEE = 0.75
 _GAMMA = 2.4
 
 
+class _Converter(threading.local):
+    """PyAV's shared one keeps a thread pool, and a loader process that is forked with that hangs when it frees it."""
+
+    def __init__(self) -> None:
+        self._reformatter = VideoReformatter()
+
+    def __call__(self, frame: Any, pixel_format: str, **options: Any) -> NDArray[Any]:
+        return self._reformatter.reformat(frame, format=pixel_format, threads=1, **options).to_ndarray()
+
+
+converted = _Converter()
+
+
 def to_rgb(frame: Any, width: int) -> Image.Image:
     """Scaled to this width. HDR is tone-mapped, and transparent pixels go on white."""
     options: dict[str, Any] = {"width": width, "height": frame.height}
@@ -32,11 +46,11 @@ def to_rgb(frame: Any, width: int) -> Image.Image:
     if frame.colorspace == _UNSPECIFIED and (frame.width >= 1280 or frame.height > 576):
         options["src_colorspace"] = Colorspace.ITU709
     if frame.color_trc in (_PQ, _HLG) or frame.color_primaries in _TO_BT709:
-        picture = _as_sdr(frame.to_ndarray(format="rgb48le", **options), frame.color_trc, frame.color_primaries)
+        picture = _as_sdr(converted(frame, "rgb48le", **options), frame.color_trc, frame.color_primaries)
     else:
-        picture = frame.to_image(**options)
+        picture = Image.fromarray(converted(frame, "rgb24", **options))
     if frame.format.has_palette or any(component.is_alpha for component in frame.format.components):
-        picture.putalpha(Image.fromarray(frame.to_ndarray(format="rgba", **options)[..., 3]))
+        picture.putalpha(Image.fromarray(converted(frame, "rgba", **options)[..., 3]))
     return on_white(picture)
 
 

@@ -20,7 +20,7 @@ from torch import Tensor
 from runner.data.files import File, reader_version
 from runner.data.interfaces import Skipped, Unreadable
 from runner.data.media.animations import animation_frames, displayed, is_image
-from runner.data.media.color import to_rgb
+from runner.data.media.color import converted, to_rgb
 from runner.data.media.containers import open_container
 from runner.data.media.pictures import as_tensor
 from runner.data.media.truncation import PacketCheck
@@ -91,9 +91,8 @@ def write_video(frames: Tensor, rate: float, quality: int = 14) -> bytes:
         codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
         target: dict[str, Any] = {"dst_colorspace": Colorspace.ITU709, "dst_color_range": ColorRange.MPEG}
         for frame in frames.permute(0, 2, 3, 1).contiguous().numpy():
-            container.mux(
-                stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24").reformat(format="yuv420p", **target))
-            )
+            planes = av.VideoFrame.from_ndarray(frame, "rgb24").reformat(format="yuv420p", threads=1, **target)
+            container.mux(stream.encode(planes))
         container.mux(stream.encode())
     return file.getvalue()
 
@@ -160,6 +159,8 @@ def _decoded(data: bytes, version: int) -> _Frames:
         if version > 1 and has_alpha and decoder.name in _DECODERS_WITH_ALPHA:
             decoder = av.CodecContext.create(_DECODERS_WITH_ALPHA[decoder.name], "r")
             decoder.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
+        # A decoder may outlive this function, and its threads would not survive a fork.
+        decoder.thread_count = 1
         packets = (packet for packet in container.demux(stream) if not packet.is_corrupt)
         for number, frame in enumerate(itertools.chain.from_iterable(map(decoder.decode, packets))):
             time = number / stated if frame.pts is None else float(frame.pts * stream.time_base)
@@ -185,7 +186,7 @@ def _at_rate(frames: _Frames, rate: float, count: int) -> Iterator[Image.Image]:
 def _upright(frame: Any, stretch: Fraction, version: int) -> Image.Image:
     width = max(1, round(frame.width * min(4, stretch)))
     if version == 1:
-        return frame.to_image(width=width, height=frame.height).rotate(frame.rotation, expand=True)
+        return Image.fromarray(converted(frame, "rgb24", width=width)).rotate(frame.rotation, expand=True)
     picture = to_rgb(frame, width)
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
         return picture
