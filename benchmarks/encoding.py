@@ -24,7 +24,7 @@ ROW_BY_ROW = "47e6508"
 CAPTIONS, WORDS_IN_A_CAPTION, REPEATS = 2000, (5, 40), 3
 STEPS, BATCH = 20, 12
 _WORDS = "a the of on with in red small old wooden bright dog cat street table woman river photograph standing near"
-_T5 = 'model.text={type="t5", pretrained="google-t5/t5-small", width=512}'
+_T5 = 'model.text={type="t5", pretrained="google-t5/t5-small", width=512, pooled_width=512, max_tokens=120}'
 _DEMO = ROOT / "runner/demo"
 
 _PREPARE = """
