@@ -82,7 +82,7 @@ def multiview(model: Any, encoder: Any, samples: Samples) -> Encoding:
     def encode(rows: list[int]) -> Any:
         pixels = torch.stack([view for row in rows for view in videos[row]]).transpose(1, 2)
         pictures = clip(F.interpolate(pixels[:, 0], clip.config.image_size, mode="bicubic"))
-        text = _text(encoder._text._part, _captions(samples, rows), 77, masked=False)
+        text = _text(encoder.text._part, _captions(samples, rows), 77, masked=False)
         return views.codec._vae.encode(pixels.flatten(0, 1)).latent_dist.sample(), pictures, text
 
     return encode
@@ -94,7 +94,7 @@ def next_scale(model: Any, encoder: Any, samples: Samples) -> Encoding:
 
     def encode(rows: list[int]) -> Any:
         tokens = tokenizer.quantizer().tokens(tokenizer.features(torch.stack([pictures[row] for row in rows])))
-        return tokens, _text(encoder.captions._text._part, _captions(samples, rows), 77, masked=True)
+        return tokens, _text(encoder.captions.text._part, _captions(samples, rows), 77, masked=True)
 
     return encode
 
