@@ -41,9 +41,11 @@ class _Bucket:
                 self._has_answered, self._away = True, False
                 return result
             except Exception as error:
-                if _status_of(error) in (401, 403):
+                if (status := _status_of(error)) in (401, 403):
                     said = _concealed(str(error), arguments).strip().splitlines()[0]
-                    raise PermissionError(f"{self._root} refuses access: {said}. Check your credentials.") from error
+                    raise PermissionError(
+                        f"{self._root} refuses access (HTTP {status}): {said}. Check your credentials."
+                    ) from error
                 if isinstance(error, ValueError) and type(error).__module__.startswith("huggingface_hub"):
                     said = str(error).strip().rstrip(".")
                     raise UserError(f"{said}. A data set on the hub is hf://datasets/OWNER/NAME.") from error

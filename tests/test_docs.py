@@ -71,6 +71,6 @@ def test_keys_named_in_the_text_exist(page):
     ours, _, mapping = page.read_text().partition("## From the original script")
     ours += re.sub(r"^\| .*? \|", "", mapping, flags=re.MULTILINE)
     for key in re.findall(rf"`((?:{tables})\.[a-z_]+)[`= .]", ours):
-        assert key.endswith((".type", ".py", ".json", ".toml")) or any(
+        assert key.endswith((".type", ".py", ".json", ".toml", ".tsv")) or any(
             f"{own}.".startswith(f"{key}.") for own in known
         ), key

@@ -196,7 +196,9 @@ def test_t5_is_pooled_over_its_padding_too(tmp_path):
 
 def test_the_data_of_both_stages_is_checked_before_there_is_a_tokenizer(real_data):
     spec = resolve(NEXT_SCALE, set_all=[f"data.uri={real_data}/images"])
-    assert [lines[-1].rpartition(":")[0] for lines in tasks.prepare(spec.dump(), None, 1)] == ["Bucket 32x32"] * 2
+    first, second = tasks.prepare(spec.dump(), None, 1)
+    assert (first[-1], second[-2]) == ("Bucket 32x32: 48 rows", "Bucket 32x32: 46 rows")
+    assert "captions" in second[-1] and "tokens" not in second[-1]
 
 
 @pytest.mark.parametrize(

@@ -53,11 +53,13 @@ def counts(samples: Samples, summary: Summary, verdicts: Verdicts, media: NDArra
 def cache_size(sizes: Mapping[str, float], estimated: Collection[str] = (), sampled: int = 0) -> list[str]:
     """`sizes` are bytes by encoder. The `estimated` ones are not cached, and were run on so many rows."""
     lines = []
+    # An encoder may store nothing: it only measures, or waits for an earlier stage's weights.
+    sizes = {name: size for name, size in sizes.items() if size}
     if cached := {name: size for name, size in sizes.items() if name not in estimated}:
         lines.append(f"The cache takes {_by_encoder(cached)}.")
-    if estimated:
+    if uncached := {name: size for name, size in sizes.items() if name in estimated}:
         lines.append(
-            f"Caching the rest would take about {_by_encoder({name: sizes[name] for name in estimated})}, to judge by "
+            f"Caching the rest would take about {_by_encoder(uncached)}, to judge by "
             f"{sampled} rows. To encode and check all rows, add --set data.cache=true."
         )
     return lines

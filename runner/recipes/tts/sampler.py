@@ -92,8 +92,8 @@ class Speech:
             raise UserError("A prompt is empty.")
         tokens = self._encoder.tokens.tokenize(f"{spec.audio_text or ''} {prompt}")
         if len(tokens) > model.text.max_tokens:
-            most = f"model.text.max_tokens = {model.text.max_tokens}"
-            raise UserError(f'"{prompt[:40]}" has {len(tokens)} tokens, but {most}. Split it into shorter prompts.')
+            limit = f"model.text.max_tokens = {model.text.max_tokens}"
+            raise UserError(f'"{prompt[:40]}" has {len(tokens)} tokens, but {limit}. Split it into shorter prompts.')
         frame_rate = self._encoder.latents.codec.frame_rate
         estimate = lengths["per_token"] * len(self._encoder.tokens.tokenize(prompt))
         new = spec.seconds * frame_rate if spec.seconds else lengths["by_text"].get(normalized(prompt), estimate)
