@@ -6,9 +6,13 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from helpers import train
+from helpers import ROOT, train
 
 from runner.data.parcels import Parcel
+from runner.diagnostics.synthetic import largest_loop, one_step
+from runner.manifest.kinds import MAIN
+from runner.manifest.resolve import resolve
+from runner.parallel.world import World
 from runner.recipes.next_scale.quantizer import enlarged_by_products
 from runner.train.adamw import AdamW
 from runner.train.draws import Draws, Slot, derive
@@ -80,3 +84,11 @@ def test_the_gpu_benchmark_runs_at_its_tiny_size(capsys):
     code, output = main("--tiny", *(part for part in PARTS if part != "resume")), capsys.readouterr().out
     assert code == 0 and output.count("\nok ") == 16, output
     assert "MFU" in output and "times as fast as bf16" in output and "Hunyuan LoRA" in output
+
+
+def test_the_diagnostics_take_a_step_without_data():
+    manifest = resolve(ROOT / "manifests/next_scale_tokenizer.toml", ["schedule.warmup_steps=0"]).manifest
+    loop = largest_loop(manifest, World(torch.device("cpu")))
+    before = {name: value.detach().clone() for name, value in loop.networks.modules[MAIN].named_parameters()}
+    assert one_step(loop).totals.named()["loss"] > 0
+    assert any(not torch.equal(value, before[name]) for name, value in loop.networks.modules[MAIN].named_parameters())

@@ -47,7 +47,7 @@ def largest_loop(manifest: Manifest, world: World, weights: Callable[[Mapping[st
     networks.load(weights(trained), Layered())
     rows: Any = [manifest.model.largest_sample(manifest.data)]
     order: Any = SimpleNamespace(steps=10**6, rows=lambda step, positions: [0] * len(positions))
-    samples: Any = SimpleNamespace(fetching_ahead=lambda later: contextlib.nullcontext())
+    samples: Any = SimpleNamespace(on_the_fly=None, fetching_ahead=lambda later: contextlib.nullcontext())
     loader = Loader(manifest, manifest.objective.build(manifest), rows, order, samples, world)
     guard = Guard(formats, manifest.train)
     return Loop(manifest.seed, loader.objective, networks, loader, formats, guard, world, Meter(world.device))
