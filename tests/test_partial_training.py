@@ -38,7 +38,9 @@ def exported(run, file, which="live"):
 
 def test_lora_starts_as_its_base_stores_only_adapters_and_exports_merged(speech, tmp_path):
     base, onward = speech
-    run, idle = onward(*LORA, 'lora.targets=["blocks.*.mlp.w?"]'), onward("optimizer.lr=0")
+    run = onward(*LORA, 'lora.targets=["blocks.*.mlp.w?"]')
+    # Frozen too, since torch 2.11 rounds a product with a frozen weight otherwise than one with a trained weight.
+    idle = onward("optimizer.lr=0", 'train.only=["output_norm.*"]')
     assert column(run, "loss")[0] == column(idle, "loss")[0] and column(run, "loss")[1] != column(idle, "loss")[1]
     layers = [f"blocks.{block}.mlp.w{number}" for block in (0, 1) for number in (1, 2, 3)]
     for which, part in (("live", "weights"), ("ema", "ema")):
