@@ -315,30 +315,48 @@ def test_the_example_runs_under_plain_kubectl(cluster, unbroken):
     assert (found["state"], found["step"], found["choices"]["processes"]) == ("finished", 100, 2)
 
 
-def test_the_example_plugin_and_a_code_change_reach_the_cluster_from_a_wheel(cluster, tmp_path):
+@pytest.fixture
+def from_a_wheel(cluster, tmp_path):
+    """The keywords that run an installed wheel, the image's settings, and a function that changes a line and builds."""
     uv, site, example = Path(sys.executable).with_name("uv"), tmp_path / "site", ROOT / "examples/spiral"
     shell(uv, "build", "--wheel", "--out-dir", tmp_path / "dist", ROOT)
     shell(uv, "pip", "install", "--no-deps", "--target", site, *(tmp_path / "dist").glob("*.whl"), example)
     installed = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert shell(sys.executable, "-c", "import runner; print(runner.__file__)", **installed).startswith(str(site))
 
-    *local, registry = cluster.settings
-    settings = options("--set", [*local, f'launch.packages=["{example}"]'])
-    before = shell(*RUNNER, "image", *settings, **installed)
-    for _ in range(TRIES):
+    settings = options("--set", [*cluster.settings[:-1], f'launch.packages=["{example}"]'])
+
+    def change_and_build():
         with (site / "runner/train/loop.py").open("a") as source:
             source.write(f"print('changed {secrets.token_hex()}')\n")
+        return shell(*RUNNER, "image", *settings, **installed)
+
+    return installed, settings, change_and_build
+
+
+@pytest.mark.measure
+def test_the_image_is_ready_within_30_seconds_of_a_code_change(from_a_wheel):
+    *_, change_and_build = from_a_wheel
+    change_and_build()
+    for _ in range(TRIES):
         start = time.monotonic()
-        after = shell(*RUNNER, "image", *settings, **installed)
+        change_and_build()
         print(f"The image was ready {(seconds := time.monotonic() - start):.1f} s after a one-line change.")
         if seconds < 30:
             break
-    assert after != before and seconds < 30
+    assert seconds < 30
+
+
+def test_the_example_plugin_and_a_code_change_reach_the_cluster_from_a_wheel(cluster, from_a_wheel):
+    (installed, settings, change_and_build), example = from_a_wheel, ROOT / "examples/spiral"
+    before, after = change_and_build(), change_and_build()
+    old, new = (json.loads(shell("docker", "inspect", image))[0]["RootFS"]["Layers"] for image in (before, after))
+    assert old[:-1] == new[:-1] and old[-1] != new[-1]
     assert shell("docker", "run", "--rm", "--entrypoint", "id", after, "-u") == "10001"
 
     (points := cluster.store.folder.parent / "points/points.csv").write((example / "points.csv").read_bytes())
     place = ["--on", "kubernetes", "--runs", cluster.store.folder, "--run-id", "spiral"]
-    settings += options("--set", [registry, f"data.uri={points}"])
+    settings += options("--set", [cluster.settings[-1], f"data.uri={points}"])
     output = shell(*RUNNER, "launch", example / "spiral.toml", *place, *settings, **installed)
     assert "changed" in output and "spiral finished at step 300" in output
     assert (cluster.store.run("spiral").folder / "tensorboard").names()
