@@ -93,6 +93,16 @@ def test_a_speech_corpus_trains_both_stages_with_only_its_uri(store, tmp_path, c
     assert f"{len(expected) - 1} rows for training, 1 held out" in log_of(run) and len(column(run, "loss")) == 3
 
 
+def test_an_edited_or_empty_train_table_is_never_replaced_by_the_one_with_the_test_rows(tmp_path, cache):
+    folder, expected = common_voice(tmp_path / "voice")
+    table, columns = folder / "train.tsv", resolve(STAGE1).manifest.model.columns()
+    table.write_text(table.read_text().replace("client_id", "Client ID"))
+    assert [row["text"] for row in shown(indexed(folder, columns, cache))] == [text for _, text, _ in expected]
+    table.write_text("")
+    with pytest.raises(UserError, match=r"train\.tsv is empty"):
+        indexed(folder, columns, cache)
+
+
 def test_other_parts_of_a_corpus_are_named_and_can_be_chosen(tmp_path, cache):
     columns = resolve(STAGE1).manifest.model.columns()
     libri, voice = libritts(tmp_path / "libri")[0], common_voice(tmp_path / "voice")[0]

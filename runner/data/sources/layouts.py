@@ -113,11 +113,13 @@ class Layouts:
     def _common_voice(self) -> list[Part]:
         if self._is_file or self._pattern or not (self._place / "clips").exists():
             return []
-        for table in (self._place / name for name in corpora.COMMON_VOICE_TABLES):
-            if table.exists() and corpora.is_common_voice(table.read(most=4096).decode("utf-8-sig", "replace").split()):
-                note = f"Common Voice: training on {table.name}. To take another table, name it in data.uri."
-                return [Part(table, read_table, note=note)]
-        return []
+        tables = [table for name in corpora.COMMON_VOICE_TABLES if (table := self._place / name).exists()]
+        beginnings = (table.read(most=4096).decode("utf-8-sig", "replace") for table in tables)
+        if not any(corpora.is_common_voice(text.split()) for text in beginnings):
+            return []
+        # Even an edited or empty train.tsv is taken, since validated.tsv holds the test rows too.
+        note = f"Common Voice: training on {tables[0].name}. To take another table, name it in data.uri."
+        return [Part(tables[0], read_table, note=note)]
 
     def _libritts(self) -> list[Part]:
         return corpora.libritts_parts(self._folder, self._paths, chosen=self._pattern is not None)
