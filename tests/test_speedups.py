@@ -6,7 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, train
+from helpers import TOKENIZER, train
 
 from runner.data.parcels import Parcel
 from runner.diagnostics.synthetic import largest_loop, one_step
@@ -87,7 +87,7 @@ def test_the_gpu_benchmark_runs_at_its_tiny_size(capsys):
 
 
 def test_the_diagnostics_take_a_step_without_data():
-    manifest = resolve(ROOT / "manifests/next_scale_tokenizer.toml", ["schedule.warmup_steps=0"]).manifest
+    manifest = resolve(TOKENIZER, ["schedule.warmup_steps=0"]).manifest
     loop = largest_loop(manifest, World(torch.device("cpu")))
     before = {name: value.detach().clone() for name, value in loop.networks.modules[MAIN].named_parameters()}
     assert one_step(loop).totals.named()["loss"] > 0
