@@ -9,10 +9,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+FOLDER = Path(__file__).parent / "reference"
+# The format fixes this: a model's timesteps run to 1000, so their sections' tolerances do not apply to them.
+TIMESTEP_TOLERANCE = 1e-3
+
 
 class Recorded(dict):
     def __init__(self, name):
-        super().__init__(json.loads((Path(__file__).parent / f"reference/{name}.json").read_text()))
+        super().__init__(json.loads((FOLDER / f"{name}.json").read_text()))
 
     def case(self, name):
         """Its inputs with their tensors made, what is expected, and the tolerance."""
@@ -20,7 +24,14 @@ class Recorded(dict):
         return SimpleNamespace(**_with_tensors(case["inputs"])), case["expected"], case["atol"]
 
     def cases(self, section):
-        return pytest.mark.parametrize("case", self[section]["cases"])
+        """Runs a test on each of them, with the section's tolerance as the case's."""
+        tolerance = {"tolerance": self[section]["tolerance"]}
+        return pytest.mark.parametrize("case", [tolerance | case for case in self[section]["cases"]])
+
+
+def settings(table, values):
+    """As `--set` takes them."""
+    return [f"{table}.{key}={json.dumps(value)}" for key, value in values.items()]
 
 
 def _with_tensors(table):

@@ -1,9 +1,11 @@
 """The values that the original gives with every draw fixed, reached through our own objective, sampler and files."""
 
+from unittest import mock
+
 import pytest
 import torch
-from helpers import HUNYUAN, ROOT
-from recorded import Recorded, close, fill_weights, filled, tensor
+from helpers import HUNYUAN_BASE, ROOT
+from recorded import TIMESTEP_TOLERANCE, Recorded, close, fill_weights, filled, settings, tensor
 from safetensors.torch import load_file
 
 from runner.manifest.kinds import ObjectiveSpec, SamplerSpec, ScheduleSpec
@@ -31,6 +33,10 @@ RECORDED = Recorded("hunyuan_i2v_lora")
 PROMPT = Prompt(torch.zeros(1, 1), torch.zeros(1))
 DROPS = [(False, False), (False, True), (True, False), (True, True)]
 
+# The format fixes these: no case states them.
+TIME_SCALE = 1000
+TEMPLATE_PREFIX, TEMPLATE_CLOSING, MAX_TOKENS = 103, 5, 256
+
 
 class FixedDraws:
     def __init__(self, **values):
@@ -53,30 +59,41 @@ def test_noise_level(case):
     objective = ImageToVideo(ObjectiveSpec.of("hunyuan_flow", shift=case["shift"], density=case["density"]), True)
     blank = torch.zeros(len(case["draw"]), 1, 1, 1, 1)
     inputs, _ = objective.prepare(clips(blank, blank), None, FixedDraws(level=torch.tensor(case["draw"])))
-    close(inputs.level, case["sigma"], 1e-6)
+    close(inputs.level, case["sigma"], case["tolerance"])
 
 
 @RECORDED.cases("objective")
 def test_objective(case):
-    spec, expected = ObjectiveSpec.of("hunyuan_flow"), case["expected"]
-    assert (spec.shift, spec.guidance) == (case["shift"], case["embedded_guidance"])
-    objective = ImageToVideo(spec, case["mode"] == "token_replace")
+    spec = ObjectiveSpec.of("hunyuan_flow", shift=case["shift"], guidance=case["embedded_guidance"])
+    objective = ImageToVideo(spec, {"token_replace": True, "latent_concat": False}[case["mode"]])
+    prediction, expected, atol = tensor(case["prediction"]), case["expected"], case["tolerance"]
     batch = clips(tensor(case["clean"]), tensor(case["first_frame_latent"]))
     inputs, counts = objective.prepare(
         batch, None, FixedDraws(level=tensor(case["normal_draw"]), noise=tensor(case["noise"]))
     )
 
     def network(x, timestep, prompts, guidance, lengths=None):
-        close(x, expected["model_input"], 1e-5)
-        close(timestep, expected["model_timestep"], 1e-3)
+        close(x, expected["model_input"], atol)
+        close(timestep, expected["model_timestep"], TIMESTEP_TOLERANCE)
         close(guidance, expected["model_guidance"], 0)
-        return tensor(case["prediction"])
+        return prediction
 
-    close(inputs.noise - inputs.clean, expected["target_all_frames"], 1e-5)
+    close(inputs.noise - inputs.clean, expected["target_all_frames"], atol)
     with torch.autocast("cpu", torch.bfloat16):
         total = objective.loss("flow", {"model": network}, inputs, {})["flow"].sum
-    close(total / counts["flow"], expected["loss"], 1e-5)
-    close(total, sum(expected["loss_per_sample"]["data"]), 1e-5)
+    close(total / counts["flow"], expected["loss"], atol)
+    close(total, sum(expected["loss_per_sample"]["data"]), atol)
+    for row, loss in enumerate(expected["loss_per_sample"]["data"]):
+        alone = inputs._replace(**{key: getattr(inputs, key)[[row]] for key in ("clean", "noise", "still", "level")})
+        networks = {"model": mock.Mock(return_value=prediction[[row]])}
+        close(objective.loss("flow", networks, alone, {})["flow"].sum, loss, atol)
+
+
+def test_the_defaults_are_the_published_settings():
+    spec = ObjectiveSpec.of("hunyuan_flow")
+    assert (spec.shift, spec.guidance) == (7, 6)
+    for base in (64, 480):
+        assert Buckets(base=base).all_sizes() == Buckets(base=base, stride=16).all_sizes()
 
 
 def test_each_sample_drops_its_caption_and_its_picture_independently_and_draws_its_still():
@@ -93,29 +110,33 @@ def test_each_sample_drops_its_caption_and_its_picture_independently_and_draws_i
 def test_learning_rate(case):
     first = case["lr_min"] / case["lr"]
     schedule = ScheduleSpec.of(warmup="logarithmic", warmup_steps=case["warmup"], initial_factor=first)
-    rates = [case["lr"] * schedule.factor(update - 1, 1000) for update in case["update"]]
-    assert rates == pytest.approx(case["expected_lr"], rel=1e-9, abs=0)
+    rates = [case["lr"] * schedule.factor(update - 1, max(case["update"])) for update in case["update"]]
+    assert rates == pytest.approx(case["expected_lr"], rel=case["tolerance"], abs=0)
 
 
 @RECORDED.cases("sampler")
 def test_sampler(case):
     spec = SamplerSpec.of("hunyuan_euler", steps=case["steps"], shift=case["shift"], stability=False)
-    velocities, timesteps = iter(tensor(case["velocity_per_step"])), []
+    start, velocities, timesteps = (
+        tensor(case["start"]).view(1, 1, -1, 1, 1),
+        iter(tensor(case["velocity_per_step"])),
+        [],
+    )
 
     def network(x, timestep, prompts, guidance, lengths=None):
-        timesteps.append(float(timestep) / 1000)
-        return next(velocities).view(1, 1, 4, 1, 1)
+        timesteps.append(float(timestep) / TIME_SCALE)
+        return next(velocities).view_as(start)
 
-    given = Given(torch.zeros(1, 1, 1, 1), 4, PROMPT, None)
-    end = animate(network, tensor(case["start"]).view(1, 1, 4, 1, 1), given, spec, replace=False)
-    close(end.flatten(), case["expected"]["end"], 1e-5)
-    close([*timesteps, 0], case["expected"]["sigmas"], 1e-5)
-    close(flow.sampling_levels(case["steps"], case["shift"]), case["expected"]["sigmas"], 1e-5)
+    given = Given(torch.zeros(1, 1, 1, 1), start.shape[2], PROMPT, None)
+    end = animate(network, start, given, spec, replace=False)
+    close(end.flatten(), case["expected"]["end"], case["tolerance"])
+    close([*timesteps, 0], case["expected"]["sigmas"], case["tolerance"])
+    close(flow.sampling_levels(case["steps"], case["shift"]), case["expected"]["sigmas"], case["tolerance"])
 
 
 @RECORDED.cases("buckets")
 def test_buckets(case):
-    buckets = Buckets(base=case["base"])
+    buckets = Buckets(base=case["base"], stride=case["stride"])
     assert list(map(list, buckets.all_sizes())) == case["expected"]["buckets_wh"]
     assert [list(buckets.size_for(*size)) for size in case["source_wh"]] == case["expected"]["chosen_wh"]
 
@@ -124,16 +145,29 @@ def test_buckets(case):
 def test_text_selection(case):
     expected = case["expected"]
     unmasked = expected["kept_positions"][: expected["mask_ones"]]
-    assert kept_positions(103 + case["caption_tokens"] + 5, 256, case["image_stride"]) == unmasked
+    tokens = TEMPLATE_PREFIX + case["caption_tokens"] + TEMPLATE_CLOSING
+    assert kept_positions(tokens, MAX_TOKENS, case["image_stride"]) == unmasked
 
 
 def test_network_and_kohya_file(tmp_path):
     section, expected = RECORDED["network"], RECORDED["network"]["expected"]
-    sizes = ("heads=2", "head_size=16", "rotary=[4,6,6]", "single_blocks=1", "refiner_blocks=2", "text.width=16")
-    model = resolve(HUNYUAN, (), [f"model.{size}" for size in (*sizes, "text.pooled_width=8")]).manifest.model
-    config = model.config() | {"in_channels": 4, "out_channels": 4}
+    names = {
+        "heads": "num_attention_heads",
+        "head_size": "attention_head_dim",
+        "rotary": "rope_axes_dim",
+        "blocks": "num_layers",
+        "single_blocks": "num_single_layers",
+        "refiner_blocks": "num_refiner_layers",
+        "conditioning": "image_condition_type",
+        "text.width": "text_embed_dim",
+        "text.pooled_width": "pooled_projection_dim",
+        "vae.channels": "out_channels",
+    }
+    sizes = settings("model", {ours: section["config"][theirs] for ours, theirs in names.items()})
+    model = resolve(HUNYUAN_BASE, ["model.vae.type=hunyuan", "model.vae.pretrained=a/b", *sizes]).manifest.model
+    config = model.config()
     assert config.items() >= section["config"].items()
-    assert all_adapters(1, 1, 2) == expected["module_map"]
+    assert all_adapters(model.blocks, model.single_blocks, model.refiner_blocks) == expected["module_map"]
     assert all(model.adapter_of(layer) == name for name, layers in expected["module_map"].items() for layer in layers)
 
     from runner.recipes.hunyuan.transformer import Transformer
@@ -143,8 +177,10 @@ def test_network_and_kohya_file(tmp_path):
     arguments = (tensor(section["latent"]), tensor(section["timestep"]), prompts, tensor(section["guidance"]))
     close(network(*arguments), expected["output_base"], section["tolerance"])
 
-    shapes, lora = expected["kohya_shapes"], Lora(rank=2, alpha=8.0)
-    kohya = {k: filled(k, shape, section["lora_scale"]) if shape else torch.tensor(2.0) for k, shape in shapes.items()}
+    # The file's alpha is its rank. Ours differs, to be converted, and by a power of two, to come back exactly.
+    shapes, alpha = expected["kohya_shapes"], torch.tensor(float(section["rank"]))
+    lora = Lora(rank=section["rank"], alpha=4.0 * section["rank"])
+    kohya = {k: filled(k, shape, section["lora_scale"]) if shape else alpha for k, shape in shapes.items()}
     adapters = read_adapter(InMemory(kohya), model, lora)
     merged = Merged(Layered(adapters, InMemory(network.state_dict())), lora.scale)
     network.load_state_dict(read_whole(merged, merged.outlines))

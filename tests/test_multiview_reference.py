@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from diffusers import DDIMScheduler
 from diffusers.models.attention_processor import Attention
 from helpers import MULTIVIEW, ROOT, blueprint
-from recorded import Recorded, close, fill_with_sines
+from recorded import Recorded, close, fill_with_sines, settings
 
 from runner.manifest.kinds import SamplerSpec
 from runner.manifest.resolve import resolve
@@ -21,19 +22,43 @@ from runner.train.weights.fresh import build_network
 
 RECORDED = Recorded("multiview_video")
 FULL = resolve(ROOT / "manifests/full/multiview_video.toml").manifest
-TINY = (
-    "widths=[16,32]",
-    "layers=2",
-    "frames=3",
-    "text.width=16",
-    "vae.type=image",
-    "vae.channels=4",
-    "vae.pretrained=a/b",
-)
+PREDICTION = "epsilon"  # The format fixes it: no case states it.
 
 
 def manifest_with(*keys):
     return resolve(MULTIVIEW, [f"model.{key}" for key in keys]).manifest
+
+
+def model_of(given, **options):
+    unet, motion, (_, channels, _, height, width) = given.unet, given.motion_adapter, given.sample.shape
+    # Our motion modules have no sizes of their own but their heads.
+    assert motion["block_out_channels"] == unet["block_out_channels"]
+    assert all(motion[f"motion_{key}"] == unet[key] for key in ("layers_per_block", "norm_num_groups"))
+    space = FULL.model.vae.geometry[1]
+    sizes = {
+        "widths": unet["block_out_channels"],
+        "layers": unet["layers_per_block"],
+        "heads": unet["attention_head_dim"],  # diffusers' misnomer
+        "norm_groups": unet["norm_num_groups"],
+        "views": given.N,
+        "frames": given.F,
+        "source_frames": given.F,
+        "size": [space * width, space * height],
+        "motion.heads": motion["motion_num_attention_heads"],
+        "ip_adapter.tokens": given.image_tokens,
+        "picture.width": given.image_embed_dim,
+        "text.width": unet["cross_attention_dim"],
+        "vae.channels": channels,
+    }
+    encoders = {"vae.type": "image", "vae.pretrained": "a/b", "picture.type": "clip", "picture.pretrained": "a/b"}
+    return resolve(MULTIVIEW, settings("model", encoders | sizes | options)).manifest.model
+
+
+def assert_is_our_schedule(config):
+    """Ours has no settings, so a case that was recorded under another cannot be reproduced."""
+    scheduler = DDIMScheduler(**config)
+    torch.testing.assert_close(diffusion.SIGNAL, scheduler.alphas_cumprod)
+    assert [scheduler.config.steps_offset] == diffusion.sampling_timesteps(1) and not scheduler.config.clip_sample
 
 
 def test_every_recorded_case_is_checked():
@@ -49,20 +74,24 @@ def test_cameras(name):
 
 def test_the_schedule():
     given, expected, atol = RECORDED.case("alpha_bar")
+    assert_is_our_schedule(given.scheduler)
     close(diffusion.SIGNAL[given.timesteps], expected["alpha_bar"], atol)
 
 
 def test_noising_and_loss():
     given, expected, atol = RECORDED.case("noising_and_loss")
+    assert_is_our_schedule(given.scheduler)
+    batch, views = given.latents.shape[:2]
 
     def network(clips, timesteps, _):
         close(clips.flatten(0, 1), expected["model_input"], atol)
-        assert timesteps.repeat_interleave(2).tolist() == expected["model_timesteps"]
+        assert timesteps.repeat_interleave(views).tolist() == expected["model_timesteps"]
         return given.prediction.view_as(clips)
 
+    assert FULL.model.prediction == PREDICTION
     inputs = Inputs(given.latents, given.noise, torch.tensor(given.timesteps), diffusion.SIGNAL[given.timesteps], None)
     (term,) = FULL.objective.build(FULL).loss("denoising", {"model": network}, inputs, {}).values()
-    close(term.sum / 2, expected["loss"], atol)
+    close(term.sum / batch, expected["loss"], atol)
 
 
 def test_regrouping_and_the_grid_code():
@@ -81,40 +110,49 @@ def test_regrouping_and_the_grid_code():
 )
 def test_attention(name):
     given, expected, atol = RECORDED.case(name)
+    inner, width = given.weights["to_q.weight"].shape
     if name.startswith("motion"):
-        spec = Motion(view_code=given.view_code or "none", first_frame=given.first_frame_branch, blend=given.blend)
-        processor = processors.MotionAttention(spec, 8, given.N, given.F, (given.h, given.w))
+        assert given.x.shape == (given.B * given.N * given.h * given.w, given.F, width)
+        codes = {"grid_code": given.spatial_code or "none", "view_code": given.view_code or "none"}
+        spec = Motion(**codes, first_frame=given.first_frame_branch, blend=given.blend)
+        processor = processors.MotionAttention(spec, width, given.N, given.F, (given.h, given.w))
     else:
-        processor = processors.MultiViewAttention(8, given.N, given.F, first_frame=True)
-    layer = Attention(8, heads=given.heads, dim_head=4, processor=processor)
+        assert len(given.x) == given.B * given.N * given.F
+        processor = processors.MultiViewAttention(width, given.N, given.F, first_frame=True)
+    layer = Attention(width, heads=given.heads, dim_head=inner // given.heads, processor=processor)
     layer.load_state_dict(given.weights)
     close(layer(given.x), expected["y"], atol)
 
 
-@pytest.mark.parametrize(("time_zero", "key"), [("false", "prediction"), ("true", "prediction_first_frame_time_zero")])
+@pytest.mark.parametrize(("time_zero", "key"), [(False, "prediction"), (True, "prediction_first_frame_time_zero")])
 def test_the_whole_denoiser(time_zero, key):
     given, expected, atol = RECORDED.case("tiny_unet")
-    network = fill_with_sines(manifest_with(*TINY, f"first_frame_time_zero={time_zero}").model.build(), given.a)
+    network = fill_with_sines(model_of(given, first_frame_time_zero=time_zero).build(), given.a)
+    for way in ("down", "up"):
+        levels = [type(level).__name__.replace("Motion", "2D") for level in getattr(network, f"{way}_blocks")]
+        assert levels == given.unet[f"{way}_block_types"]
     sizes = {name: parameter.numel() for name, parameter in network.named_parameters()}
     trained = sum(size for name, size in sizes.items() if matches(name, FULL.train.only))
-    assert [len(sizes), sum(sizes.values()), trained] == [*expected.values()][:3]
+    assert (len(sizes), sum(sizes.values())) == (expected["parameter_tensors"], expected["parameters"])
+    assert trained == expected["trainable_parameters"]
+    (timestep,) = set(given.timesteps)  # A clip's views share it.
     conditions = Conditions(given.text_states, given.image_embeds[None], given.cameras[None])
-    close(network(given.sample[None], torch.tensor(given.timesteps[:1]), conditions)[0], expected[key], atol)
+    close(network(given.sample[None], torch.tensor([timestep]), conditions)[0], expected[key], atol)
 
 
 def test_a_sampler_step():
     given, expected, atol = RECORDED.case("sampler_step")
+    assert_is_our_schedule(given.scheduler)
     timesteps = diffusion.sampling_timesteps(given.steps)
     assert timesteps == expected["timesteps"]
     guided = (given.eps_uncond + given.guidance * (given.eps_cond - given.eps_uncond))[:, :, 1:]
     for number, after in zip(given.step_indices, expected["next_latents"], strict=True):
-        later = diffusion.ddim_step(given.latents[:, :, 1:], guided, timesteps[number], given.steps, "epsilon")
+        later = diffusion.ddim_step(given.latents[:, :, 1:], guided, timesteps[number], given.steps, PREDICTION)
         close(diffusion.after_first(given.latents, later), after, atol)
 
 
 @pytest.mark.parametrize(("prediction", "theirs"), [("epsilon", "epsilon"), ("v", "v_prediction")])
 def test_guided_sampling_with_free_init_and_the_target_are_those_of_diffusers(prediction, theirs):
-    from diffusers import DDIMScheduler
     from diffusers.pipelines.free_init_utils import FreeInitMixin
 
     from runner.recipes.multiview.sampler import animate

@@ -1,7 +1,7 @@
 """STAR's and VAR's recorded values."""
 
+import re
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -9,18 +9,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import NEXT_SCALE, ROOT, blueprint
-from recorded import Recorded, close, fill_with_sines, tensor
+from recorded import Recorded, close, fill_with_sines, settings, tensor
 
 from runner.data.order import Members
 from runner.data.shuffling import Curricular
-from runner.manifest.kinds import OptimizerSpec, SamplerSpec, ScheduleSpec
+from runner.manifest.kinds import ObjectiveSpec, OptimizerSpec, SamplerSpec, ScheduleSpec
 from runner.manifest.resolve import resolve
 from runner.recipes.next_scale import published
 from runner.recipes.next_scale.dataset import Picture
 from runner.recipes.next_scale.model_specs import TokenizerSpec
-from runner.recipes.next_scale.quantizer import convolution_of
+from runner.recipes.next_scale.quantizer import CONVOLUTIONS, Codes, convolution_of
 from runner.recipes.next_scale.sampler import paint, probabilities
-from runner.recipes.next_scale.specs import Progressive
 from runner.recipes.next_scale.tokenizer import Tokenizer
 from runner.recipes.next_scale.transformer import rope_angles, rotate
 from runner.train.draws import Draws, Slot
@@ -30,30 +29,62 @@ from runner.train.weights.sources import InMemory, read_whole
 from runner.vision.attention import Prompt, Prompts
 
 RECORDED = Recorded("next_scale_t2i")
-SCALES = [1, 2, 3, 4]
-TINY = (f"scales={SCALES}", "depth=2", "heads=2", "head_size=8", "text.width=6", "text.pooled_width=6")
-TINY += ("tokenizer.vocabulary=16", "tokenizer.code_width=3", "tokenizer.pretrained=a/b")
+TINY = RECORDED.case("tiny_transformer")[0]
 ABSOLUTE = ("positions=learned", "qk_norm=false", "shared_adaln=true")
-HELD_OUT = Slot(0, 24, 0, range(2), training=False)
+BLANK = Prompt(torch.ones(1, TINY.text_dim), torch.ones(TINY.pooled.shape[1]))
+
+# The format fixes these: no case states them.
+COMMITMENT = 0.25
+ROW_FREQUENCY, DECODED_STRIDE = 0.2, 5
+CURRICULUM_BINS = 10
 
 
-def manifest_with(*keys, objective=()):
-    return resolve(NEXT_SCALE, ["unset=init", *(f"model.{key}" for key in (*TINY, *keys)), *objective]).manifest
+def manifest_with(*keys, given=TINY, further=()):
+    """With a case's sizes. Progressive training stays on, for held-out rows to ignore, and suits any scales."""
+    sizes = {
+        "scales": given.scales,
+        "depth": given.depth,
+        "heads": given.heads,
+        "head_size": given.width // given.heads,
+        "text.width": given.text_dim,
+        "text.pooled_width": given.pooled.shape[1],
+        "tokenizer.vocabulary": given.vocab,
+        "tokenizer.code_width": given.code_dim,
+    }
+    model = [*settings("model", sizes), *(f"model.{key}" for key in ("tokenizer.pretrained=a/b", *keys))]
+    return resolve(NEXT_SCALE, ["unset=init", "objective.progressive.first_scale=0", *model, *further]).manifest
+
+
+def recorded_manifest(given):
+    rope = (f"rope_base={given.theta}", f"rope_extent={given.extent}") if given.rope else ("positions=learned",)
+    switches = settings("model", {"qk_norm": given.qk_norm, "shared_adaln": given.shared_adaln})
+    manifest = manifest_with(*rope, given=given, further=switches)
+    assert manifest.model.width == given.width
+    return manifest
 
 
 def tokenizer():
-    made = Tokenizer(TokenizerSpec(width=32, multipliers=[1], layers=1, vocabulary=16, code_width=3), SCALES)
-    made.quantize.load_state_dict(RECORDED.case("quantise")[0].weights)
+    given = RECORDED.case("quantise")[0]
+    vocabulary, code_width = given.weights["embedding.weight"].shape
+    spec = TokenizerSpec(width=32, multipliers=[1], layers=1, vocabulary=vocabulary, code_width=code_width)
+    made = Tokenizer(spec, given.scales)
+    made.quantize.load_state_dict(given.weights)
     return made
 
 
-def recorded_batch():
-    given, tokens = RECORDED.case("tiny_transformer")[0], tensor(RECORDED["quantise"]["expected"]["indices"])
-    prompts = [
-        Prompt(text[mask.bool()], pooled)
-        for text, mask, pooled in zip(given.text_states, given.text_mask, given.pooled, strict=True)
-    ]
-    return [Picture(own, [prompt], prompt, tokenizer().codes()) for own, prompt in zip(tokens, prompts, strict=True)]
+def recorded_prompts(given=TINY):
+    rows = zip(given.text_states, given.text_mask, given.pooled, strict=True)
+    return [Prompt(text[mask.bool()], pooled) for text, mask, pooled in rows]
+
+
+def recorded_batch(given=TINY):
+    rows = zip(tensor(RECORDED["quantise"]["expected"]["indices"]), recorded_prompts(given), strict=True)
+    codes = tokenizer().codes()
+    return [Picture(tokens, [prompt], prompt, codes) for tokens, prompt in rows]
+
+
+def held_out(batch):
+    return Slot(0, 24, 0, range(len(batch)), training=False)
 
 
 def terms_of(manifest, network, batch, slot):
@@ -67,23 +98,34 @@ def test_every_recorded_case_is_checked():
     assert all(f'"{name}"' in Path(__file__).read_text() for name in RECORDED)
 
 
+def test_the_defaults_are_the_published_settings():
+    model, schedule = manifest_with().model, ScheduleSpec.of("var")
+    assert (model.positions, model.rope_base, model.rope_extent) == ("rope", 10000, 64)
+    assert model.qk_norm and not model.shared_adaln
+    assert (schedule.initial_factor, schedule.final_factor) == (0.005, 0.01)
+    assert ObjectiveSpec.of("next_scale").label_smoothing == 0
+
+
 def test_quantisation():
     (given, expected, atol), made = RECORDED.case("quantise"), tokenizer()
-    rebuilt, tokens, loss = made.quantizer().straight_through(given.f.requires_grad_(), 0.25)
+    rebuilt, tokens, loss = made.quantizer().straight_through(given.f.requires_grad_(), COMMITMENT)
     loss.mean().backward()
-    teacher = made.codes().quantizer(SCALES).teacher_input(tokens, 4)
-    ours = (tokens, rebuilt, teacher, loss.mean(), given.f.grad, made.quantize.embedding.weight.grad)
-    for got, theirs in zip(ours, expected.values(), strict=True):
-        close(got, theirs, atol)
+    teacher = made.codes().quantizer(given.scales).teacher_input(tokens, len(given.scales))
+    ours = {"indices": tokens, "f_hat": rebuilt, "teacher_input": teacher, "vq_loss": loss.mean()}
+    ours |= {"grad_f": given.f.grad, "grad_codebook": made.quantize.embedding.weight.grad}
+    assert ours.keys() == expected.keys()
+    for key, got in ours.items():
+        close(got, expected[key], atol)
     given, expected, _ = RECORDED.case("phi_index")
     assert [[convolution_of(k, count) for k in range(count)] for count in given.num_scales] == expected["index"]
 
 
 def test_the_mask_and_rope():
     given, expected, atol = RECORDED.case("block_causal_mask")
-    network = build_network(manifest_with(f"scales={given.scales}", objective=["unset=objective.progressive"]), "model")
+    network = build_network(manifest_with(f"scales={given.scales}"), "model")
+    length = sum(side**2 for side in given.scales)
     with mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as attention:
-        network(torch.zeros(1, 13, 3), Prompts.of(recorded_batch()[0].prompts), torch.arange(14))
+        network(torch.zeros(1, length - 1, TINY.code_dim), Prompts.of([BLANK]), torch.arange(length))
     close(attention.call_args_list[0].args[3] == 0, expected["allowed"], atol)
     assert network.levels.tolist() == expected["level"]
     given, expected, atol = RECORDED.case("rope")
@@ -91,20 +133,20 @@ def test_the_mask_and_rope():
     close(rotate(given.x, torch.stack([angles.cos(), angles.sin()])), expected["y"], atol)
 
 
-@pytest.mark.parametrize(
-    ("name", "options"), [("tiny_transformer", ()), ("tiny_transformer_absolute_shared_adaln", ABSOLUTE)]
-)
-def test_a_batch_gives_the_logits_that_each_sample_gave_alone(name, options):
-    (given, expected, atol), manifest = RECORDED.case(name), manifest_with(*options)
+@pytest.mark.parametrize("name", ["tiny_transformer", "tiny_transformer_absolute_shared_adaln"])
+def test_a_batch_gives_the_logits_that_each_sample_gave_alone(name):
+    given, expected, atol = RECORDED.case(name)
+    manifest, batch = recorded_manifest(given), recorded_batch(given)
     network, logits = fill_with_sines(manifest.model.build(), given.a), []
     network.register_forward_hook(lambda *call: logits.append(call[2]))
-    _, terms = terms_of(manifest, network, recorded_batch(), HELD_OUT)
+    _, terms = terms_of(manifest, network, batch, held_out(batch))
     close(logits[0][-expected["logits"]["shape"][0] :], expected["logits"], atol)
     for key in ("L_mean", "L_tail", "acc_mean", "acc_tail"):
         close(terms[key], expected[key], atol)
-    if not options:
+    if name == "tiny_transformer":
         shapes = {key: list(p.shape) for key, p in network.named_parameters()}
-        assert {key: shape for key, shape in shapes.items() if "blocks.1." not in key} == expected["parameter_shapes"]
+        listed = {key: shape for key, shape in shapes.items() if not re.match(r"blocks\.[1-9]", key)}
+        assert listed == expected["parameter_shapes"]
         for each in (manifest, resolve(ROOT / "manifests/full/next_scale_t2i.toml").manifest):
             assert sorted(group_members("model", shapes, each.optimizer)[""]) == sorted(expected["weight_decayed"])
 
@@ -114,10 +156,8 @@ def test_a_batch_gives_the_logits_that_each_sample_gave_alone(name, options):
 def test_greedy_sampling(released, key):
     given, expected, atol = RECORDED.case("greedy_sampling")
     spec = SamplerSpec.of("next_scale", **vars(given), released_guidance=released)
-    prompts = Prompts.of([picture.prompts[0] for picture in recorded_batch()])
-    tokens, features = paint(
-        fill_with_sines(manifest_with().model.build(), 0.37), prompts, tokenizer().quantizer(), spec
-    )
+    network = fill_with_sines(recorded_manifest(TINY).model.build(), TINY.a)
+    tokens, features = paint(network, Prompts.of(recorded_prompts()[:2]), tokenizer().quantizer(), spec)
     close(tokens, expected[key], 0)
     if not released:
         close(features, expected["f_hat"], atol)
@@ -126,25 +166,24 @@ def test_greedy_sampling(released, key):
 @pytest.mark.parametrize("options", [(), ABSOLUTE, ("cross_attention=false", "level_table=false", "final_norm=false")])
 @torch.no_grad()
 def test_cached_sampling_agrees_with_teacher_forcing(options):
-    network, quantizer, logits = (
-        fill_with_sines(manifest_with(*options).model.build(), 0.37),
-        tokenizer().quantizer(),
-        [],
-    )
+    network, logits = fill_with_sines(manifest_with(*options).model.build(), TINY.a), []
+    quantizer, scales = tokenizer().quantizer(), len(TINY.scales)
     network.register_forward_hook(lambda *call: logits.append(call[2]))
-    prompts = Prompts.of([picture.prompts[0] for picture in recorded_batch()])
+    prompts = Prompts.of(recorded_prompts()[:2])
     tokens, _ = paint(network, prompts, quantizer, SamplerSpec.of("next_scale", top_p=1.0))
-    forced = network(quantizer.teacher_input(tokens, 4).expand(2, -1, -1), prompts, torch.arange(30))
-    torch.testing.assert_close(torch.cat(logits[:4], 1), forced, atol=1e-4, rtol=0)
+    forced = network(quantizer.teacher_input(tokens, scales).expand(2, -1, -1), prompts, torch.arange(tokens.shape[1]))
+    torch.testing.assert_close(torch.cat(logits[:scales], 1), forced, atol=1e-4, rtol=0)
 
 
 def test_the_autoencoder():
     given, expected, atol = RECORDED.case("tiny_autoencoder")
-    made = Tokenizer(TokenizerSpec(width=given.ch, vocabulary=given.vocab, code_width=given.code_dim), [1, 2])
+    spec = TokenizerSpec(width=given.ch, vocabulary=given.vocab, code_width=given.code_dim)
+    made = Tokenizer(spec, [1, given.z.shape[-1]])
     assert sum(parameter.numel() for parameter in fill_with_sines(made, given.a).parameters()) == expected["parameters"]
-    c, y, x = torch.meshgrid(torch.arange(3), torch.arange(32), torch.arange(32), indexing="ij")
-    close(made.features((given.a * x + 0.2 * y * (c + 1)).sin()[None]), expected["f"], atol)
-    close(made.decode(given.z).clamp(-1, 1)[:, :, ::5, ::5], expected["decoded"], atol)
+    height, width = (cells * 2 ** (len(spec.multipliers) - 1) for cells in expected["f"]["shape"][2:])
+    c, y, x = torch.meshgrid(torch.arange(3), torch.arange(height), torch.arange(width), indexing="ij")
+    close(made.features((given.a * x + ROW_FREQUENCY * y * (c + 1)).sin()[None]), expected["f"], atol)
+    close(made.decode(given.z).clamp(-1, 1)[:, :, ::DECODED_STRIDE, ::DECODED_STRIDE], expected["decoded"], atol)
 
 
 def test_top_k_and_top_p():
@@ -155,8 +194,9 @@ def test_top_k_and_top_p():
 
 def test_the_schedules():
     given, expected, atol = RECORDED.case("lr_wd_schedule")
+    factors = {"initial_factor": given.start_ratio, "final_factor": given.end_ratio}
     for curve, rates in expected["lr"].items():
-        schedule = ScheduleSpec.of("var", curve=curve, warmup_share=given.warmup_iters / given.total_iters)
+        schedule = ScheduleSpec.of("var", curve=curve, warmup_share=given.warmup_iters / given.total_iters, **factors)
         close([given.peak_lr * schedule.factor(step, given.total_iters) for step in given.iters], rates, atol)
     optimizer = OptimizerSpec.of(lr=0.0, weight_decay=given.wd, final_weight_decay=given.wd_end)
     close([optimizer.scheduled_decay(step, given.total_iters) for step in given.iters], expected["wd"], atol)
@@ -165,74 +205,84 @@ def test_the_schedules():
 def test_the_curriculum_s_weights():
     given, expected, atol = RECORDED.case("curriculum_weights")
     stream = Curricular(Members(np.arange(given.rows), range(given.rows), [0], 0, 0), given.rows, given.total_epochs)
-    bins = np.repeat(np.arange(10), np.diff(stream._bounds))
+    bins = np.repeat(np.arange(CURRICULUM_BINS), np.diff(stream._bounds))
     for epoch, weights in zip(given.epochs, expected["weights"], strict=True):
         close([stream.weight(number, epoch) for number in bins], weights, atol)
 
 
 def test_progressive_training():
     given, expected, atol = RECORDED.case("progressive")
-    steps, manifest = given.total_iters, manifest_with()
-    spec = Progressive(
-        until=given.pg, first_scale=given.pg0, start=given.warmup_iters / steps, ramp=given.stage_warmup_iters / steps
-    )
-    manifest = SimpleNamespace(
-        model=manifest.model, objective=manifest.objective.model_copy(update={"progressive": spec})
-    )
-    batch = [picture._replace(tokens=own) for picture, own in zip(recorded_batch(), given.targets, strict=True)]
-    losses = [
-        terms_of(manifest, lambda *call: given.logits[:, call[2]], batch, Slot(step, steps, 0, range(2)))[1][
-            "cross_entropy"
-        ]
-        for step in range(steps)
-    ]
-    assert [spec.last_scale(step, steps, 4) for step in range(steps)] == expected["stage"]
-    close([spec.newest_weight(step, steps, 4) for step in range(steps)], expected["newest_scale_weight"], atol)
+    steps, scales, (rows, _, vocabulary) = given.total_iters, len(given.scales), given.logits.shape
+    shares = {"until": given.pg, "start": given.warmup_iters / steps, "ramp": given.stage_warmup_iters / steps}
+    objective = settings("objective.progressive", {"first_scale": given.pg0, **shares})
+    objective += settings("objective", {"label_smoothing": given.label_smoothing})
+    manifest = manifest_with(f"scales={given.scales}", further=objective)
+    # The logits are given, so the codes need only have a row for each token.
+    codes = Codes(torch.zeros(vocabulary, 1), torch.zeros(CONVOLUTIONS, 1, 1, 3, 3), torch.zeros(CONVOLUTIONS, 1))
+    batch, spec = [Picture(tokens, [BLANK], BLANK, codes) for tokens in given.targets], manifest.objective.progressive
+
+    def network(teacher, prompts, places):
+        return given.logits[:, places]
+
+    slots = (Slot(step, steps, 0, range(rows)) for step in range(steps))
+    losses = [terms_of(manifest, network, batch, slot)[1]["cross_entropy"] for slot in slots]
+    assert [spec.last_scale(step, steps, scales) for step in range(steps)] == expected["stage"]
+    close([spec.newest_weight(step, steps, scales) for step in range(steps)], expected["newest_scale_weight"], atol)
     close(losses, expected["loss"], atol)
 
 
 def test_dropped_tokens_are_as_if_masked_and_held_out_rows_drop_nothing():
-    settings = ("objective.keep_tokens=20", "objective.label_smoothing=0.1", "objective.drop_text=1.0")
-    manifest, logits = manifest_with("depth=1", objective=settings), []
-    network, batch = fill_with_sines(manifest.model.build(), 0.37), recorded_batch()
+    coarse, last = sum(side**2 for side in TINY.scales[:-1]), TINY.scales[-1] ** 2
+    kept, length = coarse + last * 3 // 8, coarse + last
+    dropping = settings("objective", {"keep_tokens": kept, "label_smoothing": 0.1, "drop_text": 1.0})
+    manifest, logits = manifest_with("depth=1", further=dropping), []
+    network, batch = fill_with_sines(manifest.model.build(), TINY.a), recorded_batch()
+    rows = range(len(batch))
     network.register_forward_hook(lambda *call: logits.append(call[2]))
-    inputs, terms = terms_of(manifest, network, batch, Slot(20, 24, 0, range(2)))
+    inputs, terms = terms_of(manifest, network, batch, Slot(20, 24, 0, rows))
     places = inputs.places
-    assert places[:14].tolist() == list(range(14)) and len(places.unique()) == 20
-    assert not torch.equal(places, terms_of(manifest, network, batch, Slot(21, 24, 0, range(2)))[0].places)
+    assert places[:coarse].tolist() == list(range(coarse)) and len(places.unique()) == kept
+    assert not torch.equal(places, terms_of(manifest, network, batch, Slot(21, 24, 0, rows))[0].places)
     close(
         terms["cross_entropy"],
         F.cross_entropy(logits[0].mT, inputs.tokens[:, places], label_smoothing=0.1).item(),
         1e-5,
     )
-    close(terms["L_tail"], F.cross_entropy(logits[0][:, 14:].mT, inputs.tokens[:, places[14:]]).item(), 1e-5)
+    close(terms["L_tail"], F.cross_entropy(logits[0][:, coarse:].mT, inputs.tokens[:, places[coarse:]]).item(), 1e-5)
 
-    other = [picture._replace(empty=Prompt(torch.ones(1, 6), torch.ones(6))) for picture in batch]
-    attend, unseen = F.scaled_dot_product_attention, torch.full((30,), -torch.inf).index_fill(0, places, 0)
+    other = [picture._replace(empty=BLANK) for picture in batch]
+    attend, unseen = F.scaled_dot_product_attention, torch.full((length,), -torch.inf).index_fill(0, places, 0)
 
     def masking(q, k, v, mask, scale):
-        return attend(q, k, v, mask + unseen if k.shape[2] == 30 else mask, scale=scale)
+        return attend(q, k, v, mask + unseen if k.shape[2] == length else mask, scale=scale)
 
     with mock.patch.object(F, "scaled_dot_product_attention", masking):
-        terms_of(manifest, network, other, HELD_OUT)
+        terms_of(manifest, network, other, held_out(other))
     torch.testing.assert_close(logits[-1][:, places], logits[0])
 
 
 def test_resolution_adaptation():
     given, expected, atol = RECORDED.case("resolution_adaptation")
+    levels, width = given.lvl_embed.shape
+    model = manifest_with(*ABSOLUTE, f"scales={given.new_scales}").model
+    # Not by the manifest, which takes only head sizes that suit RoPE.
+    model = model.model_copy(update={"heads": 1, "head_size": width})
+    had, length = (sum(side**2 for side in scales) for scales in (given.new_scales[:levels], given.new_scales))
     old = {
         "lvl_embed.weight": given.lvl_embed,
-        "pos_1LC": torch.ones(1, 5, 4),
-        "blocks.0.cross_attn.q_bias": torch.ones(4),
+        "pos_1LC": torch.ones(1, had, width),
+        "blocks.0.cross_attn.q_bias": torch.ones(width),
     }
-    grown = published.adapted(InMemory(old), manifest_with(*ABSOLUTE, "heads=1", "head_size=4").model, 0)
+    grown = published.adapted(InMemory(old), model, 0)
     new = read_whole(grown, grown.outlines)
     close(new["lvl_embed.weight"], expected["lvl_embed"], atol)
-    assert new.keys() == old.keys() and (new["pos_1LC"] == 1).sum() == 20 and new["pos_1LC"].shape == (1, 30, 4)
+    assert new.keys() == old.keys()
+    assert (new["pos_1LC"] == 1).sum() == had * width and new["pos_1LC"].shape == (1, length, width)
 
 
 def test_first_weights_have_the_published_deviations():
-    network, usual = build_network(manifest_with("heads=24", "shared_adaln=true"), "model"), (3 * 192) ** -0.5
+    sizes = ("depth=2", "heads=24", "head_size=8", "tokenizer.vocabulary=16")
+    network, usual = build_network(manifest_with(*sizes, "shared_adaln=true"), "model"), (3 * 192) ** -0.5
     factors = {"head_logits": 0.02, "blocks.1.attn.proj": 0.5, "blocks.1.ffn.fc2": 0.5, "blocks.1.cross_attn.proj": 1}
     for name, factor in factors.items():
         assert network.get_submodule(name).weight.std().item() == pytest.approx(factor * usual, rel=0.1)

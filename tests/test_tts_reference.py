@@ -1,11 +1,9 @@
 """The values that the original implementation gives with every draw fixed, reached through our own objective."""
 
-import json
-from pathlib import Path
-
 import pytest
 import torch
 from helpers import STAGE1
+from recorded import Recorded, settings
 from torch import nn
 
 from runner.manifest.kinds import ObjectiveSpec, OptimizerSpec, ScheduleSpec
@@ -24,8 +22,14 @@ from runner.train.verdict import Verdict
 from runner.train.weights.sources import Layered
 
 ALONE = World(torch.device("cpu"))
-REFERENCE = json.loads((Path(__file__).parent / "reference/tts_flow.json").read_text())
+REFERENCE = Recorded("tts_flow")
 CHECKED = set()
+
+# The format fixes these: no case states them.
+SPAN_MIN, SPAN_MAX = 0.7, 1.0
+DROPOUT = {"drop_both": 0.1, "drop_text": 0.1, "drop_speaker": 0.0}
+FP8_SKIP = ["in_proj", "out_proj", "cond_proj", "span_mask_proj", "valid_audio_proj", "*.mamba.*"]
+FP8_SKIP += ["cond_module.*", "speaker_film_adapter.*", "speaker_reg_head.*", "reference_proj.*"]
 
 
 def cases(section):
@@ -43,9 +47,9 @@ class FixedDraws:
     def __init__(self, given):
         rows = len(given["lengths"])
         self.values = {
-            "span fraction": [(fraction - 0.7) / 0.3 for fraction in given["fraction"]],
+            "span fraction": [(fraction - SPAN_MIN) / (SPAN_MAX - SPAN_MIN) for fraction in given["fraction"]],
             "span start": given["start_uniform"],
-            "dropout": given.get("drop_uniform", [0.9] * rows),
+            "dropout": given.get("drop_uniform", [1.0] * rows),
             "time offset": given["offset"],
             "time shift": (given["shift"] + 0.5) / rows,
             "flow noise": given["x0"],
@@ -67,8 +71,10 @@ class FixedDraws:
         return [torch.tensor(row)[: shape[0]] for row, shape in zip(self.values[name], shapes, strict=True)]
 
 
-def prepared(given, **settings):
-    objective = ObjectiveSpec.of("tts_flow", **settings).build(resolve(STAGE1).manifest)
+def prepared(given, **options):
+    spec = ObjectiveSpec.of("tts_flow", **options)
+    assert dict(spec).items() >= {"span_min": SPAN_MIN, "span_max": SPAN_MAX, **DROPOUT}.items()
+    objective = spec.build(resolve(STAGE1).manifest)
     speakers = torch.tensor(given["speaker_emb"]) if "speaker_emb" in given else [None] * len(given["lengths"])
     rows = zip(given["latents"], given["lengths"], speakers, strict=True)
     batch = [Utterance(torch.tensor(row)[:length], torch.tensor([0, 2]), speaker) for row, length, speaker in rows]
@@ -203,9 +209,7 @@ def test_ema(given, expected, toy, monkeypatch):
 
 @cases("fp8_filter")
 def test_fp8_filter(given, expected):
-    original_names = ["in_proj", "out_proj", "cond_proj", "span_mask_proj", "valid_audio_proj", "*.mamba.*"]
-    original_names += ["cond_module.*", "speaker_film_adapter.*", "speaker_reg_head.*", "reference_proj.*"]
-    model = resolve(STAGE1, [f"model.fp8_skip={json.dumps(original_names)}"]).manifest.model
+    model = resolve(STAGE1, settings("model", {"fp8_skip": FP8_SKIP})).manifest.model
     layer = {"linear": nn.Linear, "embedding": nn.Embedding}[given["kind"]]
     module = layer(given["in_features"], given["out_features"], device="meta")
     assert model.converts_to_fp8(given["name"], module) is expected
@@ -214,12 +218,13 @@ def test_fp8_filter(given, expected):
 @cases("schedule")
 def test_schedule(given, expected):
     first, *others = given["base_lr"]
-    groups = {f"g{n}": {"match": ["bias"], "lr": rate} for n, rate in enumerate(others)}
+    groups = {f"g{n}": {"match": [f"g{n}"], "lr": rate} for n, rate in enumerate(others)}
     spec = Network(
         optimizer=OptimizerSpec.of("adamw", lr=first, groups=groups),
         schedule=ScheduleSpec.of("cosine", warmup_steps=given["warmup_steps"]),
     )
-    optimizer = Optimizer("model", spec, DDPEngine(nn.Linear(1, 1), ALONE), {"weight": "weight", "bias": "bias"})
+    network = nn.ParameterDict({name: torch.zeros(1) for name in ("ungrouped", *groups)})
+    optimizer = Optimizer("model", spec, DDPEngine(network, ALONE), {name: name for name in network})
     rates = [list(optimizer.rates(done, given["max_steps"]).values()) for done in given["completed_steps"]]
     close(torch.tensor(rates, dtype=torch.float64), expected["lr"], REFERENCE["schedule"]["tolerance"])
 
