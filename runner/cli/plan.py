@@ -35,4 +35,9 @@ def describe(manifest: Manifest) -> list[str]:
             f"  Note: the micro-batches do not divide among the processes, so {idle} of every "
             f"{train.slots + idle} passes count for nothing. Another train.micro_batch may be faster."
         )
+    if manifest.lora and manifest.init is None and not manifest.model.is_pretrained:
+        lines.append(
+            "  Warning: [lora] freezes a base model that has random weights, so it will learn little. "
+            "Name trained weights with init.from or the model's pretrained key, or remove [lora]."
+        )
     return lines

@@ -21,7 +21,21 @@ pretrained = "kyutai/mimi"
 [model.speaker.encoder]
 type = "mel_statistics"
 """,
-    r"^\[log\]\n": "[sample]\nevery = 5000\n\n[log]\n",
+    r"^workers = 4\n": "held_out = 0.01\nworkers = 4\n",
+    r"^\[log\]\n": """\
+[eval]
+every = 5000
+
+[eval.metrics.speech]
+type = "speech"
+pretrained = "openai/whisper-small"
+language = "en"  # set this
+
+[sample]
+every = 5000
+
+[log]
+""",
 }
 
 

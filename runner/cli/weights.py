@@ -11,11 +11,12 @@ import typer
 from runner.cli.options import Json, RunName, Runs, Step
 from runner.credentials import redact
 from runner.errors import UserError
-from runner.launch import scoring
+from runner.launch import sampling, scoring
 from runner.launch.tasks import run_task
 from runner.manifest.kinds import ExporterSpec
 from runner.manifest.layers import shown
-from runner.manifest.resolve import resolve_sampler
+from runner.manifest.resolve import resolve, resolve_sampler
+from runner.manifest.schema import Manifest
 from runner.runs.checkpoints import Checkpoint
 from runner.runs.outputs import Output
 from runner.runs.run import Run
@@ -42,8 +43,19 @@ def _checkpoint(run: Run, step: int | None, best: bool) -> Checkpoint:
     return run.checkpoint(step)
 
 
+def _folder(out: str) -> Location:
+    if (folder := Location.of(out)).is_local and os.path.exists(folder.uri) and not os.path.isdir(folder.uri):
+        raise UserError(f"--out names a folder, but {out} is a file.")
+    return folder
+
+
+def _is_manifest(name: str, store: Store) -> bool:
+    """A run's id may end in .toml too."""
+    return name.endswith(".toml") and not Run(Location.of(name) if "/" in name else store.folder / name).attempts()
+
+
 def sample(
-    run: RunName,
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run, or a manifest to sample its starting weights.")],
     prompts: Annotated[list[str], typer.Option("--prompt", metavar="TEXT", help="Once for each sample.")],
     out: Annotated[str, typer.Option("--out", metavar="DIR", help="Gets 0.wav, 1.wav, ... or .mp4 or .png.")],
     inputs: Annotated[
@@ -54,16 +66,27 @@ def sample(
     weights: Weights = None,
     store: Runs = None,
     best: Best = False,
+    sets: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="For a manifest.")] = None,
 ) -> None:
-    """Write one sample for each prompt."""
-    found, folder = Store(store).find(run), Location.of(out)
-    checkpoint = _checkpoint(found, step, best)
-    if folder.is_local and os.path.exists(folder.uri) and not os.path.isdir(folder.uri):
-        raise UserError(f"--out names a folder, but {out} is a file.")
-    sampler = resolve_sampler(found.latest().spec.manifest, inputs or []).dump()
-    sampler |= {"prompts": prompts, "seed": seed, "weights": weights or "auto"}
-    result = run_task("sample", run=found.folder.uri, step=checkpoint.step, sampler=sampler, out=folder.uri)
-    print(f"From the {result['weights']} weights of step {checkpoint.step}:")
+    """Write one sample for each prompt, from a run or from the published weights that a manifest names."""
+    folder = _folder(out)
+
+    def sampler(manifest: Manifest) -> dict[str, Any]:
+        return resolve_sampler(manifest, inputs or [], prompts).dump() | {"seed": seed, "weights": weights or "auto"}
+
+    if _is_manifest(run, Store(store)):
+        if step is not None or best or weights:
+            raise UserError("--step, --best and --weights choose among a run's checkpoints, but this is a manifest.")
+        manifest = resolve(run, sets or []).manifest
+        result = sampling.from_manifest(manifest, Store(store), sampler(manifest), folder)
+        print(f"From the weights that {manifest.name} starts from:")
+    else:
+        found = Store(store).find(run)
+        if sets:
+            raise UserError("--set changes a manifest, but this is a run. Give the sampler's settings with --input.")
+        step, settings = _checkpoint(found, step, best).step, sampler(found.latest().spec.manifest)
+        result = run_task("sample", run=found.folder.uri, step=step, sampler=settings, out=folder.uri)
+        print(f"From the {result['weights']} weights of step {step}:")
     for entry in result["files"]:
         note = f" ({entry['note']})" if entry["note"] else ""
         print(f"{shown((folder / entry['file']).uri)}  {entry['prompt']!r}{note}")
@@ -109,13 +132,22 @@ def evaluate(
     sets: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="For this score alone.")] = None,
     as_json: Json = False,
     store: Runs = None,
+    loss_only: Annotated[
+        bool, typer.Option("--loss-only", help="Generate no samples, and so skip their metrics.")
+    ] = False,
+    out: Annotated[
+        str | None, typer.Option("--out", metavar="DIR", help="Gets the generated samples and their scores.")
+    ] = None,
 ) -> None:
     """Score a checkpoint on the held-out rows or other data, without training. The result is stored with the run."""
     found = Store(store).find(run)
-    result = scoring.evaluate(found, _checkpoint(found, step, best).step, data=data, sets=sets or [], weights=weights)
+    step, folder = _checkpoint(found, step, best).step, None if out is None else _folder(out)
+    result = scoring.evaluate(found, step, data=data, sets=sets or [], weights=weights, loss_only=loss_only, out=folder)
     if as_json:
-        print(json.dumps({key: result[key] for key in ("step", "weights", "rows")} | result["metrics"], indent=2))
+        facts = {key: result[key] for key in ("step", "weights", "rows", "samples") if key in result}
+        print(json.dumps(facts | result["metrics"], indent=2))
         return
-    print(f"The {result['weights']} weights of step {result['step']}, on {result['rows']} rows:")
+    generated = f" and {result['samples']} generated samples" if "samples" in result else ""
+    print(f"The {result['weights']} weights of step {result['step']}, on {result['rows']} rows{generated}:")
     for name, value in result["metrics"].items():
         print(f"  {name:{max(map(len, result['metrics']))}}  {'not finite' if value is None else f'{value:.6g}'}")

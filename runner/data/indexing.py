@@ -22,6 +22,7 @@ from runner.data.progress import Progress
 from runner.data.sources.file_cells import Loose
 from runner.data.sources.reading import Reading, readings, require_few_unusable, unused_files
 from runner.data.sources.records import Embedded, Part, unhashed_digest
+from runner.data.sources.roles import JOINED
 from runner.data.sources.tally import Tally
 from runner.data.sources.text_cells import Json
 from runner.manifest.kinds import Column
@@ -162,8 +163,8 @@ class _Indexer:
                 writer.write_batch(pa.record_batch([*columns], layout))
                 self._progress.add(len(batch))
         digests.save()
-        # A file that is missing now may be there next time.
-        return _Scan(file, tally, settled and not tally.missing_files)
+        # A file that is missing now may be there next time, and a joined row depends on other shards.
+        return _Scan(file, tally, settled and not tally.missing_files and JOINED not in tally.noted)
 
     def _stored(self, where: str, cells: dict[str, Any], digests: Mapping[Any, str]) -> tuple[Any, ...]:
         label, stored, sums = "", {}, []

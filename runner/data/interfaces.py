@@ -125,7 +125,10 @@ class Survey(NamedTuple):
 
 
 class Dataset(Protocol):
-    """It may have `preview(row)`, which gives a row's caption and a `Sample` that shows it as the encoders saw it."""
+    """It may have `preview(row)`, which gives a row's caption and a `Sample` that shows it as the encoders saw it.
+
+    `[eval.metrics]` needs `example(row)`, which gives a row's prompt and the sampler inputs that it sets.
+    """
 
     assets: Assets
     notes: list[str]

@@ -44,8 +44,8 @@ def describe_run(parent: Run, manifest: Manifest) -> dict[str, Any]:
     return {"run": parent.folder.uri, "step": checkpoint.step, "identity": checkpoint.identity}
 
 
-def describe_source(manifest: Manifest, store: Store) -> dict[str, Any] | None:
-    """The parent that `init.from` names as a run or a file."""
+def describe_source(manifest: Manifest, store: Store, *, identified: bool = True) -> dict[str, Any] | None:
+    """The parent that `init.from` names as a run or a file. Unless `identified`, a file is not read for its hash."""
     if manifest.init is None:
         return None
     if not manifest.init.is_file:
@@ -57,7 +57,7 @@ def describe_source(manifest: Manifest, store: Store) -> dict[str, Any] | None:
     file = Location.of(manifest.init.source)
     if not file.exists():
         raise UserError(f"init.from: {file} does not exist.")
-    return {"file": file.uri, "identity": file.checksum()}
+    return {"file": file.uri, "identity": file.checksum() if identified else None}
 
 
 def stage_key(spec: RunSpec, store: Store, summary: Summary) -> str:

@@ -16,7 +16,7 @@ from runner.launch.tasks import run_task
 from runner.manifest.changes import differences, refuse_unless_allowed
 from runner.manifest.resolve import amend
 from runner.manifest.runspec import RunSpec
-from runner.manifest.schema import Manifest
+from runner.manifest.schema import Eval, Manifest
 from runner.manifest.sources import READER_VERSION, OrderSpec
 from runner.manifest.spec import Change
 from runner.runs import leases
@@ -25,18 +25,41 @@ from runner.runs.probe import require_usable
 from runner.runs.run import Run
 from runner.storage import Location
 
+_AFFECTS_METRICS = ("eval.metrics.", "eval.samples", "sample.")
 
-def evaluate(run: Run, step: int, *, data: str | None, sets: Sequence[str], weights: str | None) -> Evaluation:
-    """Without `data`, on the held-out rows, as `[eval]` does during training."""
+
+def evaluate(
+    run: Run,
+    step: int,
+    *,
+    data: str | None,
+    sets: Sequence[str],
+    weights: str | None,
+    loss_only: bool = False,
+    out: Location | None = None,
+) -> Evaluation:
+    """Without `data`, on the held-out rows, as `[eval]` does during training. `out` gets the generated samples."""
     own = run.latest().spec
     with withholding.exported(withholding.recover(run, own)), _writable_cache(run) as cache, leases.using(cache):
-        manifest = amend(withholding.revealed(own), sets).manifest
-        refuse_unless_allowed(found := differences(own.manifest, manifest), run.reference, allow_change=True)
-        changes = [f"{c.key}={c.new}" for c in found if c.change is not Change.OPERATIONAL]
+        if data is None and not (own.manifest.data.has_held_out or any(s.strip().startswith("data.") for s in sets)):
+            raise _no_rows(run)
+        usual = _with_metrics(withholding.revealed(own).manifest, data)
+        manifest = amend(RunSpec(usual), sets).manifest
+        if loss_only and manifest.eval:
+            manifest = manifest.with_values("eval", metrics={})
+        has_metrics = bool(manifest.eval and manifest.eval.metrics)
+        if out and not has_metrics:
+            raise UserError("--out would get no samples: only metrics on generated samples make any ([eval.metrics]).")
+        refuse_unless_allowed(found := differences(usual, manifest), run.reference, allow_change=True)
+        changes = [
+            f"{c.key}={c.new}"
+            for c in found
+            if c.change is not Change.OPERATIONAL or (has_metrics and c.key.startswith(_AFFECTS_METRICS))
+        ]
         if data is not None:
             manifest, changes = _on_other_data(manifest, data), [Location.of(data).uri, *changes]
         elif not manifest.data.has_held_out:
-            raise UserError(f"{run.id} holds no rows out of training. Name the data to score with --data URI.")
+            raise _no_rows(run)
         summary = inputs.index_data(manifest, cache)
         if data is None and (notes := inputs.data_changes(run, manifest, summary, cache, allowed=True)):
             print(*notes, sep="\n", file=sys.stderr)
@@ -45,6 +68,7 @@ def evaluate(run: Run, step: int, *, data: str | None, sets: Sequence[str], weig
             "spec": RunSpec(manifest).dump(),
             "summary": asdict(summary),
             "all_rows": data is not None,
+            "out": out and out.uri,
         }
         arguments["weights"] = weights or (manifest.eval.weights if manifest.eval else "auto")
         with withholding.exported(manifest.launch.env):
@@ -53,6 +77,21 @@ def evaluate(run: Run, step: int, *, data: str | None, sets: Sequence[str], weig
     if cache == run.cache:
         store_evaluation(run, evaluation)
     return evaluation
+
+
+def _no_rows(run: Run) -> UserError:
+    return UserError(f"{run.id} holds no rows out of training. Name the data to score with --data URI.")
+
+
+def _with_metrics(manifest: Manifest, data: str | None) -> Manifest:
+    """The run's manifest with the model's default metrics, unless it names its own. `--set` is laid over this."""
+    table = manifest.eval or Eval()
+    if not (metrics := table.metrics or manifest.model.default_metrics()) and data is None:
+        return manifest
+    if data is not None and not manifest.data.has_held_out:
+        # An [eval] table is valid only beside held-out rows.
+        manifest = manifest.with_values("data", validation=manifest.data.uri)
+    return manifest.model_copy(update={"eval": table.model_copy(update={"metrics": metrics})})
 
 
 def _on_other_data(manifest: Manifest, uri: str) -> Manifest:

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from runner.parallel.world import World
     from runner.storage import Location
     from runner.train.draws import Slot
-    from runner.train.interfaces import Objective, Sampler
+    from runner.train.interfaces import Objective, SampleMetric, Sampler
     from runner.train.weights.sources import Source
 
 MAIN = "model"
@@ -48,6 +48,18 @@ Weights = Literal["auto", "ema", "live"]
 
 Initializer = Callable[["torch.nn.Module", str], None]
 """Takes a network and the name of one of its modules, and gives that module its fresh weights. Children come first."""
+
+
+@dataclass(frozen=True)
+class Join:
+    """Lets a row stand for several others of its source. Its cell is then the list of their files."""
+
+    column: str
+    """Holds the others' keys, or `none` in a row that has its own file."""
+    key: str
+    """The column with each row's own key."""
+    separator: str
+    none: str
 
 
 @dataclass(frozen=True)
@@ -65,6 +77,7 @@ class Column:
     """Whether a file may lack this required column altogether. Where it has the column, every row must fill it."""
     other_media: str = ""
     """The advice for data that holds only other kinds of file, if a setting would make the model read those."""
+    join: Join | None = None
 
     @property
     def is_file(self) -> bool:
@@ -78,6 +91,8 @@ class ModelSpec(Component):
     """Which keys of `[data.buckets]` its samples can follow."""
     export_formats: ClassVar[tuple[str, ...]] = ()
     """Which of "diffusers", "kohya" and "original" its `export` writes."""
+    merged_formats: ClassVar[tuple[str, ...]] = ()
+    """Those of them that hold a whole network, so that a LoRA is merged in whatever `exports_adapters` says."""
     default_attention: ClassVar[Literal["flash", "cudnn"]] = "flash"
     """For `train.attention = "auto"`. cuDNN is faster, but plans anew for every shape."""
     blocks_use_autocast: ClassVar[bool] = False
@@ -128,6 +143,11 @@ class ModelSpec(Component):
         """Published weights to start from, by their names in the network. A run does not copy the frozen ones."""
         return None
 
+    @property
+    def is_pretrained(self) -> bool:
+        """Whether `pretrained_weights` gives the network's backbone. Answering needs neither torch nor the hub."""
+        return type(self).pretrained_weights is not ModelSpec.pretrained_weights
+
     def added_to_pretrained(self) -> list[str]:
         """Patterns of the parameters that the published weights lack, and that start fresh."""
         return []
@@ -157,6 +177,10 @@ class ModelSpec(Component):
 
     def export(self, layout: str, weights: Source, manifest: Manifest, out: Location) -> None:
         raise NotImplementedError
+
+    def default_metrics(self) -> dict[str, MetricSpec]:
+        """What `runner eval` computes on generated samples where the manifest has no `[eval.metrics]`."""
+        return {}
 
     def conflicts_with_parent(self, parent: ModelSpec) -> Conflicts:
         """Reasons, known without building either, why this model cannot take the parent's weights."""
@@ -197,9 +221,13 @@ class SamplerSpec(Component):
     """The keys that a type adds to these are its inputs, which `runner sample --input` sets."""
 
     kind: ClassVar[str] = "sampler"
+    per_prompt: ClassVar[dict[str, str]] = {}
+    """Inputs that are lists with one entry for each prompt, each with the single input that its entries set."""
 
     every: Count | None = None
     """Steps between samples. They are always written at the end."""
+    at_steps: Annotated[list[Count], Formerly([])] = Field(default_factory=list)
+    """Further steps after which samples are written."""
     prompts: list[str] = Field(default_factory=list)
     """Without any, `count` prompts are taken from the data."""
     count: Annotated[int, Field(ge=1, le=2**20)] = 8
@@ -209,6 +237,34 @@ class SamplerSpec(Component):
 
     @abstractmethod
     def build(self, manifest: Manifest, assets: Assets, device: torch.device) -> Sampler: ...
+
+    def inputs_of(self, prompt_number: int) -> dict[str, Any]:
+        """The inputs that the `per_prompt` lists set for this prompt."""
+        return {one: getattr(self, many)[prompt_number] for many, one in self.per_prompt.items() if getattr(self, many)}
+
+    def check_per_prompt(self, manifest: Manifest) -> Conflicts:
+        for many, one in self.per_prompt.items():
+            if (entries := getattr(self, many)) and getattr(self, one):
+                yield many, f"{one} is set too. Give one; --input {one}= clears it."
+            elif entries and len(entries) != len(self.prompts):
+                yield many, f"has {len(entries)} entries for {len(self.prompts)} prompts. Give one for each."
+
+    def check_at_steps(self, manifest: Manifest) -> Conflicts:
+        if self.at_steps and (last := manifest.train.steps) and max(self.at_steps) > last:
+            yield "at_steps", f"found {max(self.at_steps)}, but the run has {last} steps."
+
+
+class MetricSpec(Component):
+    """A table `[eval.metrics.NAME]`: figures computed on samples that are generated for held-out rows."""
+
+    kind: ClassVar[str] = "metric"
+
+    @abstractmethod
+    def names(self, manifest: Manifest) -> tuple[str, ...]:
+        """The figures that it reports. Each is logged as `eval/NAME`, and `checkpoint.best` can name it."""
+
+    @abstractmethod
+    def build(self, manifest: Manifest, assets: Assets, device: torch.device) -> SampleMetric: ...
 
 
 class Group(Spec):

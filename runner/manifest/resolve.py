@@ -8,6 +8,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from pydantic import Field
 
@@ -118,11 +119,17 @@ def _launch_only(options: Layer) -> Layer:
     return Layer(options.source, options.folder, table, options.typed)
 
 
-def resolve_sampler(manifest: Manifest, inputs: Sequence[str]) -> SamplerSpec:
-    """The run's sampler with `--input` options laid over it. An empty value puts an input back to its default."""
+def resolve_sampler(manifest: Manifest, inputs: Sequence[str], prompts: Sequence[str] = ()) -> SamplerSpec:
+    """The run's sampler with `--input` options laid over it. An empty value puts an input back to its default.
+
+    `prompts` replace the run's own, and then the inputs that were given for each of those are dropped.
+    """
     if manifest.sample is None and manifest.model.default_sampler is None:
         raise UserError(f'The model "{manifest.model.type}" has no sampler.')
-    stored = manifest.sample.dump() if manifest.sample else {"type": manifest.model.default_sampler}
+    stored: dict[str, Any] = manifest.sample.dump() if manifest.sample else {"type": manifest.model.default_sampler}
+    if prompts:
+        stored = {key: value for key, value in stored.items() if key not in SamplerSpec.concrete(stored).per_prompt}
+        stored["prompts"] = list(prompts)
     problems: list[Problem] = []
     given = option_layer("--input", inputs, problems)
     for key, value in list(given.table.items()):

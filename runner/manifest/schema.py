@@ -10,6 +10,7 @@ from runner.errors import suggest
 from runner.manifest import registry
 from runner.manifest.kinds import (
     MAIN,
+    MetricSpec,
     ModelSpec,
     ObjectiveSpec,
     OptimizerSpec,
@@ -203,7 +204,7 @@ class Checkpoint(Spec):
     keep_before_divergence: Annotated[bool, Formerly(True)] = True
     """Whether the last checkpoint from before the loss blew up is kept too."""
     best: Annotated[Annotated[str, Field(min_length=1)] | None, Formerly(None)] = None
-    """The loss, or the name of a term or measure. The step that evaluates best by it is saved, and never pruned."""
+    """The loss, or the name of a term or metric. The step that evaluates best by it is saved, and never pruned."""
     best_is: Annotated[Literal["lowest", "highest"], Formerly("lowest")] = "lowest"
 
     def is_milestone(self, step: int) -> bool:
@@ -244,6 +245,19 @@ class Eval(Spec):
     """Steps between evaluations. There is always one at the end."""
     weights: Weights = "auto"
     """Auto is the EMA where there is one."""
+    metrics: Annotated[dict[str, MetricSpec], Formerly({})] = Field(default_factory=dict)
+    """Metrics on samples, which are generated for held-out rows with the settings of `[sample]`."""
+    samples: Annotated[Annotated[int, Field(ge=1, le=2**20)], Formerly(32)] = 32
+    """At most this many held-out rows get such a sample. They are the same rows each time."""
+
+    def check_metrics(self, manifest: Manifest) -> Conflicts:
+        if self.metrics and not (manifest.sample or manifest.model.default_sampler):
+            yield "metrics", f'need samples, but the model "{manifest.model.type}" has no sampler.'
+        taken = {"loss": "the objective"}
+        for table, metric in self.metrics.items():
+            for name in metric.names(manifest):
+                if (owner := taken.setdefault(name, own := f"eval.metrics.{table}")) != own:
+                    yield f"metrics.{table}", f'reports "{name}", and so does {owner}. Keep one.'
 
     def check_data(self, manifest: Manifest) -> Conflicts:
         if not manifest.data.has_held_out:
@@ -272,7 +286,7 @@ class Manifest(Spec):
     checkpoint: Operational[Checkpoint] = Field(default_factory=Checkpoint)
     log: Operational[Log] = Field(default_factory=Log)
     eval: Operational[Eval | None] = None
-    """The losses on the held-out rows, with the same noise each time."""
+    """The losses on the held-out rows, with the same noise each time, and metrics on generated samples."""
     sample: Operational[SamplerSpec | None] = None
     """Samples go to the run's samples/ folder. The default type is the model's."""
     resources: Operational[Resources] = Field(default_factory=Resources)

@@ -245,6 +245,8 @@ def _names(value: Any, key: Key) -> Iterator[tuple[Key, str]]:
             field, entry = type(value).model_fields[name], getattr(value, name)
             if isinstance(entry, str) and _is_place((field.annotation, *field.metadata)):
                 yield (*key, child), entry
+            elif isinstance(entry, list) and _is_place((field.annotation, *field.metadata)):
+                yield from (((*key, child), place) for place in entry if isinstance(place, str))
             else:
                 yield from _names(entry, (*key, child))
     elif isinstance(value, dict):

@@ -16,9 +16,12 @@ Evaluation = dict[str, Any]
 
 
 def store_evaluation(run: Run, evaluation: Evaluation) -> None:
-    """It replaces one of the same step, weights and changes."""
+    """It replaces one of the same step, weights and changes, but keeps the metrics that only that one has."""
     name = digest([evaluation["weights"], evaluation["changes"]])[:16]
     file = run.evaluations / step_folder(evaluation["step"]) / f"{name}.json"
+    with contextlib.suppress(ValueError):
+        earlier = file.read_json() or {"metrics": {}}
+        evaluation = earlier | evaluation | {"metrics": earlier["metrics"] | evaluation["metrics"]}
     file.write_json(redact(evaluation) | {"time": time.time()}, durable=True)
 
 

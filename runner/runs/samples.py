@@ -1,6 +1,6 @@
 """What kind of thing a sample's file holds."""
 
-MEDIA_TYPES = {"wav": "audio/wav", "mp4": "video/mp4", "png": "image/png"}
+MEDIA_TYPES = {"wav": "audio/wav", "mp4": "video/mp4", "png": "image/png", "gif": "image/gif"}
 _TEXT = ("txt", "md", "json", "jsonl")
 
 

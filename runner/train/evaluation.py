@@ -1,7 +1,7 @@
 """The objective's losses and measures on the held-out rows."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -15,8 +15,8 @@ from runner.train.loop import Loop
 from runner.train.totals import Totals
 
 
-def require_metric(name: str, loader: Loader) -> None:
-    known = ["loss", *loader.held_out_counts().keys() - {TOKENS}]
+def require_metric(name: str, loader: Loader, on_samples: Sequence[str] = ()) -> None:
+    known = ["loss", *loader.held_out_counts().keys() - {TOKENS}, *on_samples]
     if name not in known:
         raise UserError(f'checkpoint.best: evaluation gives no "{name}". {suggest(name, known, "It gives")}')
 

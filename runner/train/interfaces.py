@@ -1,5 +1,6 @@
 """What the loop asks of a recipe."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -76,10 +77,40 @@ sampler that needs no frozen encoder."""
 
 
 class Sampler(Protocol):
-    """It may have `unload()`, which is called after the last `check`, to let go of its encoders."""
+    """It may have `unload()`, which is called after the last `check`, to let go of its encoders.
+
+    It may have `with_inputs(inputs)`, which gives a sampler for other per-prompt inputs that shares those encoders.
+    """
 
     def check(self, prompt: str) -> None:
         """Raise UserError for a prompt that `generate` would refuse. This runs before any training."""
 
     def generate(self, network: nn.Module, prompt: str, noise_key: tuple[int, ...]) -> Sample:
         """All randomness comes from `draws.normal(shape, noise_key, ...)` or torch's generators, which are seeded."""
+
+
+class Generated(NamedTuple):
+    """A sample, with the held-out row that it was generated for."""
+
+    number: int
+    """The same at every evaluation, so a metric may keep what depends on the row alone."""
+    prompt: str
+    sample: Sample
+    row: Mapping[str, Any]
+    """The row's cells by role, such as the real audio."""
+
+
+class Score(NamedTuple):
+    ratios: Mapping[str, tuple[float, float]]
+    """By name, a numerator and a denominator. A figure is the ratio of their sums over all samples."""
+    details: Mapping[str, Any] = {}
+    """JSON for the user, such as a transcript. `runner eval --out` writes it beside the sample."""
+
+
+class SampleMetric(ABC):
+    @abstractmethod
+    def score(self, batch: Sequence[Generated]) -> Sequence[Score]:
+        """One score for each sample. Each rank scores its own samples, without gradient or autocast."""
+
+    def unload(self) -> None:  # noqa: B027
+        """Free any networks until the next evaluation. This is also called once before training starts."""

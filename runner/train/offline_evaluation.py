@@ -10,22 +10,25 @@ from typing import Any
 from runner.data.index import Summary
 from runner.data.order import Order
 from runner.errors import UserError
-from runner.manifest.kinds import ParallelSpec
+from runner.manifest.kinds import MAIN, ParallelSpec
 from runner.manifest.runspec import RunSpec
 from runner.manifest.schema import Manifest
 from runner.parallel.devices import choose_device
 from runner.parallel.world import World
+from runner.runs.outputs import Output
 from runner.runs.run import Run
 from runner.storage import Location
 from runner.train import auto
 from runner.train.data import Setting, open_data
 from runner.train.evaluation import evaluate
+from runner.train.interfaces import EMA
 from runner.train.kernels import configure_torch, nondeterministic_allowed
 from runner.train.loader import Loader
 from runner.train.loop import Loop
 from runner.train.meter import Meter
 from runner.train.networks.ensemble import Ensemble
 from runner.train.precision import Formats, Guard
+from runner.train.sample_metrics import SampleEvaluation
 from runner.train.weights.frozen import frozen_weights
 from runner.train.weights.kept import RunAssets
 from runner.train.weights.start import chosen_weights
@@ -33,9 +36,16 @@ from runner.train.weights.stored import Stored
 
 
 def score(
-    run: str, step: int, spec: dict[str, Any], summary: dict[str, Any], cache: str, weights: str, all_rows: bool
+    run: str,
+    step: int,
+    spec: dict[str, Any],
+    summary: dict[str, Any],
+    cache: str,
+    weights: str,
+    all_rows: bool,
+    out: str | None = None,
 ) -> dict[str, Any]:
-    """On the spec's held-out rows, or on all of its rows."""
+    """On the spec's held-out rows, or on all of its rows. `out` gets the samples that metrics are computed on."""
     stored = Run(Location.of(run))
     checkpoint, stated = stored.checkpoint(step), RunSpec.load(spec).manifest
     which = chosen_weights(checkpoint, weights)
@@ -55,6 +65,8 @@ def score(
             raise UserError(f"None of the held-out rows of {stored.id} is usable. Name other data with --data.")
         order = Order(manifest.data, setting.summary, samples.training, samples.groups, manifest.train, manifest.seed)
         loader = Loader(manifest, manifest.objective.build(manifest), dataset, order, samples, world)
+        with nondeterministic_allowed():
+            on_samples = SampleEvaluation(loader, assets) if manifest.eval and manifest.eval.metrics else None
 
         networks = Ensemble(manifest, formats, world)
         networks.place(frozen_weights(stored, checkpoint))
@@ -63,8 +75,13 @@ def score(
         guard, meter = Guard(formats, manifest.train), Meter(world.device)
         loop = Loop(manifest.seed, loader.objective, networks, loader, formats, guard, world, meter, done=step)
         found = evaluate(loop, use_ema=which == "ema", interrupted=lambda: False) or {}
+        if on_samples:
+            print(f"Generating and scoring {on_samples.count} samples.", flush=True)
+            folder = Output.at(out, stored.cache) if out else None
+            found |= on_samples.run(loop, EMA if which == "ema" else MAIN, lambda: False, folder)
     metrics = {key.removeprefix("eval/"): value if math.isfinite(value) else None for key, value in found.items()}
-    return {"step": step, "weights": which, "rows": len(samples.held_out), "metrics": metrics}
+    counts = {"rows": len(samples.held_out), **({"samples": on_samples.count} if on_samples else {})}
+    return {"step": step, "weights": which, **counts, "metrics": metrics}
 
 
 def _for_one_process(manifest: Manifest, run: Run) -> Manifest:

@@ -25,7 +25,8 @@ from runner.train.loop import Loop, StepResult
 from runner.train.monitor import StepMonitor
 from runner.train.profiling import ProfilerWindow
 from runner.train.reporting import Reporter
-from runner.train.sampling import Request
+from runner.train.sample_metrics import SampleEvaluation
+from runner.train.sampling import Request, generate_on_ranks
 from runner.train.saving import Saver
 
 _BETWEEN_STEPS = (Doing.LOADING, Doing.WAITING, Doing.LOGGING, Doing.EVALUATING, Doing.SAMPLING)
@@ -47,6 +48,7 @@ class Duties:
     profiler: ProfilerWindow
     monitor: StepMonitor
     saved_step: int
+    on_samples: SampleEvaluation | None = None
     saved_time: float = field(default_factory=time.monotonic)
     unpruned_step: int | None = None
     """Of a checkpoint whose predecessors are yet to be pruned."""
@@ -132,32 +134,38 @@ class Duties:
         """Evaluate and sample if either is due. They follow the save, so a resume repeats them for its first step."""
         manifest, loop = self.manifest, self.loop
         if manifest.eval and self._due(manifest.eval.every):
-            use_ema, interrupted = manifest.uses_ema(manifest.eval.weights), partial(self._stopping, Doing.EVALUATING)
-            loop.world.activity.begin(Doing.EVALUATING, loop.done)
-            with self.inference():
-                metrics = evaluate(loop, use_ema=use_ema, interrupted=interrupted)
+            metrics = self._evaluate(use_ema=manifest.uses_ema(manifest.eval.weights))
             if metrics and self.reporter:
-                self.reporter.log_evaluation(loop.done, metrics)
+                self.reporter.log_evaluation(loop.done, metrics, self.on_samples.names if self.on_samples else ())
             if metrics and manifest.checkpoint.best and self.best.offer(loop.done, metrics):
                 self.save()
-        if manifest.sample and self._due(manifest.sample.every):
-            # A sample may take hours. It is no hang while some layer is being called.
-            with self.inference(), register_module_forward_pre_hook(loop.world.activity.pulse):
+        if manifest.sample and (self._due(manifest.sample.every) or loop.done in manifest.sample.at_steps):
+            with self._generating():
                 self._sample(EMA if manifest.uses_ema(manifest.sample.weights) else MAIN)
 
+    def _evaluate(self, *, use_ema: bool) -> dict[str, float] | None:
+        """None if the run was told to stop."""
+        self.loop.world.activity.begin(Doing.EVALUATING, self.loop.done)
+        interrupted = partial(self._stopping, Doing.EVALUATING)
+        with self.inference():
+            metrics = evaluate(self.loop, use_ema=use_ema, interrupted=interrupted)
+        if metrics and self.on_samples:
+            with self._generating():
+                metrics |= self.on_samples.run(self.loop, EMA if use_ema else MAIN, interrupted)
+        return None if self.cut_short else metrics
+
+    @contextlib.contextmanager
+    def _generating(self) -> Iterator[None]:
+        # A sample may take hours. It is no hang while some layer is being called.
+        with self.inference(), register_module_forward_pre_hook(self.loop.world.activity.pulse):
+            yield
+
     def _sample(self, name: str) -> None:
-        world, networks, folder = self.loop.world, self.loop.networks, self.samples / step_folder(self.loop.done)
-        together = world.size if networks.placed[name].engine.splits_weights else world.sequence.size
-        written = []
-        for request in world.share(self.requests, together):
-            if self._stopping(Doing.SAMPLING):
-                return
-            with world.without_timeout():
-                if request:
-                    with torch.no_grad(), networks.calling([name]) as run:
-                        sample = run(partial(request.generate, networks.modules[name], self.loop.formats))
-                    if world.rank % together == 0:
-                        written.append((request.number, request.write(sample, folder)))
+        world, folder = self.loop.world, self.samples / step_folder(self.loop.done)
+        generated = generate_on_ranks(self.loop, name, self.requests, partial(self._stopping, Doing.SAMPLING))
+        written = [(request.number, request.write(sample, folder)) for request, sample in generated]
+        if self.cut_short:
+            return
         everyone = sorted(entry for entries in world.gather(written) for entry in entries)
         if world.is_main:
             origin = {"step": self.loop.done, "weights": "ema" if name == EMA else "live"}

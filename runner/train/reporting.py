@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from runner.runs.attempt import Attempt
@@ -29,9 +30,10 @@ class Reporter:
         self._progress["metrics"] = self._record(done, metrics)
         print(step_line(self._progress))
 
-    def log_evaluation(self, done: int, metrics: dict[str, float]) -> None:
+    def log_evaluation(self, done: int, metrics: dict[str, float], also_shown: Sequence[str] = ()) -> None:
         self._record(done, metrics)
-        print(f"Held-out loss at step {done}: {loss_text(metrics['eval/loss'])}")
+        others = "".join(f", {name} {metrics[f'eval/{name}']:.4g}" for name in also_shown)
+        print(f"Held-out loss at step {done}: {loss_text(metrics['eval/loss'])}{others}")
 
     def note(self, **facts: Any) -> None:
         """Further entries of progress.json."""

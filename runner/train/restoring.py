@@ -12,21 +12,18 @@ from typing import Any
 from runner.data.interfaces import Assets
 from runner.data.pretrained import Pins
 from runner.errors import UserError
-from runner.manifest.kinds import MAIN
 from runner.manifest.schema import Manifest
 from runner.parallel.world import World
 from runner.runs.attempt import Attempt
 from runner.runs.checkpoints import Checkpoint, Damaged
 from runner.runs.run import Run
-from runner.storage import Location
 from runner.train.interfaces import EMA
-from runner.train.networks.adapters import is_adapter, matches
 from runner.train.networks.ensemble import Ensemble
 from runner.train.weights.fresh import Fresh
 from runner.train.weights.frozen import frozen_weights, write_frozen
 from runner.train.weights.kept import KEY, Kept, RunAssets
-from runner.train.weights.sources import Layered, Source, as_main
-from runner.train.weights.start import Start, mismatches, of_network
+from runner.train.weights.sources import Layered, Source
+from runner.train.weights.start import Start, pretrained_beneath
 from runner.train.weights.stored import Stored
 
 
@@ -123,30 +120,13 @@ class Restorer:
     @cached_property
     def _origin(self) -> tuple[Start | None, Source, Pins]:
         """What step 0 takes its weights from: `init.from`, and beneath that the model's pretrained ones."""
-        start, main, pins = self._start(), self._plans[0], Pins({})
-        own = main.changing | main.frozen
-        found = None
-        if any(not is_adapter(key) and not (start and key in start.weights.outlines) for key in own):
-            with self._world.without_timeout():
-                found = self._manifest.model.pretrained_weights(pins)
-        pretrained = as_main(found) if found else Layered()
-        if found:
-            added = self._manifest.model.added_to_pretrained()
-            needed = {k: o for k, o in of_network(MAIN, own).items() if k in found.outlines or not matches(k, added)}
-            if mistakes := mismatches(needed, found.outlines):
-                raise UserError(f"The pretrained weights do not fit the model:\n{mistakes}")
-            self._world.say(f"Pretrained weights come from {', '.join(pins.known)}.")
-        if start and self._manifest.init:
-            self._world.say(" ".join(start.check(self._plans, self._manifest.init, pretrained)))
-        return start, pretrained, pins
+        start = self._start()
+        return start, *pretrained_beneath(start, self._plans, self._manifest, self._world)
 
     def _start(self) -> Start | None:
         if (init := self._manifest.init) is None:
             return None
-        parent = self._attempt.read("inputs")["parent"]
-        if "file" in parent:
-            return Start.from_file(Location.of(parent["file"]), self._manifest, self._scratch, self._world)
-        return Start.from_run(parent, init, self._manifest)
+        return Start.of(self._attempt.read("inputs")["parent"], init, self._manifest, self._scratch, self._world)
 
 
 @contextmanager

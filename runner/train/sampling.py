@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from runner.train.draws import seed_torch
 from runner.train.interfaces import CACHED, Sample, Sampler
 from runner.train.kernels import nondeterministic_allowed
 from runner.train.loader import Loader
+from runner.train.loop import Loop
 from runner.train.precision import Formats
 from runner.train.weights.kept import RunAssets
 
@@ -53,12 +55,20 @@ def requests(
 ) -> list[Request]:
     """A prompt's own inputs fill those that the spec leaves empty. All are checked now, before any work."""
     samplers: dict[str, Any] = {}
+
+    def sampler_for(inputs: dict[str, Any]) -> Any:
+        if (key := digest(inputs)) not in samplers:
+            samplers[key] = spec.model_copy(update=inputs).build(manifest, assets, device)
+        return samplers[key]
+
     found = []
     for number, (prompt, inputs) in enumerate(prompts):
         own = {key: value for key, value in inputs.items() if key != CACHED and getattr(spec, key) is None}
-        if (key := digest(own)) not in samplers:
-            samplers[key] = spec.model_copy(update=own).build(manifest, assets, device)
-        sampler = samplers[key].given(inputs[CACHED]) if CACHED in inputs else samplers[key]
+        sampler = sampler_for(own)
+        if listed := spec.inputs_of(number):
+            sampler = sampler.with_inputs(listed) if hasattr(sampler, "with_inputs") else sampler_for(own | listed)
+        if CACHED in inputs:
+            sampler = sampler.given(inputs[CACHED])
         sampler.check(prompt)
         found.append(Request(number, prompt, spec.seed, sampler))
     for sampler in samplers.values():
@@ -67,6 +77,26 @@ def requests(
             gc.collect()
             torch.cuda.empty_cache()
     return found
+
+
+def generate_on_ranks(
+    loop: Loop, name: str, todo: Sequence[Request], interrupted: Callable[[], bool]
+) -> Iterator[tuple[Request, Sample]]:
+    """Shares the requests among the ranks, which all call this. Each sample is yielded on one rank.
+
+    The caller may take its time over a sample: no collective times out meanwhile.
+    """
+    world, networks = loop.world, loop.networks
+    together = world.size if networks.placed[name].engine.splits_weights else world.sequence.size
+    for request in world.share(todo, together):
+        if interrupted():
+            return
+        with world.without_timeout():
+            if request:
+                with torch.no_grad(), networks.calling([name]) as run:
+                    sample = run(partial(request.generate, networks.modules[name], loop.formats))
+                if world.rank % together == 0:
+                    yield request, sample
 
 
 def write_preview(loader: Loader, folder: Location) -> None:

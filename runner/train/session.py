@@ -32,8 +32,10 @@ from runner.train.precision import Diverged, Formats, Guard
 from runner.train.profiling import ProfilerWindow
 from runner.train.reporting import Reporter
 from runner.train.restoring import Restorer
+from runner.train.sample_metrics import SampleEvaluation
 from runner.train.sampling import training_requests, write_preview
 from runner.train.saving import Saver
+from runner.train.weights.kept import RunAssets
 
 
 class Session:
@@ -54,8 +56,10 @@ class Session:
         restorer = Restorer(attempt, self.manifest, self.networks, scratch.folder, world)
         with nondeterministic_allowed():
             loader = self._load_data(restorer.assets())
+        with world.without_timeout(), nondeterministic_allowed():
+            self.on_samples = self._sample_evaluation(loader)
         if self.manifest.checkpoint.best:
-            require_metric(self.manifest.checkpoint.best, loader)
+            require_metric(self.manifest.checkpoint.best, loader, self.on_samples.names if self.on_samples else ())
         with world.without_timeout(), nondeterministic_allowed():
             self.requests = training_requests(self.manifest, loader.dataset, self.run.folder, world.device)
         self.restored = restorer.restore()
@@ -95,6 +99,7 @@ class Session:
             cleanup.callback(profiler.close)
             outlets = (reporter, saver, best, profiler, StepMonitor(loop.loader, detector))
             duties = Duties(self.manifest, loop, constants, self.requests, self.run.samples, stop, *outlets, loop.done)
+            duties.on_samples = self.on_samples
             with duties.inference():
                 loop.meter.seconds_per_token = seconds_per_token(self.manifest, loop)
             if loop.done:
@@ -117,6 +122,13 @@ class Session:
         # torchrun ends all ranks as soon as one exits with 75.
         world.barrier()
         return Exit.FINISHED if loop.done == loop.loader.steps and not duties.cut_short else Exit.STOPPED
+
+    def _sample_evaluation(self, loader: Loader) -> SampleEvaluation | None:
+        if not (self.manifest.eval and self.manifest.eval.metrics):
+            return None
+        evaluation = SampleEvaluation(loader, RunAssets(loader.dataset.assets, self.run.folder))
+        evaluation.unload()
+        return evaluation
 
     def _detector(self) -> DivergenceDetector:
         if stored := self.restored.state.get("divergence"):

@@ -82,7 +82,7 @@ class Foreign(ExporterSpec):
             raise UserError(f'A "{manifest.model.type}" model has no {self.type} form. Choose from: {formats}.')
 
     def takes_adapters(self, manifest: Manifest) -> bool:
-        return manifest.model.exports_adapters(manifest)
+        return self.type not in manifest.model.merged_formats and manifest.model.exports_adapters(manifest)
 
     def write(self, weights: Source, manifest: Manifest, assets: Assets, out: Location) -> None:
         if out.is_local and os.path.exists(out.uri) and not os.path.isdir(out.uri):

@@ -12,11 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import RunnerError, exit_code_of
-from runner.manifest.kinds import MAIN, ExporterSpec, SamplerSpec
+from runner.manifest.kinds import ExporterSpec, SamplerSpec
 from runner.manifest.runspec import RunSpec
-from runner.parallel.ddp import DDPEngine
-from runner.parallel.devices import choose_device
-from runner.parallel.world import World
 from runner.processes import die_with_parent
 from runner.runs.outputs import Output
 from runner.runs.run import Run
@@ -24,30 +21,21 @@ from runner.storage import Location
 from runner.streams import ignore_closed_output
 from runner.train.data import prepare
 from runner.train.kernels import set_process_defaults
-from runner.train.networks.blueprint import Blueprint
-from runner.train.networks.placed import Placed
-from runner.train.precision import DTYPES, Formats
-from runner.train.sampling import requests
-from runner.train.weights.kept import RunAssets
+from runner.train.offline_sampling import from_checkpoint, from_manifest
+from runner.train.precision import DTYPES
 from runner.train.weights.sources import Cast, of_main
 from runner.train.weights.start import all_weights, chosen_weights, trained_weights
 
 
 def sample(run: str, step: int, sampler: dict[str, Any], out: str) -> dict[str, Any]:
-    stored, spec = Run(Location.of(run)), SamplerSpec.model_validate(sampler)
-    manifest, checkpoint = stored.latest().spec.manifest, stored.checkpoint(step)
-    device = choose_device("auto")
-    # The machine that samples need not have what the one that trained had.
-    formats = Formats.choose(type(manifest.precision)(), device)
-    assets = RunAssets(checkpoint.state()["assets"], stored.folder)
-    todo = requests(spec, [(prompt, {}) for prompt in spec.prompts], manifest, assets, device)
-    which, world = chosen_weights(checkpoint, spec.weights), World(device)
-    weights = all_weights(stored, checkpoint, which, manifest.lora)
-    blueprint = Blueprint(manifest, MAIN, formats, world.sequence)
-    network = blueprint.network.requires_grad_(False).eval()
-    Placed(blueprint, DDPEngine(network, world), weights).load(weights)
-    files = [request.write(request.generate(network, formats), Output.at(out, stored.cache)) for request in todo]
-    return {"weights": which, "files": files}
+    return from_checkpoint(Run(Location.of(run)), step, SamplerSpec.model_validate(sampler), out)
+
+
+def sample_published(
+    spec: dict[str, Any], parent: dict[str, Any] | None, sampler: dict[str, Any], out: str, cache: str
+) -> dict[str, Any]:
+    folder = Output.at(out, Location.of(cache))
+    return from_manifest(RunSpec.load(spec).manifest, parent, SamplerSpec.model_validate(sampler), folder)
 
 
 def export(run: str, step: int, exporter: str, weights: str, out: str, dtype: str | None = None) -> dict[str, Any]:
@@ -86,7 +74,8 @@ def main(answer_file: str) -> None:
     ignore_closed_output()
     set_process_defaults()
     request = json.load(sys.stdin)
-    task: Any = {task.__name__: task for task in (sample, export, score, check_model, prepare)}[request.pop("task")]
+    known = (sample, sample_published, export, score, check_model, prepare)
+    task: Any = {task.__name__: task for task in known}[request.pop("task")]
     try:
         answer = {"result": task(**request)}
     except (RunnerError, OSError) as error:

@@ -120,6 +120,10 @@ class Learnt(ABC):
 class HunyuanCodec(Learnt):
     _spec: HunyuanVae
 
+    def __init__(self, spec: HunyuanVae, pins: Pins, device: torch.device) -> None:
+        super().__init__(spec, pins, device)
+        self.identity += [] if spec.chunked else ["one pass"]
+
     @cached_property
     def _vae(self) -> Any:
         from diffusers import AutoencoderKLHunyuanVideo
@@ -127,6 +131,9 @@ class HunyuanCodec(Learnt):
         vae = self._folder.load_model(AutoencoderKLHunyuanVideo, self._device, torch_dtype=self._dtype)
         if self._spec.tiled:
             vae.enable_tiling()
+        if not self._spec.chunked:
+            vae.use_framewise_encoding, vae.use_framewise_decoding = False, self._spec.tiled
+            vae.tile_sample_min_num_frames, vae.tile_sample_stride_num_frames = 64, 48
         return vae
 
     def _moments(self, pixels: Tensor) -> Tensor:

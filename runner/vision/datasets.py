@@ -98,20 +98,27 @@ class CaptionedRows(ABC):
     def for_sampler(self, row: int) -> Any:
         return self[row]
 
+    def example(self, row: int) -> tuple[str, dict[str, Any]]:
+        return _first_caption(self._samples, row), {CACHED: self.for_sampler(row)}
+
     def examples(self, count: int) -> list[tuple[str, dict[str, Any]]]:
-        return [(text, {CACHED: self.for_sampler(row)}) for text, row in example_rows(self._samples, count)]
+        return [self.example(row) for _, row in example_rows(self._samples, count)]
 
 
 def example_rows(samples: Samples, count: int) -> Iterator[tuple[str, int]]:
     """Rows with different captions, and of those the held-out ones first."""
     found: dict[str, int] = {}
     for row in np.concatenate([samples.held_out[:_MOST_SEARCHED], samples.training[:_MOST_SEARCHED]]).tolist():
-        text = samples.index[row]["text"]
-        if (text := text if isinstance(text, str) else text[0]) not in found and [*samples.usable([row])]:
+        if (text := _first_caption(samples, row)) not in found and [*samples.usable([row])]:
             found[text] = row
         if len(found) == count:
             break
     yield from sorted(found.items())
+
+
+def _first_caption(samples: Samples, row: int) -> str:
+    text = samples.index[row]["text"]
+    return text if isinstance(text, str) else text[0]
 
 
 def as_typed(prompt: str) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
-from runner.manifest.spec import Component, Conflicts, Count, NameOrUri, Positive, Spec
+from runner.manifest.spec import Component, Conflicts, Count, Formerly, NameOrUri, Positive, Spec
 
 if TYPE_CHECKING:
     import torch
@@ -78,6 +78,9 @@ class HunyuanVae(LearntVae):
     time = 4
 
     tiled: bool = True
+    """Spatial tiles, and for decoding also temporal ones of 64 frames, as in the original."""
+    chunked: Annotated[bool, Formerly(True)] = False
+    """Encode and decode 17 frames at a time, as diffusers does. It saves memory, but gives other latents."""
 
     def build(self, pins: Pins, device: torch.device) -> Codec:
         from runner.vision.codecs import HunyuanCodec

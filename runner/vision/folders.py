@@ -27,7 +27,10 @@ def require_config(folder: Folder, own: Mapping[str, Any], table: str) -> None:
 
 
 def read_folder(folder: Folder, renamed: Mapping[str, str]) -> Source:
-    source = _weights(folder)
+    return with_our_names(_weights(folder), renamed)
+
+
+def with_our_names(source: Source, renamed: Mapping[str, str]) -> Source:
     back = {theirs: ours for ours, theirs in renamed.items()}
     return Renamed(source, {_with_parts(name, back): name for name in source.outlines})
 

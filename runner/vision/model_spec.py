@@ -30,7 +30,7 @@ ORIGINS = ("pretrained", "revision", "subfolder", "dtype")
 """Where weights come from may change between stages."""
 _FREE_BETWEEN_STAGES = (
     *(*ORIGINS, "pixel_frames", "reads", "stored_text", "causal", "max_tokens"),
-    *("tiled", "encode_window", "decode_window", "encode_tile", "decode_tile"),
+    *("file", "chunked", "tiled", "encode_window", "decode_window", "encode_tile", "decode_tile"),
 )
 
 
@@ -102,11 +102,17 @@ class VideoModel(ModelSpec):
         require_config(folder, self.config(), "[model]")
         return read_folder(folder, self.renamed)
 
+    @property
+    def is_pretrained(self) -> bool:
+        return self.pretrained is not None
+
+    def exported_config(self) -> dict[str, Any]:
+        return {"_class_name": self.class_name, **self.config()}
+
     def export(self, layout: str, weights: Source, manifest: Manifest, out: Location) -> None:
         from runner.vision.folders import write_folder
 
-        config = {"_class_name": self.class_name, **self.config()}
-        write_folder(out / self.subfolder if self.subfolder else out, config, weights, self.renamed)
+        write_folder(out / self.subfolder if self.subfolder else out, self.exported_config(), weights, self.renamed)
 
     def conflicts_with_parent(self, parent: ModelSpec) -> Conflicts:
         yield from stage_conflicts(self, parent, _FREE_BETWEEN_STAGES)

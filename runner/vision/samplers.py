@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 Encoders = TypeVar("Encoders")
 Example = TypeVar("Example")
@@ -13,6 +13,8 @@ Checked = TypeVar("Checked")
 
 class EncodingSampler(Generic[Encoders, Example, Checked]):
     """`check` encodes each prompt into `_checked`, or takes `_example`. After that only a decoder is needed."""
+
+    _spec: Any
 
     def __init__(self, build: Callable[[], Encoders]) -> None:
         # Copies share this list, so that all of them let go of the weights.
@@ -27,6 +29,11 @@ class EncodingSampler(Generic[Encoders, Example, Checked]):
     def given(self, cached: Example) -> Self:
         other = copy.copy(self)
         other._example, other._checked = cached, {}
+        return other
+
+    def with_inputs(self, inputs: dict[str, Any]) -> Self:
+        other = copy.copy(self)
+        other._spec, other._checked = self._spec.model_copy(update=inputs), {}
         return other
 
     def unload(self) -> None:

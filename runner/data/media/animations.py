@@ -1,10 +1,11 @@
-"""Animated WebP, PNG and AVIF, which Pillow decodes."""
+"""Animated WebP, PNG and AVIF, which Pillow decodes, and GIFs, which it encodes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from PIL import Image, ImageSequence
+from PIL import GifImagePlugin, Image, ImageSequence
+from torch import Tensor
 
 from runner.data.formats import ANIMATED_IMAGES
 from runner.data.interfaces import Skipped
@@ -36,3 +37,15 @@ def animation_frames(data: bytes) -> Iterator[tuple[float, Image.Image]]:
 def displayed(frame: Image.Image) -> Image.Image:
     with decoding_errors():
         return as_displayed(frame.copy(), version=2)
+
+
+def write_gif(frames: Tensor, rate: float) -> bytes:
+    """[T, 3, height, width] in uint8, each frame with its own palette.
+
+    Frame by frame, since Pillow's `save` would merge equal frames, and tools that split a GIF count them.
+    """
+    images = [Image.fromarray(frame).quantize() for frame in frames.permute(0, 2, 3, 1).contiguous().numpy()]
+    chunks, _ = GifImagePlugin.getheader(images[0].copy(), info={"loop": 0})
+    for image in images:
+        chunks += GifImagePlugin.getdata(image, duration=max(10, round(1000 / rate, -1)), include_color_table=True)
+    return b"".join([*chunks, b";"])

@@ -9,6 +9,7 @@ from typing import Any
 
 from runner.data.sources.file_cells import MissingFile, file_cell
 from runner.data.sources.filters import passes
+from runner.data.sources.joins import JoinedRows
 from runner.data.sources.paths import Finder
 from runner.data.sources.records import (
     SUFFIXES,
@@ -24,6 +25,8 @@ from runner.errors import UserError, listing, suggest
 from runner.manifest.kinds import Column
 from runner.manifest.sources import SourceSpec
 from runner.storage import Location
+
+JOINED = "take the files of the other rows that they name"
 
 
 class Roles:
@@ -43,7 +46,15 @@ class Roles:
             if column
         }
         files = frozenset(name for role, names in self._names.items() if columns[role].is_file for name in names)
-        names = frozenset([*self._asked.values(), *(name for names in self._names.values() for name in names)])
+        self._joins = {
+            role: JoinedRows(column.join, self._names[role], self._all_records)
+            for role, column in columns.items()
+            if column.join and source.reader_version > 1
+        }
+        joining = [name for join in self._joins.values() for name in join.columns]
+        names = frozenset(
+            [*self._asked.values(), *joining, *(name for names in self._names.values() for name in names)]
+        )
         required = {role: self._names[role] for role in self._needed if role not in self._all_or_none}
         self.wanted = Wanted(table, required, names, files, version=source.reader_version)
         self.identity = [source.dump()[key] for key in ("root", "beside", "strip", "filters")]
@@ -62,7 +73,7 @@ class Roles:
                 checksums=checksums,
                 optional_text=all(columns[role].is_file for role in required),
             )
-            self.identity += [source.reader_version, source.caption, checksums]
+            self.identity += [source.reader_version, source.caption, checksums, *joining]
 
     def without_checksums(self) -> Roles:
         return Roles(self._table, self._source, self._columns, checksums=False)
@@ -79,8 +90,7 @@ class Roles:
 
     def rows(self, part: Part, tally: Tally) -> Iterator[tuple[str, dict[str, Any]]]:
         """Each with the record's place. A cell is text, an Embedded or a Loose, or a list of those."""
-        root = Location.of(self._source.root) if self._source.root else part.folder or part.file.parent
-        finder, seen = Finder(), set[str]()
+        root, finder, seen = self._root(part), Finder(), set[str]()
         needed = {role for role in self._needed if role not in self._all_or_none or self._has_column(part, role)}
         for record in part.read(part.file, self.wanted):
             seen.update(record.fields if len(seen) < 200 else self.wanted.names.intersection(record.fields))
@@ -118,6 +128,14 @@ class Roles:
         """The roles for which the record has a field, whatever that holds."""
         return {role for role, names in self._names.items() if any(name in record.fields for name in names)}
 
+    def _root(self, part: Part) -> Location:
+        return Location.of(self._source.root) if self._source.root else part.folder or part.file.parent
+
+    def _all_records(self) -> Iterator[tuple[Record, Location]]:
+        for part in self._source.parts():
+            root = self._root(part)
+            yield from ((record, root) for record in part.read(part.file, self.wanted))
+
     def _has_column(self, part: Part, role: str) -> bool:
         return any(role in self.present_in(record) for record in part.read(part.file, self.wanted))
 
@@ -133,6 +151,10 @@ class Roles:
     def _cells(self, record: Record, needed: set[str], root: Location, finder: Finder, tally: Tally) -> dict[str, Any]:
         cells: dict[str, Any] = {}
         for role, column in self._columns.items():
+            if role in self._joins and (others := self._joins[role].files_of(record)):
+                cells[role] = [file_cell(*stated, self._source.beside.get(role), finder) for stated in others]
+                tally.note(JOINED)
+                continue
             values = [value for name in self._names[role] if (value := record.fields.get(name, "")) != ""]
             if column.many:
                 values = [entry for value in values for entry in (value if isinstance(value, list) else [value])]

@@ -40,7 +40,7 @@ def write_kohya(weights: Source, model: HunyuanModel, lora: Lora, out: Location)
         raise UserError(f'The kohya layout has no place for the adapter of {stray[0]}. Use "diffusers".')
     for stem, layers in _stems(model).items():
         if downs := [tensors[layer + DOWN] for layer in layers if layer + DOWN in tensors]:
-            ups = [tensors.get(layer + UP, torch.zeros(_rows(layer, model), lora.rank)) for layer in layers]
+            ups = [tensors.get(layer + UP, torch.zeros(rows_of(layer, model), lora.rank)) for layer in layers]
             parts = {"lora_down.weight": downs[0], "lora_up.weight": torch.cat(ups), "alpha": torch.tensor(lora.rank)}
             # bfloat16 would round a rank such as 257.
             exact = dtype if lora.rank <= 256 else torch.float32
@@ -88,7 +88,7 @@ def _stated_alpha(weights: Source) -> float | None:
 def _from_kohya(tensors: Tensors, model: HunyuanModel) -> Tensors:
     for stem, layers in _stems(model).items():
         down, up, alpha = (f"{stem}.{key}" for key in ("lora_down.weight", "lora_up.weight", "alpha"))
-        rows = [_rows(layer, model) for layer in layers]
+        rows = [rows_of(layer, model) for layer in layers]
         if down in tensors and up in tensors and (len(layers) == 1 or len(tensors[up]) == sum(rows)):
             shared = {DOWN: tensors.pop(down), **({".alpha": tensors.pop(alpha)} if alpha in tensors else {})}
             ups = tensors.pop(up).split(rows) if len(layers) > 1 else [tensors.pop(up)]
@@ -110,6 +110,6 @@ def _stems(model: HunyuanModel) -> dict[str, list[str]]:
     return {_KOHYA + name.replace(".", "_"): layers for name, layers in adapters.items()}
 
 
-def _rows(layer: str, model: HunyuanModel) -> int:
+def rows_of(layer: str, model: HunyuanModel) -> int:
     """Of a part of a fused layer."""
     return model.heads * model.head_size * (4 if layer.endswith("proj_mlp") else 1)

@@ -1,9 +1,13 @@
-"""Which of diffusers' layers lie behind each layer that the original adapts, in the order of its output rows."""
+"""Which of diffusers' layers lie behind each layer of the original's blocks, in the order of its output rows."""
 
 import re
 
-_BLOCKS: dict[tuple[str, str], dict[str, tuple[str, ...]]] = {
-    ("double_blocks", "transformer_blocks"): {
+Blocks = dict[tuple[str, str], dict[str, tuple[str, ...]]]
+
+_DOUBLE, _SINGLE = ("double_blocks", "transformer_blocks"), ("single_blocks", "single_transformer_blocks")
+_REFINER = ("txt_in.individual_token_refiner.blocks", "context_embedder.token_refiner.refiner_blocks")
+_BLOCKS: Blocks = {
+    _DOUBLE: {
         "img_attn_qkv": ("attn.to_q", "attn.to_k", "attn.to_v"),
         "txt_attn_qkv": ("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"),
         "img_attn_proj": ("attn.to_out.0",),
@@ -15,16 +19,33 @@ _BLOCKS: dict[tuple[str, str], dict[str, tuple[str, ...]]] = {
         "img_mod.linear": ("norm1.linear",),
         "txt_mod.linear": ("norm1_context.linear",),
     },
-    ("single_blocks", "single_transformer_blocks"): {
+    _SINGLE: {
         "linear1": ("attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"),
         "linear2": ("proj_out",),
         "modulation.linear": ("norm.linear",),
     },
-    ("txt_in.individual_token_refiner.blocks", "context_embedder.token_refiner.refiner_blocks"): {
+    _REFINER: {
         "mlp.fc1": ("ff.net.0.proj",),
         "mlp.fc2": ("ff.net.2",),
     },
 }
+NOT_ADAPTED: Blocks = {
+    _DOUBLE: {
+        "img_attn_q_norm": ("attn.norm_q",),
+        "img_attn_k_norm": ("attn.norm_k",),
+        "txt_attn_q_norm": ("attn.norm_added_q",),
+        "txt_attn_k_norm": ("attn.norm_added_k",),
+    },
+    _SINGLE: {"q_norm": ("attn.norm_q",), "k_norm": ("attn.norm_k",)},
+    _REFINER: {
+        "norm1": ("norm1",),
+        "norm2": ("norm2",),
+        "self_attn_qkv": ("attn.to_q", "attn.to_k", "attn.to_v"),
+        "self_attn_proj": ("attn.to_out.0",),
+        "adaLN_modulation.1": ("norm_out.linear",),
+    },
+}
+"""The blocks' other layers, which only a whole checkpoint holds."""
 _FINAL = "final_layer.linear"
 _ORIGINAL = {
     (ours, member): (theirs, layer)
@@ -41,8 +62,12 @@ def original_layer(layer: str) -> str | None:
 
 
 def all_adapters(blocks: int, single_blocks: int, refiner_blocks: int) -> dict[str, list[str]]:
-    counts = zip(_BLOCKS.items(), (blocks, single_blocks, refiner_blocks), strict=True)
-    return {_FINAL: ["proj_out"]} | {
+    return {_FINAL: ["proj_out"]} | all_layers(_BLOCKS, blocks, single_blocks, refiner_blocks)
+
+
+def all_layers(table: Blocks, blocks: int, single_blocks: int, refiner_blocks: int) -> dict[str, list[str]]:
+    counts = zip(table.items(), (blocks, single_blocks, refiner_blocks), strict=True)
+    return {
         f"{theirs}.{number}.{layer}": [f"{ours}.{number}.{member}" for member in members]
         for ((theirs, ours), layers), count in counts
         for number in range(count)

@@ -15,6 +15,7 @@ from runner.recipes.hunyuan.dataset import BLACK, Clip, ClipEncoder
 from runner.recipes.hunyuan.specs import EulerSampler, hunyuan_model
 from runner.train.draws import normal
 from runner.train.interfaces import Sample
+from runner.train.networks.adapters import scaled_adapters
 from runner.vision.attention import Prompt, Prompts
 from runner.vision.clips import as_sample, input_picture
 from runner.vision.datasets import as_typed
@@ -50,7 +51,7 @@ def animate(network: Any, noise: Tensor, given: Given, spec: EulerSampler, *, re
 class Animator(EncodingSampler[ClipEncoder, Clip, Given]):
     def __init__(self, spec: EulerSampler, manifest: Manifest, assets: Assets, device: torch.device) -> None:
         self._spec, self._model, self._device = spec, hunyuan_model(manifest), device
-        self._usual_frames = assets["frames"]
+        self._usual_frames = assets.get("frames", self._model.pixel_frames)
         super().__init__(lambda: ClipEncoder(self._model, manifest.data.buckets, assets, device))
 
     def given(self, cached: Clip) -> Animator:
@@ -85,6 +86,7 @@ class Animator(EncodingSampler[ClipEncoder, Clip, Given]):
         given, codec = self._checked[prompt], self._encoder.latents.codec
         channels, _, height, width = given.still.shape
         noise = normal((1, channels, given.frames, height, width), noise_key).to(self._device)
-        latents = animate(network, noise, given, self._spec, replace=self._model.replaces_tokens)
+        with scaled_adapters(network, self._spec.lora_scale):
+            latents = animate(network, noise, given, self._spec, replace=self._model.replaces_tokens)
         note = "first frame from the data" if self._example else ""
         return as_sample(codec.decode(latents[0].cpu() / codec.scale), self._spec.fps, note)

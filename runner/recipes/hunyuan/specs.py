@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -10,8 +10,20 @@ from runner.errors import UserError
 from runner.manifest.kinds import Column, ObjectiveSpec
 from runner.manifest.rules import model_of, wrong_model
 from runner.manifest.sources import Buckets, SourceSpec
-from runner.manifest.spec import Conflicts, Count, Depth, NonNegative, Positive, Share, Trajectory
+from runner.manifest.spec import (
+    WEIGHT_FILES,
+    Conflicts,
+    Count,
+    Depth,
+    Formerly,
+    NonNegative,
+    Positive,
+    Share,
+    Trajectory,
+    Uri,
+)
 from runner.recipes.hunyuan.adapter_names import original_layer
+from runner.storage import Location
 from runner.vision.encoder_specs import Subfolder
 from runner.vision.model_spec import Frames, Rotary, VideoModel, rotary_conflicts
 from runner.vision.sampler_spec import Steps, VideoSampler
@@ -20,8 +32,8 @@ if TYPE_CHECKING:
     import torch
 
     from runner.data.interfaces import Assets, RowEncoder
+    from runner.data.pretrained import Pins
     from runner.manifest.schema import Manifest
-    from runner.storage import Location
     from runner.train.interfaces import Objective, Sampler
     from runner.train.weights.sources import Source
 
@@ -31,7 +43,8 @@ PATCH = 2
 class HunyuanModel(VideoModel):
     default_sampler = "hunyuan_euler"
     default_attention = "cudnn"
-    export_formats = ("diffusers", "kohya")
+    export_formats = ("diffusers", "kohya", "original")
+    merged_formats = ("original",)
     class_name = "HunyuanVideoTransformer3DModel"
 
     conditioning: Literal["token_replace", "latent_concat"] = "token_replace"
@@ -43,6 +56,8 @@ class HunyuanModel(VideoModel):
     rotary: Rotary = Field(default_factory=lambda: [16, 56, 56])
     rotary_base: Positive = 256.0
     subfolder: Subfolder = "transformer"
+    file: Annotated[Subfolder | None, Formerly(None)] = None
+    """The original's mp_rank_00_model_states.pt within `pretrained`, in place of a folder in diffusers' layout."""
     pixel_frames: Trajectory[Frames] = 129
     reads: Trajectory[Literal["video", "latents"]] = "video"
 
@@ -101,23 +116,40 @@ class HunyuanModel(VideoModel):
     def adapter_of(self, layer: str) -> str | None:
         return original_layer(layer)
 
+    def pretrained_weights(self, pins: Pins) -> Source | None:
+        if not (self.pretrained and (self.file or self.pretrained.endswith(WEIGHT_FILES))):
+            return super().pretrained_weights(pins)
+        from runner.recipes.hunyuan.original_checkpoint import FILE, read_checkpoint
+        from runner.train.weights.file import open_weights
+
+        path, _ = pins.file(self.pretrained, self.revision, self.file or FILE)
+        return read_checkpoint(open_weights(Location.of(path)), self)
+
     def imported(self, weights: Source, manifest: Manifest) -> Source:
         from runner.recipes.hunyuan.adapter_files import read_adapter
+        from runner.recipes.hunyuan.original_checkpoint import read_checkpoint
 
-        return read_adapter(weights, self, manifest.lora)
+        return read_checkpoint(read_adapter(weights, self, manifest.lora), self)
 
     def exports_adapters(self, manifest: Manifest) -> bool:
         return manifest.lora is not None and not manifest.train.only
 
     def export(self, layout: str, weights: Source, manifest: Manifest, out: Location) -> None:
         from runner.recipes.hunyuan.adapter_files import write_diffusers, write_kohya
+        from runner.recipes.hunyuan.original_checkpoint import write_checkpoint
 
-        if manifest.lora and self.exports_adapters(manifest):
+        if layout == "original":
+            write_checkpoint(weights, self, out)
+        elif manifest.lora and self.exports_adapters(manifest):
             (write_kohya if layout == "kohya" else write_diffusers)(weights, self, manifest.lora, out)
         elif layout == "kohya":
             raise UserError('A kohya file holds only a LoRA, and this run trained other weights. Use "diffusers".')
         else:
             super().export(layout, weights, manifest, out)
+
+    def check_file(self, manifest: Manifest) -> Conflicts:
+        if self.file and not self.pretrained:
+            yield "file", "would do nothing without model.pretrained."
 
     def check_rotary(self, manifest: Manifest) -> Conflicts:
         yield from rotary_conflicts(self.rotary, self.head_size)
@@ -146,6 +178,12 @@ class RectifiedFlow(ObjectiveSpec):
 
 
 class EulerSampler(VideoSampler):
+    per_prompt: ClassVar[dict[str, str]] = {"images": "image"}
+
+    images: Annotated[list[Uri], Formerly([])] = Field(default_factory=list)
+    """A first frame for each prompt, in place of one `image` for all."""
+    lora_scale: Annotated[float, Formerly(1.0)] = 1.0
+    """Multiplies what the LoRA adds. With 0 the base model is sampled."""
     steps: Steps = 50
     shift: Positive = 7.0
     guidance: NonNegative = 6.0
@@ -167,8 +205,10 @@ class EulerSampler(VideoSampler):
     def check_inputs(self, manifest: Manifest) -> Conflicts:
         if self.negative_prompt and self.true_guidance == 1:
             yield "negative_prompt", "would do nothing while true_guidance is 1."
-        if self.prompts and not self.image:
-            yield "image", "is missing. The prompts need a first frame; without prompts both come from the data."
+        if self.prompts and not (self.image or self.images):
+            yield "image", "is missing. Prompts need a first frame, as with --input image=first.png, or images."
+        if self.lora_scale != 1 and manifest.lora is None:
+            yield "lora_scale", "would do nothing without a [lora] table."
 
 
 def hunyuan_model(manifest: Manifest) -> HunyuanModel:

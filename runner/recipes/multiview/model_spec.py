@@ -145,6 +145,10 @@ class MultiViewModel(ModelSpec, Part):
 
         return read_parts(self, pins)
 
+    @property
+    def is_pretrained(self) -> bool:
+        return self.pretrained is not None
+
     def added_to_pretrained(self) -> list[str]:
         adapter, motion = ["encoder_hid_proj.*", "*_ip.*"], ["*.motion_modules.*"]
         if self.pretrained is None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import torch
-
 from runner.data.pretrained import Pins
 from runner.errors import UserError
 from runner.manifest.schema import Manifest
@@ -13,6 +11,7 @@ from runner.recipes.multiview.unet import stock_config
 from runner.storage import Location
 from runner.train.networks.adapters import matches
 from runner.train.weights.file import open_weights
+from runner.train.weights.serializing import write_pickled
 from runner.train.weights.sources import Layered, Renamed, Source, read_whole, state_dict_in
 from runner.vision.folders import read_folder, require_config
 
@@ -75,5 +74,4 @@ def write_checkpoint(weights: Source, model: MultiViewModel, manifest: Manifest,
             tensors[f"{attention}.processor.camera_embed.pe"] = sequence_code(model.views, width)[None].to(
                 tensors[key].dtype
             )
-    with (out / CHECKPOINT).writing(durable=True) as file:
-        torch.save({"state_dict": tensors}, file)
+    write_pickled({"state_dict": tensors}, out / CHECKPOINT)

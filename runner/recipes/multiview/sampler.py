@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from runner.data.interfaces import Assets
+from runner.data.media.animations import write_gif
 from runner.errors import UserError
 from runner.recipes.multiview import diffusion
 from runner.recipes.multiview.dataset import Clip, ClipEncoder, side_by_side
@@ -18,7 +19,7 @@ from runner.recipes.multiview.unet import Conditions
 from runner.storage import Location
 from runner.train.draws import normal
 from runner.train.interfaces import Sample
-from runner.vision.clips import input_picture, picture_pixels
+from runner.vision.clips import as_frames, input_picture, picture_pixels
 from runner.vision.datasets import as_typed
 from runner.vision.samplers import EncodingSampler
 
@@ -82,4 +83,7 @@ class Animator(EncodingSampler[ClipEncoder, Clip, Clip]):
             network, first, given, lambda n: normal(shape, noise_key, n).to(self._device), spec, model.prediction
         )
         note = f"{'stills from the data, ' if self._example else ''}elevation {elevation:g}, azimuth {azimuth:g}"
-        return side_by_side([codec.decode(view.cpu() / codec.scale) for view in views], spec.fps, note)
+        pixels = [codec.decode(view.cpu() / codec.scale) for view in views]
+        if spec.format == "gif":
+            return Sample(".gif", write_gif(as_frames(torch.cat(pixels, -1)), spec.fps), note)
+        return side_by_side(pixels, spec.fps, note)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from runner.manifest.kinds import ObjectiveSpec, SamplerSpec
 from runner.manifest.rules import model_of, wrong_model
-from runner.manifest.spec import Conflicts, NonNegative, Share, Uri
+from runner.manifest.spec import Conflicts, Formerly, NonNegative, Share, Uri
 from runner.recipes.multiview.model_spec import MultiViewModel
 
 if TYPE_CHECKING:
@@ -31,11 +31,18 @@ class Diffusion(ObjectiveSpec):
         yield from wrong_model(self, manifest, MultiViewModel, '"multiview_unet"')
 
 
+Name = Annotated[str, Field(pattern=r"^[^/\\]*$")]
+
+
 class DdimSampler(SamplerSpec):
+    per_prompt: ClassVar[dict[str, str]] = {"names": "name"}
+
     stills: Uri | None = None
     """A folder with each view's first frame: 0.png, 1.png and so on."""
-    name: Annotated[str, Field(pattern=r"^[^/\\]*$")] = ""
+    name: Name = ""
     """With one, the stills are NAME_0.png and so on."""
+    names: Annotated[list[Name], Formerly([])] = Field(default_factory=list)
+    """A name for each prompt."""
     elevation: Annotated[float, Field(gt=-90, lt=90)] | None = None
     """In degrees. Unless given, that of the data where the stills come from there, and else 15."""
     azimuth: float | None = None
@@ -45,6 +52,8 @@ class DdimSampler(SamplerSpec):
     passes: Annotated[int, Field(ge=1, le=100)] = 1
     """FreeInit: each later pass starts from the low frequencies of the one before."""
     fps: Annotated[float, Field(ge=0.1, le=240)] = 8.0
+    format: Annotated[Literal["mp4", "gif"], Formerly("mp4")] = "mp4"
+    """The original's tools take a GIF."""
 
     def build(self, manifest: Manifest, assets: Assets, device: torch.device) -> Sampler:
         from runner.recipes.multiview.sampler import Animator
@@ -54,7 +63,7 @@ class DdimSampler(SamplerSpec):
     def check_inputs(self, manifest: Manifest) -> Conflicts:
         yield from wrong_model(self, manifest, MultiViewModel, '"multiview_unet"')
         if (self.prompts or self.name) and not self.stills:
-            yield "stills", "is missing. Prompts need first frames; without prompts both come from the data."
+            yield "stills", "is missing. Prompts need a first frame for each view, as with --input stills=FOLDER."
 
 
 def multiview_model(manifest: Manifest) -> MultiViewModel:

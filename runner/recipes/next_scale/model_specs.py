@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from runner.data.interfaces import Assets, RowEncoder
     from runner.data.pretrained import Pins
     from runner.manifest.schema import Manifest
+    from runner.storage import Location
     from runner.train.weights.sources import Source
 
 TOKENIZER = "tokenizer"
@@ -51,6 +52,8 @@ class TokenizerSpec(Spec):
 
 
 class ScaledModel(ModelSpec):
+    export_formats = ("original",)
+
     scales: Annotated[list[Annotated[int, Field(ge=1, le=256)]], Field(min_length=2, max_length=64)] = Field(
         default_factory=lambda: [1, 2, 3, 4, 5, 6, 8, 10, 13, 16]
     )
@@ -113,6 +116,15 @@ class TokenizerModel(ScaledModel):
         from runner.recipes.next_scale.published import tokenizer_tensors
 
         return tokenizer_tensors(weights)
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.tokenizer.pretrained is not None
+
+    def export(self, layout: str, weights: Source, manifest: Manifest, out: Location) -> None:
+        from runner.recipes.next_scale.published import write_tokenizer
+
+        write_tokenizer(weights, self, out)
 
 
 class NextScaleModel(ScaledModel):
@@ -179,6 +191,11 @@ class NextScaleModel(ScaledModel):
         from runner.recipes.next_scale.published import transformer_tensors
 
         return transformer_tensors(weights)
+
+    def export(self, layout: str, weights: Source, manifest: Manifest, out: Location) -> None:
+        from runner.recipes.next_scale.published import write_transformer
+
+        write_transformer(weights, self, out)
 
     def adapted(self, weights: Source, manifest: Manifest) -> Source:
         from runner.recipes.next_scale.published import adapted

@@ -7,18 +7,21 @@ from torch import Tensor
 
 from runner.data.pretrained import Pins
 from runner.errors import UserError
-from runner.recipes.next_scale.model_specs import NextScaleModel, TokenizerSpec
+from runner.recipes.next_scale.model_specs import NextScaleModel, TokenizerModel, TokenizerSpec
 from runner.recipes.next_scale.transformer import deviation
 from runner.storage import Location
 from runner.train.draws import normal
 from runner.train.weights.file import open_weights
+from runner.train.weights.serializing import write_pickled
 from runner.train.weights.sources import InMemory, Layered, Source, read_whole, state_dict_in
 
+TRANSFORMER_FILE = "STAR.pth"
+_CLASSES, _CODE_USAGE = 1000, "quantize.ema_vocab_hit_SV"
 _NO_WEIGHTS = ("class_emb.weight", "*.zero_k_bias", "lvl_1L", "attn_bias_for_masking")
 
 
 def tokenizer_tensors(file: Source) -> Source:
-    return state_dict_in(file, "", ["quantize.ema_vocab_hit_SV"])
+    return state_dict_in(file, "", [_CODE_USAGE])
 
 
 def read_tokenizer(spec: TokenizerSpec, pins: Pins) -> tuple[Source, str]:
@@ -30,6 +33,21 @@ def read_tokenizer(spec: TokenizerSpec, pins: Pins) -> tuple[Source, str]:
 
 def transformer_tensors(file: Source) -> Source:
     return state_dict_in(file, "trainer/var_wo_ddp", _NO_WEIGHTS)
+
+
+def write_transformer(weights: Source, model: NextScaleModel, out: Location) -> None:
+    """STAR loads it strictly, so the class embedding that it never uses and its zero key biases are added."""
+    tensors = read_whole(weights, weights.outlines)
+    tensors["class_emb.weight"] = tensors["pos_start"].new_zeros(_CLASSES + 1, model.width)
+    for key in [key for key in tensors if key.endswith(".q_bias")]:
+        tensors[key.replace(".q_bias", ".zero_k_bias")] = torch.zeros_like(tensors[key])
+    write_pickled({"trainer": {"var_wo_ddp": tensors}}, out / TRANSFORMER_FILE)
+
+
+def write_tokenizer(weights: Source, model: TokenizerModel, out: Location) -> None:
+    tensors = read_whole(weights, weights.outlines)
+    tensors[_CODE_USAGE] = torch.zeros(len(model.scales), model.tokenizer.vocabulary)
+    write_pickled(tensors, out / (model.tokenizer.file or TokenizerSpec().file))
 
 
 def adapted(weights: Source, model: NextScaleModel, seed: int) -> Source:

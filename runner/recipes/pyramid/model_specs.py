@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from runner.data.interfaces import Assets, RowEncoder
     from runner.manifest.schema import Manifest
+    from runner.train.weights.sources import Source
 
 PATCH = 2
 
@@ -28,7 +29,7 @@ _FOR_IMAGES = 'For images, set model.reads = "image" and model.pixel_frames = 1,
 
 class PyramidModel(VideoModel):
     default_sampler = "pyramid_staged"
-    export_formats = ("diffusers",)
+    export_formats = ("diffusers", "original")
 
     head_size: Count = 64
     subfolder: Subfolder = "diffusion_transformer_384p"
@@ -63,6 +64,14 @@ class PyramidModel(VideoModel):
         from runner.recipes.pyramid.dataset import blank_clip
 
         return blank_clip(self, self.largest_latent(data.buckets))
+
+    def imported(self, weights: Source, manifest: Manifest) -> Source:
+        """The original's training checkpoints hold the transformer under "dit."."""
+        from runner.train.weights.sources import Renamed, state_dict_in
+        from runner.vision.folders import with_our_names
+
+        stored = state_dict_in(weights, "model", [])
+        return with_our_names(Renamed(stored, {key.removeprefix("dit."): key for key in stored.outlines}), self.renamed)
 
     def check_inputs(self, manifest: Manifest) -> Conflicts:
         if self.text.needs_picture:
@@ -129,6 +138,10 @@ class MMDiT(PyramidModel):
             "pos_embed_max_size": self.table_size,
             "qk_norm": "rms_norm",
         }
+
+    def exported_config(self) -> dict[str, Any]:
+        # Without this key the original raises an error.
+        return super().exported_config() | {"pos_embed_type": "sincos"}
 
     def build(self) -> torch.nn.Module:
         from runner.recipes.pyramid.networks import SD3

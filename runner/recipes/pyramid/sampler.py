@@ -72,7 +72,9 @@ class Generator(EncodingSampler[ClipEncoder, tuple[Prompt, Prompt], Prompts]):
         self._spec, self._model, self._objective = spec, pyramid_model(manifest), manifest.objective
         super().__init__(lambda: ClipEncoder(self._model, manifest.data.buckets, assets, device))
         self._device = device
-        self._size, self._frames = spec.size or assets["size"], spec.frames or assets["frames"]
+        # Published weights come without the shape of their training data.
+        self._size = spec.size or assets.get("size", self._model.buckets(manifest.data.buckets).all_sizes()[0])
+        self._frames = spec.frames or assets.get("frames", self._model.pixel_frames)
         self._first: Posterior | None = None
         if spec.image:
             latents = self._encoder.latents

@@ -19,6 +19,8 @@ from runner.data.samples import Samples
 from runner.recipes.tts.model_spec import TTSModel
 from runner.recipes.tts.row_encoders import Latents, Tokens, Voice
 from runner.recipes.tts.survey import MOST_NAMED, Scale, notes_on_voices, speaker_of, surveyed
+from runner.recipes.tts.tokens import normalized
+from runner.train.interfaces import CACHED
 
 
 class Utterance(NamedTuple):
@@ -28,6 +30,11 @@ class Utterance(NamedTuple):
     """None if the model has no speaker; zeros if this row has none."""
 
 
+class RowSpeaker(NamedTuple):
+    name: str
+    vector: Tensor | None
+
+
 class SpeechEncoder(RowEncoder):
     def __init__(self, model: TTSModel, assets: Assets, device: torch.device) -> None:
         self.model, self.inherited = model, assets
@@ -35,7 +42,7 @@ class SpeechEncoder(RowEncoder):
         self.tokens, self.latents = Tokens(model.text, self.pins), Latents(model, self.pins, device)
         self.voice = Voice(model.speaker.encoder, self.latents, self.pins, device) if model.speaker else None
         self.encoders = {"latents": self.latents, "tokens": self.tokens} | ({"voice": self.voice} if self.voice else {})
-        self.survey_identity = "tts 1"
+        self.survey_identity = "tts 2"
 
     def survey(self, samples: Samples) -> Survey:
         return surveyed(samples, self.model, self.latents.codec.channels)
@@ -76,6 +83,12 @@ class Utterances:
             vector = torch.zeros(speaker.encoder.size) if vector is None else vector
         latents = self._latent_scale.apply(samples.features("latents", row)["latents"])
         return Utterance(latents, samples.features("tokens", row)["tokens"], vector)
+
+    def example(self, row: int) -> tuple[str, dict[str, Any]]:
+        """The row's text and speaker. Its duration is not given away."""
+        unset = dict.fromkeys(("speaker", "voice", "audio", "audio_text", "seconds"))
+        speaker = RowSpeaker(speaker_of(self._samples, row), self[row].speaker)
+        return normalized(self._samples.index[row]["text"]), unset | {CACHED: speaker}
 
     def examples(self, count: int) -> list[tuple[str, dict[str, Any]]]:
         """The most frequent texts, with the speakers in turn."""

@@ -3,11 +3,22 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from runner.manifest.spec import Component, Conflicts, Count, Depth, NameOrUri, Natural, NonNegative, Positive, Spec
+from runner.manifest.spec import (
+    Component,
+    Conflicts,
+    Count,
+    Depth,
+    Formerly,
+    NameOrUri,
+    Natural,
+    NonNegative,
+    Positive,
+    Spec,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -33,6 +44,10 @@ class TextEncoderSpec(Component):
     revision: str | None = None
     vocabulary: Count = BYTE_VOCABULARY
     pad_id: Natural = 1
+
+    @property
+    def tokenizer_revision(self) -> str | None:
+        return self.revision
 
     @abstractmethod
     def build(self) -> torch.nn.Module:
@@ -61,7 +76,21 @@ class TransformerText(TextEncoderSpec):
 
 
 class ModernBertText(TextEncoderSpec):
-    """transformers' ModernBERT, from random weights."""
+    """transformers' ModernBERT: from random weights, or pretrained, such as mmBERT."""
+
+    pretrained: Annotated[NameOrUri | None, Formerly(None)] = None
+    """A hub name or a folder, of which the first `layers` are kept. Its tokenizer is the default one."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _its_own_tokenizer(cls, table: Any) -> Any:
+        is_unset = isinstance(table, dict) and table.get("tokenizer") is None
+        return {**table, "tokenizer": table.get("pretrained")} if is_unset else table
+
+    @property
+    def tokenizer_revision(self) -> str | None:
+        """`revision` pins the pretrained encoder, where there is one."""
+        return self.revision if self.pretrained in (None, self.tokenizer) else None
 
     def build(self) -> torch.nn.Module:
         from runner.recipes.tts.text_encoders import ModernBert
@@ -125,12 +154,14 @@ class MelCodec(CodecSpec, MelBands):
 
 
 class PrecomputedCodec(CodecSpec):
-    """Latents [frames, dim] from the files in the `latents` column. Samples are then latents too."""
+    """Latents from the files in the `latents` column. Samples are then latents too."""
 
     reads = "latents"
 
     dim: Count
     frame_rate: Positive
+    layout: Annotated[Literal["auto", "frames_first", "channels_first"], Formerly("frames_first")] = "auto"
+    """[frames, dim] or [dim, frames]. Auto goes by each array's shape."""
     standardize: bool = False
 
     @property

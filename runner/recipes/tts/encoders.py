@@ -6,12 +6,14 @@ from functools import cached_property
 from typing import Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from runner.data.files import File
+from runner.data.files import File, LoadedFile
 from runner.data.interfaces import Unreadable
 from runner.data.media.arrays import read_array
 from runner.data.media.audio import Audio, read_audio
+from runner.manifest.sources import READER_VERSION
 from runner.recipes.tts.encoder_specs import PrecomputedCodec, PrecomputedSpeaker
 from runner.train.interfaces import Sample
 
@@ -27,6 +29,10 @@ class Clip:
     @cached_property
     def audio(self) -> Audio:
         return read_audio(self.file, self.max_seconds, self.too_long)
+
+
+def sample_file(sample: Sample) -> File:
+    return LoadedFile(f"sample{sample.suffix}", sample.contents, READER_VERSION)
 
 
 class Codec(Protocol):
@@ -54,15 +60,28 @@ class SpeakerEncoder(Protocol):
 class StoredLatents:
     def __init__(self, spec: PrecomputedCodec) -> None:
         self.frame_rate, self.channels = spec.frame_rate, spec.dim
+        self._layout = spec.layout
 
     def encode(self, clip: Clip) -> Tensor:
-        stored = read_array(clip.file)
+        return self.read(clip.file)[0]
+
+    def read(self, file: File) -> tuple[Tensor, bool]:
+        """The latents as [frames, dim], and whether they are stored transposed."""
+        stored, dim = read_array(file), self.channels
         latents = stored[0] if stored.ndim == 3 and len(stored) == 1 else stored
-        if latents.ndim != 2 or latents.shape[1] != self.channels or not len(latents):
-            raise Unreadable(
-                f"has shape {list(stored.shape)}, where model.codec.dim asks for [frames, {self.channels}]"
-            )
-        return latents
+        if latents.ndim == 2 and latents.numel():
+            if self._layout != "channels_first" and latents.shape[1] == dim:
+                return latents, False
+            if self._layout != "frames_first" and latents.shape[0] == dim:
+                return latents.T.contiguous(), True
+        shapes = {"frames_first": f"[frames, {dim}]", "channels_first": f"[{dim}, frames]"}
+        expected = shapes.get(self._layout) or " or ".join(shapes.values())
+        raise Unreadable(f"has shape {list(stored.shape)}, where model.codec.dim and .layout ask for {expected}")
+
+    def concatenated(self, files: list[File]) -> File:
+        """The latents of the rows that a merged row names, as one file."""
+        latents = torch.cat([self.read(file)[0] for file in files])
+        return sample_file(self.decode(latents.T if self._layout == "channels_first" else latents))
 
     def decode(self, latents: Tensor) -> Sample:
         file = io.BytesIO()

@@ -7,24 +7,39 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
-from runner.manifest.kinds import Column, Initializer, ModelSpec
+from runner.manifest.kinds import Column, Initializer, Join, MetricSpec, ModelSpec
 from runner.manifest.rules import heads_conflict, stage_conflicts, suits_fp8
 from runner.manifest.spec import Conflicts, Count, Depth, Spec, Trajectory
-from runner.recipes.tts.encoder_specs import CodecSpec, SpeakerEncoderSpec, TextEncoderSpec, TransformersCodec
+from runner.recipes.tts.encoder_specs import (
+    CodecSpec,
+    ModernBertText,
+    PrecomputedCodec,
+    SpeakerEncoderSpec,
+    TextEncoderSpec,
+    TransformersCodec,
+)
 
 if TYPE_CHECKING:
     import torch
 
     from runner.data.interfaces import Assets, RowEncoder
+    from runner.data.pretrained import Pins
     from runner.manifest.schema import Manifest
     from runner.manifest.sources import SourceSpec
     from runner.parallel.sequence import SequenceGroup
+    from runner.storage import Location
+    from runner.train.weights.sources import Source
 
 _FP8_SKIP = (
     *("input_proj", "context_proj", "span_proj", "valid_proj", "output_proj"),
     *("time_mlp.*", "speaker_film.*", "speaker_head.*"),
 )
-_FREE_BETWEEN_STAGES = ("max_frames", "fp8_skip", "max_tokens", "griffin_lim_rounds", "per_speaker", "min_seconds")
+_FREE_BETWEEN_STAGES = (
+    *("max_frames", "fp8_skip", "max_tokens", "griffin_lim_rounds", "per_speaker", "min_seconds", "layout"),
+)
+_BESIDE_THE_TEXT_ENCODER = ("text_norm.*", "time_mlp.*", "*_proj.*", "blocks.*", "output_norm.*", "speaker_*")
+_MERGED_ROWS = Join(column="merged", key="key", separator="\N{HEAVY PLUS SIGN}", none="\N{CROSS MARK}")
+"""As in Darya's data sets."""
 
 
 class Speaker(Spec):
@@ -34,6 +49,7 @@ class Speaker(Spec):
 
 class TTSModel(ModelSpec):
     default_sampler = "tts_euler"
+    export_formats = ("original",)
     buckets_by = ("length",)
     blocks_use_autocast = True
 
@@ -61,6 +77,8 @@ class TTSModel(ModelSpec):
         encoder = self.speaker.encoder if self.speaker else None
         files = [self.codec.reads, *([encoder.reads] if encoder else [])]
         columns = {role: Column("file_name", "audio") if role == "audio" else Column(role, "array") for role in files}
+        if isinstance(self.codec, PrecomputedCodec):
+            columns["latents"] = Column("latents", "array", join=_MERGED_ROWS)
         columns["text"] = Column("text")
         # Stage 1 reads the speaker's column only so that one `data.columns` serves both stages.
         columns["speaker"] = Column("speaker", required=bool(encoder and encoder.per_speaker), may_be_absent=True)
@@ -96,6 +114,34 @@ class TTSModel(ModelSpec):
 
     def converts_to_fp8(self, name: str, module: torch.nn.Module) -> bool:
         return suits_fp8(module) and not any(fnmatchcase(name, pattern) for pattern in self.fp8_skip)
+
+    def pretrained_weights(self, pins: Pins) -> Source | None:
+        if not (isinstance(self.text, ModernBertText) and self.text.pretrained):
+            return None
+        from runner.recipes.tts.pretrained_text import pretrained_text
+
+        return pretrained_text(self.text, pins)
+
+    @property
+    def is_pretrained(self) -> bool:
+        """At most the text encoder is, unless a subclass brings more."""
+        return type(self).pretrained_weights is not TTSModel.pretrained_weights
+
+    def added_to_pretrained(self) -> list[str]:
+        return [*_BESIDE_THE_TEXT_ENCODER] if getattr(self.text, "pretrained", None) else []
+
+    def imported(self, weights: Source, manifest: Manifest) -> Source:
+        from runner.recipes.tts.darya import read_checkpoint
+
+        return read_checkpoint(weights)
+
+    def export(self, layout: str, weights: Source, manifest: Manifest, out: Location) -> None:
+        from runner.recipes.tts.darya import write_checkpoint
+
+        write_checkpoint(weights, self, out)
+
+    def default_metrics(self) -> dict[str, MetricSpec]:
+        return {"speech": MetricSpec.of("speech")} if self.codec.reads == "audio" else {}
 
     def conflicts_with_parent(self, parent: ModelSpec) -> Conflicts:
         conflicts = stage_conflicts(self, parent, (*_FREE_BETWEEN_STAGES, "speaker"))

@@ -11,7 +11,7 @@ from runner.data.index import Row
 from runner.data.interfaces import BatchEncoder, Encoder, Features, Loaded, Measures, Skipped
 from runner.data.pretrained import Pins
 from runner.recipes.tts.encoder_specs import SpeakerEncoderSpec, TextEncoderSpec
-from runner.recipes.tts.encoders import Clip
+from runner.recipes.tts.encoders import Clip, StoredLatents
 from runner.recipes.tts.model_spec import TTSModel
 from runner.recipes.tts.tokens import build_tokenizer
 
@@ -30,7 +30,7 @@ class Latents(BatchEncoder[Clip]):
 
     def __init__(self, model: TTSModel, pins: Pins, device: torch.device) -> None:
         self.codec, self._most = model.codec.build(pins, device), model.max_frames
-        self.reads, self.identity = (model.codec.reads,), [*_identity(model.codec.dump(), pins), self._most]
+        self.reads, self.identity = (model.codec.reads,), [*_identity(model.codec.dump(stored=True), pins), self._most]
         self._too_long = f"longer than model.max_frames = {self._most}"
         self.max_seconds = (self._most + 2) / self.codec.frame_rate
 
@@ -38,7 +38,10 @@ class Latents(BatchEncoder[Clip]):
         return Clip(file, self.max_seconds, self._too_long)
 
     def decoded(self, row: Row, role: str) -> Loaded[Clip]:
-        clip = self.clip(LoadedFile.of(row[role]))
+        if isinstance(files := row[role], list):
+            assert isinstance(self.codec, StoredLatents)
+            return Loaded(self.clip(self.codec.concatenated(files)))
+        clip = self.clip(LoadedFile.of(files))
         if role != "audio":
             return Loaded(clip)
         return Loaded(clip, Measures(source_frames=len(clip.audio.samples), seconds=clip.audio.seconds))

@@ -1,21 +1,26 @@
-"""Guided Euler sampling, with an optional audio prompt to continue."""
+"""Guided Euler sampling, with an optional audio prompt to continue. Long text is spoken segment by segment."""
 
 from __future__ import annotations
 
+import copy
+import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from runner.data.interfaces import Assets, Skipped, Unreadable
+from runner.data.media.audio import Audio, read_audio
 from runner.errors import UserError, suggest
-from runner.recipes.tts.dataset import SpeechEncoder
-from runner.recipes.tts.encoders import Clip
+from runner.recipes.tts.dataset import RowSpeaker, SpeechEncoder
+from runner.recipes.tts.encoders import Clip, sample_file
 from runner.recipes.tts.generator import Conditioning
 from runner.recipes.tts.model_spec import TTSModel
 from runner.recipes.tts.sampler_spec import EulerSampler
+from runner.recipes.tts.segments import split_text
 from runner.recipes.tts.survey import Scale
 from runner.recipes.tts.tokens import normalized
 from runner.storage import Location
@@ -63,47 +68,148 @@ def integrate(
     return torch.where(span[:, None], x, context)
 
 
+class Segment(NamedTuple):
+    """What is generated in one pass."""
+
+    tokens: list[int]
+    """With those of the audio prompt's text."""
+    frames: int
+    """Without those of the audio prompt."""
+
+
 class Speech:
     def __init__(self, spec: EulerSampler, model: TTSModel, assets: Assets, device: torch.device) -> None:
         self._spec, self._model, self._assets, self._device = spec, model, assets, device
         self._encoder = SpeechEncoder(model, assets, device)
-        self._scale = Scale(assets.get("latent_scale"))
+        self._require_scales()
+        self._scale, self._lengths = Scale(assets.get("latent_scale")), assets.get("lengths", {})
         self._prompt = torch.zeros(0, model.codec.size)
         if spec.audio:
             self._prompt = self._scale.apply(self._encode(spec.audio, self._encoder.latents.codec.encode))
+        elif not (self._lengths or spec.seconds):
+            raise UserError(
+                "These weights come with no statistics of their training data, so the duration is unknown. "
+                "Set the input seconds, or give an audio prompt with the inputs audio and audio_text."
+            )
+        self._speaker_name: str | None = None
         self._speaker, self._speaker_note = self._choose_speaker()
+
+    def given(self, cached: RowSpeaker) -> Speech:
+        """A sampler with a row's speaker. One that is known by name is taken as training had it."""
+        other, speaker = copy.copy(self), self._model.speaker
+        if speaker and speaker.encoder.per_speaker and cached.name in self._assets["speakers"]:
+            other._speaker, other._speaker_note = other._named_speaker(cached.name)
+        elif speaker:
+            other._speaker, other._speaker_name, other._speaker_note = cached.vector, cached.name, "voice of the row"
+        return other
 
     def check(self, prompt: str) -> None:
         self._plan(prompt)
 
     def generate(self, network: torch.nn.Module, prompt: str, noise_key: tuple[int, ...]) -> Sample:
-        tokens, frames = self._plan(prompt)
-        noise = normal((frames, self._model.codec.size), noise_key)
-        given = (noise, self._prompt, torch.tensor(tokens))
-        noise, context, ids = (tensor.to(self._device) for tensor in given)
+        segments, context = self._plan(prompt), self._prompt.to(self._device)
         speaker = None if self._speaker is None else self._speaker.to(self._device)
-        latents = integrate(network, noise, context, ids, speaker, self._spec)
-        return self._encoder.latents.codec.decode(self._scale.undo(latents.cpu()))._replace(note=self._speaker_note)
+        parts = []
+        for number, (tokens, frames) in enumerate(segments):
+            noise = normal((len(context) + frames, self._model.codec.size), noise_key, *([number] if number else []))
+            ids = torch.tensor(tokens, device=self._device)
+            latents = integrate(network, noise.to(self._device), context, ids, speaker, self._spec)
+            parts.append(self._scale.undo(latents.cpu()))
+        return self._joined(parts)._replace(note=self._note(segments))
 
-    def _plan(self, prompt: str) -> tuple[list[int], int]:
-        """The tokens and the number of frames, audio prompt included."""
-        spec, model, lengths = self._spec, self._model, self._assets["lengths"]
-        if not prompt.strip():
+    def _joined(self, parts: list[Tensor]) -> Sample:
+        """Each part begins with the audio prompt. The decoder hears it, so that the speech starts without a click."""
+        codec, prompt = self._encoder.latents.codec, len(self._prompt)
+        skipped = [prompt * (number > 0 or self._spec.trim_prompt) for number in range(len(parts))]
+        if skipped == [0]:
+            return codec.decode(parts[0])
+        if self._model.codec.reads != "audio":
+            return codec.decode(torch.cat([part[skip:] for part, skip in zip(parts, skipped, strict=True)]))
+        waves = []
+        for part, skip in zip(parts, skipped, strict=True):
+            audio = read_audio(sample_file(codec.decode(part)), math.inf, "")
+            pause = torch.zeros(round(self._spec.pause * audio.rate))
+            waves += [pause, audio.samples[round(skip / codec.frame_rate * audio.rate) :]]
+        return Sample(".wav", Audio(torch.cat(waves[1:]), audio.rate).wav())
+
+    def _note(self, segments: list[Segment]) -> str:
+        notes = [self._speaker_note, f"{len(segments)} segments" if len(segments) > 1 else ""]
+        frames = len(self._prompt) + max(segment.frames for segment in segments)
+        if frames > (longest := self._lengths.get("longest", frames)):
+            notes.append(f"{self._seconds(frames)} in one pass, where training had up to {self._seconds(longest)}")
+        return "; ".join(filter(None, notes))
+
+    def _plan(self, prompt: str) -> list[Segment]:
+        spec, model = self._spec, self._model
+        if not (prompt := normalized(prompt)):
             raise UserError("A prompt is empty.")
-        tokens = self._encoder.tokens.tokenize(f"{spec.audio_text or ''} {prompt}")
-        if len(tokens) > model.text.max_tokens:
-            limit = f"model.text.max_tokens = {model.text.max_tokens}"
-            raise UserError(f'"{prompt[:40]}" has {len(tokens)} tokens, but {limit}. Split it into shorter prompts.')
-        frame_rate = self._encoder.latents.codec.frame_rate
-        estimate = lengths["per_token"] * len(self._encoder.tokens.tokenize(prompt))
-        new = spec.seconds * frame_rate if spec.seconds else lengths["by_text"].get(normalized(prompt), estimate)
-        if len(self._prompt) + new > model.max_frames + 0.5:
-            seconds, most = (len(self._prompt) + new) / frame_rate, model.max_frames / frame_rate
-            raise UserError(
-                f'"{prompt[:40]}" would last {seconds:.1f} s, and this model was trained on at most {most:.1f} s. '
-                "Shorten it, or set the input seconds."
+        # With `seconds`, each segment gets its share of the tokens.
+        stated = spec.seconds and spec.seconds * self._encoder.latents.codec.frame_rate
+        per_token = stated and stated / self._count(prompt)
+
+        def frames(text: str) -> float:
+            return per_token * self._count(text) if per_token else self._estimate(text)
+
+        def fits(text: str, most: int) -> bool:
+            return len(self._prompt) + frames(text) <= most + 0.5 and len(self._tokens(text)) <= model.text.max_tokens
+
+        usual = min(model.max_frames, self._lengths.get("longest", model.max_frames))
+        texts = split_text(prompt, partial(fits, most=usual), partial(fits, most=model.max_frames))
+        if stated:
+            per_token = stated / sum(map(self._count, texts))
+        for text in texts:
+            if not fits(text, model.max_frames):
+                raise self._too_long(text, frames(text))
+        return [Segment(self._tokens(text), max(1, round(frames(text)))) for text in texts]
+
+    def _estimate(self, text: str) -> float:
+        """The frames that a text takes: at the audio prompt's speaking rate, or else at the training data's."""
+        lengths = self._lengths
+        if self._spec.audio_text is not None:
+            per_token = len(self._prompt) / self._count(self._spec.audio_text)
+        elif text in lengths["by_text"]:
+            return lengths["by_text"][text]
+        else:
+            per_token = lengths.get("by_speaker", {}).get(self._speaker_name, lengths["per_token"])
+        floor = self._spec.min_seconds * self._encoder.latents.codec.frame_rate
+        room = self._model.max_frames - len(self._prompt)
+        return max(per_token * self._count(text), min(floor, lengths.get("longest", floor), room))
+
+    def _count(self, text: str) -> int:
+        return len(self._encoder.tokens.tokenize(text))
+
+    def _tokens(self, text: str) -> list[int]:
+        return self._encoder.tokens.tokenize(f"{self._spec.audio_text or ''} {text}")
+
+    def _seconds(self, frames: float) -> str:
+        return f"{frames / self._encoder.latents.codec.frame_rate:.1f} s"
+
+    def _too_long(self, text: str, frames: float) -> UserError:
+        model, spec = self._model, self._spec
+        what = f'"{text[:40]}"{" with the audio prompt" if spec.audio else ""}'
+        remedy = "Use a shorter audio prompt." if spec.audio else "Put spaces or punctuation where it may be split."
+        if (tokens := len(self._tokens(text))) > model.text.max_tokens:
+            return UserError(
+                f"{what} has {tokens} tokens, but model.text.max_tokens = {model.text.max_tokens}. {remedy}"
             )
-        return tokens, len(self._prompt) + max(1, round(new))
+        return UserError(
+            f"{what} would last {self._seconds(len(self._prompt) + frames)}, but model.max_frames = {model.max_frames} "
+            f"allows {self._seconds(model.max_frames)}. {'Lower the input seconds.' if spec.seconds else remedy}"
+        )
+
+    def _require_scales(self) -> None:
+        """Another tool's weights come without the statistics that a run learns from its data."""
+        speaker = self._model.speaker
+        needed = {
+            "latent_scale": ("codec", self._model.codec),
+            "vector_scale": ("speaker.encoder", speaker and speaker.encoder),
+        }
+        for asset, (table, part) in needed.items():
+            if part and part.standardize and asset not in self._assets:
+                raise UserError(
+                    f"model.{table}.standardize is true, but these weights come with no statistics to standardize by. "
+                    "If they were trained without any, set it to false."
+                )
 
     def _choose_speaker(self) -> tuple[Tensor | None, str]:
         spec, encoder = self._spec, self._encoder.voice
@@ -115,12 +221,15 @@ class Speech:
             if vector is None:
                 raise UserError(f"{voice} gives no speaker vector: it is shorter than the encoder's min_seconds.")
             return Scale(self._assets.get("vector_scale")).apply(vector), f"voice of {Location.of(voice).name}"
-        speakers = self._assets["speakers"]
+        speakers = self._assets.get("speakers", {})
         if spec.speaker is None and not speakers:
             return torch.zeros(self._model.speaker.encoder.size), "no speaker"
-        name = normalized(spec.speaker or next(iter(speakers)))
-        if name not in speakers:
+        return self._named_speaker(normalized(spec.speaker or next(iter(speakers))))
+
+    def _named_speaker(self, name: str) -> tuple[Tensor, str]:
+        if name not in (speakers := self._assets.get("speakers", {})):
             raise UserError(f'The training data has no speaker "{name}". {suggest(name, speakers)}')
+        self._speaker_name = name
         return torch.tensor(speakers[name]), f"speaker {name}"
 
     def _encode(self, uri: str, encode: Callable[[Clip], T]) -> T:

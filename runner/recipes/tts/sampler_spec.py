@@ -8,7 +8,7 @@ from pydantic import Field
 
 from runner.manifest.kinds import SamplerSpec
 from runner.manifest.rules import wrong_model
-from runner.manifest.spec import Conflicts, NonNegative, Positive, Uri
+from runner.manifest.spec import Conflicts, Formerly, NonNegative, Positive, Uri
 from runner.recipes.tts.model_spec import TTSModel
 from runner.recipes.tts.objective_spec import FlowObjective, tts_model
 
@@ -25,7 +25,11 @@ class EulerSampler(SamplerSpec):
     guidance: NonNegative = 2.0
     speaker_guidance: NonNegative | None = None
     seconds: Positive | None = None
-    """The length of the new speech. By default it is estimated from the training set."""
+    """The length of the new speech. By default it follows the audio prompt's speaking rate, or the training set's."""
+    min_seconds: Annotated[NonNegative, Formerly(0.0)] = 1.0
+    """The floor of that estimate, for each segment. It is at most the longest training clip."""
+    pause: Annotated[float, Field(ge=0, le=60), Formerly(0.2)] = 0.2
+    """Seconds of silence between the segments of a long text."""
     speaker: str | None = None
     """A name from the data's speaker column."""
     voice: Uri | None = None
@@ -34,6 +38,8 @@ class EulerSampler(SamplerSpec):
     """A clip to continue."""
     audio_text: str | None = None
     """What that clip says."""
+    trim_prompt: Annotated[bool, Formerly(False)] = False
+    """Leave that clip out of the sample."""
 
     def build(self, manifest: Manifest, assets: Assets, device: torch.device) -> Sampler:
         from runner.recipes.tts.sampler import Speech
@@ -54,6 +60,8 @@ class EulerSampler(SamplerSpec):
     def check_audio(self, manifest: Manifest) -> Conflicts:
         if (self.audio is None) != (self.audio_text is None):
             yield "audio_text" if self.audio else "audio", "is missing. An audio prompt needs audio and audio_text."
+        elif self.trim_prompt and self.audio is None:
+            yield "trim_prompt", "would do nothing without an audio prompt."
 
     def check_speaker_guidance(self, manifest: Manifest) -> Conflicts:
         objective = manifest.objective

@@ -15,12 +15,15 @@ from torch import Tensor
 from runner.data.interfaces import Survey
 from runner.data.samples import Samples
 from runner.errors import UserError
+from runner.recipes.tts.encoder_specs import PrecomputedCodec
+from runner.recipes.tts.encoders import StoredLatents
 from runner.recipes.tts.model_spec import TTSModel
 from runner.recipes.tts.tokens import normalized
 
 MOST_SURVEYED = 20_000
 """The latents' scale and the typical lengths come from at most so many rows."""
 _MOST_SURVEYED_UNCACHED, _UNCACHED_CLIPS_PER_SPEAKER = 256, 4
+_MOST_SHAPES_SEEN = 32
 _NO_VECTOR = "they are shorter than model.speaker.encoder.min_seconds, or stored as zeros"
 MOST_NAMED = 4096
 """Assets name only this many speakers and texts, the most frequent ones."""
@@ -58,6 +61,8 @@ def surveyed(samples: Samples, model: TTSModel, channels: int) -> Survey:
         raise UserError(
             f"None of the rows that were tried can be used, such as {samples.index.label(first)}: {reason}."
         )
+    if isinstance(model.codec, PrecomputedCodec) and model.codec.layout == "auto":
+        _require_clear_layout(samples, rows, model.codec)
     latents = (samples.features("latents", row)["latents"] for row in rows)
     facts = {"latent_scale": Scale.fit(latents, channels), **_lengths(samples, rows)}
     if model.speaker is None:
@@ -66,22 +71,41 @@ def surveyed(samples: Samples, model: TTSModel, channels: int) -> Survey:
     return Survey(facts | voices, {"means": means})
 
 
+def _require_clear_layout(samples: Samples, rows: list[int], codec: PrecomputedCodec) -> None:
+    """A square array is read as [frames, dim], which is wrong if the others are [dim, frames]."""
+    cells = (samples.index[row]["latents"] for row in rows[:: -(-len(rows) // _MOST_SHAPES_SEEN)])
+    if any(StoredLatents(codec).read(cell[0] if isinstance(cell, list) else cell)[1] for cell in cells):
+        for row in samples.usable(map(int, rows if samples.on_the_fly else (*samples.training, *samples.held_out))):
+            if len(samples.features("latents", row)["latents"]) == codec.dim and not isinstance(
+                samples.index[row]["latents"], list
+            ):
+                raise UserError(
+                    f"The data has latents stored as [{codec.dim}, frames], and {samples.index.label(row)} is square, "
+                    'so its shape does not tell. If all are stored so, set model.codec.layout = "channels_first".'
+                )
+
+
 def _most_frequent(counts: Mapping[str, int]) -> list[str]:
     return sorted(counts, key=lambda name: (-counts[name], name))
 
 
 def _lengths(samples: Samples, rows: list[int]) -> dict[str, Any]:
     frames: dict[str, list[int]] = defaultdict(list)
-    total = tokens = 0
+    speaker_frames, speaker_tokens, longest = Counter[str](), Counter[str](), 0
     for row in rows:
         text, length = samples.features("tokens", row), len(samples.features("latents", row)["latents"])
-        total, tokens = total + length, tokens + len(text["tokens"])
-        # Sampling refuses a text that is too long, so such a one is no example.
+        speaker, longest = speaker_of(samples, row), max(longest, length)
+        speaker_frames[speaker] += length
+        speaker_tokens[speaker] += len(text["tokens"])
+        # A text that is cut does not match its clip's length.
         if not text["cut"]:
             frames[normalized(samples.index[row]["text"])].append(length)
     common = _most_frequent({text: len(found) for text, found in frames.items()})[:MOST_NAMED]
     by_text = {text: statistics.median_high(frames[text]) for text in common}
-    return {"lengths": {"by_text": by_text, "per_token": total / tokens}}
+    named = [name for name in _most_frequent(speaker_tokens)[:MOST_NAMED] if name]
+    by_speaker = {name: speaker_frames[name] / speaker_tokens[name] for name in named}
+    per_token = speaker_frames.total() / speaker_tokens.total()
+    return {"lengths": {"by_text": by_text, "by_speaker": by_speaker, "per_token": per_token, "longest": longest}}
 
 
 def _voice_rows(samples: Samples, surveyed: list[int], model: TTSModel) -> Iterator[int]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from runner.recipes.tts.layers import SelfAttention, feed_forward, sinusoids
+from runner.recipes.tts.pretrained_text import published_config
 
 if TYPE_CHECKING:
     from runner.recipes.tts.encoder_specs import TextEncoderSpec
@@ -39,22 +40,24 @@ class PlainEncoder(nn.Module):
         return x
 
 
+def _modernbert_config(spec: TextEncoderSpec) -> Any:
+    from transformers import ModernBertConfig
+
+    sizes = {"hidden_size": spec.width, "num_attention_heads": spec.heads, "intermediate_size": spec.mlp_width}
+    settings: dict[str, Any] = {"max_position_embeddings": max(2048, spec.max_tokens)}
+    if pretrained := getattr(spec, "pretrained", None):
+        settings = published_config(pretrained, spec)
+    settings |= sizes | {"vocab_size": spec.vocabulary, "num_hidden_layers": spec.layers, "pad_token_id": spec.pad_id}
+    settings |= dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"))
+    return ModernBertConfig(**settings, attn_implementation="sdpa")
+
+
 class ModernBert(nn.Module):
     def __init__(self, spec: TextEncoderSpec) -> None:
-        from transformers import ModernBertConfig, ModernBertModel
+        from transformers import ModernBertModel
 
         super().__init__()
-        config = ModernBertConfig(
-            vocab_size=spec.vocabulary,
-            hidden_size=spec.width,
-            num_hidden_layers=spec.layers,
-            num_attention_heads=spec.heads,
-            intermediate_size=spec.mlp_width,
-            max_position_embeddings=max(2048, spec.max_tokens),
-            pad_token_id=spec.pad_id,
-            **dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id")),
-            attn_implementation="sdpa",
-        )
+        config = _modernbert_config(spec)
         self.bert = ModernBertModel(config)
         self._reach = config.local_attention // 2
 

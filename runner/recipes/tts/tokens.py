@@ -21,7 +21,7 @@ def build_tokenizer(spec: TextEncoderSpec, pins: Pins) -> Callable[[str], list[i
 
     from transformers import AutoTokenizer
 
-    revision = pins.pin(spec.tokenizer, spec.revision, "tokenizer.json")
+    revision = pins.pin(spec.tokenizer, spec.tokenizer_revision, "tokenizer.json")
     if not fetch(spec.tokenizer, revision, "tokenizer.json").is_file():
         raise UserError(f"model.text.tokenizer: {spec.tokenizer} holds no tokenizer.json.")
     tokenizer = Folder(spec.tokenizer, revision).load(AutoTokenizer)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -56,6 +57,15 @@ def add_adapters(network: nn.Module, blocks: list[nn.Module], spec: Lora, model:
     for name in chosen:
         down: Any = network.get_submodule(f"{name}.lora_A.default")
         down.weight = shared.setdefault(model.adapter_of(name) or name, down.weight)
+
+
+def scaled_adapters(network: nn.Module, scale: float) -> AbstractContextManager[None]:
+    """Within it, what the adapters add is multiplied by `scale`."""
+    if scale == 1:
+        return nullcontext()
+    from peft.helpers import rescale_adapter_scale
+
+    return rescale_adapter_scale(network, scale)
 
 
 def train_only(network: nn.Module, patterns: list[str]) -> None:

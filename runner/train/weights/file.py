@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import json
 import os
@@ -57,7 +58,9 @@ class PickledFile(InMemory):
     def __init__(self, file: Location, local_copy: Path | None = None) -> None:
         path = file.uri if file.is_local else str(local_copy)
         try:
-            stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            # Training scripts store their parsed arguments beside the weights.
+            with torch.serialization.safe_globals([argparse.Namespace]):
+                stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         except Exception as error:  # An unpickler fails in any number of ways on a damaged file.
             raise UserError(f"{file} is damaged, or holds more than tensors and plain values.") from error
         super().__init__(dict(_tensors_in(stored, ())))

@@ -63,3 +63,9 @@ def serialized(tensors: Mapping[str, Tensor]) -> bytes:
         file.flush()
         file.raw.seek(0)
         return file.raw.readall()
+
+
+def write_pickled(contents: Any, out: Location) -> None:
+    """With torch.save, for tools that read nothing else. All of its tensors are in memory at once."""
+    with out.writing(durable=True) as file:
+        torch.save(contents, file)

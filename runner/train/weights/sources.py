@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Protocol
 
@@ -14,6 +15,7 @@ from runner.parallel.pieces import Piece, Pieces
 from runner.train.networks.adapters import DOWN, UP, is_adapter, matches
 
 BATCH_BYTES = 256 << 20
+_WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+")
 
 
 class Source(Protocol):
@@ -101,9 +103,12 @@ def require_in_range(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
 
 
 def state_dict_in(source: Source, place: str, ignored: Iterable[str]) -> Source:
-    """Another tool's tensors: those under `place` if there are any, without DDP's "module." or the ignored patterns."""
+    """Another tool's tensors: those under `place` if there are any, without the ignored patterns.
+
+    The prefixes that DDP and torch.compile put before the names are removed.
+    """
     inner = {key.removeprefix(f"{place}/"): key for key in source.outlines if key.startswith(f"{place}/")}
-    names = {name.removeprefix("module."): key for name, key in (inner or {k: k for k in source.outlines}).items()}
+    names = {_WRAPPERS.sub("", name): key for name, key in (inner or {k: k for k in source.outlines}).items()}
     return Renamed(source, {name: key for name, key in names.items() if not matches(name, ignored)})
 
 

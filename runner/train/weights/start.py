@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import safetensors.torch
 from torch import Tensor
 
 from runner.data.interfaces import Assets
+from runner.data.pretrained import Pins
 from runner.errors import UserError, listing
 from runner.manifest.kinds import MAIN
 from runner.manifest.schema import Init, Lora, Manifest
@@ -77,6 +78,13 @@ class Start:
     """Whether the parent gives only an encoder, and no weights."""
 
     @classmethod
+    def of(cls, parent: dict[str, Any], init: Init, manifest: Manifest, scratch: Path, world: World) -> Start:
+        """`parent` names a file, or a run and its step."""
+        if "file" in parent:
+            return cls.from_file(Location.of(parent["file"]), manifest, scratch, world)
+        return cls.from_run(parent, init, manifest)
+
+    @classmethod
     def from_run(cls, parent: dict[str, Any], init: Init, manifest: Manifest) -> Start:
         run, lora = Run(Location.of(parent["run"])), manifest.lora
         checkpoint = run.checkpoint(parent["step"])
@@ -130,6 +138,26 @@ class Start:
             if fresh := sorted({"the adapters" if is_adapter(key) else key.partition(".")[0] for key in missing}):
                 notes.append(f"These start fresh: {', '.join(fresh)}.")
         return notes
+
+
+def pretrained_beneath(
+    start: Start | None, plans: Sequence[Blueprint], manifest: Manifest, world: World
+) -> tuple[Source, Pins]:
+    """The model's pretrained weights, unless `start` has all. Both are checked against the networks, the main first."""
+    own, pins, found = plans[0].changing | plans[0].frozen, Pins({}), None
+    if any(not is_adapter(key) and not (start and key in start.weights.outlines) for key in own):
+        with world.without_timeout():
+            found = manifest.model.pretrained_weights(pins)
+    pretrained = as_main(found) if found else Layered()
+    if found:
+        added = manifest.model.added_to_pretrained()
+        needed = {k: o for k, o in of_network(MAIN, own).items() if k in found.outlines or not matches(k, added)}
+        if mistakes := mismatches(needed, found.outlines):
+            raise UserError(f"The pretrained weights do not fit the model:\n{mistakes}")
+        world.say(f"Pretrained weights come from {', '.join(pins.known)}.")
+    if start and manifest.init:
+        world.say(" ".join(start.check(plans, manifest.init, pretrained)))
+    return pretrained, pins
 
 
 def _adapted(source: Source, manifest: Manifest) -> Source:
