@@ -86,3 +86,11 @@ def close(got, expected, tolerance):
             got = torch.tensor([got.mean(), probe, *sampled], dtype=torch.float64)
         expected = expected.get("data") or [expected["mean"], expected["probe"], *expected.get("data_every", [])]
     torch.testing.assert_close(got, torch.tensor(expected, dtype=torch.float64), atol=tolerance, rtol=0)
+
+
+def checkpoint_in_layout(original):
+    """Random tensors with the names and shapes of a tiny checkpoint of "darya" or "hunyuan"."""
+    layouts = json.loads((FOLDER / "checkpoint_layouts.json").read_text())
+    (shapes,) = (layout for name, layout in layouts.items() if name.startswith(original))
+    random = torch.Generator().manual_seed(0)
+    return {name: 0.1 * torch.randn(shape, generator=random) for name, shape in shapes.items()}

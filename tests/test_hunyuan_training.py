@@ -9,7 +9,20 @@ import numpy as np
 import published
 import pytest
 import torch
-from helpers import HUNYUAN, HUNYUAN_BASE, ROOT, cli, column, log_of, options, replays_exactly, resume, tensors, train
+from helpers import (
+    HUNYUAN,
+    HUNYUAN_BASE,
+    ROOT,
+    cli,
+    cli_with_workers,
+    column,
+    log_of,
+    options,
+    replays_exactly,
+    resume,
+    tensors,
+    train,
+)
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
@@ -19,6 +32,7 @@ from runner.data.pretrained import Folder, Pins
 from runner.errors import Exit
 from runner.manifest.kinds import SamplerSpec
 from runner.manifest.resolve import resolve
+from runner.manifest.spec import places
 from runner.parallel.ddp import DDPEngine
 from runner.parallel.world import World
 from runner.recipes.hunyuan.adapter_files import DIFFUSERS_FILE, KOHYA_FILE
@@ -278,3 +292,22 @@ def test_the_demo_trains_on_real_video_and_samples_from_a_picture(store, real_da
 def test_check_names_the_mistake(settings, message):
     result = cli("check", HUNYUAN, *options("--set", settings))
     assert result.code == 2 and message in result.err
+
+
+def test_each_prompt_has_its_own_image_and_samples_come_at_listed_steps(tiny, tmp_path):
+    Image.new("RGB", (32, 32), "blue").save(tmp_path / "blue.png")
+    images, prompts = f'images=["{PICTURE}", "{tmp_path}/blue.png"]', 'sample.prompts=["a car", "a car"]'
+    with mock.patch.object(Folder, "load_model", autospec=True, side_effect=Folder.load_model) as loads:
+        run = train(tiny.store, HUNYUAN_BASE, *tiny.settings, *LORA, prompts, f"sample.{images}", "sample.at_steps=[1]")
+    assert run.samples.names() == ["step-00000001", "step-00000004"]
+    assert sum("Llava" in call.args[1].__name__ for call in loads.call_args_list) <= 2, "the prompts share it"
+    assert str(tmp_path / "blue.png") in dict(map(reversed, places(run.latest().spec.manifest)))
+
+    def sample(*inputs):
+        arguments = (*options("--prompt", ["a car"] * 2), *options("--input", inputs), "--out", tmp_path / "out")
+        return cli_with_workers("sample", run.folder, *arguments)
+
+    assert sample(f"image={PICTURE}").code == 0
+    same = [(tmp_path / f"out/{n}.mp4").read_bytes() == (run.samples / f"step-00000004/{n}.mp4").read() for n in (0, 1)]
+    assert same == [True, False]
+    assert "has 1 entries for 2 prompts" in sample(f'images=["{PICTURE}"]').err and "--input image=" in sample().err

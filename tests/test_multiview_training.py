@@ -1,5 +1,6 @@
 """Real runs of the multi-view recipe, on tiny models in the published layouts."""
 
+import io
 import json
 import shutil
 from types import SimpleNamespace
@@ -11,9 +12,11 @@ import pytest
 import torch
 import transformers
 from helpers import MULTIVIEW, ROOT, cli, log_of, options, replays_exactly, train
-from PIL import Image
+from PIL import Image, ImageSequence
 from safetensors.torch import load_file, save_file
 
+from runner.data.media.animations import write_gif
+from runner.data.media.pictures import as_tensor
 from runner.data.media.video import read_video
 from runner.data.pretrained import Folder, Pins
 from runner.errors import Exit, UserError
@@ -137,6 +140,25 @@ def test_each_prompt_is_animated_from_stills(tiny, tmp_path):
     assert read_video(Location.of(tmp_path / "1.mp4"), 9).frames.shape == (2, 3, 32, 64)
     with pytest.raises(UserError, match=r"/0\.png does not exist"):
         tasks.sample(tiny.run.folder.uri, 3, spec | {"stills": str(tmp_path)}, str(tmp_path))
+
+    for view in (0, 1):
+        Image.new("RGB", (32, 32), "blue").save(tmp_path / f"blue_{view}.png")
+    own = {"stills": str(tmp_path), "names": ["cube", "blue"], "format": "gif"}
+    tasks.sample(tiny.run.folder.uri, 3, spec | own, str(tmp_path))
+    gifs, clips = (
+        [read_video(Location.of(tmp_path / f"{n}.{ending}"), 9).frames.float() for n in (0, 1)]
+        for ending in ("gif", "mp4")
+    )
+    assert gifs[0].shape == clips[0].shape
+    same, other = ((gif[0] - clip[0]).mean(0).abs().mean() for gif, clip in zip(gifs, clips, strict=True))
+    assert 2 * same < other
+
+
+def test_a_gif_keeps_equal_frames_and_their_colors():
+    frames = torch.randint(0, 6, (3, 3, 4, 8), dtype=torch.uint8)[[0, 0, 1, 2]] * 50
+    with Image.open(io.BytesIO(write_gif(frames, 10))) as gif:
+        found = [(as_tensor(frame.convert("RGB")), frame.info["duration"]) for frame in ImageSequence.Iterator(gif)]
+    torch.testing.assert_close(found, [(frame, 100) for frame in frames])
 
 
 def test_every_unusable_entry_is_named(tmp_path):

@@ -9,7 +9,20 @@ import published
 import pytest
 import torch
 import transformers
-from helpers import NEXT_SCALE, ROOT, TOKENIZER, cli, column, log_of, options, replays_exactly, resume, tensors, train
+from helpers import (
+    NEXT_SCALE,
+    ROOT,
+    TOKENIZER,
+    cli,
+    cli_with_workers,
+    column,
+    log_of,
+    options,
+    replays_exactly,
+    resume,
+    tensors,
+    train,
+)
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -128,6 +141,29 @@ def test_star_s_checkpoint_loads_and_one_without_cross_attention_starts_unchange
     without = train(chain.store, *start, "model.cross_attention=false")
     assert column(with_text, "loss") == column(without, "loss")
     assert tensors(with_text)["model/blocks.0.cross_attn.mat_q.weight"].any()
+
+
+def test_star_s_two_files_go_out_whole_and_sample_as_the_run_does(chain, var, tmp_path):
+    for run in (chain.run, chain.tokenizer):
+        tasks.export(run.folder.uri, 4, "original", "auto", str(tmp_path / "out"))
+    star = torch.load(tmp_path / "out/STAR.pth")["trainer"]["var_wo_ddp"]
+    model, ours = chain.run.latest().spec.manifest.model, of_network("model", tensors(chain.run))
+    blocks = [f"blocks.{n}.{kind}.zero_k_bias" for n in range(model.depth) for kind in ("attn", "cross_attn")]
+    added = {"class_emb.weight": torch.zeros(1001, model.width)} | dict.fromkeys(blocks, torch.zeros(model.width))
+    torch.testing.assert_close(star, ours | added, atol=0, rtol=0)
+    vae = torch.load(tmp_path / "out/vae_ch160v4096z32.pth")
+    assert vae.keys() == torch.load(tmp_path / "var/vae_ch160v4096z32.pth").keys()
+    assert vae["quantize.ema_vocab_hit_SV"].shape == (len(model.scales), model.tokenizer.vocabulary)
+
+    def sample(source, out, *arguments):
+        return cli_with_workers("sample", source, "--prompt", "a red disc", "--out", tmp_path / out, *arguments)
+
+    files = options("--set", (f"init.from={tmp_path}/out/STAR.pth", f"model.tokenizer.pretrained={tmp_path}/out"))
+    assert sample(chain.run.folder, "run").code == sample(NEXT_SCALE, "files", *files).code == 0
+    assert (tmp_path / "run/0.png").read_bytes() == (tmp_path / "files/0.png").read_bytes()
+    assert "which is a run" in sample(NEXT_SCALE, "no").err and "random weights" in sample(TOKENIZER, "no").err
+    assert "this is a manifest" in sample(NEXT_SCALE, "no", *files, "--step", 4).err
+    assert "this is a run" in sample(chain.run.folder, "no", *files).err and not (tmp_path / "no").exists()
 
 
 def test_the_fork_s_table_and_cached_features_train_as_its_pictures_do(chain, var, tmp_path):

@@ -8,7 +8,7 @@ import published
 import pytest
 import torch
 import transformers
-from helpers import PYRAMID, ROOT, cli, column, log_of, options, replays_exactly, train
+from helpers import PYRAMID, ROOT, cli, cli_with_workers, column, log_of, options, replays_exactly, train
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -61,8 +61,22 @@ def test_a_published_folder_trains_on_real_video_and_is_exported_in_its_layout(s
     ours, theirs = (
         json.loads((tmp_path / side / WEIGHTS).with_name("config.json").read_text()) for side in ("out", "in")
     )
+    assert ours.pop("pos_embed_type", None) == {"sd3": "sincos", "flux": None}[variant]
     assert ours.pop("_class_name").startswith("Pyramid") and ours | {"use_temporal_causal": True} == theirs
     assert "has no kohya form" in cli("export", run.id, "--format", "kohya", "--out", tmp_path / "no").err
+
+    # The original's training checkpoint, sampled without a run, and then continued.
+    tasks.export(run.folder.uri, 4, "original", "ema", str(tmp_path / "ema"))
+    checkpoint = load_file(tmp_path / "ema" / WEIGHTS)
+    torch.save({f"dit.{key}": values for key, values in checkpoint.items()}, tmp_path / "pytorch_model_fsdp.bin")
+    settings += (f"init.from={tmp_path}/pytorch_model_fsdp.bin",)
+    for source, sets in ((PYRAMID, settings), (run.id, ())):
+        out = tmp_path / f"{len(sets)} settings"
+        assert cli_with_workers("sample", source, *options("--set", sets), "--prompt", "a", "--out", out).code == 0
+    assert len({file.read_bytes() for file in tmp_path.glob("* settings/0.mp4")}) == 1
+    again = train(store, PYRAMID, *settings, "optimizer.lr=0", "train.steps=1", "unset=sample")
+    tasks.export(again.folder.uri, 1, "original", "live", str(tmp_path / "again"))
+    torch.testing.assert_close(load_file(tmp_path / "again" / WEIGHTS), checkpoint, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("variant", ["flux", "sd3"])

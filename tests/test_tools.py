@@ -29,6 +29,23 @@ def test_new_manifests_are_ours_with_the_data_in_every_stage(tmp_path, recipe, f
         assert own.manifest.model_copy(update={"init": None}) == usual.manifest.model_copy(update={"init": None})
 
 
+@pytest.mark.parametrize(
+    "file", [*ROOT.glob("manifests/full/*"), *ROOT.glob("manifests/pretrained/*")], ids=lambda f: f.stem
+)
+def test_new_offers_every_full_and_pretrained_manifest(tmp_path, file):
+    assert cli("new", file.stem, tmp_path, *["--full"] * (file.parent.name == "full")).code == 0
+    assert (tmp_path / file.name).read_text() == file.read_text()
+    assert resolve(tmp_path / file.name).manifest.name == resolve(file).manifest.name
+
+
+def test_a_lora_on_random_weights_gets_a_warning():
+    def warns(manifest, *settings):
+        return "random weights" in cli("check", ROOT / "manifests" / manifest, *options("--set", settings)).out
+
+    assert warns("hunyuan_i2v_base.toml", "lora.rank=4") and warns("tts_stage1.toml", "lora.rank=4")
+    assert not any(map(warns, ("hunyuan_i2v_base.toml", "hunyuan_i2v_lora.toml", "full/hunyuan_i2v_lora.toml")))
+
+
 def test_new_gives_full_size_speech_a_codec_where_the_data_has_no_latents(tmp_path):
     def written(name, data):
         assert cli("new", "tts", tmp_path / name, "--full", "--data", data).code == 0
@@ -51,6 +68,7 @@ def test_new_overwrites_nothing_and_names_mistakes(tmp_path):
     (tmp_path / "tts_stage2.toml").write_text("mine")
     assert "exists already" in cli("new", "tts", tmp_path).err and os.listdir(tmp_path) == ["tts_stage2.toml"]
     assert 'Did you mean "pyramid"' in cli("new", "pyramids", tmp_path).err
+    assert "Add --full" in cli("new", "hunyuan-24gb", tmp_path).err
     assert cli("new", "pyramid", tmp_path, "--data", tmp_path / "nowhere").code == 2
     assert cli("new", "pyramid", tmp_path / "tts_stage2.toml").code == 2
     assert cli("new", "tts", tmp_path / "mine", "--data", few_clips(tmp_path / "clips", 2)).code == 0

@@ -198,12 +198,12 @@ def test_precomputed_latents_and_vectors_need_no_audio(tmp_path, store):
     run = train(store, STAGE2, speaker, set_all=everywhere)
     assert np.load(f"{run.samples}/step-00000003/0.npy").shape[1] == 5 and "have no speaker vector" in log_of(run)
 
-    np.save(tmp_path / "0.npy", np.ones((5, 3)))
+    np.save(tmp_path / "0.npy", np.ones((4, 3)))
     np.save(tmp_path / "1.npy", np.array([print], dtype=object))
     np.save(tmp_path / "2.npy", np.full((3, 5), np.inf))
     shutil.copy(tmp_path / "metadata.csv", tmp_path / "3.npy")
     message = train(store, STAGE1, *everywhere, expect=Exit.BAD_INPUT).status()["message"]
-    assert "4 rows of" in message and "0.npy: has shape [5, 3]" in message and "not finite" in message
+    assert "4 rows of" in message and "0.npy: has shape [4, 3]" in message and "not finite" in message
 
 
 def test_a_tokenizer_from_a_folder_feeds_modernbert(tmp_path, store, data):

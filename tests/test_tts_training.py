@@ -177,7 +177,7 @@ def test_a_sample_depends_on_its_inputs_and_seed_alone(sample, tmp_path):
         (["--input", "speaker=altoo"], 'Did you mean "alto"'),
         (["--input", "speaker=007"], 'no speaker "007"'),
         (["--input", "speakr=alto"], 'Did you mean "speaker"'),
-        (["--input", "seconds=1e300"], "at most 12.0 s"),
+        (["--input", "seconds=1e300"], "model.max_frames = 376 allows 12.0 s"),
         (["--input", "voice=missing.wav"], "does not exist"),
         (["--input", f"voice={STAGE1}"], "cannot be decoded"),
         (["--prompt", " "], "empty"),

@@ -249,10 +249,6 @@ class SamplerSpec(Component):
             elif entries and len(entries) != len(self.prompts):
                 yield many, f"has {len(entries)} entries for {len(self.prompts)} prompts. Give one for each."
 
-    def check_at_steps(self, manifest: Manifest) -> Conflicts:
-        if self.at_steps and (last := manifest.train.steps) and max(self.at_steps) > last:
-            yield "at_steps", f"found {max(self.at_steps)}, but the run has {last} steps."
-
 
 class MetricSpec(Component):
     """A table `[eval.metrics.NAME]`: figures computed on samples that are generated for held-out rows."""
