@@ -88,8 +88,11 @@ def test_a_recipe_gives_the_cpus_losses_resumes_samples_and_exports(tmp_path, na
     assert observed.waits.total() == (observed.steps if name == "tokenizer" else 0)
     assert json.loads((run.samples / "step-00000003/index.json").read())
 
+    whisper = ("--set=eval.metrics.speech.pretrained=openai/whisper-tiny", "--set=eval.samples=1") * (name == "tts")
     with mock.patch("runner.launch.scoring.run_task", lambda _, **arguments: on_gpu(partial(tasks.score, **arguments))):
-        scores = json.loads(cli("eval", run.folder, "--json").out)
+        scores = json.loads(cli("eval", run.folder, "--json", *whisper).out)
+    if whisper:
+        assert scores["wer"] > 0 and scores["speaker_similarity"] < scores["speaker_similarity_codec"] <= 1
     logged = {key[5:]: value for key, value in run.metrics()[-1].items() if key.startswith("eval/")}
     assert {key: scores[key] for key in logged} == pytest.approx(logged, abs=1e-6)
 

@@ -8,7 +8,7 @@ import sys
 import jsonschema
 import pytest
 import tomli
-from helpers import ROOT, RUNNER, cli, column, few_clips, reaches, unavailable
+from helpers import ROOT, RUNNER, cli, column, few_clips, options, reaches, unavailable
 
 from benchmarks.simulated_gpu import runtime
 from benchmarks.simulated_gpu.__main__ import environment

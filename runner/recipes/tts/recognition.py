@@ -62,7 +62,7 @@ class Whisper:
         else:
             # Whisper may write spoken digits as 1-2-3 or 1.23. Its normalizer makes 123 of "one two three".
             text = self._processor.tokenizer.normalize(re.sub(r"(?<=\d)-(?=\d)", " ", text))
-            text = re.sub(r"\bone\b", "1", re.sub(r"(?<=\d)\.(?=\d)", " ", text))
+            text = re.sub(r"(?<=\d)\.(?=\d)", " ", re.sub(r"\bone\b", "1", text))
         return re.findall(r"\d|[^\d\s]+", text)
 
     def transcribe(self, clips: Sequence[Audio]) -> list[str]:
