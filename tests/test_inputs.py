@@ -152,7 +152,9 @@ def test_truncated_text_is_counted_with_a_cold_or_warm_cache_or_none(store, tmp_
     inputs = {"hunyuan": [f"image={image}"], "multiview": [f"stills={stills}"]}.get(name, [])
     inputs += ["steps=2"] * (name != "next_scale") + ["later_steps=2"] * (name == "pyramid")
     arguments = ("sample", cold.id, "--out", tmp_path / "out", *options("--input", inputs), "--prompt")
-    assert "model.text.max_tokens" in cli_with_workers(*arguments, "a red disc " * 100).err
+    long = cli_with_workers(*arguments, "a red disc " * (10 if name == "tts" else 100))
+    # Speech is split into segments, so none of it is cut.
+    assert "(10 segments)" in long.out if name == "tts" else "model.text.max_tokens" in long.err
     assert "max_tokens" not in cli_with_workers(*arguments, "a red disc").err
 
 

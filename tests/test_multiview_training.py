@@ -143,15 +143,14 @@ def test_each_prompt_is_animated_from_stills(tiny, tmp_path):
 
     for view in (0, 1):
         Image.new("RGB", (32, 32), "blue").save(tmp_path / f"blue_{view}.png")
-    own = {"stills": str(tmp_path), "names": ["cube", "blue"], "format": "gif"}
-    tasks.sample(tiny.run.folder.uri, 3, spec | own, str(tmp_path))
-    gifs, clips = (
-        [read_video(Location.of(tmp_path / f"{n}.{ending}"), 9).frames.float() for n in (0, 1)]
-        for ending in ("gif", "mp4")
-    )
-    assert gifs[0].shape == clips[0].shape
-    same, other = ((gif[0] - clip[0]).mean(0).abs().mean() for gif, clip in zip(gifs, clips, strict=True))
-    assert 2 * same < other
+
+    def gifs(**inputs):
+        tasks.sample(tiny.run.folder.uri, 3, spec | inputs | {"stills": str(tmp_path), "format": "gif"}, str(tmp_path))
+        return [(tmp_path / f"{number}.gif").read_bytes() for number in (0, 1)]
+
+    cube, blue = gifs(name="cube"), gifs(name="blue")
+    assert gifs(names=["cube", "blue"]) == [cube[0], blue[1]] and cube[1] != blue[1]
+    assert read_video(Location.of(tmp_path / "1.gif"), 9).frames.shape == (2, 3, 32, 64)
 
 
 def test_a_gif_keeps_equal_frames_and_their_colors():
@@ -179,7 +178,7 @@ def test_every_unusable_entry_is_named(tmp_path):
         (["model.vae.time=2"], "merges frames"),
         (["model.text.type=clip", "model.text.pretrained=a/b"], 'is trained on "clip_padded"'),
         (["model.motion.spatial=false", "model.motion.view_code=learned"], "would do nothing"),
-        (['sample.prompts=["a"]'], "need first frames"),
+        (['sample.prompts=["a"]'], "need a first frame"),
     ],
 )
 def test_check_names_the_mistake(settings, message):

@@ -12,6 +12,7 @@ import transformers
 from helpers import (
     NEXT_SCALE,
     ROOT,
+    STAGE1,
     TOKENIZER,
     cli,
     cli_with_workers,
@@ -161,7 +162,7 @@ def test_star_s_two_files_go_out_whole_and_sample_as_the_run_does(chain, var, tm
     files = options("--set", (f"init.from={tmp_path}/out/STAR.pth", f"model.tokenizer.pretrained={tmp_path}/out"))
     assert sample(chain.run.folder, "run").code == sample(NEXT_SCALE, "files", *files).code == 0
     assert (tmp_path / "run/0.png").read_bytes() == (tmp_path / "files/0.png").read_bytes()
-    assert "which is a run" in sample(NEXT_SCALE, "no").err and "random weights" in sample(TOKENIZER, "no").err
+    assert "which is a run" in sample(NEXT_SCALE, "no").err and "random weights" in sample(STAGE1, "no").err
     assert "this is a manifest" in sample(NEXT_SCALE, "no", *files, "--step", 4).err
     assert "this is a run" in sample(chain.run.folder, "no", *files).err and not (tmp_path / "no").exists()
 

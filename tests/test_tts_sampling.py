@@ -1,6 +1,5 @@
 """Long text, audio prompts and durations."""
 
-
 import pytest
 import soundfile
 from helpers import DEMO, SHORT, STAGE1, cli_with_workers, options, train

@@ -94,7 +94,7 @@ def one_sample_of_each_kind():
     build = Duties.__init__
 
     def with_samples(duties, manifest, loop, constants, _, *others):
-        manifest = manifest.model_copy(update={"sample": SimpleNamespace(every=5, weights="live")})
+        manifest = manifest.model_copy(update={"sample": SimpleNamespace(every=5, at_steps=[], weights="live")})
         build(duties, manifest, loop, constants, requests, *others)
 
     with mock.patch.object(Duties, "__init__", with_samples):

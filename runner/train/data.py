@@ -62,7 +62,7 @@ class Setting:
 
 
 def open_data(
-    setting: Setting, world: World, record: Callable[[dict[str, Any]], None] | None = None
+    setting: Setting, world: World, record: Callable[[dict[str, Any]], None] | None = None, *, for_training: bool = True
 ) -> tuple[Samples, Dataset]:
     """All ranks call this together. `record` is told what they read in the cache: the encoders, then the plan."""
     preparation = setting.preparation(world.device)
@@ -90,7 +90,9 @@ def open_data(
         record(preparation.cache_use(planned=True))
     samples, survey = preparation.open(plan)
     dataset = preparation.recipe.dataset(samples, survey)
-    world.say("\n".join([*plan.notes, *dataset.notes]))
+    # The first note counts the rows for training.
+    if notes := [*plan.notes[0 if for_training else 1 :], *dataset.notes]:
+        world.say("\n".join(notes))
     return samples, dataset
 
 

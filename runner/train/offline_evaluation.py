@@ -58,7 +58,7 @@ def score(
         assets = RunAssets(checkpoint.state()["assets"], stored.folder)
         setting = Setting(manifest, Summary.load(summary), assets, Location.of(cache), Path(scratch))
         with nondeterministic_allowed():
-            samples, dataset = open_data(setting, world)
+            samples, dataset = open_data(setting, world, for_training=False)
         if all_rows:
             samples.held_out, samples.held_out_groups = samples.training, samples.groups
         if not len(samples.held_out):

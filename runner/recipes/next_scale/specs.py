@@ -125,7 +125,7 @@ class ReconstructionSampler(SamplerSpec, ForTokenizer):
 
     def check_inputs(self, manifest: Manifest) -> Conflicts:
         if self.prompts and not self.image:
-            yield "image", "is missing. Without prompts the pictures come from the data."
+            yield "image", "is missing. Give the image to reconstruct, as with --input image=a.png."
 
 
 def next_scale_model(manifest: Manifest) -> NextScaleModel:
