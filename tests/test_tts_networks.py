@@ -7,9 +7,11 @@ from helpers import ROOT, STAGE1, STAGE2
 
 from runner.manifest.resolve import resolve, resolve_sampler
 from runner.recipes.tts.critic import MaskedGroupNorm, score_count
+from runner.recipes.tts.dataset import Utterance
 from runner.recipes.tts.flow import frame_mask
 from runner.recipes.tts.generator import Conditioning
 from runner.recipes.tts.sampler import integrate
+from runner.train.draws import Draws, Slot
 from runner.train.networks.skeleton import skeleton
 from runner.train.weights.fresh import build_network
 
@@ -178,3 +180,24 @@ def test_guidance_and_the_audio_prompt(inputs, velocity):
         torch.testing.assert_close(x[:2], (1 - t) * noise[:2] + t * prompt)
         assert all(torch.equal(context, F.pad(prompt, (0, 0, 0, 4))) for context in contexts)
         assert span.tolist() == [False] * 2 + [True] * 4
+
+
+def test_the_sampler_shifts_its_steps_and_scales_its_noise():
+    spec = resolve_sampler(resolve(STAGE2).manifest, ["steps=4", "guidance=0", "shift=3", "temperature=0.5"])
+    noise, prompt, network = torch.randn(6, 3), torch.randn(2, 3), Recorder()
+    latents = integrate(network, noise, prompt, torch.tensor([0, 2]), torch.ones(1), spec)
+    torch.testing.assert_close(latents[2:], 0.5 * noise[2:] + 11)
+    assert [float(t) for _, _, t, _ in network.calls] == pytest.approx([0, 0.1, 0.25, 0.5])
+    torch.testing.assert_close(network.calls[-1][0][:2], 0.25 * noise[:2] + 0.5 * prompt)
+
+
+def test_the_objective_shifts_the_logits_of_its_timesteps():
+    batch = [Utterance(torch.randn(5, 64), torch.tensor([0, 2]), None) for _ in range(8)]
+    slot = Slot(0, 1, 0, range(8))
+
+    def logits(*sets):
+        manifest = resolve(STAGE1, sets).manifest
+        inputs, _ = manifest.objective.build(manifest).prepare(batch, slot, Draws(0, slot))
+        return inputs.noising["flow"].t.logit()
+
+    torch.testing.assert_close(logits("objective.shift=4"), logits() - math.log(4))

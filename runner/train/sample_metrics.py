@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from runner.data.interfaces import Assets
+from runner.data.progress import Progress
 from runner.errors import UserError
 from runner.manifest.kinds import SamplerSpec
 from runner.storage import Location
@@ -63,10 +64,13 @@ class SampleEvaluation:
         """All ranks call this together. With `out`, the samples and an index.json of their scores are written there."""
         entries: list[Entry] = []
         batch: list[tuple[Request, Sample]] = []
+        progress = Progress("Process 1 has scored", "samples", self.count if loop.world.size == 1 else None)
         for pair in generate_on_ranks(loop, network, self._requests, interrupted):
             batch.append(pair)
             if len(batch) == _BATCH:
                 entries, batch = entries + self._scored(batch, out), []
+                if loop.world.is_main:
+                    progress.add(_BATCH)
         if interrupted():
             return {}
         with loop.world.without_timeout():

@@ -1,7 +1,11 @@
 """The mathematics of span infilling by flow matching. Time runs from t = 0 (noise) to t = 1 (data)."""
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor
+
+Time = TypeVar("Time", float, Tensor)
 
 
 def frame_mask(lengths: Tensor, frames: int) -> Tensor:
@@ -12,6 +16,11 @@ def stratified_times(rows: int, offset: float, shift: int) -> Tensor:
     """t_i = sigmoid(Φ⁻¹((((i + shift) mod B) + offset) / B)): one logit-normal draw in each of B strata."""
     quantiles = ((torch.arange(rows, dtype=torch.float64) + shift) % rows + offset) / rows
     return torch.special.ndtri(quantiles).sigmoid().float()
+
+
+def toward_noise(t: Time, shift: float) -> Time:
+    """The timestep shift of Stable Diffusion 3: logit(t) falls by ln(shift). A shift of 1 returns t exactly."""
+    return t / (1 + (shift - 1) * (1 - t))
 
 
 def span_mask(lengths: Tensor, fraction: Tensor, start_uniform: Tensor, frames: int) -> Tensor:

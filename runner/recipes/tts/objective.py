@@ -78,8 +78,9 @@ class SpanInfilling:
             speaker_kept &= speaker.ne(0).any(1)
             counts["speaker"] = float(speaker_kept.sum())
 
-        shift = int(draws.joint_uniform("time shift") * len(batch))
-        times = {"flow": flow.stratified_times(len(batch), draws.joint_uniform("time offset"), shift)}
+        rotation = int(draws.joint_uniform("time shift") * len(batch))
+        stratified = flow.stratified_times(len(batch), draws.joint_uniform("time offset"), rotation)
+        times = {"flow": flow.toward_noise(stratified, spec.shift)}
         if spec.adversarial:
             times |= {name: draws.uniform(f"{name} time") for name in ("fake", "judged", "critic")}
             counts |= dict.fromkeys(("adversarial", "critic"), float(score_count(lengths).sum()))

@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
 from runner.manifest.kinds import Initializer, ObjectiveSpec
 from runner.manifest.rules import model_of, wrong_model
-from runner.manifest.spec import BelowOne, Conflicts, Count, Depth, NonNegative, Share, Spec, Structural, Trajectory
+from runner.manifest.spec import (
+    BelowOne,
+    Conflicts,
+    Count,
+    Depth,
+    Formerly,
+    NonNegative,
+    Positive,
+    Share,
+    Spec,
+    Structural,
+    Trajectory,
+)
 from runner.recipes.tts.model_spec import TTSModel
 
 if TYPE_CHECKING:
@@ -59,6 +71,8 @@ class FlowObjective(ObjectiveSpec):
     span_max: Share = 1.0
     whole_row: Share = 0.0
     """The probability that the span covers the whole row, as it does when sampling without an audio prompt."""
+    shift: Annotated[Positive, Formerly(1.0)] = 1.0
+    """Above 1, more timesteps are drawn near the noise, where the order and timing of the words are decided."""
     drop_both: Share = 0.1
     drop_text: Share = 0.1
     drop_speaker: Share = 0.0

@@ -6,6 +6,7 @@ import copy
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -17,6 +18,7 @@ from runner.data.media.audio import Audio, read_audio
 from runner.errors import UserError, suggest
 from runner.recipes.tts.dataset import RowSpeaker, SpeechEncoder
 from runner.recipes.tts.encoders import Clip, sample_file
+from runner.recipes.tts.flow import toward_noise
 from runner.recipes.tts.generator import Conditioning
 from runner.recipes.tts.model_spec import TTSModel
 from runner.recipes.tts.sampler_spec import EulerSampler
@@ -57,14 +59,13 @@ def integrate(
     span = torch.arange(frames, device=noise.device) >= len(prompt)
     spans, contexts = span.expand(rows, -1), context.expand(rows, -1, -1)
 
-    x = noise
-    for step in range(spec.steps):
-        t = step / spec.steps
+    x = noise = spec.temperature * noise
+    for t, following in pairwise(toward_noise(step / spec.steps, spec.shift) for step in range(spec.steps + 1)):
         # Training shows the frames outside the span noised like the others, so they stay on their path here.
         x = torch.where(span[:, None], x, noise.lerp(context, t))
         times = noise.new_full((rows,), t)
         velocity, _ = generator(x.expand(rows, -1, -1), contexts, times, spans, torch.ones_like(spans), given)
-        x = x + (weights[:, None, None] * velocity).sum(0) / spec.steps
+        x = x + (weights[:, None, None] * velocity).sum(0) * (following - t)
     return torch.where(span[:, None], x, context)
 
 

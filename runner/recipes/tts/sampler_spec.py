@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 
 class EulerSampler(SamplerSpec):
     steps: Annotated[int, Field(ge=1, le=10_000)] = 32
+    shift: Annotated[Positive, Formerly(1.0)] = 1.0
+    """Above 1, the steps are shorter near the noise and longer near the data."""
+    temperature: Annotated[Positive, Formerly(1.0)] = 1.0
+    """Scales the initial noise. Below 1, speech varies less."""
     guidance: NonNegative = 2.0
     speaker_guidance: NonNegative | None = None
     seconds: Positive | None = None
