@@ -26,7 +26,7 @@ _COMPUTE_NOTHING = {
     *("_has_compatible_shallow_copy_type", "wait_tensor", "_wrap_tensor_autograd"),
 }
 _READ_VALUES = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount"}
-_READ_VALUES |= {"_unique2", "unique_consecutive", "unique_dim"}
+_READ_VALUES |= {"isin", "_unique2", "unique_consecutive", "unique_dim"}
 """Their CUDA code reads a kernel's result on the host, so it cannot run before the values exist."""
 _NOT_STUBBED = {"_fft_c2c", "_fft_r2c", "_fft_c2r", "cudnn_batch_norm", "_cudnn_rnn"}
 _OTHER_LIBRARIES = ("bitsandbytes", "_c10d_functional")
