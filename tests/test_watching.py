@@ -20,6 +20,7 @@ from runner.errors import Exit
 from runner.report import charts, page
 from runner.trackers import relay
 from runner.trackers.tensorboard import TensorBoard
+from runner.train import meter, periodic
 from runner.train.periodic import Duties
 
 
@@ -174,6 +175,14 @@ def test_waiting_for_data_is_measured(store, toy):
     prepare = recipe.Regression.prepare
     with mock.patch.object(recipe.Regression, "prepare", lambda *a: time.sleep(0.05) or prepare(*a)):
         assert train(store, toy, "train.steps=4").metrics()[2]["data_wait"] > 0.5
+
+
+def test_evaluating_does_not_lower_the_next_line_s_throughput(store, toy, monkeypatch):
+    hours, evaluate = [], periodic.evaluate
+    monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 3600 * len(hours)))
+    monkeypatch.setattr(periodic, "evaluate", lambda *a, **k: hours.append(1) or evaluate(*a, **k))
+    run = train(store, toy, "data.held_out=0.2", "eval.every=2")
+    assert len(hours) == 5 and min(column(run, "steps_per_second")) > 1 / 1000
 
 
 class Page(HTMLParser):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ class Meter:
     """If all devices computed at their peak."""
     _steps: int = 0
     _waited: float = 0.0
+    _paused: float = 0.0
     _last: tuple[float, ...] = field(default_factory=tuple)
 
     def timing(self, steps: Iterable[T]) -> Iterator[T]:
@@ -34,6 +36,13 @@ class Meter:
             self._waited += time.monotonic() - asked
             yield work
             asked = time.monotonic()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leaves the time spent inside out of the rates."""
+        start = time.monotonic()
+        yield
+        self._paused += time.monotonic() - start
 
     def count(self, samples: int, tokens: float) -> None:
         self._steps, self.samples, self.tokens = self._steps + 1, self.samples + samples, self.tokens + round(tokens)
@@ -52,4 +61,4 @@ class Meter:
         return {**found, "data_wait": waited / seconds, "memory_gib": memory / 2**30}
 
     def _now(self) -> tuple[float, ...]:
-        return time.monotonic(), self._steps, self.samples, self.tokens, self._waited
+        return time.monotonic() - self._paused, self._steps, self.samples, self.tokens, self._waited

@@ -194,7 +194,7 @@ class Duties:
         # Eagerly, so that these shapes have no say in which kernels training gets.
         eager = torch.compiler.set_stance("force_eager") if self.manifest.train.compile else contextlib.nullcontext()
         self.loop.networks.set_training_mode(False)
-        with eager:
+        with eager, self.loop.meter.paused():
             yield
         self.loop.networks.set_training_mode(True)
 
