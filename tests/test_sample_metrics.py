@@ -97,6 +97,16 @@ def test_mistakes_are_named_before_training(store, speech, toy, tmp_path):
         assert message in status["message"] and status["step"] == 0
 
 
+def test_the_best_checkpoint_is_never_the_worst_or_chosen_by_a_constant():
+    def check(*settings):
+        return cli("check", ROOT / "manifests/pretrained/tts_mimi.toml", *options("--set", settings))
+
+    assert 'Set it to "highest"' in check("checkpoint.best=speaker_similarity").err
+    assert check("checkpoint.best=speaker_similarity", "checkpoint.best_is=highest").code == 0
+    assert 'Set it to "lowest"' in check("checkpoint.best_is=highest").err
+    assert 'Use "wer"' in check("checkpoint.best=wer_codec").err
+
+
 @given(st.lists(st.sampled_from("abc"), max_size=5), st.lists(st.sampled_from("abc"), max_size=5))
 def test_word_errors_are_the_edit_distance(reference, hypothesis):
     def distance(a, b):

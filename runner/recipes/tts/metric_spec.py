@@ -43,3 +43,13 @@ class SpeechMetricSpec(MetricSpec):
         yield from wrong_model(self, manifest, TTSModel, '"tts"')
         if isinstance(manifest.model, TTSModel) and manifest.model.codec.reads != "audio":
             yield "type", f'"{self.type}" needs audio, but a "{manifest.model.codec.type}" codec cannot decode any.'
+
+    def check_best(self, manifest: Manifest) -> Conflicts:
+        best, direction = manifest.checkpoint.best, manifest.checkpoint.best_is
+        right = {"wer": "lowest", "speaker_similarity": "highest"}
+        if best is None or best not in self.names(manifest):
+            return
+        if best not in right:
+            yield "/checkpoint.best", f'"{best}" is the same at every step. Use "{best.rpartition("_")[0]}".'
+        elif direction != right[best]:
+            yield "/checkpoint.best_is", f'the {direction} "{best}" is the worst. Set it to "{right[best]}".'
