@@ -77,8 +77,11 @@ def test_resume_is_exact_and_the_number_of_processes_changes_only_rounding(speec
 
     process = spawn("resume", run.folder)
     reaches(run, 19)
-    everyone = family(process)
+    everyone, saver = family(process), ranks(process)[0]
+    # If rank 0 outlived another rank it would save, and no step would be lost.
+    saver.suspend()
     os.killpg(process.pid, signal.SIGKILL)
+    saver.kill()
     finish(process, -signal.SIGKILL)
     all_gone(everyone)
     lost = run.status()
