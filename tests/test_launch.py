@@ -59,6 +59,7 @@ def speech(tmp_path_factory):
 
 
 @pytest.mark.long
+@pytest.mark.full
 def test_resume_is_exact_and_the_number_of_processes_changes_only_rounding(speech):
     store, settings, launch = speech
     three = ("parallel.processes_per_node=3", "data.workers=2")

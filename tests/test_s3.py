@@ -77,6 +77,7 @@ def test_a_run_on_s3_equals_one_on_disk(bucket, store, tmp_path):
     assert [other.status()["name"] for other in remote.runs()] == ["tts-stage1"]
 
 
+@pytest.mark.full
 def test_the_same_speech_on_s3_trains_to_identical_losses_in_every_layout(bucket, store, real_speech, tmp_path):
     def run(uri, runs):
         settings = (*SHORT, "unset=init", "unset=sample", f"data.uri={uri}", "model.blocks=1", "data.held_out=0.1")
