@@ -123,6 +123,7 @@ def test_prepare_goes_on_after_an_interruption_and_leaves_a_launch_nothing_to_do
     assert events(lambda: train(store, manifest)) == []
 
 
+@pytest.mark.full
 def test_the_command_prepares_in_parallel(store, manifest):
     result = cli("prepare", manifest, "--processes", "2")
     assert result.code == 0 and "12 rows for training" in result.out
@@ -154,6 +155,7 @@ def test_videos_are_bucketed_by_frames_and_check_counts_them(store, manifest, re
     assert sum(losses[-5:]) < sum(losses[:5])
 
 
+@pytest.mark.full
 def test_a_helper_process_makes_the_same_plan_for_many_rows(store, manifest, monkeypatch):
     usual = train(store, manifest)
     store.cache.remove()

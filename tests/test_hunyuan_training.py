@@ -263,6 +263,7 @@ def test_the_originals_raw_and_prepared_data_train_as_they_are(tiny, tmp_path, m
     assert column(prepared, "loss") == pytest.approx(column(raw, "loss"), rel=2e-3)
 
 
+@pytest.mark.full
 def test_the_demo_trains_on_real_video_and_samples_from_a_picture(store, real_data, tmp_path):
     run = train(
         store,

@@ -119,6 +119,7 @@ def test_a_failure_shows_the_failing_ranks_cause_first(store, toy, monkeypatch):
     assert not any(b"hunter2" in store.folder.fs.cat_file(file) for file in store.folder.fs.find(store.folder.uri))
 
 
+@pytest.mark.full
 def test_a_lost_worker_restarts_all_and_a_signal_to_one_rank_stops_all(store, toy):
     settings = [*SLOW_TOY, "parallel.processes_per_node=2", "launch.max_restarts=1", "data.workers=1"]
     run, process = store.run("r"), spawn("launch", toy, "--run-id", "r", *options("--set", settings))

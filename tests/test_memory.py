@@ -119,6 +119,7 @@ def report(*settings, manifest=STAGE1):
     return "\n".join(tasks.check_model(resolve(manifest, settings).dump())[-1])
 
 
+@pytest.mark.full
 def test_the_settings_that_it_names_do_fit():
     base = ("parallel.processes_per_node=2", "train.global_batch=32", "model.blocks=2", "model.text.max_tokens=64")
     assert "That fits" in report(*base, "resources.gpu_memory=1Gi")

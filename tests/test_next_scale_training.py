@@ -83,6 +83,7 @@ def test_the_first_stage_s_tokenizer_codes_as_its_published_form_does(chain, var
     assert "L_tail" not in chain.run.metrics()[0] and chain.run.best().step == 4
 
 
+@pytest.mark.full
 def test_a_run_needs_its_tokenizer_s_run_no_more_and_hands_it_on_to_a_higher_resolution(store, tmp_path):
     run = train(store, NEXT_SCALE, "data.held_out=0.2", set_all=BRIEF)
     store.find("next-scale-tokenizer").remove()

@@ -53,6 +53,7 @@ def test_a_run_outlives_each_node_being_evicted_and_lost(node, store, toy):
     assert column(run, "loss") == pytest.approx(column(train(store, toy, *SETTINGS), "loss"), rel=1e-4)
 
 
+@pytest.mark.full
 def test_another_nodes_failure_is_named_and_ends_all_nodes(node, store):
     nodes = [node(rank, "objective.crash_step=3", "launch.max_restarts=0") for rank in (0, 1)]
     for process in nodes:

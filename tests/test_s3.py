@@ -98,6 +98,7 @@ def test_the_same_speech_on_s3_trains_to_identical_losses_in_every_layout(bucket
             assert run(folder / name, remote) == on_disk, layout
 
 
+@pytest.mark.full
 def test_rollback_fork_gc_and_out_work_in_a_bucket(bucket, store, toy, tmp_path):
     remote = Store(f"{bucket}/branches")
     run, there = train(remote, toy, run_id="r"), ("--runs", remote.folder)

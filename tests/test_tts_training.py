@@ -139,6 +139,7 @@ def test_a_step_reads_no_value_on_the_host(stage2, monkeypatch):
     assert not seen & {"_local_scalar_dense", "item", "nonzero", "masked_select", "index", "is_nonzero", "equal"}
 
 
+@pytest.mark.full
 def test_sample_and_export_as_commands(shared, tmp_path):
     run = shared[1]
     result = cli("sample", run.folder, "--prompt", "one", "--prompt", "../two", "--out", tmp_path / "out")
