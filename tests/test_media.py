@@ -1,5 +1,6 @@
 """Audio, pictures, video and stored arrays, as they really come."""
 
+import ctypes
 import io
 import multiprocessing
 import os
@@ -121,6 +122,20 @@ def test_written_video_is_tagged_and_keeps_its_colours():
     codec = av.open(io.BytesIO(data := write_video(frames, 8))).streams.video[0].codec_context
     assert (codec.colorspace, codec.color_primaries, codec.color_trc, codec.color_range) == (1, 1, 1, 1)
     assert (read_video(file_of(data), 2).frames.int() - frames).abs().max() <= 2
+
+
+def test_written_video_does_not_depend_on_uninitialized_memory():
+    generator = torch.Generator().manual_seed(0)
+    still, noise = (torch.rand(count, 3, 64, 64, generator=generator) for count in (1, 17))
+    frames, written = (200 * still + 55 * noise).byte(), set()
+    mallopt, m_perturb = ctypes.CDLL(None).mallopt, -6
+    try:
+        for filler in range(1, 256, 16):
+            mallopt(m_perturb, filler)
+            written.add(write_video(frames, 8))
+    finally:
+        mallopt(m_perturb, 0)
+    assert len(written) == 1
 
 
 @pytest.mark.parametrize("container", ["mp4", "matroska"])

@@ -83,7 +83,8 @@ def write_video(frames: Tensor, rate: float, quality: int = 14) -> bytes:
     """[T, 3, height, width] in uint8, with even sides, as H.264 in MP4, tagged BT.709. `quality` is x264's CRF."""
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
-        options = {"crf": str(quality), "threads": "1"}
+        # On a CPU with AVX-512, x264's fastest rate control gives bytes that depend on uninitialized memory.
+        options = {"crf": str(quality), "threads": "1", "x264-params": "cpu-independent=1"}
         stream = container.add_stream("libx264", Fraction(rate).limit_denominator(1001), options)
         stream.height, stream.width = frames.shape[2:]
         codec = stream.codec_context
