@@ -125,9 +125,9 @@ def test_written_video_is_tagged_and_keeps_its_colours():
 
 
 def test_written_video_does_not_depend_on_uninitialized_memory():
-    generator = torch.Generator().manual_seed(0)
-    still, noise = (torch.rand(count, 3, 64, 64, generator=generator) for count in (1, 17))
-    frames, written = (200 * still + 55 * noise).byte(), set()
+    still = torch.randint(256, (3, 32, 32), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    # Frames without motion do not show it.
+    frames, written = torch.stack([still.roll((step, step), (1, 2)) for step in range(17)]), set()
     mallopt, m_perturb = ctypes.CDLL(None).mallopt, -6
     try:
         for filler in range(1, 256, 16):
