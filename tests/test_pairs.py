@@ -32,8 +32,12 @@ FEATURES = {
 }
 TOGETHER = (("adamw8bit", "bf16", "fp8"), ("fp16", "lora", "frozen"), ("adamw", "fp32", "compile"))
 EVERYDAY = {("type=deepspeed zero_stage=2", "lora")}
-IN_CI = {("type=ddp sequence=2", "fp8"), ("type=ddp", "lora"), ("type=fsdp", "lora")}
-IN_CI |= {("type=deepspeed zero_stage=3", "fp8")}
+IN_CI = {
+    ("type=ddp", "lora"),
+    ("type=ddp sequence=2", "fp8"),
+    ("type=fsdp", "lora"),
+    ("type=deepspeed zero_stage=3", "fp8"),
+}
 SMALL = (*SHORT, "train.global_batch=2", "train.micro_batch=1", "checkpoint.every=2", "model.blocks=1")
 SMALL += ("unset=sample", "unset=eval", "optimizer.lr=1e-4")
 

@@ -68,7 +68,8 @@ class SampleEvaluation:
         for pair in generate_on_ranks(loop, network, self._requests, interrupted):
             batch.append(pair)
             if len(batch) == _BATCH:
-                entries, batch = entries + self._scored(batch, out), []
+                entries += self._scored(batch, out)
+                batch = []
                 if loop.world.is_main:
                     progress.add(_BATCH)
         if interrupted():

@@ -32,7 +32,7 @@ def word_errors(reference: Sequence[str], hypothesis: Sequence[str]) -> int:
 
 
 class Whisper:
-    """Its weights are loaded on first use."""
+    """Loads its weights at once, so that a bad model fails early, and again on the first use after `unload`."""
 
     def __init__(self, folder: Folder, language: str, device: torch.device) -> None:
         self._folder, self._device = folder, device

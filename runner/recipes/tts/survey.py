@@ -74,15 +74,16 @@ def surveyed(samples: Samples, model: TTSModel, channels: int) -> Survey:
 def _require_clear_layout(samples: Samples, rows: list[int], codec: PrecomputedCodec) -> None:
     """A square array is read as [frames, dim], which is wrong if the others are [dim, frames]."""
     cells = (samples.index[row]["latents"] for row in rows[:: -(-len(rows) // _MOST_SHAPES_SEEN)])
-    if any(StoredLatents(codec).read(cell[0] if isinstance(cell, list) else cell)[1] for cell in cells):
-        for row in samples.usable(map(int, rows if samples.on_the_fly else (*samples.training, *samples.held_out))):
-            if len(samples.features("latents", row)["latents"]) == codec.dim and not isinstance(
-                samples.index[row]["latents"], list
-            ):
-                raise UserError(
-                    f"The data has latents stored as [{codec.dim}, frames], and {samples.index.label(row)} is square, "
-                    'so its shape does not tell. If all are stored so, set model.codec.layout = "channels_first".'
-                )
+    stored = StoredLatents(codec)
+    if not any(stored.read(cell[0] if isinstance(cell, list) else cell)[1] for cell in cells):
+        return
+    for row in samples.usable(map(int, rows if samples.on_the_fly else (*samples.training, *samples.held_out))):
+        is_square = len(samples.features("latents", row)["latents"]) == codec.dim
+        if is_square and not isinstance(samples.index[row]["latents"], list):
+            raise UserError(
+                f"The data has latents stored as [{codec.dim}, frames], and {samples.index.label(row)} is square, "
+                'so its shape does not tell. If all are stored so, set model.codec.layout = "channels_first".'
+            )
 
 
 def _most_frequent(counts: Mapping[str, int]) -> list[str]:
