@@ -26,17 +26,17 @@ def stall(folder: Path) -> Iterator[str]:
     import torch
 
     from benchmarks.parts import CPU
+    from runner.checkpoint.save import Saver
     from runner.diagnostics.synthetic import largest_loop, one_step
+    from runner.distributed.world import World
     from runner.manifest.resolve import resolve
-    from runner.parallel.world import World
     from runner.runs.store import Store
     from runner.train.reporting import Reporter
-    from runner.train.saving import Saver
 
     torch.set_num_threads(1)
     spec = resolve(TTS, [*(f"model.{size}" for size in _SIZES), "train.micro_batch=1", "train.global_batch=1"])
     one_step(loop := largest_loop(spec.manifest, World(CPU)))
-    tensors = [piece.values for part in loop.networks.state().values() for piece in part.values()]
+    tensors = [shard.values for part in loop.networks.state().values() for shard in part.values()]
     copies, size = [tensor.clone() for tensor in tensors], sum(tensor.nbytes for tensor in tensors)
     with minio(folder) as bucket:
         for name, store in (("disk", Store(folder / "runs")), ("S3", Store(bucket.uri))):

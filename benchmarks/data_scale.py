@@ -24,11 +24,11 @@ import torch
 from runner.data.index import Summary
 from runner.data.indexing import build_index
 from runner.data.order import Order
+from runner.distributed.world import World
 from runner.manifest.resolve import resolve
-from runner.manifest.schema import Manifest
-from runner.parallel.world import World
+from runner.plugin import Manifest
 from runner.storage import Location
-from runner.train.data import Setting, open_data
+from runner.train.data import DataContext, open_data
 from runner.train.loader import Loader
 
 ORDERS = {
@@ -65,7 +65,7 @@ def index(folder: Path) -> tuple[Summary, float]:
 def start(folder: Path, summary: Summary, name: str, step: int | None) -> float:
     """What a rank does with its data. Gives the seconds from opened data to this step's batch, or its helper's GB."""
     manifest, world = manifest_for(folder, name), World(torch.device("cpu"))
-    samples, dataset = open_data(Setting(manifest, summary, {}, Location.of(folder / "cache"), folder), world)
+    samples, dataset = open_data(DataContext(manifest, summary, {}, Location.of(folder / "cache"), folder), world)
     if step is None:
         return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9
     objective, began = manifest.objective.build(manifest), time.monotonic()

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.simulated_gpu import runtime
-from runner.manifest.placement import size_in_bytes
 from runner.manifest.resolve import resolve
+from runner.plugin.config.launch import size_in_bytes
 
 FOLDER = Path(__file__).parents[1] / "manifests/full"
 USABLE, TOLERANCE = 0.9, 0.1

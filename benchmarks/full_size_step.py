@@ -25,11 +25,11 @@ from benchmarks.full_size import Row
 from benchmarks.simulated_gpu import cudnn, runtime
 from runner.diagnostics.synthetic import Noise, largest_loop, one_step
 from runner.diagnostics.waits import counting_waits
-from runner.manifest.schema import Manifest
-from runner.parallel.devices import choose_device
-from runner.parallel.pieces import Pieces
-from runner.parallel.world import World
-from runner.train.loader import Work
+from runner.distributed.devices import choose_device
+from runner.distributed.shards import Shards
+from runner.distributed.world import World
+from runner.plugin import Manifest
+from runner.train.loader import LoadedMicroBatch
 from runner.train.loop import Loop
 from runner.train.memory.estimate import Estimator
 
@@ -47,10 +47,10 @@ class _Alone(World):
 class _Unset:
     """Weights that are never written, so that 13 B of them take no time and no host memory."""
 
-    def __init__(self, outlines: Mapping[str, Tensor]) -> None:
-        self.outlines = outlines
+    def __init__(self, meta_tensors: Mapping[str, Tensor]) -> None:
+        self.meta_tensors = meta_tensors
 
-    def fill(self, targets: Pieces) -> None:
+    def fill(self, targets: Shards) -> None:
         pass
 
 
@@ -70,7 +70,7 @@ def step_as_rank_0(name: str, manifest: Manifest, gpu: int, *, real: bool) -> Ro
         one_step(loop, work)
     torch.cuda.synchronize()
     seconds = time.monotonic() - began
-    turns = -(-loop.loader.manifest.train.slots // parallel.data_size)
+    turns = -(-loop.loader.manifest.train.micro_batches // parallel.data_size)
     return Row(
         name=name,
         strategy=f"{parallel.type} on {parallel.world_size}",
@@ -108,15 +108,15 @@ def _fake_peers(size: int) -> Iterator[None]:
 def _zeroing(*, enabled: bool) -> contextlib.AbstractContextManager[Any]:
     """Whether new weights are zeroed on the host. Pages that nothing touches cost no time."""
     stand_in = SimpleNamespace(zeros=torch.empty, empty=torch.empty)
-    return contextlib.nullcontext() if enabled else mock.patch("runner.train.networks.placed.torch", stand_in)
+    return contextlib.nullcontext() if enabled else mock.patch("runner.models.materialize.torch", stand_in)
 
 
-def _largest_work(loop: Loop) -> list[Work]:
+def _largest_work(loop: Loop) -> list[LoadedMicroBatch]:
     """Two micro-batches show all that accumulation does to memory."""
     manifest = loop.loader.manifest
-    slot = manifest.objective.largest_slot(manifest)
-    item = loop.loader._prepare(slot, [0] * len(slot.positions), 0)
-    return [item._replace() for _ in range(2 if manifest.train.slots > manifest.parallel.data_size else 1)]
+    micro_batch = manifest.objective.largest_micro_batch(manifest)
+    item = loop.loader._prepare(micro_batch, [0] * len(micro_batch.positions), 0)
+    return [item._replace() for _ in range(2 if manifest.train.micro_batches > manifest.parallel.data_size else 1)]
 
 
 @contextlib.contextmanager

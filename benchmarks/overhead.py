@@ -41,9 +41,9 @@ def _network_and_rows(folder: Path) -> Path:
     import torch
 
     from benchmarks.parts import opened_data
-    from runner.manifest.kinds import MAIN
     from runner.manifest.resolve import resolve
-    from runner.train.weights.fresh import build_network
+    from runner.models.random_init import build_network
+    from runner.plugin import MAIN
 
     manifest = resolve(TTS).manifest
     samples, dataset = opened_data(manifest, folder)

@@ -22,10 +22,10 @@ from PIL import Image
 
 from benchmarks.racing import ROOT
 from benchmarks.word_tokenizer import SPECIAL, VOCABULARY, WORDS, tokenizer
-from runner.data.media.audio import Audio, read_audio
-from runner.data.media.video import write_video
 from runner.manifest.resolve import resolve
-from runner.recipes.next_scale.tokenizer import Tokenizer
+from runner.media.audio import Audio, read_audio
+from runner.media.video import write_video
+from runner.recipes.next_scale.tokenizer.model import Tokenizer
 from runner.storage import Location
 
 Case = tuple[Path, list[str]]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 _LAYOUT = struct.Struct("5q")
 
 
-class Doing(IntEnum):
+class Activity(IntEnum):
     STARTING = 0
     LOADING = 1
     WAITING = 2
@@ -27,20 +27,20 @@ class Doing(IntEnum):
 
 
 _WORDS = {
-    Doing.STARTING: "starting",
-    Doing.LOADING: "loading the data of step {}",
-    Doing.WAITING: "waiting for the other ranks at step {}",
-    Doing.FORWARD: "in the forward pass of step {}",
-    Doing.BACKWARD: "in the backward pass of step {}, which also sums the gradients over the ranks",
-    Doing.UPDATING: "in the update of step {}, which also sums the losses over the ranks",
-    Doing.LOGGING: "logging step {}",
-    Doing.SAVING: "saving step {}",
-    Doing.EVALUATING: "evaluating step {}",
-    Doing.SAMPLING: "sampling at step {}",
+    Activity.STARTING: "starting",
+    Activity.LOADING: "loading the data of step {}",
+    Activity.WAITING: "waiting for the other ranks at step {}",
+    Activity.FORWARD: "in the forward pass of step {}",
+    Activity.BACKWARD: "in the backward pass of step {}, which also sums the gradients over the ranks",
+    Activity.UPDATING: "in the update of step {}, which also sums the losses over the ranks",
+    Activity.LOGGING: "logging step {}",
+    Activity.SAVING: "saving step {}",
+    Activity.EVALUATING: "evaluating step {}",
+    Activity.SAMPLING: "sampling at step {}",
 }
 
 
-class Sighting(NamedTuple):
+class ActivitySnapshot(NamedTuple):
     moves: int
     """All ranks make the same moves, so the one with the fewest holds the others up."""
     doing: int
@@ -50,14 +50,14 @@ class Sighting(NamedTuple):
     """It waits for another rank's work, which may take any time."""
 
     @classmethod
-    def of(cls, file: Path) -> Sighting:
+    def of(cls, file: Path) -> ActivitySnapshot:
         return cls(*_LAYOUT.unpack(file.read_bytes().ljust(_LAYOUT.size, b"\0")))
 
     def __str__(self) -> str:
-        return _WORDS[Doing(self.doing)].format(self.step)
+        return _WORDS[Activity(self.doing)].format(self.step)
 
 
-class Activity:
+class ActivityTracker:
     """Without a file, nobody watches."""
 
     def __init__(self, file: Path | None = None) -> None:
@@ -67,9 +67,9 @@ class Activity:
             with file.open("r+b") as stream:
                 self._memory = mmap.mmap(stream.fileno(), 0)
         self._moves = self._step = self._pulses = self._patient = 0
-        self.doing = Doing.STARTING
+        self.doing = Activity.STARTING
 
-    def begin(self, doing: Doing, step: int | None = None) -> None:
+    def begin(self, doing: Activity, step: int | None = None) -> None:
         self._moves, self.doing, self._step = self._moves + 1, doing, self._step if step is None else step
         self._show()
 

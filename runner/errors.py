@@ -1,5 +1,7 @@
 """Errors that are shown without a traceback, and the exit codes."""
 
+from __future__ import annotations
+
 import difflib
 import errno
 from collections.abc import Iterable, Sequence
@@ -45,3 +47,15 @@ def suggest(found: str, known: Iterable[str], label: str = "Choose from") -> str
     if near := difflib.get_close_matches(found[:200].lower(), names, n=1, cutoff=0.7):
         return f'Did you mean "{near[0]}"?'
     return f"{label}: {', '.join(names[:30]) or '(none)'}{', ...' if len(names) > 30 else ''}."
+
+
+class Skipped(Exception):
+    """A valid row that the settings exclude. Such rows are counted and named by reason."""
+
+
+class Unreadable(Exception):
+    """A row that cannot be used. It stops the run unless `data.max_unreadable` allows it."""
+
+
+class EncoderOverflow(UserError, Unreadable):
+    """Features that are not finite, through the encoder's fault. Only reader version 1 leaves such a row out."""

@@ -7,6 +7,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import secrets
 import shutil
 import tempfile
@@ -248,3 +249,12 @@ def holds_credentials(uri: str) -> bool:
 
 def _encode(value: Any) -> bytes:
     return json.dumps(value, indent=1, allow_nan=False).encode() + b"\n"
+
+
+def require_known_format(stored: dict[str, Any], newest: int, where: Location) -> None:
+    if stored["format"] > newest:
+        raise UserError(f"{where} has format {stored['format']}, and this runner reads up to {newest}. Upgrade runner.")
+
+
+def slug(name: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", name.lower())[:30].strip("-") or "run"

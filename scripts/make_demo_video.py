@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from PIL import Image, ImageDraw
 
-from runner.data.media.pictures import as_tensor
-from runner.data.media.video import write_video
+from runner.media.images import as_tensor
+from runner.media.video import write_video
 
 FOLDER = Path(__file__).parents[1] / "runner" / "demo" / "video"
 SIDE, FRAMES, RATE, TAKES = 32, 5, 4, 4

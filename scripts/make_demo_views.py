@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from runner.data.media.video import write_video
+from runner.media.video import write_video
 from runner.recipes.multiview.diffusion import cameras
 
 FOLDER = Path(__file__).parents[1] / "runner" / "demo" / "views"

@@ -9,9 +9,9 @@ import typer
 
 from runner import api
 from runner.cli.app import app
-from runner.manifest import registry
-from runner.manifest.schema import Manifest
-from runner.manifest.spec import Component, Named, Shape, shape_of
+from runner.manifest.fields import NamedTables, Shape, shape_of
+from runner.plugin import Component, Manifest
+from runner.plugin.config import registry
 
 FILE = Path(__file__).parents[1] / "tests/stored/surface.txt"
 
@@ -26,7 +26,7 @@ def _commands(command: Any, name: str) -> Iterator[str]:
 
 
 def _keys(shape: Shape, path: str, seen: set[Any]) -> Iterator[str]:
-    if isinstance(shape, Named):
+    if isinstance(shape, NamedTables):
         yield from _keys(shape.entry, f"{path}NAME.", seen)
     elif shape and shape not in seen:
         seen.add(shape)

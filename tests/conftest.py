@@ -4,11 +4,10 @@ from pathlib import Path
 
 import pytest
 
-PLUGIN = str(Path(__file__).parent / "plugin")
-sys.path.insert(0, PLUGIN)
-os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, (PLUGIN, str(Path(__file__).parent), os.environ.get("PYTHONPATH")))
-)
+SUPPORT = Path(__file__).parent / "support"
+IMPORT_PATHS = [str(SUPPORT / "plugins"), str(SUPPORT)]
+sys.path[:0] = IMPORT_PATHS
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (*IMPORT_PATHS, os.environ.get("PYTHONPATH"))))
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", OMP_NUM_THREADS="1", WANDB_MODE="offline")
 os.environ.update(WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
 os.environ.pop("RUNNER_RUNS", None)

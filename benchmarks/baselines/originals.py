@@ -19,22 +19,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.parts import CPU, opened_data
-from runner.data.media.pictures import read_picture
-from runner.data.samples import Samples
-from runner.manifest.kinds import MAIN
+from runner.data.prepared import IndexedData
+from runner.diffusion.attention import Prompts
+from runner.diffusion.clips import as_pixels, first_image
+from runner.distributed.sequence import SequenceGroup
 from runner.manifest.resolve import resolve
-from runner.parallel.sequence import SequenceGroup
-from runner.recipes.next_scale.pictures import centre_square
+from runner.media.images import read_image
+from runner.models.meta_device import swap_data
+from runner.models.meta_model import build_meta_models
+from runner.plugin import MAIN, Draws, LossTerm, MicroBatch
+from runner.recipes.next_scale.tokenizer.images import centre_square
 from runner.recipes.tts import flow
-from runner.recipes.tts.generator import Conditioning
+from runner.recipes.tts.model import Conditioning
 from runner.recipes.tts.objective import SpanInfilling
-from runner.train.draws import Draws, Slot
-from runner.train.interfaces import Term
-from runner.train.networks.blueprint import blueprints
-from runner.train.networks.skeleton import give
-from runner.train.precision import Formats
-from runner.vision.attention import Prompts
-from runner.vision.clips import as_pixels, first_picture
+from runner.train.precision import PrecisionPolicy
 
 Encoding = Callable[[list[int]], Any]
 """The frozen encoders' work for these rows. Its results equal the cached ones, which the step then uses."""
@@ -45,29 +43,29 @@ def _text(part: Any, captions: list[str], length: int, *, masked: bool) -> Any:
     return part.model(ids.input_ids, attention_mask=ids.attention_mask if masked else None)
 
 
-def _captions(samples: Samples, rows: list[int]) -> list[str]:
+def _captions(samples: IndexedData, rows: list[int]) -> list[str]:
     return [text if isinstance(text := samples.index[row]["text"], str) else text[0] for row in rows]
 
 
-def tts(model: Any, encoder: Any, samples: Samples) -> Encoding:
+def tts(model: Any, encoder: Any, samples: IndexedData) -> Encoding:
     clips = {row: encoder.latents.clip(samples.index[row]["audio"]) for row in samples.training.tolist()}
     for clip in clips.values():
         encoder.voice.encoder.encode(clip)
     return lambda rows: [encoder.voice.encoder.encode(clips[row]) for row in rows]
 
 
-def hunyuan(model: Any, encoder: Any, samples: Samples) -> Encoding:
+def hunyuan(model: Any, encoder: Any, samples: IndexedData) -> Encoding:
     def encode(rows: list[int]) -> Any:
         (row,), (caption,), latents = rows, _captions(samples, rows), encoder.latents
         first = samples.features("latents", row)["latents"][:, :1] / latents.codec.scale
-        for_still, for_text = (first_picture(latents.codec.decode(first)) for _ in range(2))
+        for_still, for_text = (first_image(latents.codec.decode(first)) for _ in range(2))
         padded = caption + " a" * model.text.max_tokens
         return latents.still(for_still), encoder.text.context(padded, for_text, 4), encoder.text.pooled(caption)
 
     return encode
 
 
-def pyramid(model: Any, encoder: Any, samples: Samples) -> Encoding:
+def pyramid(model: Any, encoder: Any, samples: IndexedData) -> Encoding:
     def encode(rows: list[int]) -> Any:
         captions, (clip,) = _captions(samples, rows), encoder.text._clips
         return _text(encoder.text._t5, captions, 128, masked=True), _text(clip, captions, 77, masked=False)
@@ -75,7 +73,7 @@ def pyramid(model: Any, encoder: Any, samples: Samples) -> Encoding:
     return encode
 
 
-def multiview(model: Any, encoder: Any, samples: Samples) -> Encoding:
+def multiview(model: Any, encoder: Any, samples: IndexedData) -> Encoding:
     views, clip = encoder.views, encoder.views._picture._model
     videos = {row: [as_pixels(v.frames) for v in views.read(samples.index[row])] for row in samples.training.tolist()}
 
@@ -88,9 +86,9 @@ def multiview(model: Any, encoder: Any, samples: Samples) -> Encoding:
     return encode
 
 
-def next_scale(model: Any, encoder: Any, samples: Samples) -> Encoding:
+def next_scale(model: Any, encoder: Any, samples: IndexedData) -> Encoding:
     tokenizer, rows = encoder.tokens.tokenizer, samples.training.tolist()
-    pictures = {row: centre_square(read_picture(samples.index[row]["image"]), model) for row in rows}
+    pictures = {row: centre_square(read_image(samples.index[row]["image"]), model) for row in rows}
 
     def encode(rows: list[int]) -> Any:
         tokens = tokenizer.quantizer().tokens(tokenizer.features(torch.stack([pictures[row] for row in rows])))
@@ -102,7 +100,7 @@ def next_scale(model: Any, encoder: Any, samples: Samples) -> Encoding:
 class FivePasses(SpanInfilling):
     """Every pass of the generator reads the text anew, fake and real go apart, and each span is made on the host."""
 
-    def loss(self, phase: str, networks: Any, inputs: Any, carry: dict[str, Tensor]) -> dict[str, Term]:
+    def loss(self, phase: str, networks: Any, inputs: Any, carry: dict[str, Tensor]) -> dict[str, LossTerm]:
         generator, critic, valid = networks[MAIN], networks["critic"], inputs.valid
 
         def passing(x: Tensor, context: Tensor, t: Tensor, span: Tensor) -> Any:
@@ -114,14 +112,14 @@ class FivePasses(SpanInfilling):
             x = flow.on_path(noise, latents, t, valid)
             return torch.cat(passing(x, x, t, torch.zeros_like(valid)).hidden, -1)
 
-        def error(given: Tensor, label: float) -> Term:
+        def error(given: Tensor, label: float) -> LossTerm:
             scores, scored = critic(given, valid)
-            return Term(flow.least_squares(scores, label, scored))
+            return LossTerm(flow.least_squares(scores, label, scored))
 
         if phase == "critic":
             with torch.no_grad():
                 fake, real = features(carry["fake"], "critic"), features(inputs.latents, "critic")
-            return {"critic": Term(error(fake, 0).sum + error(real, 1).sum)}
+            return {"critic": LossTerm(error(fake, 0).sum + error(real, 1).sum)}
         span = torch.zeros_like(valid)
         for row, (length, fraction, place) in enumerate(zip(valid.sum(1), *torch.rand(2, len(valid)), strict=True)):
             size = max(1, int((0.7 + 0.3 * fraction.item()) * length.item()))
@@ -157,11 +155,13 @@ def main(recipe: str, path: str, *settings: str) -> None:
         for _, groups in itertools.groupby(samples.groups, lambda group: group.bucket[:3])
     ]
     with torch.no_grad():
-        encode = globals()[recipe](model, model.row_encoder(manifest.data, {}, CPU), samples)
-    plans = blueprints(manifest.model_copy(update={"ema": None}), Formats("fp32", False, CPU), SequenceGroup())
+        encode = globals()[recipe](model, model.data_module(manifest.data, {}, CPU), samples)
+    plans = build_meta_models(
+        manifest.model_copy(update={"ema": None}), PrecisionPolicy("fp32", False, CPU), SequenceGroup()
+    )
     networks = {name: plan.network for name, plan in plans.items()}
     for parameter in (parameter for network in networks.values() for parameter in network.parameters()):
-        give(parameter, 0.02 * torch.randn(parameter.shape))
+        swap_data(parameter, 0.02 * torch.randn(parameter.shape))
     trained: dict[str, Any] = {
         name: [p for p in network.parameters() if p.requires_grad] for name, network in networks.items()
     }
@@ -171,18 +171,20 @@ def main(recipe: str, path: str, *settings: str) -> None:
     text_length = model.text.max_tokens + (144 if recipe == "hunyuan" else 0)
 
     for step in itertools.count():
-        chosen, slot = (
+        chosen, micro_batch = (
             random.sample(random.choices(pools, [*map(len, pools)])[0], size),
-            Slot(step, 10**7, 0, range(size)),
+            MicroBatch(step, 10**7, 0, range(size)),
         )
         with torch.no_grad():
             encode(chosen)
-        inputs, counts = objective.prepare([rows[row] for row in chosen], slot, Draws(manifest.seed, slot))
+        inputs, counts = objective.prepare(
+            [rows[row] for row in chosen], micro_batch, Draws(manifest.seed, micro_batch)
+        )
         inputs, carry, losses = _padded(inputs, text_length), dict[str, Tensor](), []
         for phase, (name,) in objective.phases.items():
             terms = objective.loss(phase, networks, inputs, carry).items()
             loss: Any = sum(
-                term.weight * term.sum / (counts[key] or 1) for key, term in terms if isinstance(term, Term)
+                term.weight * term.sum / (counts[key] or 1) for key, term in terms if isinstance(term, LossTerm)
             )
             loss.backward(inputs=trained[name])
             losses.append(loss.item())

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from runner.recipes.tts import flow
-from runner.recipes.tts.generator import Conditioning
+from runner.recipes.tts.model import Conditioning
 
 BATCH = 16
 Batch = tuple[Tensor, Tensor, Tensor, Tensor]

@@ -21,8 +21,8 @@ from runner.runs.attempt import STALE_SECONDS
 _COMMIT = Gate("runner.storage", "Location.create_json", naming="commit.json")
 _HANGS = {
     "data loading": (Gate("runner.train.loader", "Loader._slots", 4), "loading the data of step"),
-    "a collective": (Gate("runner.parallel.world", "World.sum_on_device"), "in the update of step"),
-    "a forward pass": (Gate("runner.recipes.tts.generator", "SwiGLU.forward"), "in the forward pass of step"),
+    "a collective": (Gate("runner.distributed.world", "World.sum_on_device"), "in the update of step"),
+    "a forward pass": (Gate("runner.recipes.tts.model", "SwiGLU.forward"), "in the forward pass of step"),
 }
 _DEADLINE_SECONDS = 12
 _DEADLINE = f"parallel.timeout_minutes={_DEADLINE_SECONDS / 60}"
@@ -108,7 +108,7 @@ def _damage(how: str, subject: Subject, chance: random.Random) -> None:
     require(file.name in launch.output, "it names the file")
 
 
-def _no_sound_checkpoint(how: str, subject: Subject, chance: random.Random) -> None:
+def _no_valid_checkpoint(how: str, subject: Subject, chance: random.Random) -> None:
     with_two_checkpoints(subject)
     files = [Path(c.folder.uri, chance.choice(sorted(c.files))) for c in subject.run.checkpoints.committed()]
     sound = {file: file.read_bytes() for file in files}
@@ -250,7 +250,7 @@ FAULTS = [
         for moment in ("a step", "a save")
     ),
     *(Fault("damage", f"one file {how}", partial(_damage, how)) for how in _DAMAGE),
-    *(Fault("damage", f"a file of every checkpoint {how}", partial(_no_sound_checkpoint, how)) for how in _DAMAGE),
+    *(Fault("damage", f"a file of every checkpoint {how}", partial(_no_valid_checkpoint, how)) for how in _DAMAGE),
     Fault("rivals", "two resumes", _two_resumes),
     Fault("rivals", "two launches that need one stage", _shared_stage, ("one rank",)),
     Fault("rivals", "an old attempt wakes in a step", partial(_old_attempt_wakes, MOMENTS["a step"][-3])),

@@ -13,8 +13,10 @@ from benchmarks.faults.subjects import LAYOUTS, Subject
 from runner.errors import Exit
 
 MOMENTS = {
-    "start-up": [Gate("runner.train.session", "Session.__init__"), Gate("runner.train.restoring", "Restorer.restore")],
-    "cache building": [Gate("runner.data.cache.shelf", f"Shelf.{name}", n) for name, n in (("add", 90), ("flush", 2))],
+    "start-up": [Gate("runner.train.session", "Session.__init__"), Gate("runner.checkpoint.load", "Restorer.restore")],
+    "cache building": [
+        Gate("runner.data.cache.features", f"Shelf.{name}", n) for name, n in (("add", 90), ("flush", 2))
+    ],
     "a step": [Gate("runner.train.loop", f"Loop.{name}", n) for name in ("loss", "update") for n in range(2, 9)],
     "evaluation": [Gate("runner.train.loader", "Loader.held_out_work", n) for n in (1, 2)],
     "sampling": [Gate("runner.train.sampling", "Request.generate", n) for n in (1, 2)],

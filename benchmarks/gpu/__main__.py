@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.gpu import figures
 from runner.diagnostics.checks import CHECKS, run_checks
-from runner.parallel.devices import choose_device
+from runner.distributed.devices import choose_device
 
 FIGURES = {"bf16": figures.bf16, "fp8": figures.fp8, "estimate": figures.estimate, "hunyuan": figures.hunyuan}
 PARTS = [*CHECKS, *FIGURES]

@@ -11,11 +11,10 @@ import torch
 
 from benchmarks.racing import ROOT
 from runner.diagnostics.synthetic import largest_loop, one_step
+from runner.distributed.world import World
 from runner.manifest.resolve import resolve
-from runner.manifest.schema import Manifest
-from runner.parallel.world import World
+from runner.plugin import TOKENS, Manifest
 from runner.train.flops import seconds_per_token
-from runner.train.interfaces import TOKENS
 from runner.train.loader import counts_of
 from runner.train.memory.estimate import Estimator
 

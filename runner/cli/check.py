@@ -9,8 +9,8 @@ import typer
 from runner.cli.options import Json, ManifestPath, Runs, Set, SetAll
 from runner.cli.plan import describe
 from runner.credentials import redact
+from runner.launch.secrets import withhold
 from runner.launch.tasks import run_task
-from runner.launch.withholding import withhold
 from runner.manifest.resolve import resolve_sweep
 from runner.manifest.runspec import RunSpec
 from runner.manifest.sweep import distinct

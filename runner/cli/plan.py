@@ -1,7 +1,7 @@
 """A stage's settings in a few lines."""
 
 from runner.manifest.layers import shown
-from runner.manifest.schema import Manifest
+from runner.plugin import Manifest
 
 
 def describe(manifest: Manifest) -> list[str]:
@@ -9,12 +9,12 @@ def describe(manifest: Manifest) -> list[str]:
     length = f"{train.steps} steps" if train.steps else f"{train.epochs:g} epochs"
     batch, accumulation, idle = f"batch {train.global_batch} in the largest micro-batches that fit", "", 0
     if not train.micro_batch_is_auto:
-        turns = -(-train.slots // parallel.data_size)
+        turns = -(-train.micro_batches // parallel.data_size)
         batch, accumulation = (
-            f"batch {train.global_batch} = {train.slots} x {train.micro_batch}",
+            f"batch {train.global_batch} = {train.micro_batches} x {train.micro_batch}",
             f"accumulation {turns}, ",
         )
-        idle = turns * parallel.data_size - train.slots
+        idle = turns * parallel.data_size - train.micro_batches
     start = (
         f", from {shown(manifest.init.source) if '/' in manifest.init.source else manifest.init.source}"
         if manifest.init
@@ -33,7 +33,7 @@ def describe(manifest: Manifest) -> list[str]:
     if idle:
         lines.append(
             f"  Note: the micro-batches do not divide among the processes, so {idle} of every "
-            f"{train.slots + idle} passes count for nothing. Another train.micro_batch may be faster."
+            f"{train.micro_batches + idle} passes count for nothing. Another train.micro_batch may be faster."
         )
     if manifest.lora and manifest.init is None and not manifest.model.is_pretrained:
         lines.append(

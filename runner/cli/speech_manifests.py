@@ -6,8 +6,7 @@ import re
 
 from runner.data.sources.reading import readings
 from runner.errors import UserError
-from runner.manifest.kinds import Column
-from runner.manifest.sources import SourceSpec
+from runner.plugin import Column, DataSource
 
 _REPLACEMENTS = {
     r"^# The published latents.*\n\[model\.codec\]\n(?:.+\n)+": """\
@@ -59,6 +58,6 @@ def _roles_of_first_row(uri: str) -> set[str]:
         "audio": Column("file_name", "audio", required=False),
         "latents": Column("latents", "array", required=False),
     }
-    source = readings(SourceSpec.of(uri=uri), columns)[0]
+    source = readings(DataSource.of(uri=uri), columns)[0]
     records = (r for part in source.parts[:1] for r in part.read(part.file, source.roles.wanted) if not r.ignored)
     return next(map(source.roles.present_in, records), set()) - {"text"}

@@ -7,15 +7,15 @@ from typing import Annotated
 
 import typer
 
+from runner.agent.join import enter
+from runner.agent.node import Node
 from runner.cli.options import Detach, ManifestPath, On, RunName, Runs, Set, SetAll, Step
 from runner.cli.plan import describe
 from runner.cli.starting import show, start, start_sweep
 from runner.errors import UserError
 from runner.launch.image import in_engine, in_registry, wanted_image
-from runner.launch.node import Node
 from runner.launch.resuming import length_key
 from runner.launch.submit import amended, plan_fork, plan_launch, plan_resume
-from runner.launch.takeover import enter
 from runner.manifest.resolve import resolve, resolve_launch, resolve_sweep
 from runner.processes import StopFlag
 from runner.runs.store import Store

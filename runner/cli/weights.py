@@ -13,10 +13,9 @@ from runner.credentials import redact
 from runner.errors import UserError
 from runner.launch import sampling, scoring
 from runner.launch.tasks import run_task
-from runner.manifest.kinds import ExporterSpec
 from runner.manifest.layers import shown
 from runner.manifest.resolve import resolve, resolve_sampler
-from runner.manifest.schema import Manifest
+from runner.plugin import ExporterSpec, Manifest
 from runner.runs.checkpoints import Checkpoint
 from runner.runs.outputs import Output
 from runner.runs.run import Run

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from runner.data.cache import sealed
+from runner.data.cache import content_store
 from runner.data.index import Index
 from runner.data.indexing import FOLDER
 from runner.storage import Location
@@ -18,7 +18,7 @@ _MOST_COMPARED = 100_000
 def describe_changes(cache: Location, old_file: str, new_file: str) -> list[str]:
     """Nothing if the old index is no longer in the cache."""
     with tempfile.TemporaryDirectory(prefix="runner-index-") as scratch:
-        paths = [sealed.fetch(cache / FOLDER, name, Path(scratch)) for name in (old_file, new_file)]
+        paths = [content_store.fetch(cache / FOLDER, name, Path(scratch)) for name in (old_file, new_file)]
         return _compare(*map(Index, filter(None, paths))) if all(paths) else []
 
 
@@ -29,7 +29,7 @@ def _compare(old: Index, new: Index) -> list[str]:
     gone, came = (
         {
             index.label(row): row
-            for row in np.flatnonzero(sealed.look_up(np.sort(other), own) < 0)[:_MOST_COMPARED].tolist()
+            for row in np.flatnonzero(content_store.look_up(np.sort(other), own) < 0)[:_MOST_COMPARED].tolist()
         }
         for index, own, other in ((old, before, after), (new, after, before))
     )

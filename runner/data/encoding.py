@@ -9,13 +9,14 @@ from typing import Any, TypeGuard, TypeVar
 import torch
 
 from runner.data.files import IndexedFile
-from runner.data.index import Index, Row
-from runner.data.interfaces import BatchEncoder, Encoder, Features, Loaded, Measures, Skipped, Unreadable
+from runner.data.index import Index
+from runner.errors import Skipped, Unreadable
+from runner.plugin import BatchEncoder, Encoder, Features, LoadedRow, Row, SampleShape
 
 T = TypeVar("T")
 
 Rejection = Skipped | Unreadable
-Outcome = tuple[Features, Measures] | Rejection
+Outcome = tuple[Features, SampleShape] | Rejection
 
 
 def is_batched(encoder: Encoder) -> TypeGuard[BatchEncoder[Any]]:
@@ -37,7 +38,7 @@ def cells_for(encoder: Encoder, row: Row) -> Row:
     return {role: row[role] for role in encoder.reads if role in row}
 
 
-def load(encoder: BatchEncoder[T], row: Row) -> Loaded[T] | Rejection:
+def load(encoder: BatchEncoder[T], row: Row) -> LoadedRow[T] | Rejection:
     return _or_rejection(lambda: encoder.load(cells_for(encoder, row)))
 
 
@@ -45,14 +46,14 @@ def encode_row(encoder: Encoder, row: Row) -> Outcome:
     return _or_rejection(lambda: encoder.encode(cells_for(encoder, row)))
 
 
-def encode_loaded(encoder: BatchEncoder[T], items: Sequence[Loaded[T] | Rejection]) -> list[Outcome]:
-    good = [item for item in items if isinstance(item, Loaded)]
+def encode_loaded(encoder: BatchEncoder[T], items: Sequence[LoadedRow[T] | Rejection]) -> list[Outcome]:
+    good = [item for item in items if isinstance(item, LoadedRow)]
     size = encoder.batch_size
     outcomes = (o for start in range(0, len(good), size) for o in _encode_batch(encoder, good[start : start + size]))
-    return [next(outcomes) if isinstance(item, Loaded) else item for item in items]
+    return [next(outcomes) if isinstance(item, LoadedRow) else item for item in items]
 
 
-def _encode_batch(encoder: BatchEncoder[T], batch: Sequence[Loaded[T]]) -> Sequence[Outcome]:
+def _encode_batch(encoder: BatchEncoder[T], batch: Sequence[LoadedRow[T]]) -> Sequence[Outcome]:
     """A batch that holds a bad row, or does not fit the GPU, is split."""
     try:
         found = _or_rejection(lambda: encoder.encode_batch(batch))

@@ -10,41 +10,14 @@ import threading
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 from runner.data.sources.records import cell_bytes, has_digest
 from runner.errors import UserError
-from runner.manifest.sources import READER_VERSION
+from runner.media.files import READER_VERSION
 from runner.storage import Location, digest
 
 _MOST_COMING = 8
-
-
-class File(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    def read(self) -> bytes: ...
-
-
-def reader_version(file: File) -> int:
-    """The `data.reader_version` by which this file is to be decoded."""
-    return getattr(file, "reader_version", READER_VERSION)
-
-
-class LoadedFile(NamedTuple):
-    """A file's bytes, which can be sent to another process."""
-
-    name: str
-    data: bytes
-    reader_version: int
-
-    @classmethod
-    def of(cls, file: File) -> LoadedFile:
-        return cls(file.name, file.read(), reader_version(file))
-
-    def read(self) -> bytes:
-        return self.data
 
 
 @dataclass

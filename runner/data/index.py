@@ -9,7 +9,7 @@ import bisect
 import itertools
 import json
 import mmap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -19,14 +19,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from runner.data.files import Files, IndexedFile
-from runner.manifest.sources import READER_VERSION
+from runner.media.files import READER_VERSION
+from runner.plugin import Row
 
 T = TypeVar("T")
 
 _READS_BETWEEN_RELEASES = 32
-
-Row = Mapping[str, Any]
-"""Cells by role: text, a JSON value or a `File`; a list of them for a column of `many`. An empty one is left out."""
 
 
 class Span(NamedTuple):

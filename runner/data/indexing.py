@@ -15,18 +15,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from runner.data.cache import sealed
+from runner.data.cache import content_store
 from runner.data.cache.digests import Digests
 from runner.data.index import Span, Summary, batch_keys, schema
 from runner.data.progress import Progress
 from runner.data.sources.file_cells import Loose
 from runner.data.sources.reading import Reading, readings, require_few_unusable, unused_files
-from runner.data.sources.records import Embedded, Part, unhashed_digest
+from runner.data.sources.records import unhashed_digest
 from runner.data.sources.roles import JOINED
 from runner.data.sources.tally import Tally
 from runner.data.sources.text_cells import Json
-from runner.manifest.kinds import Column
-from runner.manifest.sources import SourceSpec
+from runner.plugin import Column, DataSource, EmbeddedFile, SourcePart
 from runner.storage import Location, digest
 
 FORMAT = 1
@@ -46,7 +45,7 @@ class _Scan:
     """Whether its rows depend on nothing but its shard."""
 
 
-def build_index(spec: SourceSpec, columns: Mapping[str, Column], cache: Location, *, strict: bool = True) -> Summary:
+def build_index(spec: DataSource, columns: Mapping[str, Column], cache: Location, *, strict: bool = True) -> Summary:
     """Unless `strict`, too many unusable rows are left for the caller to report."""
     sources = readings(spec, columns)
     if spec.cache is False and not (_is_small(sources) if spec.checksums == "auto" else spec.checksums):
@@ -79,7 +78,7 @@ class _Indexer:
         keys = [[self._key(source, part) for part in source.parts] for source in sources]
         identity = [_SUMMARY_FORMAT, keys, [[source.table, source.validation] for source in sources]]
         memo = self._cache / "summaries" / f"{digest(identity)[:32]}.json"
-        if (known := sealed.remembered(memo)) and (self._cache / FOLDER / known["file"]).exists():
+        if (known := content_store.remembered(memo)) and (self._cache / FOLDER / known["file"]).exists():
             return self._with_sources_recorded(Summary.load(known), sources, keys)
 
         file, contents, whole = self._scratch / "index.arrow", hashlib.sha256(), Tally()
@@ -103,7 +102,7 @@ class _Indexer:
                 whole.add(tally)
                 spans.append(Span(source.table, first, rows, source.validation))
         summary = Summary(
-            sealed.put_file(self._cache / FOLDER, file),
+            content_store.put_file(self._cache / FOLDER, file),
             digest([contents.hexdigest(), spans]),
             rows=rows,
             spans=spans,
@@ -124,12 +123,12 @@ class _Indexer:
         """Tells `runner gc` which scans and digests spare this index's data from being read again."""
         parts = [part for source in sources for part in source.parts]
         used = {"shards": [*itertools.chain(*keys)], "digests": [_digests_folder(part) for part in parts]}
-        if sealed.remembered(file := self._cache / "sources" / f"{summary.file}.json") != used:
+        if content_store.remembered(file := self._cache / "sources" / f"{summary.file}.json") != used:
             with contextlib.suppress(OSError):
                 file.write_json(used)
         return summary
 
-    def _key(self, source: Reading, part: Part) -> str:
+    def _key(self, source: Reading, part: SourcePart) -> str:
         return digest([FORMAT, part.file.uri, part.stamp, source.roles.identity])[:32]
 
     def _scans(self, source: Reading) -> Iterator[_Scan]:
@@ -137,20 +136,24 @@ class _Indexer:
             for start in range(0, len(source.parts), 32):
                 yield from pool.map(lambda part: self._scan_once(source, part), source.parts[start : start + 32])
 
-    def _scan_once(self, source: Reading, part: Part) -> _Scan:
+    def _scan_once(self, source: Reading, part: SourcePart) -> _Scan:
         folder = self._cache / "shards"
         memo, own = folder / f"{self._key(source, part)}.json", self._scratch / str(next(self._numbers))
         own.mkdir()
-        if part.stamp and (known := sealed.remembered(memo)) and (file := sealed.fetch(folder, known["file"], own)):
+        if (
+            part.stamp
+            and (known := content_store.remembered(memo))
+            and (file := content_store.fetch(folder, known["file"], own))
+        ):
             return _Scan(file, Tally(known["tally"]), settled=True)
         scan = self._scan(source, part, own / "rows.arrows")
         if scan.settled:
-            name = sealed.put_file(folder, scan.file)
+            name = content_store.put_file(folder, scan.file)
             memo.write_json({"file": name, "tally": vars(scan.tally)})
             scan.file = Path(folder.uri, name) if folder.is_local else scan.file
         return scan
 
-    def _scan(self, source: Reading, part: Part, file: Path) -> _Scan:
+    def _scan(self, source: Reading, part: SourcePart, file: Path) -> _Scan:
         tally, layout, settled = Tally(), schema(self._roles), part.stamp is not None
         digests = Digests(self._cache / "digests" / _digests_folder(part))
         rows = source.roles.rows(part, tally)
@@ -173,12 +176,12 @@ class _Indexer:
             for entry in cell if type(cell) in (list, tuple) else (cell,):
                 if isinstance(entry, Loose):
                     own = digests.get(entry.found) or unhashed_digest(entry.name, entry.found.size)
-                    entry = Embedded(entry.name, ["file", entry.found.uri], own)
+                    entry = EmbeddedFile(entry.name, ["file", entry.found.uri], own)
                 if isinstance(entry, Json):
                     kept.append({"json": entry.text})
                     contents.append(entry.text)
                     continue
-                is_file = isinstance(entry, Embedded)
+                is_file = isinstance(entry, EmbeddedFile)
                 label = label or (entry.name if is_file else "")
                 kept.append(entry._asdict() if is_file else entry)
                 contents.append(entry.digest if is_file else entry)
@@ -196,7 +199,7 @@ def _notes(sources: list[Reading], tally: Tally) -> list[str]:
     return notes
 
 
-def _digests_folder(part: Part) -> str:
+def _digests_folder(part: SourcePart) -> str:
     return digest(part.file.uri)[:32]
 
 

@@ -17,9 +17,10 @@ from numpy.typing import NDArray
 from runner.data import encoding
 from runner.data.encoding import Outcome, Rejection
 from runner.data.index import Index
-from runner.data.interfaces import Encoded, Encoder, Features, Unreadable
 from runner.data.shuffling import generator
-from runner.errors import UserError
+from runner.errors import Unreadable, UserError
+from runner.plugin import Encoder, Features
+from runner.plugin.data import EncodedRow
 
 _MOST_STAND_INS = 1000
 _MOST_NAMED = 1000
@@ -36,8 +37,8 @@ class OnTheFly:
         """`peers` gives the rows that may stand in for one: those of its bucket and source."""
         self.encoders, self._index, self._peers, self._max_unreadable = encoders, index, peers, max_unreadable
         self._batched = {name: encoder for name, encoder in encoders.items() if encoding.is_batched(encoder)}
-        self._micro_batch: dict[int, dict[str, Encoded]] = {}
-        self._alone: dict[int, dict[str, Encoded] | Rejection] = {}
+        self._micro_batch: dict[int, dict[str, EncodedRow]] = {}
+        self._alone: dict[int, dict[str, EncodedRow] | Rejection] = {}
         self._kept_bytes = self._samples = 0
         self._rejected: dict[int, bool] = {}
         """Whether each is unreadable, and not only skipped."""
@@ -52,7 +53,7 @@ class OnTheFly:
     @contextlib.contextmanager
     def micro_batch(self, rows: Sequence[int], step: int, loaded: LoadedRows | None = None) -> Iterator[list[int]]:
         """Gives the rows, with stand-ins for the unusable ones. Within the block `features` has theirs."""
-        used, found = [], dict[int, dict[str, Encoded]]()
+        used, found = [], dict[int, dict[str, EncodedRow]]()
         for row, outcome in zip(rows, self._encode(rows, loaded or self.load(rows)), strict=True):
             if isinstance(outcome, Rejection):
                 self._report_rejection(row, outcome)
@@ -71,7 +72,7 @@ class OnTheFly:
             raise UserError(f"{self._index.label(row)} cannot be used ({found}). Remove it, or set data.cache = true.")
         return dict(found[name].features)
 
-    def outcome(self, row: int) -> dict[str, Encoded] | Rejection:
+    def outcome(self, row: int) -> dict[str, EncodedRow] | Rejection:
         """Of one row encoded by itself, outside training."""
         if row not in self._alone:
             if self._kept_bytes > _MOST_KEPT_BYTES:
@@ -89,7 +90,7 @@ class OnTheFly:
             lines.append(f"This process replaced {skipped} skipped rows and {self._unreadable} unreadable ones.")
         return lines
 
-    def _encode(self, rows: Sequence[int], loaded: LoadedRows) -> list[dict[str, Encoded] | Rejection]:
+    def _encode(self, rows: Sequence[int], loaded: LoadedRows) -> list[dict[str, EncodedRow] | Rejection]:
         found: list[dict[str, Any]] = [dict(own) for own in loaded]
         good = [place for place, own in enumerate(found) if not _rejection(own)]
         for name, encoder in self._batched.items():
@@ -101,7 +102,7 @@ class OnTheFly:
                 found[place] |= {name: encoding.encode_row(self.encoders[name], cells) for name in others}
         return [_rejection(own) or {name: _as_cached(outcome) for name, outcome in own.items()} for own in found]
 
-    def _stand_in(self, row: int, step: int, reason: Rejection) -> tuple[int, dict[str, Encoded]]:
+    def _stand_in(self, row: int, step: int, reason: Rejection) -> tuple[int, dict[str, EncodedRow]]:
         peers = self._peers(row)
         first = int(generator("stand-in", step, row).integers(len(peers)))
         for place in itertools.islice(itertools.count(first), min(len(peers), _MOST_STAND_INS)):
@@ -130,9 +131,9 @@ class OnTheFly:
         elif len(self._rejected) % _MOST_NAMED == 0:
             print(self.summary()[-1])
 
-    def _count_truncation(self, found: Mapping[str, Encoded]) -> None:
+    def _count_truncation(self, found: Mapping[str, EncodedRow]) -> None:
         self._samples += 1
-        cut = ((self.encoders[name], own.measures.truncated) for name, own in found.items())
+        cut = ((self.encoders[name], own.sample_shape.truncated) for name, own in found.items())
         for message in dict.fromkeys(encoder.truncations[number - 1] for encoder, number in cut if number):
             self._truncated[message] += 1
             # At 1, 10, 100 and so on.
@@ -147,8 +148,8 @@ def _rejection(found: Mapping[str, Any]) -> Rejection | None:
     return next((outcome for outcome in found.values() if isinstance(outcome, Rejection)), None)
 
 
-def _as_cached(outcome: Outcome) -> Encoded:
+def _as_cached(outcome: Outcome) -> EncodedRow:
     """On the host, contiguous, and sharing no memory with the batch."""
     assert not isinstance(outcome, Rejection)
-    features, measures = outcome
-    return Encoded({name: tensor.cpu().contiguous().clone() for name, tensor in features.items()}, measures)
+    features, sample_shape = outcome
+    return EncodedRow({name: tensor.cpu().contiguous().clone() for name, tensor in features.items()}, sample_shape)

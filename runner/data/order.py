@@ -9,39 +9,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from runner.data.index import Summary
-from runner.data.samples import Group
 from runner.data.shuffling import generator
-from runner.manifest.schema import Train
-from runner.manifest.sources import SourceSpec
-
-
-@dataclass(frozen=True)
-class Members:
-    rows: NDArray[Any]
-    """Mapped, so an order should look at few of them. They ascend if the order follows the rows."""
-    source_rows: range
-    shards: Sequence[int]
-    """The first row of each of the source's shards."""
-    seed: int
-    number: int
-    """Tells this stream from the run's others."""
-
-
-class Stream(Protocol):
-    def row(self, sweep: int, place: int) -> int:
-        """The row at this place of this pass."""
+from runner.plugin import BucketRange, BucketRows, DataSource, RowStream
+from runner.plugin.config.manifest import Train
 
 
 class _Share(NamedTuple):
-    stream: Stream
+    stream: RowStream
     size: int
     """Of a pass."""
     quota: int
@@ -57,10 +38,10 @@ def apportion(total: int, weights: Sequence[float]) -> list[int]:
 class Order:
     def __init__(
         self,
-        spec: SourceSpec,
+        spec: DataSource,
         summary: Summary,
         training: NDArray[Any],
-        groups: Sequence[Group],
+        groups: Sequence[BucketRange],
         train: Train,
         seed: int,
     ) -> None:
@@ -81,7 +62,7 @@ class Order:
         for number, (group, size, quota) in enumerate(zip(groups, sizes, quotas, strict=True)):
             span = summary.spans[group.source]
             shards = [start for start in summary.shards if span.start <= start < span.stop]
-            members = Members(training[group.start : group.stop], range(span.start, span.stop), shards, seed, number)
+            members = BucketRows(training[group.start : group.stop], range(span.start, span.stop), shards, seed, number)
             passes = math.ceil(round(self.steps / self.steps_per_epoch * quota / size, 6))
             self._shares[numbers[group.bucket]].append(_Share(spec.order.build(members, max(1, passes)), size, quota))
         self._turns = lru_cache(maxsize=2)(self._arrange_turns)
@@ -113,7 +94,7 @@ class Order:
         raise AssertionError("The last source takes every place that is left.")
 
 
-def _quotas(spec: SourceSpec, summary: Summary, groups: Sequence[Group], sizes: list[int]) -> list[int]:
+def _quotas(spec: DataSource, summary: Summary, groups: Sequence[BucketRange], sizes: list[int]) -> list[int]:
     """An epoch is as long as one pass over everything. Weights only say who fills it."""
     if spec.weight is None:
         return sizes

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
 
-from runner.data.parcels import Parcel
+from runner.data.shared_memory import SharedBatch
 from runner.errors import RunnerError
 from runner.processes import STOP_SIGNALS, die_with_parent
 
@@ -20,12 +20,12 @@ def prefetched(work: Callable[[int], T], numbers: range, workers: int, *, pin: b
     if not workers and not pin:
         return map(work, numbers)
 
-    def packed(number: Any) -> Parcel:
+    def packed(number: Any) -> SharedBatch:
         try:
-            return Parcel.of(work(number))
+            return SharedBatch.of(work(number))
         except RunnerError as error:
             # The DataLoader would put a traceback into the message of an error that is raised.
-            return Parcel.of(error)
+            return SharedBatch.of(error)
 
     loader: DataLoader[Any] = DataLoader(
         range(numbers.stop),  # type: ignore[arg-type]
@@ -45,7 +45,7 @@ def prefetched(work: Callable[[int], T], numbers: range, workers: int, *, pin: b
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _opened(parcel: Parcel) -> Any:
+def _opened(parcel: SharedBatch) -> Any:
     if isinstance(result := parcel.opened(), RunnerError):
         raise result
     return result

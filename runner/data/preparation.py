@@ -18,24 +18,22 @@ import safetensors.torch
 from numpy.typing import NDArray
 
 from runner.data import report
-from runner.data.cache import sealed
+from runner.data.cache import content_store
 from runner.data.cache.building import CacheBuilder
-from runner.data.cache.shelf import Shelf, Status, pack
+from runner.data.cache.features import FeatureCache, Status, pack
 from runner.data.encoding import is_batched
 from runner.data.files import Files
 from runner.data.index import Index, Summary
 from runner.data.indexing import FOLDER
-from runner.data.interfaces import Encoder, Measures, RowEncoder, Survey
 from runner.data.on_the_fly import OnTheFly
+from runner.data.prepared import IndexedData
 from runner.data.progress import Progress
-from runner.data.samples import Group, Samples
 from runner.data.selection import Verdicts, grouped, split, taken
 from runner.data.shuffling import generator
 from runner.data.sources.reading import other_media_advice, require_few_unusable
 from runner.errors import RunnerError, UserError, suggest
-from runner.manifest.kinds import Column
-from runner.manifest.placement import size_in_bytes
-from runner.manifest.sources import SourceSpec
+from runner.plugin import BucketRange, Column, DataModule, DatasetStats, DataSource, Encoder, SampleShape
+from runner.plugin.config.launch import size_in_bytes
 from runner.storage import Location, digest
 
 FORMAT = 2
@@ -59,10 +57,10 @@ class Plan:
 class Preparation:
     def __init__(
         self,
-        spec: SourceSpec,
+        spec: DataSource,
         columns: Mapping[str, Column],
         summary: Summary,
-        recipe: RowEncoder,
+        recipe: DataModule,
         cache: Location,
         scratch: Path,
         buckets_by: Collection[str] = (),
@@ -71,23 +69,24 @@ class Preparation:
         self._columns = columns
         self._file_roles = [role for role, column in columns.items() if column.is_file]
         self._media, self._uncached = self._file_roles[:1] or list(columns), _uncached(spec, recipe.encoders)
-        self._shelves = {
-            name: Shelf(cache, encoder, spec.reader_version, holds_features=name not in self._uncached)
+        self._feature_caches = {
+            name: FeatureCache(cache, encoder, spec.reader_version, holds_features=name not in self._uncached)
             for name, encoder in recipe.encoders.items()
         }
         self._with_entries = {
-            name: shelf
-            for name, shelf in self._shelves.items()
-            if shelf.holds_features or self._decides_buckets(shelf.encoder, buckets_by)
+            name: feature_cache
+            for name, feature_cache in self._feature_caches.items()
+            if feature_cache.holds_features or self._decides_buckets(feature_cache.encoder, buckets_by)
         }
         for encoder in filter(is_batched, recipe.encoders.values()) if spec.reader_version == 1 else ():
             encoder.batch_size = 1
         self._plans = cache / "plans"
         choices: list[Any] = [[source.take, source.take_from] for source in spec.sources().values()]
         choices += [[spec.held_out, spec.max_unreadable, spec.buckets.lengths, spec.order.follows_rows]]
-        shelves = {name: shelf.folder.name for name, shelf in self._shelves.items()}
+        feature_caches = {name: feature_cache.folder.name for name, feature_cache in self._feature_caches.items()}
         self._memo = (
-            self._plans / f"{digest([FORMAT, asdict(summary), choices, shelves, recipe.survey_identity])[:32]}.json"
+            self._plans
+            / f"{digest([FORMAT, asdict(summary), choices, feature_caches, recipe.stats_identity])[:32]}.json"
         )
 
     def _reads_files(self, encoder: Encoder) -> bool:
@@ -99,17 +98,17 @@ class Preparation:
 
     def cache_use(self, *, planned: bool) -> dict[str, Any]:
         """The names of what this reads in the cache, for `runner gc`."""
-        features = {name: shelf.folder.name for name, shelf in self._shelves.items()}
+        features = {name: feature_cache.folder.name for name, feature_cache in self._feature_caches.items()}
         return {"features": features, "plan": self._memo.name if planned else None}
 
     def fetch_index(self) -> None:
         """Once on each node, before anything else."""
-        if not sealed.fetch(self._cache / FOLDER, self._summary.file, self._scratch):
+        if not content_store.fetch(self._cache / FOLDER, self._summary.file, self._scratch):
             raise RunnerError(f"The data's index in {self._cache} is damaged or gone. Starting again rebuilds it.")
 
     @cached_property
     def _index(self) -> Index:
-        path = sealed.on_disk(self._cache / FOLDER, self._summary.file, self._scratch)
+        path = content_store.on_disk(self._cache / FOLDER, self._summary.file, self._scratch)
         return Index(path, self._files(self._summary.shard_bytes), self._spec.reader_version)
 
     def _files(self, size: int) -> Files:
@@ -118,15 +117,18 @@ class Preparation:
         return Files(self._scratch / "shards", room, by_range=size > room and not self._spec.order.follows_shards)
 
     def known_plan(self) -> Plan | None:
-        if not (stored := sealed.remembered(self._memo)):
+        if not (stored := content_store.remembered(self._memo)):
             return None
         plan = Plan(**stored)
-        whole = all(plan.segments[name].items() <= shelf.segments().items() for name, shelf in self._shelves.items())
+        whole = all(
+            plan.segments[name].items() <= feature_cache.segments().items()
+            for name, feature_cache in self._feature_caches.items()
+        )
         return plan if whole and self.fetch_plan(plan) else None
 
     def fetch_plan(self, plan: Plan) -> bool:
         """Once on each node."""
-        return all(sealed.fetch(self._plans, name, self._scratch) for name in plan.files.values())
+        return all(content_store.fetch(self._plans, name, self._scratch) for name in plan.files.values())
 
     @cached_property
     def _taken(self) -> NDArray[np.bool_]:
@@ -134,9 +136,9 @@ class Preparation:
 
     def missing(self) -> Missing:
         found = {}
-        for name, shelf in self._with_entries.items():
-            keys, known = self._index.keys(shelf.encoder.reads), shelf.entries()[1]["key"].copy()
-            rows = np.flatnonzero((sealed.look_up(known, keys) < 0) & self._taken)
+        for name, feature_cache in self._with_entries.items():
+            keys, known = self._index.keys(feature_cache.encoder.reads), feature_cache.entries()[1]["key"].copy()
+            rows = np.flatnonzero((content_store.look_up(known, keys) < 0) & self._taken)
             found[name] = np.sort(rows[np.unique(keys[rows], return_index=True)[1]])
         return found
 
@@ -165,17 +167,19 @@ class Preparation:
         rows = np.array_split(everyone, workers)[worker]
         if len(everyone) > len(self._index) / 10:
             self._index.files = self._files(0)
-        builder = CacheBuilder(self._index, self._shelves, missing, rows, keep_features=keep_features)
-        reads_files = any(self._reads_files(self._shelves[name].encoder) for name, own in missing.items() if len(own))
+        builder = CacheBuilder(self._index, self._feature_caches, missing, rows, keep_features=keep_features)
+        reads_files = any(
+            self._reads_files(self._feature_caches[name].encoder) for name, own in missing.items() if len(own)
+        )
         progress = Progress(f"Process {worker + 1} of {workers} has encoded", "rows", len(rows))
         return builder.run(loaders if reads_files else 0, progress)
 
-    def arrange(self, most_listed: int = 50) -> tuple[Samples, Plan]:
+    def arrange(self, most_listed: int = 50) -> tuple[IndexedData, Plan]:
         """With all entries in the cache. The plan has no files yet."""
         spec, summary, index = self._spec, self._summary, self._index
         nothing, verdicts = np.empty(0, np.int64), Verdicts.of(len(index))
-        samples = Samples(index, nothing, nothing, [], [], self._shelves, {}, {}, self._files(0))
-        segments = {name: self._look_up(name, samples, verdicts) for name in self._shelves}
+        samples = IndexedData(index, nothing, nothing, [], [], self._feature_caches, {}, {}, self._files(0))
+        segments = {name: self._look_up(name, samples, verdicts) for name in self._feature_caches}
 
         usable, refusal = (verdicts.status == Status.GOOD) & self._taken, None
         try:
@@ -192,8 +196,8 @@ class Preparation:
             raise UserError("\n".join([*left_out, str(refusal or error)])) from None
         keys = index.keys(index.roles)
         in_order = None if spec.order.follows_rows else keys
-        samples.training, samples.groups = grouped(training, spec, summary, verdicts.measures, in_order)
-        samples.held_out, samples.held_out_groups = grouped(held_out, spec, summary, verdicts.measures, keys)
+        samples.training, samples.groups = grouped(training, spec, summary, verdicts.sample_shape, in_order)
+        samples.held_out, samples.held_out_groups = grouped(held_out, spec, summary, verdicts.sample_shape, keys)
         sizes = report.sizes(spec, samples, summary, verdicts)
         if refusal:
             raise UserError("\n".join([*sizes, *left_out, str(refusal)]))
@@ -203,16 +207,16 @@ class Preparation:
             self._add_uncached(samples, _group_numbers(samples))
         return samples, Plan({}, samples.groups, samples.held_out_groups, segments, None, notes, sizes)
 
-    def _look_up(self, name: str, samples: Samples, verdicts: Verdicts) -> dict[str, int]:
+    def _look_up(self, name: str, samples: IndexedData, verdicts: Verdicts) -> dict[str, int]:
         """Adds one encoder's entries to the samples and the verdicts. Gives the sizes of their segments."""
-        shelf = self._shelves[name]
+        feature_cache = self._feature_caches[name]
         if name not in self._with_entries:
-            verdicts.add_fixed(shelf.encoder.fixed_shape or Measures())
+            verdicts.add_fixed(feature_cache.encoder.fixed_shape or SampleShape())
             return {}
-        segments, entries = shelf.entries()
-        found = sealed.look_up(entries["key"].copy(), self._index.keys(shelf.encoder.reads))
+        segments, entries = feature_cache.entries()
+        found = content_store.look_up(entries["key"].copy(), self._index.keys(feature_cache.encoder.reads))
         if (found[self._taken] < 0).any():
-            raise RunnerError(f"{shelf.folder} lost entries while it was built. Starting again rebuilds them.")
+            raise RunnerError(f"{feature_cache.folder} lost entries while it was built. Starting again rebuilds them.")
         entries = entries[found]
         entries[~self._taken] = np.zeros((), entries.dtype)
         places = entries["place"].copy()
@@ -220,19 +224,21 @@ class Preparation:
         used = np.bincount(places["segment"][self._taken], minlength=len(segments)) > 0
         places["segment"] = (np.cumsum(used) - 1).clip(min=0)[places["segment"]]
         samples.segments[name], samples.places[name] = list(itertools.compress(segments, used)), places
-        verdicts.add(entries, shelf.encoder, self._index, lambda row: (samples.entry(name, row) or b"?").decode())
+        verdicts.add(
+            entries, feature_cache.encoder, self._index, lambda row: (samples.entry(name, row) or b"?").decode()
+        )
         return {segment: segments[segment] for segment in samples.segments[name]}
 
-    def _add_uncached(self, samples: Samples, group_of: NDArray[Any]) -> None:
+    def _add_uncached(self, samples: IndexedData, group_of: NDArray[Any]) -> None:
         groups = _rows_by_group(samples)
-        encoders = {name: self._shelves[name].encoder for name in self._uncached}
+        encoders = {name: self._feature_caches[name].encoder for name in self._uncached}
         samples.on_the_fly = OnTheFly(
             encoders, self._index, lambda row: groups[group_of[row]], self._spec.max_unreadable
         )
 
-    def describe_size(self, samples: Samples, encoded: Mapping[str, int]) -> list[str]:
+    def describe_size(self, samples: IndexedData, encoded: Mapping[str, int]) -> list[str]:
         """What the cache takes, given the `encoded` bytes, and what the uncached encoders would add, by some rows."""
-        sizes: dict[str, float] = {name: encoded.get(name, 0) for name in self._shelves}
+        sizes: dict[str, float] = {name: encoded.get(name, 0) for name in self._feature_caches}
         if not samples.on_the_fly:
             return report.cache_size(sizes)
         used = np.sort(np.concatenate([samples.training, samples.held_out]))
@@ -246,54 +252,57 @@ class Preparation:
             else:
                 lines.append(f"Training will replace {self._index.label(row)}: {found}.")
         for name in self._uncached:
-            sizes[name] *= len(np.unique(self._index.keys(self._shelves[name].encoder.reads, used))) / len(rows)
+            sizes[name] *= len(np.unique(self._index.keys(self._feature_caches[name].encoder.reads, used))) / len(rows)
         return [*lines, *report.cache_size(sizes, self._uncached, len(rows))]
 
     def make_plan(self) -> Plan:
         samples, plan = self.arrange()
-        for name, shelf in self._shelves.items():
-            for variant in shelf.encoder.variants(samples.sizes):
+        for name, feature_cache in self._feature_caches.items():
+            for variant in feature_cache.encoder.variants(samples.sizes):
                 samples.variant(name, variant)
-        survey = self.recipe.survey(samples)
+        stats = self.recipe.compute_stats(samples)
         arrays = {"training": samples.training, "held_out": samples.held_out}
         arrays |= {f"places/{name}": places for name, places in samples.places.items()}
         arrays |= {"group_of": _group_numbers(samples)} if self._uncached else {}
-        files = {name: sealed.put(self._plans, sealed.npy(array), ".npy") for name, array in arrays.items()}
-        files["survey"] = sealed.put(self._plans, pack(survey.tensors), ".safetensors")
-        self._memo.write_json(vars(plan) | {"files": files, "facts": survey.facts})
+        files = {
+            name: content_store.put(self._plans, content_store.npy(array), ".npy") for name, array in arrays.items()
+        }
+        files["survey"] = content_store.put(self._plans, pack(stats.tensors), ".safetensors")
+        self._memo.write_json(vars(plan) | {"files": files, "facts": stats.facts})
         # As a later start will read it.
         return Plan(**self._memo.read_json())
 
-    def open(self, plan: Plan) -> tuple[Samples, Survey]:
-        paths = {name: sealed.on_disk(self._plans, file, self._scratch) for name, file in plan.files.items()}
-        survey = Survey(plan.facts, safetensors.torch.load(paths.pop("survey").read_bytes()))
+    def open(self, plan: Plan) -> tuple[IndexedData, DatasetStats]:
+        paths = {name: content_store.on_disk(self._plans, file, self._scratch) for name, file in plan.files.items()}
+        stats = DatasetStats(plan.facts, safetensors.torch.load(paths.pop("survey").read_bytes()))
         arrays = {name: np.asarray(np.load(path, mmap_mode="r")) for name, path in paths.items()}
         groups, held_out_groups = (
-            [Group(tuple(bucket), *rest) for bucket, *rest in stored] for stored in (plan.groups, plan.held_out_groups)
+            [BucketRange(tuple(bucket), *rest) for bucket, *rest in stored]
+            for stored in (plan.groups, plan.held_out_groups)
         )
         segments = {name: list(sizes) for name, sizes in plan.segments.items()}
         places = {name: arrays[f"places/{name}"] for name in self._with_entries}
         files = self._files(sum(size for sizes in plan.segments.values() for size in sizes.values()))
         rows = (arrays["training"], arrays["held_out"], groups, held_out_groups)
-        samples = Samples(self._index, *rows, self._shelves, segments, places, files)
+        samples = IndexedData(self._index, *rows, self._feature_caches, segments, places, files)
         if self._uncached:
             self._add_uncached(samples, arrays["group_of"])
-        return samples, survey
+        return samples, stats
 
 
-def _uncached(spec: SourceSpec, names: Collection[str]) -> list[str]:
+def _uncached(spec: DataSource, names: Collection[str]) -> list[str]:
     cached = spec.cache if isinstance(spec.cache, list) else list(names) if spec.cache else []
     if unknown := [name for name in cached if name not in names]:
         raise UserError(f'data.cache: this model has no encoder "{unknown[0]}". {suggest(unknown[0], names)}')
     return [name for name in names if name not in cached]
 
 
-def _rows_by_group(samples: Samples) -> list[NDArray[Any]]:
+def _rows_by_group(samples: IndexedData) -> list[NDArray[Any]]:
     both = ((samples.training, samples.groups), (samples.held_out, samples.held_out_groups))
     return [rows[group.start : group.stop] for rows, groups in both for group in groups]
 
 
-def _group_numbers(samples: Samples) -> NDArray[Any]:
+def _group_numbers(samples: IndexedData) -> NDArray[Any]:
     numbers = np.zeros(len(samples.index), np.uint32)
     for number, rows in enumerate(_rows_by_group(samples)):
         numbers[rows] = number

@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 from rich.filesize import decimal
 
-from runner.data.cache import sealed
+from runner.data.cache import content_store
 from runner.data.index import Index, Summary
-from runner.data.samples import Samples
+from runner.data.prepared import IndexedData
 from runner.data.selection import Verdicts
 from runner.data.sources.tally import Tally
 from runner.errors import listing
-from runner.manifest.sources import SourceSpec
+from runner.plugin import DataSource
 
 
 def left_out(index: Index, summary: Summary, verdicts: Verdicts, most: int) -> list[str]:
@@ -28,7 +28,7 @@ def left_out(index: Index, summary: Summary, verdicts: Verdicts, most: int) -> l
     return lines
 
 
-def counts(samples: Samples, summary: Summary, verdicts: Verdicts, media: NDArray[Any], most: int) -> list[str]:
+def counts(samples: IndexedData, summary: Summary, verdicts: Verdicts, media: NDArray[Any], most: int) -> list[str]:
     """`media` are the keys of the rows' media. Up to `most` names are listed for each finding."""
     index, used = samples.index, np.sort(np.concatenate([samples.training, samples.held_out]))
     lines = [f"{len(samples.training)} rows for training, {len(samples.held_out)} held out.", *summary.notes]
@@ -41,7 +41,7 @@ def counts(samples: Samples, summary: Summary, verdicts: Verdicts, media: NDArra
             sentence = message.replace("{rows}", f"{len(rows)} of {len(used)} rows")
             lines.append(f"{sentence}, as in {', '.join(map(index.label, rows[:3].tolist()))}.")
     if len(samples.held_out):
-        seen = sealed.look_up(np.sort(media[samples.training]), media[samples.held_out]) >= 0
+        seen = content_store.look_up(np.sort(media[samples.training]), media[samples.held_out]) >= 0
         if len(rows := np.sort(samples.held_out[seen])):
             lines.append(
                 f"Warning: {len(rows)} of the {len(samples.held_out)} held-out rows are training rows too, by their "
@@ -80,14 +80,14 @@ def _named(names: Sequence[str], count: int, most: int) -> str:
     return listing([*names[:most], *more], most + 1)
 
 
-def sizes(spec: SourceSpec, samples: Samples, summary: Summary, verdicts: Verdicts) -> list[str]:
+def sizes(spec: DataSource, samples: IndexedData, summary: Summary, verdicts: Verdicts) -> list[str]:
     lines = []
-    measures = {name: values[samples.training] for name, values in verdicts.measures.items()}
-    if (seconds := measures["seconds"]).any():
+    sample_shape = {name: values[samples.training] for name, values in verdicts.sample_shape.items()}
+    if (seconds := sample_shape["seconds"]).any():
         spread = f"{seconds.min():.2f} s to {seconds.max():.2f} s, median {np.median(seconds):.2f} s"
         lines.append(f"Durations: {spread}; {seconds.sum(dtype=np.float64) / 3600:.3f} hours in all.")
-    if (before := measures["source_frames"]).any():
-        after = np.maximum(measures["frames"], measures["length"])
+    if (before := sample_shape["source_frames"]).any():
+        after = np.maximum(sample_shape["frames"], sample_shape["length"])
         lines.append(
             f"Frames: {before.min()} to {before.max()} in the files, {after.min()} to {after.max()} in training."
         )
@@ -101,7 +101,7 @@ def sizes(spec: SourceSpec, samples: Samples, summary: Summary, verdicts: Verdic
     return lines + [f"Bucket {_name(bucket, spec)}: {count} rows" for bucket, count in by_bucket.items()]
 
 
-def _name(bucket: tuple[int, int, int, int], spec: SourceSpec) -> str:
+def _name(bucket: tuple[int, int, int, int], spec: DataSource) -> str:
     (width, height, frames, number), ends = bucket, sorted(spec.buckets.lengths)
     words = [*([f"{width}x{height}"] if width else []), *([f"{frames} frames"] if frames else [])]
     if ends:

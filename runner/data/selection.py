@@ -9,13 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.data.cache.shelf import Status
+from runner.data.cache.features import Status
 from runner.data.index import Index, Summary
-from runner.data.interfaces import Encoder, Measures
-from runner.data.samples import Group
 from runner.data.sources.tally import Tally
 from runner.errors import UserError
-from runner.manifest.sources import SourceSpec
+from runner.plugin import BucketRange, DataSource, Encoder, SampleShape
 
 
 @dataclass
@@ -23,7 +21,7 @@ class Verdicts:
     """All encoders' entries for each row, taken together."""
 
     status: NDArray[Any]
-    measures: dict[str, NDArray[Any]]
+    sample_shape: dict[str, NDArray[Any]]
     skipped: dict[str, NDArray[Any]] = field(default_factory=dict)
     """The rows, by reason."""
     problems: list[str] = field(default_factory=list)
@@ -32,12 +30,12 @@ class Verdicts:
 
     @classmethod
     def of(cls, rows: int) -> Verdicts:
-        names = [name for name in Measures._fields if name != "truncated"]
-        measures = {name: np.zeros(rows, np.float32 if name == "seconds" else np.uint32) for name in names}
-        return cls(np.zeros(rows, np.uint8), measures)
+        names = [name for name in SampleShape._fields if name != "truncated"]
+        sample_shape = {name: np.zeros(rows, np.float32 if name == "seconds" else np.uint32) for name in names}
+        return cls(np.zeros(rows, np.uint8), sample_shape)
 
     def add(self, entries: NDArray[Any], encoder: Encoder, index: Index, reason: Callable[[int], str]) -> None:
-        for name, values in self.measures.items():
+        for name, values in self.sample_shape.items():
             np.maximum(values, entries["measures"][name], out=values)
         for number, message in enumerate(encoder.truncations, 1):
             if "truncated" in entries["measures"].dtype.names:  # type: ignore[operator]
@@ -54,8 +52,8 @@ class Verdicts:
         self.problems += [f"{index.label(row)}: {reason(row)}" for row in unreadable]
         self.status = np.maximum(self.status, new)
 
-    def add_fixed(self, shape: Measures) -> None:
-        for name, values in self.measures.items():
+    def add_fixed(self, shape: SampleShape) -> None:
+        for name, values in self.sample_shape.items():
             np.maximum(values, getattr(shape, name), out=values)
 
     @property
@@ -63,7 +61,7 @@ class Verdicts:
         return int((self.status == Status.UNREADABLE).sum())
 
 
-def taken(spec: SourceSpec, summary: Summary, keys: Callable[[], NDArray[Any]]) -> NDArray[np.bool_]:
+def taken(spec: DataSource, summary: Summary, keys: Callable[[], NDArray[Any]]) -> NDArray[np.bool_]:
     """Which rows `take` leaves to be encoded. Reader version 1 encodes all, and takes a share of the usable ones."""
     chosen = np.ones(summary.rows, np.bool_)
     for span in summary.spans if spec.reader_version > 1 else ():
@@ -73,7 +71,7 @@ def taken(spec: SourceSpec, summary: Summary, keys: Callable[[], NDArray[Any]]) 
     return chosen
 
 
-def _take(source: SourceSpec, rows: NDArray[Any], keys: NDArray[Any]) -> NDArray[Any]:
+def _take(source: DataSource, rows: NDArray[Any], keys: NDArray[Any]) -> NDArray[Any]:
     if source.take == 1 or not len(rows):
         return rows
     count = max(1, round(source.take * len(rows)))
@@ -81,7 +79,7 @@ def _take(source: SourceSpec, rows: NDArray[Any], keys: NDArray[Any]) -> NDArray
 
 
 def split(
-    spec: SourceSpec, summary: Summary, usable: NDArray[np.bool_], keys: NDArray[Any]
+    spec: DataSource, summary: Summary, usable: NDArray[np.bool_], keys: NDArray[Any]
 ) -> tuple[NDArray[Any], NDArray[Any]]:
     """(training, held out). The keys are hashes of the rows' media, so neither seed, order nor layout moves a row."""
     numbers = keys.view(">u8").reshape(-1, 2)
@@ -112,23 +110,23 @@ def _lowest(values: NDArray[Any], count: int) -> NDArray[np.bool_]:
 
 def grouped(
     rows: NDArray[Any],
-    spec: SourceSpec,
+    spec: DataSource,
     summary: Summary,
-    measures: Mapping[str, NDArray[Any]],
+    sample_shape: Mapping[str, NDArray[Any]],
     keys: NDArray[Any] | None,
-) -> tuple[NDArray[Any], list[Group]]:
+) -> tuple[NDArray[Any], list[BucketRange]]:
     """Sorted by bucket and source; within those by `keys`, or else as they were."""
     if not len(rows):
         return rows, []
     if keys is not None:
         rows = rows[np.argsort(keys[rows].view(">u8")[::2].astype(np.uint64))]
     columns = [
-        *(measures[name][rows] for name in ("width", "height", "frames")),
-        np.searchsorted(sorted(spec.buckets.lengths), measures["length"][rows]).astype(np.uint32),
+        *(sample_shape[name][rows] for name in ("width", "height", "frames")),
+        np.searchsorted(sorted(spec.buckets.lengths), sample_shape["length"][rows]).astype(np.uint32),
         np.searchsorted([span.stop for span in summary.spans], rows, "right").astype(np.uint32),
     ]
     order = np.lexsort(columns[::-1])
     table = np.stack([column[order] for column in columns], 1)
     starts = [0, *(np.flatnonzero((table[1:] != table[:-1]).any(1)) + 1).tolist()]
     ends = zip(starts, table[starts].tolist(), [*starts[1:], len(rows)], strict=True)
-    return rows[order], [Group(tuple(bucket), source, start, stop) for start, (*bucket, source), stop in ends]
+    return rows[order], [BucketRange(tuple(bucket), source, start, stop) for start, (*bucket, source), stop in ends]

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from runner.data.order import Members
+    from runner.plugin import BucketRows
 
 _MASK = 2**64 - 1
 _BINS = 10
@@ -39,7 +39,7 @@ def permuted(place: int, size: int, *parts: object) -> int:
 
 
 class Shuffled:
-    def __init__(self, members: Members) -> None:
+    def __init__(self, members: BucketRows) -> None:
         self._rows, self._seed = members.rows, (members.seed, members.number)
 
     def row(self, sweep: int, place: int) -> int:
@@ -49,7 +49,7 @@ class Shuffled:
 class Windowed:
     """The shards are shuffled, and then the rows of so many shards at a time. All buckets take the shards alike."""
 
-    def __init__(self, members: Members, width: int) -> None:
+    def __init__(self, members: BucketRows, width: int) -> None:
         self._members, self._width = members, width
         self._bounds = np.searchsorted(members.rows, [*members.shards, members.source_rows.stop])
         self._sweep = lru_cache(maxsize=2)(self._arrange)
@@ -75,7 +75,7 @@ class Curricular:
     A pass draws by weight without replacement: it takes the rows with the smallest Exp(1) / weight.
     """
 
-    def __init__(self, members: Members, drawn: int, passes: int) -> None:
+    def __init__(self, members: BucketRows, drawn: int, passes: int) -> None:
         self._members, self._drawn, self._passes = members, drawn, passes
         source = members.source_rows
         firsts = [source.start - (-b * len(source) // _BINS) for b in range(_BINS + 1)]

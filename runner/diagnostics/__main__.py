@@ -13,7 +13,7 @@ from runner.processes import die_with_parent
 def main() -> int:
     die_with_parent()
     from runner.diagnostics.checks import CHECKS, run_checks
-    from runner.parallel.devices import choose_device
+    from runner.distributed.devices import choose_device
 
     device, failed = choose_device("auto"), False
     if device.type == "cpu":

@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 
 from runner.diagnostics.results import Result
+from runner.distributed.world import World
 from runner.launch.commands import module_command
-from runner.manifest.kinds import ParallelSpec
-from runner.parallel.world import World
+from runner.plugin import ParallelSpec
 
 _TIMEOUT_SECONDS = 180
 _VALUES = 1 << 22

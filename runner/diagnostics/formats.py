@@ -15,11 +15,11 @@ from runner import api
 from runner.diagnostics.results import Result
 from runner.diagnostics.synthetic import largest_loop, one_step
 from runner.diagnostics.waits import counting_waits
-from runner.manifest.kinds import MAIN
-from runner.parallel.world import World
+from runner.distributed.world import World
+from runner.hub.weights import ChainedWeights
+from runner.models.random_init import RandomInit
+from runner.plugin import MAIN
 from runner.train.loop import Loop
-from runner.train.weights.fresh import Fresh
-from runner.train.weights.sources import Layered
 
 _TOLERANCE = 0.05
 _FLOAT32_TOLERANCE = 1e-4
@@ -90,7 +90,7 @@ def _loop(file: Path, settings: list[str], device: torch.device, *, tiny: bool) 
     manifest = api.resolve(file, [*sizes, "precision.compute=fp32", *settings]).manifest
     with contextlib.redirect_stdout(io.StringIO()):
         loop = largest_loop(manifest, World(device))
-    loop.networks.load(Fresh(manifest, loop.networks.blueprints[MAIN].changing), Layered())
+    loop.networks.load(RandomInit(manifest, loop.networks.meta_models[MAIN].changing), ChainedWeights())
     return loop
 
 

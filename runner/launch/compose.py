@@ -8,12 +8,12 @@ from typing import Any
 
 from runner.errors import UserError
 from runner.launch import containers
+from runner.launch.config import Compose
 from runner.launch.containers import literal
 from runner.launch.docker import Refused, Unreachable, docker
-from runner.launch.image import Image, in_engine, wanted_image
-from runner.launch.launcher import Handle, Job, JobState
-from runner.launch.specs import Compose
-from runner.manifest.placement import size_in_bytes
+from runner.launch.image import in_engine, wanted_image
+from runner.plugin import Image, Job, JobHandle, JobState
+from runner.plugin.config.launch import size_in_bytes
 
 
 class ComposeLauncher:
@@ -35,7 +35,7 @@ class ComposeLauncher:
     def render(self, job: Job, kept: Image | None) -> str:
         return containers.as_yaml(self._project(job, kept or wanted_image(job.manifest.launch), _usual_handle()))
 
-    def prepare(self, job: Job, kept: Image | None) -> tuple[Handle, Image | None]:
+    def prepare(self, job: Job, kept: Image | None) -> tuple[JobHandle, Image | None]:
         engine = _engine()
         try:
             docker("compose", "version")
@@ -52,7 +52,7 @@ class ComposeLauncher:
         )
         return handle, in_engine(job.manifest.launch, kept)
 
-    def submit(self, job: Job, handle: Handle, image: Image | None, *, detach: bool) -> None:
+    def submit(self, job: Job, handle: JobHandle, image: Image | None, *, detach: bool) -> None:
         assert image
         for path in self._written(job):
             os.makedirs(path, exist_ok=True)
@@ -70,7 +70,7 @@ class ComposeLauncher:
     def interrupt(self) -> bool:
         return False
 
-    def inspect(self, handle: Handle) -> JobState | None:
+    def inspect(self, handle: JobHandle) -> JobState | None:
         found = self._containers(handle)
         if not found:
             return JobState(False, "Its containers are gone.", exists=False)
@@ -79,14 +79,14 @@ class ComposeLauncher:
         alive = any(state["Status"] in ("created", "running", "paused", "restarting") for state in states)
         return JobState(alive, " ".join(filter(None, reasons)))
 
-    def release(self, handle: Handle) -> None:
+    def release(self, handle: JobHandle) -> None:
         self.remove(handle)
 
-    def remove(self, handle: Handle) -> None:
+    def remove(self, handle: JobHandle) -> None:
         if self._containers(handle) or docker("network", "ls", "--quiet", "--filter", _label(handle)):
             docker("compose", "--env-file", os.devnull, "--project-name", handle["id"], "down")
 
-    def _containers(self, handle: Handle) -> list[dict[str, Any]]:
+    def _containers(self, handle: JobHandle) -> list[dict[str, Any]]:
         if _engine()["ID"] != handle["engine"]:
             raise Unreachable("The run's containers are in another Docker engine.")
         ids = docker("ps", "--all", "--quiet", "--filter", _label(handle)).split()
@@ -105,11 +105,11 @@ class ComposeLauncher:
     def _written(self, job: Job) -> list[str]:
         return [uri for key, uri in containers.needed_places(job) if key in containers.WRITTEN and uri[0] == "/"]
 
-    def _project(self, job: Job, image: Image, handle: Handle) -> dict[str, Any]:
+    def _project(self, job: Job, image: Image, handle: JobHandle) -> dict[str, Any]:
         services = {f"node{rank}": self._service(job, rank, image, handle) for rank in range(job.nodes)}
         return {"name": job.name, "services": services}
 
-    def _service(self, job: Job, rank: int, image: Image, handle: Handle) -> dict[str, Any]:
+    def _service(self, job: Job, rank: int, image: Image, handle: JobHandle) -> dict[str, Any]:
         resources, host_network = job.manifest.resources, self._spec.host_network
         variables = {
             **containers.plain_variables(job),
@@ -155,7 +155,7 @@ class ComposeLauncher:
         return service
 
 
-def _usual_handle() -> Handle:
+def _usual_handle() -> JobHandle:
     groups = [str(group) for group in os.getgroups()]
     return {"user": f"{os.getuid()}:{os.getgid()}", "groups": groups, "cores": os.cpu_count() or 1}
 
@@ -166,7 +166,7 @@ def _engine() -> dict[str, Any]:
     return json.loads(docker("info", "--format", "{{json .}}"))
 
 
-def _label(handle: Handle) -> str:
+def _label(handle: JobHandle) -> str:
     return f"label=com.docker.compose.project={handle['id']}"
 
 

@@ -13,8 +13,8 @@ import yaml
 
 from runner.errors import UserError
 from runner.launch.hub_cache import hub_cache, hub_variables
-from runner.launch.launcher import Job
-from runner.manifest.spec import places
+from runner.manifest.fields import places
+from runner.plugin import Job
 from runner.storage import DEMO_SCHEME, Location, holds_credentials
 
 JOB_COMMAND = ["python", "-P", "-m", "runner.launch.job"]

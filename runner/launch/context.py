@@ -11,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 
 from runner.errors import UserError
-from runner.manifest.placement import Launch
+from runner.plugin.config.launch import Launch
 from runner.shipped import PACKAGE, shipped
 from runner.storage import digest
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from runner.data import hub_mirror
-from runner.manifest.spec import hub_names
+from runner.hub import mirror
+from runner.manifest.fields import hub_names
 from runner.runs.run import Run
 from runner.storage import Location
 
 if TYPE_CHECKING:
-    from runner.launch.launcher import Job
+    from runner.plugin import Job
 
 _USERS_OWN = ("HF_HOME", "HF_HUB_CACHE")
 
@@ -33,4 +33,4 @@ def hub_cache(job: Job) -> Location | None:
 def hub_variables(cache: Location | None) -> dict[str, str]:
     if cache is None:
         return {}
-    return {"HF_HUB_CACHE" if cache.is_local else hub_mirror.VARIABLE: cache.uri}
+    return {"HF_HUB_CACHE" if cache.is_local else mirror.VARIABLE: cache.uri}

@@ -3,29 +3,13 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from runner.errors import UserError
 from runner.launch.context import BuildContext
 from runner.launch.docker import Refused, Unreachable, docker, local_image, registry_digest, repository_of
-from runner.manifest.placement import Launch
-
-
-@dataclass(frozen=True)
-class Image:
-    name: str
-    id: str | None = None
-    """In the engine that built or pulled it."""
-    digest: str | None = None
-    """`repository@sha256:…`, once it is in a registry."""
-
-    @property
-    def for_pods(self) -> str:
-        return self.digest or self.name
-
-    @property
-    def for_engine(self) -> str:
-        return self.id or self.for_pods
+from runner.plugin import Image
+from runner.plugin.config.launch import Launch
 
 
 def wanted_image(launch: Launch) -> Image:

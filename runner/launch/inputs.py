@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from runner.errors import UserError, listing
 from runner.manifest.changes import defining_settings
 from runner.manifest.runspec import RunSpec
-from runner.manifest.schema import Manifest
+from runner.plugin import Manifest
 from runner.runs import leases
 from runner.runs.attempt import Attempt
 from runner.runs.run import Run

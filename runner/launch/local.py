@@ -7,10 +7,10 @@ import shlex
 import subprocess
 import time
 
+from runner.agent.commands import RendezvousEndpoint, torchrun_command
 from runner.errors import RunnerError, UserError
-from runner.launch.commands import Meeting, module_command, torchrun_command
-from runner.launch.image import Image
-from runner.launch.launcher import Handle, Job, JobState
+from runner.launch.commands import module_command
+from runner.plugin import Image, Job, JobHandle, JobState
 from runner.processes import PARENT_VARIABLE
 
 
@@ -24,14 +24,14 @@ class LocalLauncher:
         return False
 
     def render(self, job: Job, kept: Image | None) -> str:
-        stages = [f"# {s.name}: {shlex.join(torchrun_command(s, 'SCRATCH', Meeting()))}" for s in job.stages]
+        stages = [f"# {s.name}: {shlex.join(torchrun_command(s, 'SCRATCH', RendezvousEndpoint()))}" for s in job.stages]
         command = shlex.join(module_command("runner.launch.job", *job.arguments))
         return "\n".join([command, "# The job starts torchrun for each stage:", *stages])
 
-    def prepare(self, job: Job, kept: Image | None) -> tuple[Handle, Image | None]:
+    def prepare(self, job: Job, kept: Image | None) -> tuple[JobHandle, Image | None]:
         return {}, None
 
-    def submit(self, job: Job, handle: Handle, image: Image | None, *, detach: bool) -> None:
+    def submit(self, job: Job, handle: JobHandle, image: Image | None, *, detach: bool) -> None:
         self._process = subprocess.Popen(
             module_command("runner.launch.job", *job.arguments),
             env={**os.environ, PARENT_VARIABLE: "" if detach else str(os.getpid())},
@@ -50,18 +50,18 @@ class LocalLauncher:
         self._process.terminate()
         return True
 
-    def inspect(self, handle: Handle) -> JobState | None:
+    def inspect(self, handle: JobHandle) -> JobState | None:
         return None
 
-    def release(self, handle: Handle) -> None:
+    def release(self, handle: JobHandle) -> None:
         """Its processes end with it."""
 
-    def remove(self, handle: Handle) -> None:
+    def remove(self, handle: JobHandle) -> None:
         """Its processes end with it."""
 
 
 class ExternalLauncher(LocalLauncher):
     """The nodes exist already. As for a local job, the run store alone tells of them."""
 
-    def prepare(self, job: Job, kept: Image | None) -> tuple[Handle, Image | None]:
+    def prepare(self, job: Job, kept: Image | None) -> tuple[JobHandle, Image | None]:
         raise UserError("This run's nodes were started by hand. Start them again, or choose a launcher with --on.")

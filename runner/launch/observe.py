@@ -11,8 +11,8 @@ from typing import Any
 
 from runner.errors import Exit, UserError
 from runner.launch.docker import Unreachable
-from runner.launch.launcher import Launcher
-from runner.manifest import registry
+from runner.plugin import Launcher
+from runner.plugin.config import registry
 from runner.processes import suspended_family
 from runner.runs.attempt import HEARTBEAT_SECONDS, Attempt, Health
 from runner.runs.run import Run

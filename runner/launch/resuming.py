@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from runner.errors import UserError, listing
-from runner.launch.image import Image
 from runner.manifest.changes import Difference, differences
-from runner.manifest.kinds import MAIN
-from runner.manifest.schema import Manifest
-from runner.manifest.spec import Change
+from runner.plugin import MAIN, Image, Manifest
+from runner.plugin.config.spec import Change
 from runner.runs.attempt import Attempt
-from runner.runs.checkpoints import Checkpoint, Damaged
+from runner.runs.checkpoints import Checkpoint, CorruptCheckpoint
 from runner.runs.run import Run
 
 _IMAGE_INPUTS = ("base_image", "packages")
@@ -18,8 +16,8 @@ _IMAGE_INPUTS = ("base_image", "packages")
 def starting_step(run: Run, asked: int | None, new: Manifest) -> int | None:
     """That of the checkpoint asked for, else of the newest valid one. None for a run that has never saved."""
     try:
-        step = run.newest_sound(_step_if_complete)[0] if asked is None else _step_if_valid(run.checkpoint(asked))
-    except Damaged as error:
+        step = run.newest_valid(_step_if_complete)[0] if asked is None else _step_if_valid(run.checkpoint(asked))
+    except CorruptCheckpoint as error:
         raise UserError(f"{error}. Restore it, or choose another --step.") from error
     if step and new.train.steps and new.train.steps < step:
         raise UserError(f"train.steps is {new.train.steps}, but {run.id} is at step {step} already.")

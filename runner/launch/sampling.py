@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from runner.errors import UserError
-from runner.launch import inputs, withholding
+from runner.launch import inputs, secrets
 from runner.launch.tasks import run_task
 from runner.manifest.layers import shown
 from runner.manifest.runspec import RunSpec
-from runner.manifest.schema import Manifest
+from runner.plugin import Manifest
 from runner.runs.store import Store
 from runner.storage import Location
 
@@ -23,7 +23,7 @@ def from_manifest(manifest: Manifest, store: Store, sampler: dict[str, Any], out
         raise UserError(f"{manifest.name} starts from random weights, so there is nothing to sample. {_REMEDY}")
     if init and init.is_stage:
         raise UserError(f"{manifest.name} starts from the stage {shown(init.source)}, which is a run. {_REMEDY}")
-    with withholding.exported(manifest.launch.env):
+    with secrets.exported(manifest.launch.env):
         parent = inputs.describe_source(manifest, store, identified=False)
         arguments: dict[str, Any] = {"spec": RunSpec(manifest).dump(), "parent": parent, "sampler": sampler}
         return run_task("sample_published", out=out.uri, cache=store.cache.uri, **arguments)

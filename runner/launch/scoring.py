@@ -11,14 +11,15 @@ from typing import Any
 
 from runner import credentials
 from runner.errors import UserError
-from runner.launch import inputs, withholding
+from runner.launch import inputs, secrets
 from runner.launch.tasks import run_task
 from runner.manifest.changes import differences, refuse_unless_allowed
 from runner.manifest.resolve import amend
 from runner.manifest.runspec import RunSpec
-from runner.manifest.schema import Eval, Manifest
-from runner.manifest.sources import READER_VERSION, OrderSpec
-from runner.manifest.spec import Change
+from runner.media.files import READER_VERSION
+from runner.plugin import Manifest, OrderSpec
+from runner.plugin.config.manifest import Eval
+from runner.plugin.config.spec import Change
 from runner.runs import leases
 from runner.runs.evaluations import Evaluation, store_evaluation
 from runner.runs.probe import require_usable
@@ -40,10 +41,10 @@ def evaluate(
 ) -> Evaluation:
     """Without `data`, on the held-out rows, as `[eval]` does during training. `out` gets the generated samples."""
     own = run.latest().spec
-    with withholding.exported(withholding.recover(run, own)), _writable_cache(run) as cache, leases.using(cache):
+    with secrets.exported(secrets.recover(run, own)), _writable_cache(run) as cache, leases.using(cache):
         if data is None and not (own.manifest.data.has_held_out or any(s.strip().startswith("data.") for s in sets)):
             raise _no_rows(run)
-        usual = _with_metrics(withholding.revealed(own).manifest, data)
+        usual = _with_metrics(secrets.revealed(own).manifest, data)
         manifest = amend(RunSpec(usual), sets).manifest
         if loss_only and manifest.eval:
             manifest = manifest.with_values("eval", metrics={})
@@ -71,7 +72,7 @@ def evaluate(
             "out": out and out.uri,
         }
         arguments["weights"] = weights or (manifest.eval.weights if manifest.eval else "auto")
-        with withholding.exported(manifest.launch.env):
+        with secrets.exported(manifest.launch.env):
             result = run_task("score", run=run.folder.uri, step=step, cache=cache.uri, **arguments)
     evaluation = result | {"changes": changes}
     if cache == run.cache:

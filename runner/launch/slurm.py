@@ -9,12 +9,11 @@ import subprocess
 
 from runner.errors import Exit, UserError
 from runner.launch.commands import module_command
+from runner.launch.config import Slurm
 from runner.launch.containers import GRACE_MARGIN_SECONDS
 from runner.launch.docker import Unreachable
-from runner.launch.image import Image
-from runner.launch.launcher import Handle, Job, JobState
-from runner.launch.specs import Slurm
-from runner.manifest.placement import size_in_bytes
+from runner.plugin import Image, Job, JobHandle, JobState
+from runner.plugin.config.launch import size_in_bytes
 from runner.processes import PARENT_VARIABLE
 
 _ENDED = {
@@ -58,17 +57,17 @@ class SlurmLauncher:
     def render(self, job: Job, kept: Image | None) -> str:
         return f"{shlex.join(['sbatch', *self._options(job)])} <<'SCRIPT'\n{self._script(job)}SCRIPT"
 
-    def prepare(self, job: Job, kept: Image | None) -> tuple[Handle, Image | None]:
+    def prepare(self, job: Job, kept: Image | None) -> tuple[JobHandle, Image | None]:
         slurm("sbatch", "--test-only", *self._options(job), stdin=self._script(job))
         return {"cluster": _cluster(), "output": _output(job)}, None
 
-    def submit(self, job: Job, handle: Handle, image: Image | None, *, detach: bool) -> None:
+    def submit(self, job: Job, handle: JobHandle, image: Image | None, *, detach: bool) -> None:
         slurm("sbatch", *self._options(job), stdin=self._script(job))
 
     def interrupt(self) -> bool:
         return False
 
-    def inspect(self, handle: Handle) -> JobState | None:
+    def inspect(self, handle: JobHandle) -> JobState | None:
         if not (found := self._queue(handle)):
             return JobState(False, "Slurm no longer knows its job.", exists=False)
         number, state, reason = found[0].split(maxsplit=2)
@@ -77,14 +76,14 @@ class SlurmLauncher:
         output = f" Its output is in {handle['output']}." if state == "FAILED" and handle["output"] else ""
         return JobState(False, _ENDED[state] + output)
 
-    def release(self, handle: Handle) -> None:
+    def release(self, handle: JobHandle) -> None:
         """Slurm frees the nodes when the job ends."""
 
-    def remove(self, handle: Handle) -> None:
+    def remove(self, handle: JobHandle) -> None:
         if live := [line.split()[0] for line in self._queue(handle) if line.split()[1] not in _ENDED]:
             slurm("scancel", *live)
 
-    def _queue(self, handle: Handle) -> list[str]:
+    def _queue(self, handle: JobHandle) -> list[str]:
         if _cluster() != handle["cluster"]:
             raise Unreachable(f'The run\'s job is in the Slurm cluster "{handle["cluster"]}".')
         listing = ("--noheader", "--all", "--states=all", f"--name={handle['id']}", "--format=%i %T %r")

@@ -10,16 +10,14 @@ from dataclasses import asdict, dataclass, field
 from runner import credentials
 from runner.data.sources.reading import look_over
 from runner.errors import Exit, RunnerError, UserError
-from runner.launch import inputs, observe, resuming, withholding
-from runner.launch.image import Image
-from runner.launch.launcher import Handle, Job
-from runner.manifest import registry
+from runner.launch import inputs, observe, resuming, secrets
 from runner.manifest.changes import differences, refuse_unless_allowed
-from runner.manifest.placement import Launch
+from runner.manifest.fields import places
 from runner.manifest.resolve import amend
 from runner.manifest.runspec import RunSpec
-from runner.manifest.schema import Manifest
-from runner.manifest.spec import places
+from runner.plugin import Image, Job, JobHandle, Manifest
+from runner.plugin.config import registry
+from runner.plugin.config.launch import Launch
 from runner.runs import branching
 from runner.runs.attempt import Attempt, Health
 from runner.runs.probe import require_usable
@@ -44,16 +42,16 @@ class Submission:
 
     def __post_init__(self) -> None:
         self._origin = self.forked_from or self.run
-        self.secrets = withholding.recover(self._origin, self.spec)
-        with withholding.exported(self.secrets):
-            self.spec, stated = withholding.withhold(withholding.revealed(self.spec))
+        self.secrets = secrets.recover(self._origin, self.spec)
+        with secrets.exported(self.secrets):
+            self.spec, stated = secrets.withhold(secrets.revealed(self.spec))
         self.secrets |= stated
         if moved := [name for name in stated if not credentials.PLACEHOLDER.match(name)]:
             self.notes.append(f"Note: these look secret, so they are not stored: launch.env.{', .'.join(moved)}")
         self.launcher = self.spec.manifest.launch.launcher.build()
         stages = [self.spec] if self.step else self.spec.stages()
         self.job = Job(self.run.attempt_after(self.previous), [stage.manifest for stage in stages], bool(self.step))
-        self._handle: Handle = {}
+        self._handle: JobHandle = {}
         self._image: Image | None = None
 
     def check(self) -> Submission:
@@ -63,7 +61,7 @@ class Submission:
         @contextlib.contextmanager
         def noting_mistakes() -> Iterator[None]:
             try:
-                with withholding.exported(self.secrets):
+                with secrets.exported(self.secrets):
                     yield
             except UserError as error:
                 mistakes.append(credentials.redact(str(error)))
@@ -78,14 +76,14 @@ class Submission:
         return self
 
     def render(self) -> str:
-        with withholding.exported(self.secrets):
+        with secrets.exported(self.secrets):
             return credentials.redact(self.launcher.render(self.job, self.kept_image))
 
     def prepare(self) -> None:
         """This may build an image. The run is not touched yet."""
         if not (self.previous or self.forked_from):
             require_usable(self.run.folder.parent)
-        with withholding.exported(self.secrets):
+        with secrets.exported(self.secrets):
             handle, self._image = self.launcher.prepare(self.job, self.kept_image)
         self._handle = {"on": self.spec.manifest.launch.on, "id": self.job.name, **handle}
         if self._image:
@@ -96,7 +94,7 @@ class Submission:
     def submit(self, *, detach: bool) -> Attempt:
         attempt = self.open_attempt(self._handle)
         try:
-            with withholding.exported(self.secrets):
+            with secrets.exported(self.secrets):
                 self.launcher.submit(self.job, self._handle, self._image, detach=detach)
         except RunnerError as error:
             attempt.report(Health("failed", credentials.redact(str(error)), Exit.FAILED))
@@ -105,7 +103,7 @@ class Submission:
             observe.clean_up(self.previous, entirely=True)
         return attempt
 
-    def open_attempt(self, job: Handle | None) -> Attempt:
+    def open_attempt(self, job: JobHandle | None) -> Attempt:
         """Take the run, or create it, and put the checkpoint to go on from in place."""
         step, parent = self.step or 0, self.forked_from
         if self.rolls_back and self.previous:
@@ -133,7 +131,7 @@ class Submission:
         return bool(self._image and self.kept_image and credentials.split(self._origin.latest().record["spec"])[1])
 
     def _check_stage(self, stage: Manifest, store: Store) -> None:
-        withholding.require_secrets(stage)
+        secrets.require_secrets(stage)
         _require_trackers(stage, self.job.manifest.launch)
         gpus, last = self.job.manifest.resources.gpu_count(self.job.manifest), self.job.manifest
         if last.launch.on not in ("local", "external") and stage.resources.gpu_count(stage) > gpus:

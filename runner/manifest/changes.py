@@ -9,8 +9,8 @@ from typing import Any
 
 from runner.credentials import redact
 from runner.errors import UserError, listing
-from runner.manifest.schema import Manifest
-from runner.manifest.spec import Change, Key, settings
+from runner.plugin import Manifest
+from runner.plugin.config.spec import Change, Key, settings
 
 _LENGTHS = ("train.steps", "train.epochs")
 _MAY_HOLD_SECRETS = ("launch.env.", "launch.kubernetes.pod_patch.", "launch.slurm.options")

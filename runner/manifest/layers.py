@@ -12,7 +12,9 @@ import tomli
 
 from runner.credentials import redact
 from runner.errors import UserError, suggest
-from runner.manifest.spec import Component, Key, Shape, Stated, shape_under
+from runner.manifest.fields import Shape, shape_under
+from runner.plugin import Component
+from runner.plugin.config.spec import Key, ManifestString
 from runner.storage import Location
 
 MAX_BYTES = 1 << 20
@@ -185,7 +187,7 @@ class Merged:
         if key not in layer.typed:
             return False
         *_, (table, _) = self.tables_along(key)
-        table[key[-1]] = Stated(layer.typed[key], layer.folder)
+        table[key[-1]] = ManifestString(layer.typed[key], layer.folder)
         return True
 
     def _unset(self, layer: Layer) -> None:
@@ -225,7 +227,7 @@ def _stated(value: Any, folder: str) -> Any:
     if isinstance(value, list):
         return [_stated(entry, folder) for entry in value]
     # A stored run has no folder: its paths are resolved already.
-    return Stated(value, folder) if isinstance(value, str) and folder else value
+    return ManifestString(value, folder) if isinstance(value, str) and folder else value
 
 
 def _depth_exceeds(value: Any, depth: int) -> bool:

@@ -14,9 +14,10 @@ from typing import Annotated, Any
 from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
 
-from runner.manifest import registry
-from runner.manifest.schema import Manifest
-from runner.manifest.spec import Change, Component, Named, Shape, Spec, shape_of
+from runner.manifest.fields import NamedTables, Shape, shape_of
+from runner.plugin import Component, Manifest, Spec
+from runner.plugin.config import registry
+from runner.plugin.config.spec import Change
 
 Schema = dict[str, Any]
 
@@ -91,7 +92,7 @@ def json_schema() -> Schema:
         return {"type": "object", "properties": {**keys, "type": {"enum": [*types]}}, "allOf": cases}
 
     def of_shape(shape: Shape) -> Schema:
-        if isinstance(shape, Named):
+        if isinstance(shape, NamedTables):
             return {"type": "object", "additionalProperties": of_shape(shape.entry)}
         assert shape
         if (name := f"{shape.__module__}.{shape.__qualname__}") not in definitions:
@@ -105,7 +106,7 @@ def json_schema() -> Schema:
 
 
 def _has_keys(shape: Shape) -> bool:
-    return _has_keys(shape.entry) if isinstance(shape, Named) else shape is not None
+    return _has_keys(shape.entry) if isinstance(shape, NamedTables) else shape is not None
 
 
 def markdown() -> str:
@@ -124,7 +125,7 @@ def markdown() -> str:
                 default = "required" if field.is_required() else _code(_default(field))
                 found.append(f"| `{name}` | {_in_words(_plain(field))} | {default} | {note} | {own.name[0]} |")
                 continue
-            while isinstance(shape, Named):
+            while isinstance(shape, NamedTables):
                 shape, name = shape.entry, f"{name}.NAME"
             assert shape
             if shape in seen or _types(shape) or not path:

@@ -13,14 +13,12 @@ from typing import Any
 from pydantic import Field
 
 from runner.errors import UserError
-from runner.manifest.kinds import ModelSpec, SamplerSpec
 from runner.manifest.layers import Layer, ManifestError, Merged, Problem, option_layer, read_layers, shown
-from runner.manifest.placement import Launch
 from runner.manifest.runspec import RunSpec
-from runner.manifest.schema import Manifest
-from runner.manifest.spec import Spec
 from runner.manifest.sweep import sweep_layers
 from runner.manifest.validate import validate
+from runner.plugin import Manifest, ModelSpec, SamplerSpec, Spec
+from runner.plugin.config.launch import Launch
 
 MAX_STAGES = 16
 

@@ -8,8 +8,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from runner.errors import UserError
-from runner.manifest.schema import Manifest
-from runner.manifest.spec import Key, Named, Shape, shape_under
+from runner.manifest.fields import NamedTables, Shape, shape_under
+from runner.plugin import Manifest
+from runner.plugin.config.spec import Key
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def _as_it_was(shape: Shape, table: Any, key: Key) -> Any:
     if shape is None or not isinstance(table, dict):
         return table
     table = dict(table)
-    if not isinstance(shape, Named):
+    if not isinstance(shape, NamedTables):
         spec = shape.concrete(table)
         for child, name in spec.keys_to_fields().items():
             if child not in table:

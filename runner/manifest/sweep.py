@@ -9,7 +9,7 @@ from typing import Any
 
 from runner.manifest.layers import Layer, ManifestError, Merged, Problem
 from runner.manifest.runspec import RunSpec
-from runner.manifest.spec import Key
+from runner.plugin.config.spec import Key
 from runner.storage import digest
 
 MAX_RUNS = 256

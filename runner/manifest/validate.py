@@ -14,10 +14,11 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from runner.errors import UserError, suggest
+from runner.manifest.fields import NamedTables, Shape, described_by, shape_of, shape_under
 from runner.manifest.layers import Merged, Problem
-from runner.manifest.placement import looks_secret
-from runner.manifest.schema import Manifest
-from runner.manifest.spec import Component, Key, Named, Shape, Spec, described_by, shape_of, shape_under
+from runner.plugin import Component, Manifest, Spec
+from runner.plugin.config.launch import looks_secret
+from runner.plugin.config.spec import Key
 
 _EXPECTED = {
     "int_type": "a whole number",
@@ -109,7 +110,7 @@ def _salvage(shape: Shape, table: Any) -> Any:
     """As much of a wrong table as is right, so that the rules over those keys can still run."""
     if not isinstance(table, dict):
         raise UserError
-    if isinstance(shape, Named):
+    if isinstance(shape, NamedTables):
         return {name: _salvage(shape.entry, entry) if shape.entry else str(entry) for name, entry in table.items()}
     assert shape is not None
     spec = shape.concrete(table)

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from runner.parallel.engine import Engine, T
-from runner.parallel.pieces import Piece, Pieces
+from runner.distributed.shards import Shard, Shards
+from runner.plugin import Engine
+from runner.plugin.engine import T
 
 
 class _PassThrough(nn.Module):
@@ -51,8 +52,8 @@ class DDPEngine(Engine):
         with nullcontext() if last else self._reducer.no_sync():
             return self._reducer(loss)
 
-    def weights(self) -> Pieces:
-        return {name: Piece.whole(parameter) for name, parameter in self.network.named_parameters()}
+    def weights(self) -> Shards:
+        return {name: Shard.whole(parameter) for name, parameter in self.network.named_parameters()}
 
     def gradients(self) -> dict[str, Tensor]:
         return {name: parameter.grad for name, parameter in self._trained.items() if parameter.grad is not None}

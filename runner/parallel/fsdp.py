@@ -14,11 +14,12 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.utils._pytree import tree_leaves
 
+from runner.distributed.shards import Shard, Shards
+from runner.distributed.world import World, share_timeout
 from runner.errors import UserError
-from runner.parallel.engine import Engine, Scope, T
-from runner.parallel.pieces import Piece, Pieces
-from runner.parallel.specs import FSDP
-from runner.parallel.world import World, share_timeout
+from runner.parallel.config import FSDP
+from runner.plugin import Engine
+from runner.plugin.engine import Scope, T
 
 HAS_DTYPE_OVERRIDES = "param_dtype_override_fn" in MixedPrecisionPolicy.__dataclass_fields__
 """Whether this torch can gather some of a block's parameters in 16 bits and the others as they are."""
@@ -125,13 +126,13 @@ class FSDPEngine(Engine):
             unit.reshard()
 
     @torch.no_grad()
-    def weights(self) -> Pieces:
-        def piece(parameter: Any) -> Piece:
+    def weights(self) -> Shards:
+        def shard(parameter: Any) -> Shard:
             rows = math.ceil(parameter.shape[0] / self._spec.shards)
             start = self.world.rank % self._spec.shards * rows * math.prod(parameter.shape[1:])
-            return Piece.of(parameter.to_local(), parameter.shape, start)
+            return Shard.of(parameter.to_local(), parameter.shape, start)
 
-        return {name: piece(parameter) for name, parameter in self.network.named_parameters()}
+        return {name: shard(parameter) for name, parameter in self.network.named_parameters()}
 
     def gradients(self) -> dict[str, Tensor]:
         return {name: p.grad.to_local() for name, p in self._trained.items() if p.grad is not None}

@@ -17,10 +17,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from runner.parallel.engine import Engine, Scope, T
-from runner.parallel.pieces import Piece, Pieces
-from runner.parallel.specs import DeepSpeed
-from runner.parallel.world import World, share_timeout
+from runner.distributed.shards import Shard, Shards
+from runner.distributed.world import World, share_timeout
+from runner.parallel.config import DeepSpeed
+from runner.plugin import Engine
+from runner.plugin.engine import Scope, T
 
 _SMALLEST_BUCKET = 1 << 20
 
@@ -73,12 +74,12 @@ class ZeroEngine(Engine):
         self._engine.set_gradient_accumulation_boundary(last)
         return self._engine(work)
 
-    def weights(self) -> Pieces:
-        return {name: Piece.whole(parameter) for name, parameter in self.network.named_parameters()}
+    def weights(self) -> Shards:
+        return {name: Shard.whole(parameter) for name, parameter in self.network.named_parameters()}
 
-    def masters(self) -> Pieces:
+    def masters(self) -> Shards:
         return {
-            name: Piece.of(p._hp_mapping.hp_fragment, p.shape, p._hp_mapping.lp_fragment_address.start)
+            name: Shard.of(p._hp_mapping.hp_fragment, p.shape, p._hp_mapping.lp_fragment_address.start)
             for name, p in self._trained.items()
             if p._hp_mapping
         }
@@ -141,14 +142,14 @@ class Zero3Engine(ZeroEngine):
         zero = self._engine.optimizer
         (zero.parameter_offload if self._trained else zero).partition_all_parameters()
 
-    def weights(self) -> Pieces:
+    def weights(self) -> Shards:
         parameters: Any = self.network.named_parameters()
-        return {name: self._piece(parameter.ds_tensor, parameter) for name, parameter in parameters}
+        return {name: self._shard(parameter.ds_tensor, parameter) for name, parameter in parameters}
 
     # The public getters copy offloaded partitions to the device, and give nothing while a phase freezes the network.
-    def masters(self) -> Pieces:
+    def masters(self) -> Shards:
         zero = self._engine.optimizer
-        return {n: self._piece(zero._get_fp32_opt_state_partition(p, True)[0], p) for n, p in self._trained.items()}
+        return {n: self._shard(zero._get_fp32_opt_state_partition(p, True)[0], p) for n, p in self._trained.items()}
 
     def gradients(self) -> dict[str, Tensor]:
         if (stream := self._engine.optimizer.reduce_and_partition_stream) is not None:
@@ -158,8 +159,8 @@ class Zero3Engine(ZeroEngine):
                 torch.cuda.current_stream().wait_stream(stream)
         return {name: self._gradient_views[name] for name, p in self._trained.items() if p in self._used}
 
-    def _piece(self, local: Tensor, parameter: Any) -> Piece:
-        return Piece.of(local, parameter.ds_shape, self.world.rank * math.ceil(parameter.ds_numel / self.world.size))
+    def _shard(self, local: Tensor, parameter: Any) -> Shard:
+        return Shard.of(local, parameter.ds_shape, self.world.rank * math.ceil(parameter.ds_numel / self.world.size))
 
     def _stage_config(self) -> dict[str, Any]:
         return {

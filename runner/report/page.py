@@ -12,12 +12,12 @@ import jinja2
 
 from runner.credentials import redact
 from runner.launch import observe
+from runner.plugin.tracker import MEDIA_TYPES, kind_of
 from runner.report import charts
 from runner.runs.attempt import Attempt
 from runner.runs.comparison import differing, flat_settings
 from runner.runs.evaluations import stored_evaluations
 from runner.runs.run import Run
-from runner.runs.samples import MEDIA_TYPES, kind_of
 from runner.storage import Location
 
 MAX_RUNS = 10

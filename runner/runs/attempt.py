@@ -28,7 +28,7 @@ from runner.credentials import redact, reveal
 from runner.errors import Exit, RunnerError, UserError
 from runner.manifest.runspec import RunSpec
 from runner.processes import known_dead, known_running, suspended_family, this_process
-from runner.storage import Location
+from runner.storage import Location, require_known_format
 
 FORMAT = 1
 CACHE = ".cache"
@@ -71,11 +71,6 @@ def package_versions() -> dict[str, str]:
         for distribution in metadata.distributions(name=name):
             versions.setdefault(name, distribution.version)
     return versions
-
-
-def require_known_format(stored: dict[str, Any], newest: int, where: Location) -> None:
-    if stored["format"] > newest:
-        raise UserError(f"{where} has format {stored['format']}, and this runner reads up to {newest}. Upgrade runner.")
 
 
 def _status(health: Health) -> dict[str, Any]:

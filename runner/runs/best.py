@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from runner.manifest.schema import Checkpoint
+from runner.plugin.config.manifest import Checkpoint
 
 
 @dataclass

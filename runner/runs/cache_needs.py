@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from runner.errors import UserError
-from runner.runs.checkpoints import Damaged
+from runner.runs.checkpoints import CorruptCheckpoint
 from runner.runs.run import Run
 from runner.runs.store import Store
 
@@ -25,7 +25,7 @@ class CacheNeeds:
         self._cache, self.notes = store.cache, list[str]()
         self._files: set[str] = set()
         self._folders: set[str] = set()
-        self._shelves: set[str] = set()
+        self._feature_caches: set[str] = set()
         self._hub_texts: list[str] = []
         self._all_of_the_hub = False
         self._unrecorded_until = 0.0
@@ -42,7 +42,11 @@ class CacheNeeds:
         if path.startswith("hub/"):
             repository = path.split("/")[1].removeprefix("models--").replace("--", "/")
             return self._all_of_the_hub or any(repository in text for text in self._hub_texts)
-        if path in self._files or folder in self._folders or (folder in self._shelves and name.startswith("variant-")):
+        if (
+            path in self._files
+            or folder in self._folders
+            or (folder in self._feature_caches and name.startswith("variant-"))
+        ):
             return True
         with contextlib.suppress(FileNotFoundError):
             return bool(self._unrecorded_until) and (self._cache / path).modified() <= self._unrecorded_until
@@ -72,7 +76,7 @@ class CacheNeeds:
         checkpoints = run.checkpoints.committed()
         self._all_of_the_hub |= is_starting and not checkpoints
         for checkpoint in checkpoints:
-            with contextlib.suppress(Damaged):
+            with contextlib.suppress(CorruptCheckpoint):
                 self._hub_texts.append(json.dumps(checkpoint.state()))
                 break
 
@@ -84,15 +88,17 @@ class CacheNeeds:
             self._files |= {memo, f"shards/{self._memo(memo).get('file')}"}
 
     def _add_features(self, use: dict[str, Any]) -> None:
-        shelves = {encoder: f"features/{name}" for encoder, name in use["features"].items()}
-        self._shelves |= {*shelves.values()}
+        feature_caches = {encoder: f"features/{name}" for encoder, name in use["features"].items()}
+        self._feature_caches |= {*feature_caches.values()}
         if not (plan := use["plan"] and self._memo(memo := f"plans/{use['plan']}")):
             # Its encoding is under way, or was interrupted.
-            self._folders |= {*shelves.values(), *([] if use["plan"] else ["plans"])}
+            self._folders |= {*feature_caches.values(), *([] if use["plan"] else ["plans"])}
             return
         self._files |= {memo, *(f"plans/{name}" for name in plan["files"].values())}
-        for encoder, shelf in shelves.items():
-            self._files |= {f"{shelf}/{name}{end}" for name in plan["segments"][encoder] for end in (".bin", ".npy")}
+        for encoder, feature_cache in feature_caches.items():
+            self._files |= {
+                f"{feature_cache}/{name}{end}" for name in plan["segments"][encoder] for end in (".bin", ".npy")
+            }
 
     def _memo(self, path: str) -> dict[str, Any]:
         with contextlib.suppress(ValueError):

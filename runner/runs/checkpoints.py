@@ -17,8 +17,8 @@ from functools import cached_property
 from typing import Any
 
 from runner.errors import RunnerError
-from runner.runs.attempt import Attempt, require_known_format
-from runner.storage import Location, digest
+from runner.runs.attempt import Attempt
+from runner.storage import Location, digest, require_known_format
 
 FORMAT = 1
 COMMIT = "commit.json"
@@ -26,7 +26,7 @@ _FOLDER = re.compile(r"step-(\d+)")
 _WRITER = re.compile(r"attempt(\d+)-")
 
 
-class Damaged(RunnerError):
+class CorruptCheckpoint(RunnerError):
     """A committed checkpoint is no longer what was written."""
 
 
@@ -52,10 +52,10 @@ class Checkpoint:
             if commit["step"] == self.step and commit["checksum"] == digest(commit["files"]):
                 return commit["files"]
         except FileNotFoundError:
-            raise Damaged(f"{self.folder / COMMIT} is missing") from None
+            raise CorruptCheckpoint(f"{self.folder / COMMIT} is missing") from None
         except (ValueError, KeyError, TypeError):
             pass
-        raise Damaged(f"{self.folder / COMMIT} is damaged")
+        raise CorruptCheckpoint(f"{self.folder / COMMIT} is damaged")
 
     @property
     def identity(self) -> str:
@@ -84,10 +84,10 @@ class Checkpoint:
         try:
             data = (self.folder / name).read()
         except FileNotFoundError:
-            raise Damaged(f"{self.folder / name} is missing") from None
+            raise CorruptCheckpoint(f"{self.folder / name} is missing") from None
         self._require_size(name, self.files[name], len(data))
         if hashlib.sha256(data).hexdigest() != self.files[name]["sha256"]:
-            raise Damaged(f"{self.folder / name} was altered: its checksum does not match")
+            raise CorruptCheckpoint(f"{self.folder / name} was altered: its checksum does not match")
         return data
 
     def read_json(self, part: str) -> dict[str, Any]:
@@ -130,7 +130,7 @@ class Checkpoint:
     def _require_size(self, name: str, entry: dict[str, Any], size: int | None) -> None:
         if size != entry["size"]:
             found = "is missing" if size is None else f"has {size} bytes, not {entry['size']}"
-            raise Damaged(f"{self.folder / name} {found}")
+            raise CorruptCheckpoint(f"{self.folder / name} {found}")
 
 
 class Checkpoints:
@@ -157,7 +157,7 @@ class Checkpoints:
         kept = 1
         for checkpoint in (checkpoint for checkpoint in self._started() if checkpoint.step < newest):
             if kept < keep and checkpoint.step not in damaged:
-                with contextlib.suppress(Damaged):
+                with contextlib.suppress(CorruptCheckpoint):
                     checkpoint.check_sizes()
                     kept += 1
                     continue

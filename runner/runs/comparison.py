@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from runner.manifest.changes import shown_value
-from runner.manifest.schema import Manifest
-from runner.manifest.spec import settings
+from runner.plugin import Manifest
+from runner.plugin.config.spec import settings
 
 
 def flat_settings(manifest: Manifest) -> dict[str, str]:

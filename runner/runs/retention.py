@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from runner.manifest.schema import Checkpoint
+from runner.plugin.config.manifest import Checkpoint
 from runner.runs.divergence import last_before
 
 

@@ -15,7 +15,7 @@ from runner.errors import UserError, listing
 from runner.manifest.runspec import RunSpec
 from runner.runs.attempt import CACHE, Attempt, Health
 from runner.runs.best import Best
-from runner.runs.checkpoints import Checkpoint, Checkpoints, Damaged
+from runner.runs.checkpoints import Checkpoint, Checkpoints, CorruptCheckpoint
 from runner.runs.divergence import last_before
 from runner.runs.journal import JournalReader, lines_backwards
 from runner.storage import Location
@@ -112,7 +112,7 @@ class Run:
         fork = Attempt(self.folder, 1).read("attempt").get("fork") or {}
         return self.last_written("progress").get("checkpoint") or fork.get("step")
 
-    def newest_sound(self, load: Callable[[Checkpoint], T]) -> tuple[T | None, dict[int, str]]:
+    def newest_valid(self, load: Callable[[Checkpoint], T]) -> tuple[T | None, dict[int, str]]:
         """Load the newest checkpoint that `load` finds undamaged, and say what was wrong with the later ones.
 
         Gives None only for a run that never had a checkpoint.
@@ -125,7 +125,7 @@ class Run:
         for checkpoint in candidates:
             try:
                 return load(checkpoint), damaged
-            except Damaged as error:
+            except CorruptCheckpoint as error:
                 damaged[checkpoint.step] = str(error)
         if damaged:
             raise UserError(

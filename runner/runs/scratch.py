@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from runner.activity import Activity, Sighting
+from runner.activity import ActivitySnapshot, ActivityTracker
 from runner.storage import Location
 
 
@@ -31,13 +31,13 @@ class Outcome:
 class Scratch:
     folder: Path
 
-    def announce(self, rank: int) -> Activity:
-        activity = Activity(self.folder / f"activity-{rank}")
+    def announce(self, rank: int) -> ActivityTracker:
+        activity = ActivityTracker(self.folder / f"activity-{rank}")
         Location.of(self.folder / f"pid-{rank}").write_json(os.getpid())
         return activity
 
-    def sighting(self, rank: int) -> Sighting:
-        return Sighting.of(self.folder / f"activity-{rank}")
+    def sighting(self, rank: int) -> ActivitySnapshot:
+        return ActivitySnapshot.of(self.folder / f"activity-{rank}")
 
     def pids(self) -> dict[int, int]:
         return {int(file.name.removeprefix("pid-")): int(file.read_text()) for file in self.folder.glob("pid-*")}

@@ -13,13 +13,9 @@ from runner.errors import UserError, suggest
 from runner.manifest.changes import defining_settings
 from runner.runs.attempt import CACHE
 from runner.runs.run import Run, default_store
-from runner.storage import Location, digest
+from runner.storage import Location, digest, slug
 
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
-
-
-def slug(name: str) -> str:
-    return re.sub(r"[^a-z0-9]+", "-", name.lower())[:30].strip("-") or "run"
 
 
 class Store:

@@ -7,11 +7,11 @@ import threading
 import time
 from collections.abc import Callable
 
-from runner.manifest import registry
+from runner.plugin import Tracker
+from runner.plugin.config import registry
 from runner.runs.attempt import Attempt
 from runner.runs.journal import JournalReader
 from runner.runs.run import START_MARK, Run
-from runner.trackers.base import Tracker
 from runner.trackers.samples import samples_at
 
 POLL_SECONDS = 5

@@ -10,15 +10,12 @@ from functools import partial
 from typing import Any
 
 from runner.manifest.changes import defining_settings
-from runner.manifest.schema import Manifest
+from runner.plugin import Manifest, StoredRun, TrackedSample, Tracker
 from runner.runs.checkpoints import step_folder
-from runner.runs.run import Run
 from runner.storage import digest
-from runner.trackers.base import Tracker
-from runner.trackers.samples import TrackedSample
 
 
-def _identity(run: Run) -> str:
+def _identity(run: StoredRun) -> str:
     """The same for all attempts, wherever the store is moved, and new for a new run under an old id."""
     return digest([run.id, run.attempts()[0].record["created"]])[:16]
 
@@ -26,7 +23,7 @@ def _identity(run: Run) -> str:
 class WeightsAndBiases(Tracker):
     library = "wandb"
 
-    def __init__(self, run: Run, manifest: Manifest) -> None:
+    def __init__(self, run: StoredRun, manifest: Manifest) -> None:
         import wandb
 
         settings = wandb.Settings(console="off", silent=True, disable_git=True, x_disable_meta=True)
@@ -58,7 +55,7 @@ class WeightsAndBiases(Tracker):
 class MLflow(Tracker):
     library = "mlflow"
 
-    def __init__(self, run: Run, manifest: Manifest) -> None:
+    def __init__(self, run: StoredRun, manifest: Manifest) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         from mlflow import MlflowClient, entities
 

@@ -9,10 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.manifest.schema import Manifest
-from runner.runs.run import Run
-from runner.trackers.base import Tracker
-from runner.trackers.samples import TrackedSample
+from runner.plugin import Manifest, StoredRun, TrackedSample, Tracker
 
 _REMOTE_SECONDS = 60
 
@@ -20,7 +17,7 @@ _REMOTE_SECONDS = 60
 class TensorBoard(Tracker):
     library = "tensorboard"
 
-    def __init__(self, run: Run, manifest: Manifest) -> None:
+    def __init__(self, run: StoredRun, manifest: Manifest) -> None:
         from tensorboard.compat.proto import event_pb2
         from tensorboard.summary.writer.record_writer import RecordWriter
 

@@ -8,15 +8,15 @@ from typing import Any
 import psutil
 import torch
 
+from runner.distributed.world import World
 from runner.errors import UserError
-from runner.manifest.placement import size_in_bytes
-from runner.manifest.schema import Manifest
-from runner.parallel.specs import FSDP
-from runner.parallel.world import World
-from runner.train.precision import Formats
+from runner.parallel.config import FSDP
+from runner.plugin import Manifest
+from runner.plugin.config.launch import size_in_bytes
+from runner.train.precision import PrecisionPolicy
 
 
-def decide(manifest: Manifest, formats: Formats, world: World, previous: int | None = None) -> Manifest:
+def decide(manifest: Manifest, formats: PrecisionPolicy, world: World, previous: int | None = None) -> Manifest:
     """All ranks call this together. `previous` is the micro-batch that "auto" chose at the run's last start."""
     manifest = manifest.with_values("precision", compute=formats.compute, fp8=formats.fp8)
     manifest = manifest.with_values("train", attention=_attention(manifest, world.device))

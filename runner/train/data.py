@@ -18,15 +18,15 @@ import torch
 
 from runner.data.index import Summary
 from runner.data.indexing import build_index
-from runner.data.interfaces import Assets, Dataset
 from runner.data.preparation import Missing, Preparation
-from runner.data.samples import Samples
+from runner.data.prepared import IndexedData
 from runner.data.sources.tally import Tally
+from runner.distributed.devices import choose_device
+from runner.distributed.world import World
 from runner.errors import RunnerError
+from runner.hub.assets import Assets
 from runner.manifest.runspec import RunSpec
-from runner.manifest.schema import Manifest
-from runner.parallel.devices import choose_device
-from runner.parallel.world import World
+from runner.plugin import Dataset, Manifest
 from runner.processes import PARENT_VARIABLE, die_with_parent
 from runner.storage import Location
 from runner.train.kernels import set_process_defaults
@@ -39,7 +39,7 @@ _MOST_ROWS_IN_A_RANK = 500_000
 
 
 @dataclass(frozen=True)
-class Setting:
+class DataContext:
     manifest: Manifest
     summary: Summary
     assets: Assets
@@ -48,7 +48,7 @@ class Setting:
 
     def preparation(self, device: torch.device) -> Preparation:
         model, data = self.manifest.model, self.manifest.data
-        recipe = model.row_encoder(data, self.assets, device)
+        recipe = model.data_module(data, self.assets, device)
         return Preparation(data, model.columns(), self.summary, recipe, self.cache, self.scratch, model.buckets_by)
 
     def loader_processes(self, missing: Missing, device: torch.device, encoding_processes: int) -> int:
@@ -62,8 +62,12 @@ class Setting:
 
 
 def open_data(
-    setting: Setting, world: World, record: Callable[[dict[str, Any]], None] | None = None, *, for_training: bool = True
-) -> tuple[Samples, Dataset]:
+    setting: DataContext,
+    world: World,
+    record: Callable[[dict[str, Any]], None] | None = None,
+    *,
+    for_training: bool = True,
+) -> tuple[IndexedData, Dataset]:
     """All ranks call this together. `record` is told what they read in the cache: the encoders, then the plan."""
     preparation = setting.preparation(world.device)
     if record:
@@ -88,8 +92,8 @@ def open_data(
             raise RunnerError(f"The data's plan in {setting.cache} is damaged or gone. Starting again rebuilds it.")
     if record:
         record(preparation.cache_use(planned=True))
-    samples, survey = preparation.open(plan)
-    dataset = preparation.recipe.dataset(samples, survey)
+    samples, stats = preparation.open(plan)
+    dataset = preparation.recipe.dataset(samples, stats)
     # The first note counts the rows for training.
     if notes := [*plan.notes[0 if for_training else 1 :], *dataset.notes]:
         world.say("\n".join(notes))
@@ -104,14 +108,14 @@ def prepare(spec: dict[str, Any], cache: str | None, processes: int | None) -> l
             # A check counts the bytes that it encodes, so each stage has a cache of its own.
             manifest, folder = stage.manifest, Location.of(cache or Path(scratch, f"cache-{number}"))
             summary = build_index(manifest.data, manifest.model.columns(), folder, strict=cache is not None)
-            setting = Setting(manifest, summary, {}, folder, Path(scratch))
+            setting = DataContext(manifest, summary, {}, folder, Path(scratch))
             preparation = setting.preparation(choose_device("auto"))
             preparation.fetch_index()
             stages.append(_prepared(setting, preparation, processes) if cache else _checked(setting, preparation))
     return stages
 
 
-def _prepared(setting: Setting, preparation: Preparation, processes: int | None) -> list[str]:
+def _prepared(setting: DataContext, preparation: Preparation, processes: int | None) -> list[str]:
     if not (plan := preparation.known_plan()):
         missing = preparation.missing()
         print(f"{setting.manifest.name}: {preparation.describe(missing)}", flush=True)
@@ -120,14 +124,14 @@ def _prepared(setting: Setting, preparation: Preparation, processes: int | None)
     return [*plan.notes, *plan.sizes]
 
 
-def _checked(setting: Setting, preparation: Preparation) -> list[str]:
+def _checked(setting: DataContext, preparation: Preparation) -> list[str]:
     encoded = _encode_in_parallel(setting, preparation, preparation.missing(), None, keep_features=False)
     samples, plan = preparation.arrange(Tally.MOST_LISTED)
     return [*plan.notes, *plan.sizes, *preparation.describe_size(samples, encoded)]
 
 
 def _encode_in_parallel(
-    setting: Setting, preparation: Preparation, missing: Missing, processes: int | None, *, keep_features: bool
+    setting: DataContext, preparation: Preparation, missing: Missing, processes: int | None, *, keep_features: bool
 ) -> Counter[str]:
     rows = max(map(len, missing.values()), default=0)
     usual = torch.cuda.device_count() or min(8, len(os.sched_getaffinity(0)), rows // _ROWS_WORTH_A_PROCESS)
@@ -140,12 +144,12 @@ def _encode_in_parallel(
     return sum(_in_processes(setting, work), Counter())
 
 
-def _over_all_rows(setting: Setting, preparation: Preparation, work: Callable[[Preparation], T]) -> T:
+def _over_all_rows(setting: DataContext, preparation: Preparation, work: Callable[[Preparation], T]) -> T:
     """This takes memory for each row, which a rank should not have to find beside its model."""
     return work(preparation) if setting.summary.rows <= _MOST_ROWS_IN_A_RANK else _in_processes(setting, [work])[0]
 
 
-def _in_processes(setting: Setting, shares: Sequence[Callable[[Preparation], T]]) -> list[T]:
+def _in_processes(setting: DataContext, shares: Sequence[Callable[[Preparation], T]]) -> list[T]:
     stored = {**vars(setting), "manifest": RunSpec(setting.manifest).dump()}
     with ProcessPoolExecutor(len(shares), multiprocessing.get_context("spawn"), _follow, (os.getpid(),)) as pool:
         futures = [pool.submit(_do_share, stored, work, number, len(shares)) for number, work in enumerate(shares)]
@@ -160,5 +164,5 @@ def _follow(parent: int) -> None:
 def _do_share(stored: dict[str, Any], work: Callable[[Preparation], T], number: int, shares: int) -> T:
     set_process_defaults()
     torch.set_num_threads(max(1, torch.get_num_threads() // shares))
-    setting = replace(Setting(**stored), manifest=RunSpec.load(stored["manifest"]).manifest)
+    setting = replace(DataContext(**stored), manifest=RunSpec.load(stored["manifest"]).manifest)
     return work(setting.preparation(choose_device("auto", number % max(1, torch.cuda.device_count()))))

@@ -5,15 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from runner.manifest.schema import Ema
-from runner.train.networks.placed import Placed
-from runner.train.verdict import Verdict
+from runner.models.materialize import MaterializedModel
+from runner.plugin.config.manifest import Ema
+from runner.train.step_status import StepStatus
 
 
-class Average:
-    def __init__(self, own: Placed, live: Placed, spec: Ema) -> None:
+class EMA:
+    def __init__(self, own: MaterializedModel, live: MaterializedModel, spec: Ema) -> None:
         self._own, self._live, self._spec = own, live, spec
-        keys = [key for key, piece in own.parameters.items() if piece.values.numel()]
+        keys = [key for key, shard in own.parameters.items() if shard.values.numel()]
         self._averaged = [[network.parameters[key].values for key in keys] for network in (own, live)]
         self._has_buffers = bool(own.buffers())
 
@@ -21,7 +21,7 @@ class Average:
         return min(self._spec.decay, (1 + done) / (10 + done)) if self._spec.warmup else self._spec.decay
 
     @torch.no_grad()
-    def update(self, done: int, verdict: Verdict) -> None:
+    def update(self, done: int, verdict: StepStatus) -> None:
         """The update after `done` earlier steps. A skipped step has weight 0, so the host need not know of it."""
         if (done + 1) % self._spec.every:
             return
@@ -32,7 +32,7 @@ class Average:
             _lerp(own, live, weight)
         if self._has_buffers:
             for copy, buffer in zip(self._own.buffers().values(), self._live.buffers().values(), strict=True):
-                copy.take(buffer)
+                copy.copy_from(buffer)
         self._own.engine.release()
 
 

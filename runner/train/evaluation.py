@@ -7,9 +7,7 @@ from functools import partial
 import torch
 
 from runner.errors import UserError, suggest
-from runner.manifest.kinds import MAIN
-from runner.train.draws import Draws
-from runner.train.interfaces import EMA, TOKENS, Measure, Term
+from runner.plugin import EMA_NETWORK, MAIN, TOKENS, Draws, LossTerm, Metric
 from runner.train.loader import Loader
 from runner.train.loop import Loop
 from runner.train.totals import Totals
@@ -24,8 +22,8 @@ def require_metric(name: str, loader: Loader, on_samples: Sequence[str] = ()) ->
 @torch.no_grad()
 def evaluate(loop: Loop, *, use_ema: bool, interrupted: Callable[[], bool]) -> dict[str, float] | None:
     """Every held-out row once, with the same noise at every step. None if the run was told to stop."""
-    networks = loop.networks.modules | ({MAIN: loop.networks.modules[EMA]} if use_ema else {})
-    sums: dict[str, dict[str, Term | Measure]] = {phase: {} for phase in loop.objective.phases}
+    networks = loop.networks.modules | ({MAIN: loop.networks.modules[EMA_NETWORK]} if use_ema else {})
+    sums: dict[str, dict[str, LossTerm | Metric]] = {phase: {} for phase in loop.objective.phases}
     counts: dict[str, float] = defaultdict(float)
     items = loop.loader.held_out_work(loop.done)
     while True:
@@ -35,7 +33,7 @@ def evaluate(loop: Loop, *, use_ema: bool, interrupted: Callable[[], bool]) -> d
                 break
         if interrupted():
             return None
-        inputs, draws = item.inputs_on(loop.world.device), Draws(loop.seed, item.slot)
+        inputs, draws = item.inputs_on(loop.world.device), Draws(loop.seed, item.micro_batch)
         carry: dict[str, torch.Tensor] = {}
         for phase, own in sums.items():
             draws.seed_dropout(phase, loop.world.device)

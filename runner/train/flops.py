@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
-from runner.manifest.schema import Manifest
-from runner.train.interfaces import TOKENS, called_in
+from runner.plugin import TOKENS, Manifest
 from runner.train.loader import counts_of
 from runner.train.loop import Loop
 
@@ -35,16 +34,16 @@ def seconds_per_token(manifest: Manifest, loop: Loop) -> float | None:
     peaks = loop.world.gather(_peak(manifest, loop))
     if not all(peaks) or TOKENS not in (counts := counts_of(work := loop.loader[0])):
         return None
-    operations, plans = 0.0, loop.networks.blueprints
+    operations, plans = 0.0, loop.networks.meta_models
     on_cpu = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention}
     for item in work:
         inputs, carry = item.inputs_on(loop.world.device), dict[str, torch.Tensor]()
         for phase, names in loop.objective.phases.items():
             counter = FlopCounterMode(display=False, custom_mapping=on_cpu)
-            with loop.networks.calling(called_in(loop.objective, phase)) as run, loop.formats.autocast(), counter:
+            with loop.networks.calling(loop.objective.calls(phase)) as run, loop.formats.autocast(), counter:
                 run(partial(loop.objective.loss, phase, loop.networks.modules, inputs, carry))
             trained, frozen = (
-                sum(outline.numel() for name in names for outline in getattr(plans[name], part).values())
+                sum(meta.numel() for name in names for meta in getattr(plans[name], part).values())
                 for part in ("changing", "frozen")
             )
             # The backward costs one forward for the activations, and one for the weights that train.

@@ -12,15 +12,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from runner.distributed.shards import Shard, Shards
 from runner.errors import UserError
-from runner.manifest.kinds import MAIN, OptimizerSpec
-from runner.manifest.schema import Network
-from runner.parallel.engine import Engine
-from runner.parallel.pieces import Piece, Pieces
+from runner.hub.lora import matches
+from runner.hub.weights import WeightSource
+from runner.models.lora import require_matches
+from runner.plugin import MAIN, Engine, OptimizerSpec
+from runner.plugin.config.manifest import Network
 from runner.train.adamw import AdamW
-from runner.train.networks.adapters import matches, require_matches
-from runner.train.verdict import Verdict
-from runner.train.weights.sources import Source
+from runner.train.step_status import StepStatus
 
 
 def group_members(network: str, names: Collection[str], spec: OptimizerSpec) -> dict[str, list[str]]:
@@ -41,9 +41,9 @@ class Optimizer:
     def __init__(self, network: str, spec: Network, engine: Engine, names: dict[str, str]) -> None:
         """`names` has the stored name of each trained parameter, by its name in the engine."""
         self._network, self._spec, self._engine = network, spec, engine
-        held = {path: piece for path, piece in engine.masters().items() if piece.values.numel()}
-        self._by_path = {path: piece.values for path, piece in held.items()}
-        self._pieces = {names[path]: piece for path, piece in held.items()}
+        held = {path: shard for path, shard in engine.masters().items() if shard.values.numel()}
+        self._by_path = {path: shard.values for path, shard in held.items()}
+        self._shards = {names[path]: shard for path, shard in held.items()}
 
         def setting(group_name: str, key: str) -> float:
             own = getattr(spec.optimizer.groups.get(group_name), key, None)
@@ -54,7 +54,7 @@ class Optimizer:
         groups = [
             {"name": name, "params": own, "lr": setting(name, "lr"), "weight_decay": setting(name, "weight_decay")}
             for name, everyone in members.items()
-            if (own := [(member, self._pieces[member].values) for member in everyone if member in self._pieces])
+            if (own := [(member, self._shards[member].values) for member in everyone if member in self._shards])
         ]
         self._torch = spec.optimizer.build(groups) if groups else None
         self._gradients: list[Tensor] = []
@@ -81,7 +81,7 @@ class Optimizer:
             dist.all_reduce(square, group=self._engine.shard_group)
         return square.sqrt()
 
-    def step(self, done: int, total: int, verdict: Verdict) -> None:
+    def step(self, done: int, total: int, verdict: StepStatus) -> None:
         if self._torch and self._gradients:
             rates, clip_norm = self.rates(done, total), self._spec.optimizer.clip_norm
             decay, stated = self.scheduled_decay(done, total), self._spec.optimizer.groups
@@ -104,51 +104,51 @@ class Optimizer:
             values.grad = None
         self._engine.finish_step()
 
-    def state(self) -> Pieces:
+    def state(self) -> Shards:
         """What is not kept for each value, such as a count of steps, comes from the rank with the tensor's start."""
-        found: Pieces = {}
-        for name, piece in self._pieces.items():
-            for key, entry in self._entries(piece).items():
-                if piece.start == 0 or entry.shape == piece.shape:
+        found: Shards = {}
+        for name, shard in self._shards.items():
+            for key, entry in self._entries(shard).items():
+                if shard.start == 0 or entry.shape == shard.shape:
                     found[f"{self._network}/{name}/{key}"] = entry
         return found
 
-    def load(self, source: Source) -> None:
+    def load(self, source: WeightSource) -> None:
         """Rates and groups come from the manifest, so a checkpoint does not bind them."""
         if self._torch is None:
             return
         self._torch.state.clear()
         stored: dict[str, dict[str, Tensor]] = {}
-        for path, outline in source.outlines.items():
+        for path, meta in source.meta_tensors.items():
             owner, _, key = path.rpartition("/")
-            stored.setdefault(owner, {})[key] = outline
-        targets: Pieces = {}
-        for name, piece in self._pieces.items():
-            if outlines := stored.get(f"{self._network}/{name}"):
-                self._torch.state[piece.values] = self._blank_state(piece, outlines)
-                targets |= {f"{self._network}/{name}/{key}": entry for key, entry in self._entries(piece).items()}
+            stored.setdefault(owner, {})[key] = meta
+        targets: Shards = {}
+        for name, shard in self._shards.items():
+            if meta_tensors := stored.get(f"{self._network}/{name}"):
+                self._torch.state[shard.values] = self._blank_state(shard, meta_tensors)
+                targets |= {f"{self._network}/{name}/{key}": entry for key, entry in self._entries(shard).items()}
         source.fill(targets)
 
-    def _entries(self, piece: Piece) -> Pieces:
+    def _entries(self, shard: Shard) -> Shards:
         assert self._torch
-        state, entries = self._torch.state.get(piece.values, {}), {}
+        state, entries = self._torch.state.get(shard.values, {}), {}
         for key, value in state.items():
             if value is not None and "#" not in key:
                 tensor = torch.as_tensor(value)
-                entry = piece.like(tensor) if tensor.shape == piece.values.shape else Piece.whole(tensor)
-                entries[key] = replace(entry, coding=state.get(f"{key}#coding"))
+                entry = shard.like(tensor) if tensor.shape == shard.values.shape else Shard.whole(tensor)
+                entries[key] = replace(entry, quantization=state.get(f"{key}#coding"))
         return entries
 
-    def _blank_state(self, piece: Piece, outlines: dict[str, Tensor]) -> dict[str, object]:
+    def _blank_state(self, shard: Shard, meta_tensors: dict[str, Tensor]) -> dict[str, object]:
         assert self._torch
         if isinstance(self._torch, AdamW):
-            return self._torch.first_state(piece.values)
+            return self._torch.first_state(shard.values)
         fused = self._torch.defaults.get("fused")
         return {
             key: torch.empty(
-                piece.values.shape if outline.shape == piece.shape else outline.shape,
-                dtype=outline.dtype,
-                device="cpu" if key == "step" and not fused else piece.values.device,
+                shard.values.shape if meta.shape == shard.shape else meta.shape,
+                dtype=meta.dtype,
+                device="cpu" if key == "step" and not fused else shard.values.device,
             )
-            for key, outline in outlines.items()
+            for key, meta in meta_tensors.items()
         }

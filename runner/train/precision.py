@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from runner.errors import RunnerError, UserError
-from runner.manifest.schema import Precision, Train
+from runner.hub.weights import DTYPES
+from runner.plugin.config.manifest import Precision, Train
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FIRST_SCALE = 2.0**16
 _LARGEST_SCALE = 2.0**24
 _GROWTH_STEPS = 2000
@@ -23,7 +23,7 @@ class Diverged(RunnerError):
 
 
 @dataclass(frozen=True)
-class Formats:
+class PrecisionPolicy:
     """`[precision]` with "auto" decided. Weights, gradients and optimiser state are float32 in every case."""
 
     compute: str
@@ -31,7 +31,7 @@ class Formats:
     device: torch.device
 
     @classmethod
-    def choose(cls, spec: Precision, device: torch.device) -> Formats:
+    def choose(cls, spec: Precision, device: torch.device) -> PrecisionPolicy:
         capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
         compute = spec.compute
         if compute == "auto":
@@ -50,10 +50,10 @@ class Formats:
         return torch.autocast(self.device.type, dtype, enabled=enabled, cache_enabled=False)
 
 
-class Guard:
+class LossScaler:
     """Decides on the device whether to skip a step, and keeps fp16's loss scale. The host never waits for it."""
 
-    def __init__(self, formats: Formats, spec: Train) -> None:
+    def __init__(self, formats: PrecisionPolicy, spec: Train) -> None:
         self._scaling, self._spec = formats.compute == "fp16", spec
         self._spikes, self._most_spikes = torch.zeros(2, device=formats.device)
         self.scale, self._good, self._streak, self._longest, self.skipped = torch.zeros(5, device=formats.device)

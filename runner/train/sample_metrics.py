@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from runner.data.interfaces import Assets
 from runner.data.progress import Progress
 from runner.errors import UserError
-from runner.manifest.kinds import SamplerSpec
+from runner.hub.assets import Assets
+from runner.plugin import CACHED, EvalSample, GeneratedOutput, SamplerSpec
 from runner.storage import Location
-from runner.train.interfaces import CACHED, Generated, Sample
 from runner.train.kernels import nondeterministic_allowed
 from runner.train.loader import Loader
 from runner.train.loop import Loop
@@ -32,13 +31,13 @@ class SampleEvaluation:
         """`assets` are those of the weights. Every mistake that can be found without them is raised now."""
         manifest, device = loader.manifest, loader.world.device
         assert manifest.eval
-        if (example := getattr(loader.dataset, "example", None)) is None:
-            raise UserError(f'eval.metrics: the data set of a "{manifest.model.type}" model has no example(row).')
         self._index, held_out = loader.samples.index, loader.samples.held_out
         # Evenly spaced, since the held-out rows are sorted by bucket.
         places = np.linspace(0, len(held_out) - 1, min(len(held_out), manifest.eval.samples)).round().astype(int)
         self._rows = list(loader.samples.usable(held_out[places].tolist()))
-        examples = [example(row) for row in self._rows]
+        examples = [example for row in self._rows if (example := loader.dataset.example(row))]
+        if len(examples) < len(self._rows):
+            raise UserError(f'eval.metrics: the data set of a "{manifest.model.type}" model has no example(row).')
 
         spec = manifest.sample or SamplerSpec.of(manifest.model.default_sampler)
         # The rows decide these inputs, whatever [sample] says.
@@ -63,7 +62,7 @@ class SampleEvaluation:
     ) -> dict[str, float]:
         """All ranks call this together. With `out`, the samples and an index.json of their scores are written there."""
         entries: list[Entry] = []
-        batch: list[tuple[Request, Sample]] = []
+        batch: list[tuple[Request, GeneratedOutput]] = []
         progress = Progress("Process 1 has scored", "samples", self.count if loop.world.size == 1 else None)
         for pair in generate_on_ranks(loop, network, self._requests, interrupted):
             batch.append(pair)
@@ -84,8 +83,8 @@ class SampleEvaluation:
         return {f"eval/{name}": _ratio(entries, name) for name in self.names}
 
     @torch.no_grad()
-    def _scored(self, batch: list[tuple[Request, Sample]], out: Location | None) -> list[Entry]:
-        given = [Generated(r.number, r.prompt, sample, self._index[self._rows[r.number]]) for r, sample in batch]
+    def _scored(self, batch: list[tuple[Request, GeneratedOutput]], out: Location | None) -> list[Entry]:
+        given = [EvalSample(r.number, r.prompt, sample, self._index[self._rows[r.number]]) for r, sample in batch]
         entries: list[Entry] = [
             {"number": request.number, "ratios": {}, "shown": request.write(sample, out) if out else {}}
             for request, sample in batch

@@ -6,36 +6,35 @@ import contextlib
 from functools import partial
 from typing import Any
 
-from runner.activity import Doing
+from runner.activity import Activity
+from runner.checkpoint.load import Restorer
+from runner.checkpoint.save import Saver
 from runner.data.index import Summary
-from runner.data.interfaces import Assets
 from runner.data.order import Order
+from runner.distributed.world import World
 from runner.errors import Exit, UserError
-from runner.parallel.world import World
+from runner.hub.assets import Assets, RunAssets
 from runner.processes import StopFlag, repeating
 from runner.runs.attempt import Attempt, Superseded, package_versions
 from runner.runs.divergence import DivergenceDetector
 from runner.runs.run import Run
 from runner.runs.scratch import Scratch
 from runner.train import auto
-from runner.train.data import Setting, open_data
+from runner.train.callbacks import Callbacks
+from runner.train.data import DataContext, open_data
 from runner.train.evaluation import require_metric
 from runner.train.flops import seconds_per_token
 from runner.train.kernels import configure_torch, nondeterministic_allowed, set_process_defaults
 from runner.train.loader import Loader, counts_of
 from runner.train.loop import Loop
 from runner.train.meter import Meter
+from runner.train.model_set import ModelSet
 from runner.train.monitor import StepMonitor
-from runner.train.networks.ensemble import Ensemble
-from runner.train.periodic import Duties
-from runner.train.precision import Diverged, Formats, Guard
+from runner.train.precision import Diverged, LossScaler, PrecisionPolicy
 from runner.train.profiling import ProfilerWindow
 from runner.train.reporting import Reporter
-from runner.train.restoring import Restorer
 from runner.train.sample_metrics import SampleEvaluation
 from runner.train.sampling import training_requests, write_preview
-from runner.train.saving import Saver
-from runner.train.weights.kept import RunAssets
 
 
 class Session:
@@ -43,14 +42,14 @@ class Session:
         set_process_defaults()
         self.attempt, self.scratch, self.world = attempt, scratch, world
         self.run, stated = Run(attempt.run_folder), attempt.spec.manifest
-        self.formats = Formats.choose(stated.precision, world.device)
+        self.formats = PrecisionPolicy.choose(stated.precision, world.device)
         before = self.run.last_written("choices") if world.is_main else {}
         self.manifest = auto.decide(stated, self.formats, world, before.get("auto_micro_batch"))
         configure_torch(self.manifest)
         if world.is_main:
             self._record_choices(before)
-        self.networks = Ensemble(self.manifest, self.formats, world)
-        self.guard = Guard(self.formats, self.manifest.train)
+        self.networks = ModelSet(self.manifest, self.formats, world)
+        self.loss_scaler = LossScaler(self.formats, self.manifest.train)
 
         # Frozen encoders do their work, and leave, before the networks fill the device.
         restorer = Restorer(attempt, self.manifest, self.networks, scratch.folder, world)
@@ -65,11 +64,11 @@ class Session:
         self.restored = restorer.restore()
         self.first_step = self.restored.step
         if self.first_step:
-            self.guard.load(self.restored.state["guard"])
+            self.loss_scaler.load(self.restored.state["guard"])
         if self.first_step > loader.steps:
             raise UserError(f"The run is at step {self.first_step}, past the {loader.steps} steps that it is to have.")
         seen = self.restored.state.get("seen", {"samples": self.first_step * self.manifest.train.global_batch})
-        parts = (self.networks, loader, self.formats, self.guard, world, Meter(world.device, **seen))
+        parts = (self.networks, loader, self.formats, self.loss_scaler, world, Meter(world.device, **seen))
         self.loop = Loop(self.manifest.seed, loader.objective, *parts)
         if self.manifest.train.compile and 0 < self.first_step < loader.steps:
             self._compile_as_the_first_step_did()
@@ -82,12 +81,12 @@ class Session:
             reporter = saver = None
             if world.is_main:
                 reporter = Reporter(self.attempt, loop.done, loop.loader.steps, self.run.last_logged(loop.done))
-                reporter.note(skipped_steps=int(self.guard.skipped), blow_ups=detector.ongoing)
+                reporter.note(skipped_steps=int(self.loss_scaler.skipped), blow_ups=detector.ongoing)
                 reporter.flush()
                 cleanup.callback(reporter.flush, durable=True)
                 cleanup.enter_context(repeating(reporter.flush, 0.25 if self.run.folder.is_local else 2))
             if world.is_main or self.networks.is_sharded:
-                buffers = {key for network in self.networks.placed.values() for key in network.buffers()}
+                buffers = {key for network in self.networks.materialized.values() for key in network.buffers()}
                 settings = (self.networks.is_sharded, reporter, self.restored.damaged, self.scratch.mark_saving)
                 saver = Saver(self.attempt, world, *settings, buffers=buffers)
                 # Also after a failure: a checkpoint that is on its way is worth finishing.
@@ -98,30 +97,32 @@ class Session:
             profiler = ProfilerWindow(self.manifest.log.profile * world.is_main, self.run.folder / "profiles")
             cleanup.callback(profiler.close)
             outlets = (reporter, saver, best, profiler, StepMonitor(loop.loader, detector))
-            duties = Duties(self.manifest, loop, constants, self.requests, self.run.samples, stop, *outlets, loop.done)
-            duties.on_samples = self.on_samples
-            with duties.inference():
+            callbacks = Callbacks(
+                self.manifest, loop, constants, self.requests, self.run.samples, stop, *outlets, loop.done
+            )
+            callbacks.on_samples = self.on_samples
+            with callbacks.inference():
                 loop.meter.seconds_per_token = seconds_per_token(self.manifest, loop)
             if loop.done:
-                duties.inspect()
+                callbacks.inspect()
             elif world.is_main:
                 with nondeterministic_allowed():
                     write_preview(loop.loader, self.run.samples / "first-batch")
             profiler.reach(loop.done)
             try:
-                loop.run(duties, stop)
+                loop.run(callbacks, stop)
             except Exception as error:
                 if not isinstance(error, Diverged | Superseded):
-                    duties.save_before_failing()
+                    callbacks.save_before_failing()
                 raise
             for line in loop.loader.samples.on_the_fly.summary() if loop.loader.samples.on_the_fly else ():
                 print(line)
-            duties.save()
-            duties.prune()
-            duties.finish_saving()
+            callbacks.save()
+            callbacks.prune()
+            callbacks.finish_saving()
         # torchrun ends all ranks as soon as one exits with 75.
         world.barrier()
-        return Exit.FINISHED if loop.done == loop.loader.steps and not duties.cut_short else Exit.STOPPED
+        return Exit.FINISHED if loop.done == loop.loader.steps and not callbacks.cut_short else Exit.STOPPED
 
     def _sample_evaluation(self, loader: Loader) -> SampleEvaluation | None:
         if not (self.manifest.eval and self.manifest.eval.metrics):
@@ -156,7 +157,7 @@ class Session:
     def _load_data(self, assets: Assets) -> Loader:
         manifest, world = self.manifest, self.world
         summary, train = Summary.load(self.attempt.read("index")), manifest.train
-        setting = Setting(manifest, summary, assets, self.run.cache, self.scratch.folder)
+        setting = DataContext(manifest, summary, assets, self.run.cache, self.scratch.folder)
         samples, dataset = open_data(setting, world, partial(self.attempt.write, "cache") if world.is_main else None)
         order = Order(manifest.data, summary, samples.training, samples.groups, train, manifest.seed)
         if order.padding:
@@ -173,4 +174,4 @@ class Session:
             network.engine.finish_step()
         for buffer, value in zip(buffers, kept, strict=True):
             buffer.copy_(value)
-        self.world.activity.begin(Doing.STARTING)
+        self.world.activity.begin(Activity.STARTING)

@@ -11,9 +11,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from runner.checkpoint.init_weights import all_weights, chosen_weights, trained_weights
+from runner.checkpoint.names import of_main
 from runner.errors import RunnerError, exit_code_of
-from runner.manifest.kinds import ExporterSpec, SamplerSpec
+from runner.hub.weights import DTYPES, CastWeights
 from runner.manifest.runspec import RunSpec
+from runner.plugin import ExporterSpec, SamplerSpec
 from runner.processes import die_with_parent
 from runner.runs.outputs import Output
 from runner.runs.run import Run
@@ -22,9 +25,6 @@ from runner.streams import ignore_closed_output
 from runner.train.data import prepare
 from runner.train.kernels import set_process_defaults
 from runner.train.offline_sampling import from_checkpoint, from_manifest
-from runner.train.precision import DTYPES
-from runner.train.weights.sources import Cast, of_main
-from runner.train.weights.start import all_weights, chosen_weights, trained_weights
 
 
 def sample(run: str, step: int, sampler: dict[str, Any], out: str) -> dict[str, Any]:
@@ -51,9 +51,9 @@ def export(run: str, step: int, exporter: str, weights: str, out: str, dtype: st
     else:
         source = of_main(all_weights(stored, checkpoint, which, lora=None))
     if dtype:
-        source = Cast(source, DTYPES[dtype])
+        source = CastWeights(source, DTYPES[dtype])
     spec.write(source, manifest, checkpoint.state()["assets"], Output.at(out, stored.cache))
-    return {"weights": which, "tensors": len(source.outlines)}
+    return {"weights": which, "tensors": len(source.meta_tensors)}
 
 
 def check_model(spec: dict[str, Any]) -> list[list[str]]:

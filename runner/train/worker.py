@@ -10,7 +10,7 @@ import time
 import traceback
 from pathlib import Path
 
-from runner.activity import Activity, Doing
+from runner.activity import Activity, ActivityTracker
 from runner.errors import Exit, RunnerError
 from runner.processes import StopFlag, die_with_parent, importing
 from runner.remote import StoreError
@@ -26,12 +26,12 @@ _IN_A_STEP = (
 )
 _FOR_SAVING = "A checkpoint is copied into host memory: raise resources.memory, or shard with parallel.type."
 _LESS_MEMORY = {
-    Doing.STARTING: "Shard with parallel.type or lower precision.frozen. runner check --model estimates the need.",
-    Doing.LOADING: "Lower data.workers or train.micro_batch, or raise resources.memory and resources.shared_memory.",
-    Doing.SAVING: _FOR_SAVING,
+    Activity.STARTING: "Shard with parallel.type or lower precision.frozen. runner check --model estimates the need.",
+    Activity.LOADING: "Lower data.workers or train.micro_batch, or raise resources.memory and resources.shared_memory.",
+    Activity.SAVING: _FOR_SAVING,
     # That memory is reserved just after the first step.
-    Doing.LOGGING: _FOR_SAVING,
-    Doing.SAMPLING: "Ask for smaller samples in [sample], or resume with --set unset=sample.",
+    Activity.LOGGING: _FOR_SAVING,
+    Activity.SAMPLING: "Ask for smaller samples in [sample], or resume with --set unset=sample.",
 }
 
 
@@ -39,7 +39,7 @@ def work(attempt: Attempt, scratch: Scratch, rank: int) -> Outcome:
     session, activity = None, scratch.announce(rank)
     try:
         with importing():
-            from runner.parallel.world import World
+            from runner.distributed.world import World
             from runner.train.session import Session
 
         session = Session(attempt, scratch, World.join(attempt.spec.manifest.parallel, activity))
@@ -49,7 +49,7 @@ def work(attempt: Attempt, scratch: Scratch, rank: int) -> Outcome:
         return _failure(error, rank, activity, unsaved=session is not None and session.loop.done > session.first_step)
 
 
-def _failure(error: BaseException, rank: int, activity: Activity, *, unsaved: bool) -> Outcome:
+def _failure(error: BaseException, rank: int, activity: ActivityTracker, *, unsaved: bool) -> Outcome:
     if isinstance(error, RunnerError):
         return Outcome(rank, error.exit_code, time.time(), str(error), unsaved=unsaved)
     cause = f"Rank {rank} failed: {type(error).__name__}: {str(error).strip()}"

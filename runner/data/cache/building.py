@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.data import encoding
-from runner.data.cache.shelf import Shelf
+from runner.data.cache.features import FeatureCache
 from runner.data.index import Index
-from runner.data.interfaces import Encoded, Loaded
 from runner.data.prefetch import prefetched
 from runner.data.progress import Progress
+from runner.plugin import LoadedRow
+from runner.plugin.data import EncodedRow
 
 _MOST_ROWS_IN_A_CHUNK = 16
 
@@ -23,7 +24,7 @@ class CacheBuilder:
     def __init__(
         self,
         index: Index,
-        shelves: Mapping[str, Shelf],
+        feature_caches: Mapping[str, FeatureCache],
         missing: Mapping[str, NDArray[Any]],
         rows: NDArray[Any],
         *,
@@ -32,9 +33,11 @@ class CacheBuilder:
         """Of these ascending `rows`, each encoder gets those that are `missing` for it."""
         self._index, self._rows, self._keep_features = index, rows, keep_features
         self._needs = {name: needs for name, own in missing.items() if (needs := np.isin(rows, own)).any()}
-        self._shelves = {name: shelves[name] for name in self._needs}
-        self._keys = {name: index.keys(shelf.encoder.reads, rows) for name, shelf in self._shelves.items()}
-        encoders = {name: shelf.encoder for name, shelf in self._shelves.items()}
+        self._feature_caches = {name: feature_caches[name] for name in self._needs}
+        self._keys = {
+            name: index.keys(feature_cache.encoder.reads, rows) for name, feature_cache in self._feature_caches.items()
+        }
+        encoders = {name: feature_cache.encoder for name, feature_cache in self._feature_caches.items()}
         self._batched = {name: encoder for name, encoder in encoders.items() if encoding.is_batched(encoder)}
         self._queues: dict[str, list[tuple[int, Any]]] = {name: [] for name in self._batched}
         # A chunk is held decoded, so it is no larger than any batch.
@@ -56,8 +59,8 @@ class CacheBuilder:
                 while queue:
                     self._encode_queued(name)
         finally:
-            for shelf in self._shelves.values():
-                shelf.flush()
+            for feature_cache in self._feature_caches.values():
+                feature_cache.flush()
         return self._sizes
 
     def _places(self, chunk: int) -> range:
@@ -70,32 +73,32 @@ class CacheBuilder:
             for name, encoder in self._batched.items():
                 if self._needs[name][place]:
                     item = encoding.load(encoder, row)
-                    is_measured = isinstance(item, Loaded) and self._only_measures(name)
-                    loaded[name].append((place, Loaded(None, item.measures) if is_measured else item))  # type: ignore[union-attr]
+                    is_measured = isinstance(item, LoadedRow) and self._only_measures(name)
+                    loaded[name].append((place, LoadedRow(None, item.sample_shape) if is_measured else item))  # type: ignore[union-attr]
         return loaded
 
     def _only_measures(self, name: str) -> bool:
-        return not self._shelves[name].holds_features and self._batched[name].load_gives_shape
+        return not self._feature_caches[name].holds_features and self._batched[name].load_gives_shape
 
     def _encode_queued(self, name: str) -> None:
         encoder, queue = self._batched[name], self._queues[name]
         places, items = zip(*queue[: encoder.batch_size], strict=True)
         del queue[: len(places)]
         if self._only_measures(name):
-            outcomes = [Encoded({}, item.measures) if isinstance(item, Loaded) else item for item in items]
+            outcomes = [EncodedRow({}, item.sample_shape) if isinstance(item, LoadedRow) else item for item in items]
         else:
             outcomes = encoding.encode_loaded(encoder, items)
         for place, outcome in zip(places, outcomes, strict=True):
             self._add(name, place, outcome)
 
     def _encode_row_by_row(self, chunk: range) -> None:
-        names = [name for name in self._shelves if name not in self._batched]
+        names = [name for name in self._feature_caches if name not in self._batched]
         places = [place for place in chunk if any(self._needs[name][place] for name in names)]
         for place, row in zip(places, encoding.read_rows(self._index, self._rows[places].tolist()), strict=True):
             for name in names:
                 if self._needs[name][place]:
-                    self._add(name, place, encoding.encode_row(self._shelves[name].encoder, row))
+                    self._add(name, place, encoding.encode_row(self._feature_caches[name].encoder, row))
 
     def _add(self, name: str, place: int, outcome: encoding.Outcome) -> None:
         key = self._keys[name][place]
-        self._sizes[name] += self._shelves[name].add(key, outcome, keep_features=self._keep_features)
+        self._sizes[name] += self._feature_caches[name].add(key, outcome, keep_features=self._keep_features)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.data.cache import sealed
+from runner.data.cache import content_store
 from runner.data.sources.paths import Found
 from runner.storage import Location
 
@@ -27,7 +27,7 @@ class Digests:
 
     @cached_property
     def _known(self) -> tuple[NDArray[Any], NDArray[Any]]:
-        parts = (sealed.get_array(self._folder, name) for name in self._folder.names() if name.endswith(".npy"))
+        parts = (content_store.get_array(self._folder, name) for name in self._folder.names() if name.endswith(".npy"))
         entries = np.concatenate([np.empty(0, _ENTRY), *(part for part in parts if part is not None)])
         order = np.argsort(entries["key"])
         return entries["key"][order], entries["digest"][order]
@@ -36,7 +36,7 @@ class Digests:
         if not (keys := {file: hashlib.sha256(repr(file[:]).encode()).digest()[:16] for file in set(files)}):
             return {}
         known, digests = self._known
-        places = sealed.look_up(known, np.array([*keys.values()], "S16")).tolist()
+        places = content_store.look_up(known, np.array([*keys.values()], "S16")).tolist()
         found = {file: digests[place].tobytes().hex() for file, place in zip(keys, places, strict=True) if place >= 0}
         found |= {file: self._new[key].hex() for file, key in keys.items() if key in self._new}
         unknown = [file for file in keys if file not in found]
@@ -52,5 +52,5 @@ class Digests:
 
     def save(self) -> None:
         if self._new:
-            sealed.put(self._folder, sealed.npy(np.array([*self._new.items()], _ENTRY)), ".npy")
+            content_store.put(self._folder, content_store.npy(np.array([*self._new.items()], _ENTRY)), ".npy")
         self._new, self._saved_at = {}, time.monotonic()

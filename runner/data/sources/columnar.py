@@ -8,25 +8,17 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from runner.data.sources.records import (
-    Embedded,
-    Record,
-    Wanted,
-    cell_bytes,
-    content_digest,
-    object_record,
-    plain,
-    unhashed_digest,
-)
+from runner.data.sources.records import cell_bytes, content_digest, object_record, plain, unhashed_digest
 from runner.data.sources.table import require_columns
 from runner.errors import UserError
+from runner.plugin import EmbeddedFile, ReadOptions, Record
 from runner.storage import Location
 
 _ROWS_AT_ONCE = 64
 _ERRORS = (pa.ArrowException, OSError, ValueError, OverflowError)
 
 
-def read_parquet(file: Location, wanted: Wanted) -> Iterator[Record]:
+def read_parquet(file: Location, wanted: ReadOptions) -> Iterator[Record]:
     try:
         with file.open() as stream:
             parquet = pq.ParquetFile(stream)
@@ -48,7 +40,7 @@ def read_parquet(file: Location, wanted: Wanted) -> Iterator[Record]:
         raise UserError(f"{file} cannot be read as Parquet: {str(error).splitlines()[0]}") from None
 
 
-def read_arrow(file: Location, wanted: Wanted) -> Iterator[Record]:
+def read_arrow(file: Location, wanted: ReadOptions) -> Iterator[Record]:
     """Arrow's streaming format, which `save_to_disk` writes."""
     try:
         with pa.memory_map(file.uri) if file.is_local else file.open() as stream:
@@ -83,7 +75,7 @@ def read_column(kind: str, stream: Any, group: int, column: str) -> Any:
 class _Table:
     """Makes records of one file's batches."""
 
-    def __init__(self, file: Location, schema: Any, wanted: Wanted, size: int) -> None:
+    def __init__(self, file: Location, schema: Any, wanted: ReadOptions, size: int) -> None:
         require_columns(file, wanted, [*dict.fromkeys(plain(name) for field in schema for name in _names(field))])
         tops = {name.partition(".")[0] for name in wanted.names} | wanted.names
         self._file, self._wanted, self._size, self._rows = file, wanted, size, 0
@@ -104,7 +96,7 @@ class _Table:
                 if plain(name) in self._wanted.files:
                     cells[name] = _as_file(value, where, [*place, row, name])
             for name in unread:
-                cells[name] = Embedded(where, [*place, row, name], unhashed_digest(f"{where} {name} {self._size}"))
+                cells[name] = EmbeddedFile(where, [*place, row, name], unhashed_digest(f"{where} {name} {self._size}"))
             yield object_record(where, cells)
 
 
@@ -142,4 +134,4 @@ def _as_file(value: Any, where: str, place: list[Any]) -> Any:
     path = value.get("path") if isinstance(value, dict) else None
     if (data := cell_bytes(value)) is None:
         return path if isinstance(value, dict) else value
-    return Embedded(path or where, place, content_digest(data))
+    return EmbeddedFile(path or where, place, content_digest(data))

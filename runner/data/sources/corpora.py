@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from runner.data.sources.members import Sample
-from runner.data.sources.records import MAX_JSON_BYTES, Part, Record, Wanted
+from runner.data.sources.members import SampleFiles
+from runner.data.sources.records import MAX_JSON_BYTES
+from runner.plugin import ReadOptions, Record, SourcePart
 from runner.storage import Location
 
 LJSPEECH_HEADER = ["id", "original_text", "normalized_text"]
@@ -51,7 +52,7 @@ def common_voice_fields(folder: Location, cells: Mapping[str, str]) -> dict[str,
     return {"file_name": clip, "text": cells.get("sentence", ""), "speaker": cells.get("client_id", ""), **cells}
 
 
-def libritts_parts(folder: Location, paths: Sequence[str], *, chosen: bool) -> list[Part]:
+def libritts_parts(folder: Location, paths: Sequence[str], *, chosen: bool) -> list[SourcePart]:
     """Of several subsets only those for training are taken, unless `data.files` has chosen the paths."""
     if not any(path.endswith(".normalized.txt") for path in paths):
         return []
@@ -60,10 +61,10 @@ def libritts_parts(folder: Location, paths: Sequence[str], *, chosen: bool) -> l
     if others and len(others) < len(subsets) and not chosen:
         paths = [path for path in paths if not (match := _LIBRITTS_SUBSET.search(path)) or match[2] == "train"]
         note = f'LibriTTS: {", ".join(others)} left out of training. To take all subsets, set data.files = "*".'
-    return [Part(folder, partial(_read_libritts, paths), folder=folder, note=note)]
+    return [SourcePart(folder, partial(_read_libritts, paths), folder=folder, note=note)]
 
 
-def _read_libritts(paths: Sequence[str], folder: Location, wanted: Wanted) -> Iterator[Record]:
+def _read_libritts(paths: Sequence[str], folder: Location, wanted: ReadOptions) -> Iterator[Record]:
     """An utterance is SPEAKER/CHAPTER/SPEAKER_CHAPTER_N_M.wav, with two transcripts beside it."""
     present = set(paths)
     for path in paths:
@@ -72,7 +73,7 @@ def _read_libritts(paths: Sequence[str], folder: Location, wanted: Wanted) -> It
         elif path.endswith(".wav"):
             stem = path.removesuffix(".wav")
             speaker = stem.rpartition("/")[2].partition("_")[0]
-            sample = Sample({"key": stem, "speaker": speaker, "wav": folder / path})
+            sample = SampleFiles({"key": stem, "speaker": speaker, "wav": folder / path})
             for ending, name in _LIBRITTS_TEXTS.items():
                 if name in wanted.names and stem + ending in present:
                     sample.add_text(name, partial((folder / (stem + ending)).read, most=MAX_JSON_BYTES + 1))

@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 import re
 
-from runner.data.sources.records import (
-    MAX_TEXT,
-    Unusable,
-)
-from runner.manifest.sources import Filter
+from runner.data.sources.records import MAX_TEXT
+from runner.plugin.config.data import Filter
+from runner.plugin.records import UnusableRecord
 
 _LATIN = re.compile("[A-Za-z]")
 
@@ -20,7 +18,9 @@ def passes(rule: Filter, text: str, divisor: str) -> bool:
             number = float(text) / float(divisor or 1)
         except (ValueError, ZeroDivisionError):
             found = f"{text[:40]} / {divisor[:40]}" if rule.per else text[:40]
-            raise Unusable(f' has "{found}" in "{rule.column}", which is no number with a decimal point') from None
+            raise UnusableRecord(
+                f' has "{found}" in "{rule.column}", which is no number with a decimal point'
+            ) from None
         lowest, highest = -math.inf if rule.min is None else rule.min, math.inf if rule.max is None else rule.max
         if number < lowest or number > highest:
             return False

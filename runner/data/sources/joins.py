@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from runner.data.sources.file_cells import MissingFile
-from runner.data.sources.records import Record, plain
-from runner.manifest.kinds import Join
+from runner.data.sources.records import plain
+from runner.plugin import Join, Record
 from runner.storage import Location
 
 Stated = tuple[Any, Location]

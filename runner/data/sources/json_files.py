@@ -5,20 +5,13 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from runner.data.sources.paths import Outside, inside
-from runner.data.sources.records import (
-    MAX_JSON_BYTES,
-    Record,
-    Wanted,
-    json_record,
-    object_record,
-    read_json_file,
-    read_limited,
-)
+from runner.data.sources.records import MAX_JSON_BYTES, json_record, object_record, read_json_file, read_limited
 from runner.errors import UserError
+from runner.plugin import ReadOptions, Record
 from runner.storage import Location
 
 
-def read_json_lines(file: Location, wanted: Wanted) -> Iterator[Record]:
+def read_json_lines(file: Location, wanted: ReadOptions) -> Iterator[Record]:
     is_first = True
     with io.TextIOWrapper(file.open(), "utf-8-sig", "surrogateescape") as lines:
         for number, line in enumerate(iter(lambda: lines.readline(MAX_JSON_BYTES), ""), 1):
@@ -34,7 +27,7 @@ def read_json_lines(file: Location, wanted: Wanted) -> Iterator[Record]:
             yield record
 
 
-def _read_misnamed(file: Location, wanted: Wanted) -> list[Record]:
+def _read_misnamed(file: Location, wanted: ReadOptions) -> list[Record]:
     """A .jsonl file that holds one JSON document."""
     try:
         return list(read_json(file, wanted))
@@ -42,7 +35,7 @@ def _read_misnamed(file: Location, wanted: Wanted) -> list[Record]:
         raise UserError(f"{file} must hold one JSON object on each line, or one JSON array of objects.") from None
 
 
-def read_json(file: Location, wanted: Wanted) -> Iterator[Record]:
+def read_json(file: Location, wanted: ReadOptions) -> Iterator[Record]:
     """A list of records, one record, or records by a name that becomes their field `key`."""
     value = read_json_file(file)
     if isinstance(value, dict) and all(isinstance(entry, dict) for entry in value.values()):
@@ -51,7 +44,7 @@ def read_json(file: Location, wanted: Wanted) -> Iterator[Record]:
         yield object_record(f"{file.name} entry {number}", entry)
 
 
-def read_each(names: Sequence[str], folder: Location, wanted: Wanted) -> Iterator[Record]:
+def read_each(names: Sequence[str], folder: Location, wanted: ReadOptions) -> Iterator[Record]:
     def read(name: str) -> Record:
         try:
             return json_record(name, (folder / inside(folder, name)).read(most=MAX_JSON_BYTES + 1))
@@ -65,7 +58,7 @@ def read_each(names: Sequence[str], folder: Location, wanted: Wanted) -> Iterato
             yield from pool.map(read, names[start : start + 256])
 
 
-def read_listed(root: Location, file: Location, wanted: Wanted) -> Iterator[Record]:
+def read_listed(root: Location, file: Location, wanted: ReadOptions) -> Iterator[Record]:
     """A text file with the path of one JSON file a line."""
     try:
         lines = read_limited(file).decode("utf-8-sig").splitlines()

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
 
-from runner.data.formats import may_hold
 from runner.data.sources import corpora, json_files, members
 from runner.data.sources.paths import Finder, Outside, files_under, inside
-from runner.data.sources.records import Part, Record, Wanted, read_json_file
+from runner.data.sources.records import read_json_file
 from runner.data.sources.table import read_table
 from runner.errors import UserError, suggest
-from runner.manifest.sources import READER_VERSION
+from runner.media.files import READER_VERSION
+from runner.media.formats import may_hold
+from runner.plugin import ReadOptions, Record, SourcePart
 from runner.storage import Location
 
 _METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
@@ -41,15 +42,15 @@ class Layouts:
         self._folder = self._place.parent if self._is_file else self._place
         self._root = Location.of(root) if root else self._folder
 
-    def parts(self, layout: str, *, is_table: bool = False) -> list[Part]:
+    def parts(self, layout: str, *, is_table: bool = False) -> list[SourcePart]:
         """`is_table` says that one file is a table, whatever its extension."""
         if not self._place.exists():
             raise UserError(f"{self._place} does not exist.")
         if self._is_file and self._pattern:
             raise UserError(f"data.files chooses among the files of a folder, but {self._place} is one file.")
         if self._is_file and is_table:
-            return [Part(self._place, read_table)]
-        tries: dict[str, list[Callable[[], list[Part]]]] = {
+            return [SourcePart(self._place, read_table)]
+        tries: dict[str, list[Callable[[], list[SourcePart]]]] = {
             "folder": [self._metadata, self._captioned, *([self._csv] if self._is_file else [])],
             "arrow": [partial(self._arrow, stated=True)],
             "csv": [self._csv],
@@ -96,13 +97,13 @@ class Layouts:
     def _without_query(self, path: str) -> str:
         return path.partition("?")[0] if self._place.is_web else path
 
-    def _shard(self, path: str, read: Callable[[Location, Wanted], Iterator[Record]]) -> Part:
+    def _shard(self, path: str, read: Callable[[Location, ReadOptions], Iterator[Record]]) -> SourcePart:
         file = self._folder / path
         if (found := self._finder.find(file.uri)) is None:
             raise UserError(f"{file} does not exist.")
-        return Part(file, read, found.stamp, found.size)
+        return SourcePart(file, read, found.stamp, found.size)
 
-    def _metadata(self) -> list[Part]:
+    def _metadata(self) -> list[SourcePart]:
         if self._is_file or self._pattern:
             return []
         names = [name for name in _METADATA if (self._place / name).exists()]
@@ -110,7 +111,7 @@ class Layouts:
             raise UserError(f"{self._place} has both {names[0]} and {names[1]}. Name one of them in data.uri.")
         return Layouts((self._place / names[0]).uri, None, None, self._version).parts("auto") if names else []
 
-    def _common_voice(self) -> list[Part]:
+    def _common_voice(self) -> list[SourcePart]:
         if self._is_file or self._pattern or not (self._place / "clips").exists():
             return []
         tables = [table for name in corpora.COMMON_VOICE_TABLES if (table := self._place / name).exists()]
@@ -119,50 +120,50 @@ class Layouts:
             return []
         # Even an edited or empty train.tsv is taken, since validated.tsv holds the test rows too.
         note = f"Common Voice: training on {tables[0].name}. To take another table, name it in data.uri."
-        return [Part(tables[0], read_table, note=note)]
+        return [SourcePart(tables[0], read_table, note=note)]
 
-    def _libritts(self) -> list[Part]:
+    def _libritts(self) -> list[SourcePart]:
         return corpora.libritts_parts(self._folder, self._paths, chosen=self._pattern is not None)
 
-    def _captioned(self, is_media: Callable[[str], bool] = members.MEDIA.__contains__) -> list[Part]:
+    def _captioned(self, is_media: Callable[[str], bool] = members.MEDIA.__contains__) -> list[SourcePart]:
         split = [(stem, ending.lower()) for stem, _, ending in (path.rpartition(".") for path in self._paths)]
         captioned = {stem for stem, ending in split if ending in _CAPTIONS}
         if not any(stem in captioned and ending not in _CAPTIONS and is_media(ending) for stem, ending in split):
             return []
-        return [Part(self._folder, partial(members.read_captioned, self._paths), folder=self._folder)]
+        return [SourcePart(self._folder, partial(members.read_captioned, self._paths), folder=self._folder)]
 
-    def _unusual_captioned(self) -> list[Part]:
+    def _unusual_captioned(self) -> list[SourcePart]:
         """Also where nothing can read the captioned files, so that each is reported with that reason."""
         has_lines = any(path.lower().endswith((".jsonl", ".ndjson")) for path in self._paths)
         has_texts = any(path.lower().endswith((".txt", ".caption")) for path in self._paths)
         return [] if has_lines else self._captioned(bool if has_texts else _may_be_media)
 
-    def _uncaptioned(self) -> list[Part]:
+    def _uncaptioned(self) -> list[SourcePart]:
         if not any(_may_be_media(path.rpartition(".")[2].lower()) for path in self._paths):
             return []
-        return [Part(self._folder, partial(members.read_uncaptioned, self._paths), folder=self._folder)]
+        return [SourcePart(self._folder, partial(members.read_uncaptioned, self._paths), folder=self._folder)]
 
-    def _csv(self) -> list[Part]:
-        return [Part(self._folder / path, read_table) for path in self._ending(*_ENDINGS["csv"])]
+    def _csv(self) -> list[SourcePart]:
+        return [SourcePart(self._folder / path, read_table) for path in self._ending(*_ENDINGS["csv"])]
 
-    def _json(self) -> list[Part]:
+    def _json(self) -> list[SourcePart]:
         if self._is_file and self._place.name.lower().endswith((".txt", ".list")):
-            return [Part(self._place, partial(json_files.read_listed, self._root))]
+            return [SourcePart(self._place, partial(json_files.read_listed, self._root))]
         if lines := self._ending(".jsonl", ".ndjson"):
-            return [Part(self._folder / path, json_files.read_json_lines) for path in lines]
+            return [SourcePart(self._folder / path, json_files.read_json_lines) for path in lines]
         paths = [path for path in self._paths if path.lower().endswith(".json")]
         if len(paths) > 1:
-            return [Part(self._folder, partial(json_files.read_each, paths), folder=self._folder)]
-        return [Part(self._folder / path, json_files.read_json) for path in paths]
+            return [SourcePart(self._folder, partial(json_files.read_each, paths), folder=self._folder)]
+        return [SourcePart(self._folder / path, json_files.read_json) for path in paths]
 
-    def _parquet(self) -> list[Part]:
+    def _parquet(self) -> list[SourcePart]:
         if not (paths := self._ending(*_ENDINGS["parquet"])):
             return []
         from runner.data.sources.columnar import read_parquet
 
         return [self._shard(path, read_parquet) for path in paths]
 
-    def _arrow(self, *, stated: bool = False) -> list[Part]:
+    def _arrow(self, *, stated: bool = False) -> list[SourcePart]:
         if not (paths := self._ending(".arrow")):
             return []
         from runner.data.sources.columnar import read_arrow
@@ -187,10 +188,10 @@ class Layouts:
         except (AttributeError, KeyError, TypeError, Outside):
             raise UserError(f"{file} does not list its Arrow files as save_to_disk does.") from None
 
-    def _tars(self) -> list[Part]:
+    def _tars(self) -> list[SourcePart]:
         return [self._shard(path, members.read_tar) for path in self._ending(*_ENDINGS["webdataset"])]
 
-    def _lmdb(self, *, stated: bool = False) -> list[Part]:
+    def _lmdb(self, *, stated: bool = False) -> list[SourcePart]:
         paths = set(self._paths)
         described = [p for p in paths if f"{p}-info.json" in paths or p.endswith((".lmdb", ".mdb"))]
         found = sorted(path for path in described if not path.endswith("lock.mdb"))
@@ -206,5 +207,5 @@ class Layouts:
         for path in found:
             file = Location((self._folder / path).uri.removesuffix("/data.mdb"))
             watched = [(self._folder / path).uri, *(file.uri + ending for ending in SIDE_FILES)]
-            parts.append(Part(file, read_lmdb, str([*map(self._finder.find, watched)])))
+            parts.append(SourcePart(file, read_lmdb, str([*map(self._finder.find, watched)])))
         return parts

@@ -12,8 +12,9 @@ from typing import Any
 
 import lmdb
 
-from runner.data.sources.records import Embedded, Record, Wanted, content_digest, object_record, read_json_file
+from runner.data.sources.records import content_digest, object_record, read_json_file
 from runner.errors import UserError
+from runner.plugin import EmbeddedFile, ReadOptions, Record
 from runner.storage import Location
 
 SIDE_FILES = ("-info.json", "-prompt.json")
@@ -69,7 +70,7 @@ def data_file(path: str) -> str:
     return os.path.join(path, "data.mdb") if os.path.isdir(path) else path
 
 
-def read_lmdb(file: Location, wanted: Wanted) -> Iterator[Record]:
+def read_lmdb(file: Location, wanted: ReadOptions) -> Iterator[Record]:
     info, prompts = (_by_key(Location(file.uri + ending)) for ending in SIDE_FILES)
     with _reading(file.uri) as transaction:
         for raw_key, raw_value in transaction.cursor():
@@ -85,7 +86,7 @@ def read_lmdb(file: Location, wanted: Wanted) -> Iterator[Record]:
             where, fields = f"{file.name}: {key}", {"key": key}
             for name, entry in _as_record(value).items():
                 place = ["lmdb", file.uri, raw_key.hex(), name]
-                fields[name] = Embedded(where, place, content_digest(entry)) if isinstance(entry, bytes) else entry
+                fields[name] = EmbeddedFile(where, place, content_digest(entry)) if isinstance(entry, bytes) else entry
             for side in (info.get(key), prompts.get(key)):
                 fields |= side if isinstance(side, dict) else dict.fromkeys(_CAPTIONS if side else (), side)
             yield object_record(where, fields)

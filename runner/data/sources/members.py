@@ -9,21 +9,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from runner.data.formats import may_hold, why_not
 from runner.data.sources.paths import is_hidden
-from runner.data.sources.records import (
-    MAX_FILE_BYTES,
-    MAX_JSON_BYTES,
-    SUFFIXES,
-    Embedded,
-    Record,
-    Wanted,
-    content_digest,
-    json_record,
-    plain,
-    unhashed_digest,
-)
+from runner.data.sources.records import MAX_JSON_BYTES, content_digest, json_record, plain, unhashed_digest
 from runner.errors import UserError
+from runner.media.files import MAX_FILE_BYTES, SUFFIXES
+from runner.media.formats import may_hold, why_not
+from runner.plugin import EmbeddedFile, ReadOptions, Record
 from runner.storage import Location
 
 MEDIA = frozenset(suffix for suffixes in SUFFIXES.values() for suffix in suffixes)
@@ -34,7 +25,7 @@ _REPEATED_FOLDER = re.compile(r"(?:^|/)(([1-9]\d{0,2})_[^/]*[^\W\d_][^/]*)/[^/]*
 
 
 @dataclass
-class Sample:
+class SampleFiles:
     """A text member gives its text, under its extension. A JSON member gives its own fields."""
 
     fields: dict[str, Any] = field(default_factory=dict)
@@ -51,14 +42,16 @@ class Sample:
         except UnicodeDecodeError:
             self.problem = f"has a .{ending} that is not UTF-8 text. Save it as that"
 
-    def add_file(self, ending: str, file: Embedded | Location) -> None:
+    def add_file(self, ending: str, file: EmbeddedFile | Location) -> None:
         alike = next((suffixes for suffixes in SUFFIXES.values() if ending in suffixes), (ending,))
-        if ending not in SUFFIXES["array"] and any(isinstance(self.fields.get(s), Embedded | Location) for s in alike):
+        if ending not in SUFFIXES["array"] and any(
+            isinstance(self.fields.get(s), EmbeddedFile | Location) for s in alike
+        ):
             self.problem = "names several files of one kind. Rename one of them"
         self.fields[ending] = file
 
 
-def _unusual_media(endings: Collection[str], wanted: Wanted) -> list[tuple[str, str]]:
+def _unusual_media(endings: Collection[str], wanted: ReadOptions) -> list[tuple[str, str]]:
     """(field, extension) of the files that stand in for each kind of which the sample has no usual file."""
     found = []
     for kind in wanted.kinds:
@@ -70,7 +63,7 @@ def _unusual_media(endings: Collection[str], wanted: Wanted) -> list[tuple[str, 
     return found
 
 
-def read_captioned(paths: Sequence[str], folder: Location, wanted: Wanted) -> Iterator[Record]:
+def read_captioned(paths: Sequence[str], folder: Location, wanted: ReadOptions) -> Iterator[Record]:
     groups: dict[str, list[str]] = {}
     for path in paths:
         stem, _, ending = path.rpartition(".")
@@ -84,7 +77,7 @@ def read_captioned(paths: Sequence[str], folder: Location, wanted: Wanted) -> It
         if not files:
             yield from _unused(stem, endings, wanted) if stem and wanted.kinds else ()
             continue
-        sample = Sample({"key": stem})
+        sample = SampleFiles({"key": stem})
         for ending in endings:
             if plain(ending) in _TEXTS:
                 sample.add_text(plain(ending), partial((folder / f"{stem}.{ending}").read, most=MAX_JSON_BYTES + 1))
@@ -98,7 +91,7 @@ def read_captioned(paths: Sequence[str], folder: Location, wanted: Wanted) -> It
         yield record
 
 
-def _unused(stem: str, endings: Sequence[str], wanted: Wanted) -> Iterator[Record]:
+def _unused(stem: str, endings: Sequence[str], wanted: ReadOptions) -> Iterator[Record]:
     """Reports the media and captions of a name that makes no row."""
     captions = [ending for ending in endings if plain(ending) in _CAPTIONS]
     captioned = bool(captions) or "json" in map(plain, endings)
@@ -112,7 +105,7 @@ def _unused(stem: str, endings: Sequence[str], wanted: Wanted) -> Iterator[Recor
         yield Record(f"{stem}.{captions[0]}", {}, "has no media file of the same name", ignored=True)
 
 
-def read_uncaptioned(paths: Sequence[str], folder: Location, wanted: Wanted) -> Iterator[Record]:
+def read_uncaptioned(paths: Sequence[str], folder: Location, wanted: ReadOptions) -> Iterator[Record]:
     if not wanted.optional_text:
         raise UserError(
             f"{folder} holds no captions. A folder of media needs a metadata.csv, or a .txt beside each file, "
@@ -121,11 +114,11 @@ def read_uncaptioned(paths: Sequence[str], folder: Location, wanted: Wanted) -> 
     return read_captioned(paths, folder, wanted)
 
 
-_Members = dict[str, bytes | Embedded | None]
+_Members = dict[str, bytes | EmbeddedFile | None]
 """By extension: a text's bytes, a file, or None for one that is past the limits."""
 
 
-def read_tar(file: Location, wanted: Wanted) -> Iterator[Record]:
+def read_tar(file: Location, wanted: ReadOptions) -> Iterator[Record]:
     """One pass from start to end, which skips the media unless they are hashed. A sample's members may be apart."""
     groups: dict[str, _Members] = {}
     twice = set()
@@ -140,7 +133,7 @@ def read_tar(file: Location, wanted: Wanted) -> Iterator[Record]:
                 key, ending = folder + slash + stem, plain(ending)
                 if member.isreg() and ending not in ("", "md") and not is_hidden(folder + slash + name):
                     members = groups.setdefault(key, {})
-                    if isinstance(members.get(ending), Embedded) and ending not in SUFFIXES["array"]:
+                    if isinstance(members.get(ending), EmbeddedFile) and ending not in SUFFIXES["array"]:
                         twice.add(key)
                     members[ending] = _member(ending, archive, member, file, wanted)
             size = stream.seek(0, 2)
@@ -156,11 +149,11 @@ def read_tar(file: Location, wanted: Wanted) -> Iterator[Record]:
             yield Record(f"{file.name}: {key}", sample.fields, problem)
 
 
-def _is_wanted(ending: str, wanted: Wanted) -> bool:
+def _is_wanted(ending: str, wanted: ReadOptions) -> bool:
     return ending in wanted.files or any(may_hold(kind, ending) for kind in wanted.kinds)
 
 
-def _member(ending: str, archive: Any, member: tarfile.TarInfo, file: Location, wanted: Wanted) -> Any:
+def _member(ending: str, archive: Any, member: tarfile.TarInfo, file: Location, wanted: ReadOptions) -> Any:
     name, last = member.name.removeprefix("./"), ending.rpartition(".")[2]
     if member.size > MAX_FILE_BYTES or member.issparse():
         return None
@@ -170,10 +163,10 @@ def _member(ending: str, archive: Any, member: tarfile.TarInfo, file: Location, 
     if ending in wanted.files or _is_wanted(last, wanted):
         hashed = wanted.checksums
         digest = content_digest(archive.extractfile(member).read()) if hashed else unhashed_digest(name, member.size)
-    return Embedded(name, ["range", file.uri, member.offset_data, member.size], digest)
+    return EmbeddedFile(name, ["range", file.uri, member.offset_data, member.size], digest)
 
 
-def _split_dotted(key: str, members: _Members, wanted: Wanted) -> dict[str, _Members]:
+def _split_dotted(key: str, members: _Members, wanted: ReadOptions) -> dict[str, _Members]:
     """WebDataset ends a sample's name at the first dot. But a.1.png with a.1.txt is a sample, as in a folder."""
     if not wanted.kinds or not any("." in ending for ending in members):
         return {key: members}
@@ -192,8 +185,8 @@ def _split_dotted(key: str, members: _Members, wanted: Wanted) -> dict[str, _Mem
     return {name: own for name, own in samples.items() if own}
 
 
-def _sample(key: str, members: _Members, wanted: Wanted) -> Sample:
-    sample = Sample({"key": key})
+def _sample(key: str, members: _Members, wanted: ReadOptions) -> SampleFiles:
+    sample = SampleFiles({"key": key})
     for ending, member in members.items():
         if member is None:
             sample.problem = f"has a .{ending} that is sparse or larger than {MAX_FILE_BYTES >> 30} GiB"
@@ -201,7 +194,7 @@ def _sample(key: str, members: _Members, wanted: Wanted) -> Sample:
             sample.add_text(ending, partial(bytes, member))
         else:
             sample.add_file(ending, member)
-    files = {ending: member for ending, member in members.items() if isinstance(member, Embedded)}
+    files = {ending: member for ending, member in members.items() if isinstance(member, EmbeddedFile)}
     if wanted.kinds and files and wanted.files.isdisjoint(sample.fields):
         for name, ending in (unusual := _unusual_media(files, wanted)):
             sample.add_file(name, files[ending])

@@ -5,22 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from runner.data.sources.records import Part
 from runner.data.sources.roles import Roles
 from runner.data.sources.tally import Tally
 from runner.errors import UserError, listing
-from runner.manifest.kinds import Column
-from runner.manifest.sources import SourceSpec
+from runner.plugin import Column, DataSource, SourcePart
 
 
 class Reading(NamedTuple):
     table: str
     validation: bool
     roles: Roles
-    parts: list[Part]
+    parts: list[SourcePart]
 
 
-def readings(spec: SourceSpec, columns: Mapping[str, Column]) -> list[Reading]:
+def readings(spec: DataSource, columns: Mapping[str, Column]) -> list[Reading]:
     found = []
     for table, stated in spec.sources().items():
         variants = {"uri": (source := stated.model_copy(update={"reader_version": spec.reader_version}))}
@@ -36,7 +34,7 @@ def readings(spec: SourceSpec, columns: Mapping[str, Column]) -> list[Reading]:
     return found
 
 
-def look_over(spec: SourceSpec, columns: Mapping[str, Column]) -> None:
+def look_over(spec: DataSource, columns: Mapping[str, Column]) -> None:
     """Read the tables, but no media. Shards are only listed: they may be far more than this machine should fetch."""
     whole, rows, complete = Tally(), 0, True
     for source in readings(spec, columns):
@@ -69,7 +67,7 @@ def other_media_advice(reasons: Iterable[str], columns: Mapping[str, Column]) ->
 
 
 def require_few_unusable(
-    spec: SourceSpec,
+    spec: DataSource,
     usable: int | None,
     unusable: int,
     problems: list[str],

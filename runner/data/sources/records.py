@@ -5,16 +5,16 @@ from __future__ import annotations
 import hashlib
 import io
 import json
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from runner.errors import UserError
-from runner.manifest.sources import READER_VERSION
+from runner.media.files import MAX_FILE_BYTES
+from runner.plugin import Record
+from runner.plugin.records import UnusableRecord
 from runner.storage import Location
 
-MAX_FILE_BYTES = 4 << 30
 MAX_TEXT = 100_000
 """Characters in one cell."""
 MAX_JSON_BYTES = 64 << 20
@@ -22,77 +22,8 @@ MAX_JSON_BYTES = 64 << 20
 _LONGEST_NAME = 512
 _MOST_FIELDS = 1 << 20
 
-SUFFIXES = {
-    "audio": ("wav", "flac", "ogg", "opus", "mp3", "aiff"),
-    "image": ("jpg", "jpeg", "png", "webp", "bmp", "tif", "tiff", "avif"),
-    "video": ("mp4", "mov", "mkv", "webm", "avi", "m4v", "gif"),
-    "array": ("npy", "npz", "pt", "pth", "safetensors"),
-}
-"""The usual extensions of each kind, which also serve as column names. `runner.data.formats` knows the others."""
-
 UNHASHED = "~"
 """Starts the digest of a file that is identified by its name and size."""
-
-
-class Unusable(Exception):
-    """What follows a record's place in the complaint about it."""
-
-
-class Embedded(NamedTuple):
-    """A file inside a shard."""
-
-    name: str
-    place: list[Any]
-    """As `runner.data.files.Files.read` takes it."""
-    digest: str
-
-
-class Record(NamedTuple):
-    where: str
-    fields: Mapping[str, Any]
-    """By plain name: text, an Embedded, a Location, or a list of one of these."""
-    problem: str = ""
-    repeats: int = 1
-    ignored: bool = False
-    """Whether the problem is only reported, as for a captioned file of a kind that the model does not read."""
-    note: str = ""
-    """What the user should know of how this record was read. Records are counted by note."""
-
-
-@dataclass(frozen=True)
-class Wanted:
-    """What a reader may use to find a header, or to leave columns unread. All names are plain."""
-
-    table: str
-    """The manifest's, for messages."""
-    required: Mapping[str, tuple[str, ...]]
-    """By role, the names that would do."""
-    names: frozenset[str]
-    files: frozenset[str]
-    kinds: tuple[str, ...] = ()
-    """The kinds of file that are found by their extension, since the manifest names no column for them."""
-    verbatim: bool = False
-    """Whether some column keeps its leading and trailing spaces."""
-    header: tuple[str, ...] | None = None
-    quoting: bool | str = "auto"
-    folder_repeats: bool = True
-    checksums: bool = True
-    version: int = READER_VERSION
-    optional_text: bool = False
-    """Whether a file without a caption makes a row."""
-
-
-@dataclass(frozen=True)
-class Part:
-    file: Location
-    read: Callable[[Location, Wanted], Iterator[Record]]
-    stamp: str | None = None
-    """For a shard: changes whenever its records do, so that it is read only once."""
-    size: int = 0
-    folder: Location | None = None
-    """Where its paths start, if not beside it."""
-    note: str = ""
-    """What the user should know of how it was chosen."""
 
 
 class Number(str):
@@ -128,7 +59,7 @@ def flatten(value: Mapping[str, Any]) -> dict[str, Any]:
     def add(table: Mapping[str, Any], prefix: str) -> None:
         for key, entry in table.items():
             if len(prefix) + len(str(key)) > _LONGEST_NAME or next(budget, None) is None:
-                raise Unusable(f"is nested too deeply, or has a name of more than {_LONGEST_NAME} characters")
+                raise UnusableRecord(f"is nested too deeply, or has a name of more than {_LONGEST_NAME} characters")
             if isinstance(entry, dict):
                 fields[name := f"{prefix}{plain(str(key))}."] = entry
                 add(entry, name)
@@ -191,5 +122,5 @@ def json_record(where: str, data: bytes) -> Record:
 def object_record(where: str, value: Any) -> Record:
     try:
         return Record(where, flatten(value)) if isinstance(value, dict) else Record(where, {}, "is no JSON object")
-    except Unusable as problem:
+    except UnusableRecord as problem:
         return Record(where, {}, str(problem))

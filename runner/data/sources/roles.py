@@ -11,26 +11,20 @@ from runner.data.sources.file_cells import MissingFile, file_cell
 from runner.data.sources.filters import passes
 from runner.data.sources.joins import JoinedRows
 from runner.data.sources.paths import Finder
-from runner.data.sources.records import (
-    SUFFIXES,
-    Part,
-    Record,
-    Unusable,
-    Wanted,
-    plain,
-)
-from runner.data.sources.tally import Tally as Tally
+from runner.data.sources.records import plain
+from runner.data.sources.tally import Tally
 from runner.data.sources.text_cells import json_cell, text_cell, verbatim_cell
 from runner.errors import UserError, listing, suggest
-from runner.manifest.kinds import Column
-from runner.manifest.sources import SourceSpec
+from runner.media.files import SUFFIXES
+from runner.plugin import Column, DataSource, ReadOptions, Record, SourcePart
+from runner.plugin.records import UnusableRecord
 from runner.storage import Location
 
 JOINED = "take the files of the other rows that they name"
 
 
 class Roles:
-    def __init__(self, table: str, source: SourceSpec, columns: Mapping[str, Column], checksums: bool = True) -> None:
+    def __init__(self, table: str, source: DataSource, columns: Mapping[str, Column], checksums: bool = True) -> None:
         self._table, self._source, self._columns = table, source, columns
         self._names = {role: self._names_for(role, column) for role, column in columns.items()}
         self._needed = [role for role, column in columns.items() if column.required or role in source.columns]
@@ -56,7 +50,7 @@ class Roles:
             [*self._asked.values(), *joining, *(name for names in self._names.values() for name in names)]
         )
         required = {role: self._names[role] for role in self._needed if role not in self._all_or_none}
-        self.wanted = Wanted(table, required, names, files, version=source.reader_version)
+        self.wanted = ReadOptions(table, required, names, files, version=source.reader_version)
         self.identity = [source.dump()[key] for key in ("root", "beside", "strip", "filters")]
         self.identity += [self._names, self._needed, {role: [c.kind, c.many] for role, c in columns.items()}]
         if source.reader_version > 1:
@@ -88,7 +82,7 @@ class Roles:
         # `flatten` keeps an object under its name and a dot.
         return tuple(name + dot for name in names for dot in (("", ".") if column.kind == "json" else ("",)))
 
-    def rows(self, part: Part, tally: Tally) -> Iterator[tuple[str, dict[str, Any]]]:
+    def rows(self, part: SourcePart, tally: Tally) -> Iterator[tuple[str, dict[str, Any]]]:
         """Each with the record's place. A cell is text, an Embedded or a Loose, or a list of those."""
         root, finder, seen = self._root(part), Finder(), set[str]()
         needed = {role for role in self._needed if role not in self._all_or_none or self._has_column(part, role)}
@@ -101,12 +95,12 @@ class Roles:
                 tally.note(record.note)
             try:
                 if record.problem:
-                    raise Unusable(f" {record.problem}")
+                    raise UnusableRecord(f" {record.problem}")
                 if failed := self._source.filters and self._failed_filter(record):
                     tally.filtered[failed] = tally.filtered.get(failed, 0) + 1
                 else:
                     yield from [(record.where, self._cells(record, needed, root, finder, tally))] * record.repeats
-            except Unusable as problem:
+            except UnusableRecord as problem:
                 tally.unusable += 1
                 tally.missing_files |= isinstance(problem, MissingFile)
                 tally.problems += [f"{record.where}{problem}"][: Tally.MOST_LISTED - len(tally.problems)]
@@ -128,7 +122,7 @@ class Roles:
         """The roles for which the record has a field, whatever that holds."""
         return {role for role, names in self._names.items() if any(name in record.fields for name in names)}
 
-    def _root(self, part: Part) -> Location:
+    def _root(self, part: SourcePart) -> Location:
         return Location.of(self._source.root) if self._source.root else part.folder or part.file.parent
 
     def _all_records(self) -> Iterator[tuple[Record, Location]]:
@@ -136,7 +130,7 @@ class Roles:
             root = self._root(part)
             yield from ((record, root) for record in part.read(part.file, self.wanted))
 
-    def _has_column(self, part: Part, role: str) -> bool:
+    def _has_column(self, part: SourcePart, role: str) -> bool:
         return any(role in self.present_in(record) for record in part.read(part.file, self.wanted))
 
     def _failed_filter(self, record: Record) -> str | None:
@@ -169,7 +163,7 @@ class Roles:
             if values:
                 cells[role] = values if column.many else values[0]
             elif role in needed:
-                raise Unusable(f' has no "{self._names[role][0]}"')
+                raise UnusableRecord(f' has no "{self._names[role][0]}"')
         return cells
 
     def _text_values(self, values: list[Any], role: str) -> list[Any]:
@@ -177,6 +171,6 @@ class Roles:
         if column.kind == "json":
             return [json_cell(value, name) for value in values]
         if self._source.reader_version > 1 and any(isinstance(value, dict) for value in values):
-            raise Unusable(f' has no text in "{name}", but JSON objects')
+            raise UnusableRecord(f' has no text in "{name}", but JSON objects')
         cell = verbatim_cell if column.kind == "verbatim" else text_cell
         return [text for value in values if (text := cell(value, name, self._strip))]

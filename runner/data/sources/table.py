@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 from runner.data.sources import corpora
 from runner.data.sources.quoting import merges_rows, was_written_with_quoting, with_lines
-from runner.data.sources.records import Record, Wanted, plain
+from runner.data.sources.records import plain
 from runner.errors import UserError, listing, suggest
+from runner.plugin import ReadOptions, Record
 from runner.storage import Location
 
 _DELIMITERS = ",;\t|"
@@ -42,7 +43,7 @@ class _Row(NamedTuple):
     lines: list[str]
 
 
-def read_table(file: Location, wanted: Wanted) -> Iterator[Record]:
+def read_table(file: Location, wanted: ReadOptions) -> Iterator[Record]:
     top = list(itertools.islice(_lines(file), 10 * _TITLE_ROWS))
     delimiter, header_line, header, fields_of = _find_header(file, top, wanted)
     if twice := [name for name, count in Counter(header).items() if count > 1 and name in wanted.names]:
@@ -79,7 +80,7 @@ def _lines(file: Location) -> Iterator[str]:
 
 
 def _rows(
-    file: Location, lines: Iterable[str], delimiter: str, wanted: Wanted, *, quoted: bool, strict: bool
+    file: Location, lines: Iterable[str], delimiter: str, wanted: ReadOptions, *, quoted: bool, strict: bool
 ) -> Iterator[_Row]:
     dialect = {"skipinitialspace": not wanted.verbatim, "quoting": csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE}
     line = 1
@@ -95,7 +96,7 @@ def _rows(
             raise UserError(f"{file}, line {line}: {error}. {hint}{other}") from None
 
 
-def _find_header(file: Location, top: list[str], wanted: Wanted) -> _Header:
+def _find_header(file: Location, top: list[str], wanted: ReadOptions) -> _Header:
     """The first row that names all required columns, under whichever delimiter makes it do so."""
 
     def first_rows(delimiter: str, quoted: bool) -> list[_Row]:
@@ -124,7 +125,7 @@ def _find_header(file: Location, top: list[str], wanted: Wanted) -> _Header:
     return best
 
 
-def _without_header(file: Location, tables: Mapping[str, list[list[str]]], wanted: Wanted) -> _Header | None:
+def _without_header(file: Location, tables: Mapping[str, list[list[str]]], wanted: ReadOptions) -> _Header | None:
     """None unless the first row is plainly a sample."""
     delimiter, rows = next(((d, rows) for d, rows in tables.items() if rows and len(rows[0]) > 1), ("", [[]]))
     if "audio" in wanted.kinds and delimiter == "|" and corpora.is_ljspeech(file.parent, rows):
@@ -141,11 +142,11 @@ def _without_header(file: Location, tables: Mapping[str, list[list[str]]], wante
     )
 
 
-def _lacking(wanted: Wanted, present: Iterable[str]) -> list[str]:
+def _lacking(wanted: ReadOptions, present: Iterable[str]) -> list[str]:
     return [role for role, names in wanted.required.items() if set(names).isdisjoint(present)]
 
 
-def require_columns(file: Location, wanted: Wanted, present: list[str]) -> None:
+def require_columns(file: Location, wanted: ReadOptions, present: list[str]) -> None:
     names = {role: wanted.required[role][0] for role in _lacking(wanted, present)}
     missing = [
         f'no column "{name}". {suggest(name, present, "It has")} To use another, set {wanted.table}.columns.{role}.'

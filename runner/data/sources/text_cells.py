@@ -8,7 +8,8 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from runner.data.sources.records import MAX_JSON_BYTES, MAX_TEXT, Number, Unusable, parse_json
+from runner.data.sources.records import MAX_JSON_BYTES, MAX_TEXT, Number, parse_json
+from runner.plugin.records import UnusableRecord
 from runner.storage import Location
 
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\ud800-\udfff]")
@@ -24,9 +25,9 @@ class Json(NamedTuple):
 def text_cell(value: Any, name: str, strip: Sequence[re.Pattern[str]]) -> str:
     text = _string(value, name)
     if len(text) > MAX_TEXT:
-        raise Unusable(f' has more than {MAX_TEXT:,} characters in "{name}"')
+        raise UnusableRecord(f' has more than {MAX_TEXT:,} characters in "{name}"')
     if _CONTROL.search(text):
-        raise Unusable(" holds control characters")
+        raise UnusableRecord(" holds control characters")
     for pattern in strip:
         text = pattern.sub("", text)
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
@@ -48,7 +49,7 @@ def json_cell(value: Any, name: str) -> Json:
             value = parse_json(_limited(value, name).encode())
         return Json(_limited(json.dumps(_with_numbers(value), ensure_ascii=False, separators=(",", ":")), name))
     except (ValueError, TypeError, RecursionError) as error:
-        raise Unusable(f' has no JSON in "{name}" ({str(error)[:100]})') from None
+        raise UnusableRecord(f' has no JSON in "{name}" ({str(error)[:100]})') from None
 
 
 def _with_numbers(value: Any) -> Any:
@@ -61,13 +62,13 @@ def _with_numbers(value: Any) -> Any:
 
 def _string(value: Any, name: str) -> str:
     if isinstance(value, list | tuple | bytes | Location):
-        raise Unusable(f' has no text in "{name}", but a list or a file')
+        raise UnusableRecord(f' has no text in "{name}", but a list or a file')
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _limited(text: str, name: str) -> str:
     if len(text) > MAX_JSON_BYTES:
-        raise Unusable(f' has more than {MAX_JSON_BYTES:,} characters in "{name}"')
+        raise UnusableRecord(f' has more than {MAX_JSON_BYTES:,} characters in "{name}"')
     if _SURROGATE.search(text):
-        raise Unusable(f' has text in "{name}" that is not valid Unicode')
+        raise UnusableRecord(f' has text in "{name}" that is not valid Unicode')
     return text

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from runner.launch.kubernetes.objects import CONTAINER, Object
-from runner.launch.launcher import JobState
+from runner.plugin import JobState
 
 _PULLING = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 

@@ -7,13 +7,13 @@ from functools import cache
 
 from runner.errors import RunnerError, UserError, listing
 from runner.launch import containers
+from runner.launch.config import Kubernetes
 from runner.launch.docker import Unreachable
-from runner.launch.image import Image, in_registry, wanted_image
+from runner.launch.image import in_registry, wanted_image
 from runner.launch.kubernetes.cluster import Cluster
 from runner.launch.kubernetes.diagnosis import diagnose
 from runner.launch.kubernetes.objects import CONTAINER, JOB_LABEL, Object, objects
-from runner.launch.launcher import Handle, Job, JobState
-from runner.launch.specs import Kubernetes
+from runner.plugin import Image, Job, JobHandle, JobState
 
 _REQUESTS = {"cpu": "resources.cpus", "memory": "resources.memory"}
 _connect = cache(lambda context, namespace, _kubeconfig: Cluster(context, namespace))
@@ -72,7 +72,7 @@ class KubernetesLauncher:
         secrets = dict.fromkeys(containers.secret_names(job), "[secret]")
         return containers.as_yaml(*objects(job, self._spec, image, secrets))
 
-    def prepare(self, job: Job, kept: Image | None) -> tuple[Handle, Image | None]:
+    def prepare(self, job: Job, kept: Image | None) -> tuple[JobHandle, Image | None]:
         cluster = _cluster(self._spec.context, self._spec.namespace)
         # A missing permission or a wrong field should not wait for a build.
         for body in objects(job, self._spec, "runner", dict.fromkeys(containers.secret_names(job), "")):
@@ -80,7 +80,7 @@ class KubernetesLauncher:
         handle = {"context": cluster.context, "namespace": cluster.namespace, "server": cluster.server}
         return handle, in_registry(job.manifest.launch, kept)
 
-    def submit(self, job: Job, handle: Handle, image: Image | None, *, detach: bool) -> None:
+    def submit(self, job: Job, handle: JobHandle, image: Image | None, *, detach: bool) -> None:
         assert image
         cluster = _cluster(self._spec.context, self._spec.namespace)
         secrets = {name: os.environ[name] for name in containers.secret_names(job)}
@@ -101,18 +101,18 @@ class KubernetesLauncher:
     def interrupt(self) -> bool:
         return False
 
-    def inspect(self, handle: Handle) -> JobState | None:
+    def inspect(self, handle: JobHandle) -> JobState | None:
         cluster = _cluster_of(handle)
         return diagnose(cluster.job(handle["id"]), cluster.pods(f"{JOB_LABEL}={handle['id']}"), cluster.last_warning)
 
-    def release(self, handle: Handle) -> None:
+    def release(self, handle: JobHandle) -> None:
         """Ended pods hold nothing, and the cluster deletes the Job after `keep_hours`."""
 
-    def remove(self, handle: Handle) -> None:
+    def remove(self, handle: JobHandle) -> None:
         _cluster_of(handle).delete_job(handle["id"])
 
 
-def _cluster_of(handle: Handle) -> Cluster:
+def _cluster_of(handle: JobHandle) -> Cluster:
     """The same cluster may have another context name on this machine, and the same name may mean another cluster."""
     try:
         cluster = _cluster(handle["context"], handle["namespace"])

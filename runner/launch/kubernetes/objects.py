@@ -7,9 +7,9 @@ from typing import Any
 
 from runner.errors import Exit
 from runner.launch import containers
+from runner.launch.config import Kubernetes, Volume
 from runner.launch.containers import literal
-from runner.launch.launcher import Job
-from runner.launch.specs import Kubernetes, Volume
+from runner.plugin import Job
 
 Object = dict[str, Any]
 

@@ -8,13 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from runner.manifest.kinds import MAIN
+from runner.diffusion.attention import Prompts
+from runner.plugin import MAIN, TOKENS, Draws, LossTerm, MicroBatch, Networks, Objective, PreparedBatch
 from runner.recipes.hunyuan import flow
-from runner.recipes.hunyuan.dataset import Clip
-from runner.recipes.hunyuan.specs import PATCH, RectifiedFlow
-from runner.train.draws import Draws, Slot
-from runner.train.interfaces import TOKENS, Networks, Prepared, Term
-from runner.vision.attention import Prompts
+from runner.recipes.hunyuan.config import PATCH, RectifiedFlow
+from runner.recipes.hunyuan.data import HunyuanClip
 
 
 class Inputs(NamedTuple):
@@ -26,13 +24,15 @@ class Inputs(NamedTuple):
     lengths: list[int] | None
 
 
-class ImageToVideo:
+class ImageToVideo(Objective[Inputs]):
     def __init__(self, spec: RectifiedFlow, replace: bool) -> None:
         self._spec, self._replace = spec, replace
         self.phases: Mapping[str, tuple[str, ...]] = {"flow": (MAIN,)}
-        self.calls = {"flow": {MAIN}}
 
-    def prepare(self, batch: Sequence[Clip], slot: Slot, draws: Draws) -> Prepared[Inputs]:
+    def calls(self, phase: str) -> set[str]:
+        return {MAIN}
+
+    def prepare(self, batch: Sequence[HunyuanClip], micro_batch: MicroBatch, draws: Draws) -> PreparedBatch[Inputs]:
         spec = self._spec
         if spec.density == "uniform":
             level = draws.uniform("level")
@@ -52,11 +52,11 @@ class ImageToVideo:
             prompts,
             prompts.lengths(),
         )
-        return Prepared(inputs, {"flow": len(batch), TOKENS: inputs.clean[:, 0].numel() / PATCH**2})
+        return PreparedBatch(inputs, {"flow": len(batch), TOKENS: inputs.clean[:, 0].numel() / PATCH**2})
 
-    def loss(self, phase: str, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> dict[str, Term]:
+    def loss(self, phase: str, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> dict[str, LossTerm]:
         clean, noise, still, level, prompts, lengths = inputs
         x = flow.network_input(clean.lerp(noise, level.view(-1, 1, 1, 1, 1)), still, replace=self._replace)
         guidance = torch.full_like(level, flow.TIME_SCALE * self._spec.guidance)
         error = networks[MAIN](x, flow.TIME_SCALE * level, prompts, guidance, lengths).float() - (noise - clean)
-        return {"flow": Term(error[:, :, 1 if self._replace else 0 :].square().flatten(1).mean(1).sum())}
+        return {"flow": LossTerm(error[:, :, 1 if self._replace else 0 :].square().flatten(1).mean(1).sum())}

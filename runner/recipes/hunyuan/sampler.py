@@ -7,19 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from runner.data.interfaces import Assets
-from runner.errors import UserError
-from runner.manifest.schema import Manifest
+from runner.diffusion.attention import Prompt, Prompts
+from runner.diffusion.clips import as_sample, input_image
+from runner.diffusion.data import as_typed
+from runner.diffusion.sampler import EncodingSampler
+from runner.hub.lora import scaled_adapters
+from runner.plugin import Assets, GeneratedOutput, Manifest, UserError, normal
 from runner.recipes.hunyuan import flow
-from runner.recipes.hunyuan.dataset import BLACK, Clip, ClipEncoder
-from runner.recipes.hunyuan.specs import EulerSampler, hunyuan_model
-from runner.train.draws import normal
-from runner.train.interfaces import Sample
-from runner.train.networks.adapters import scaled_adapters
-from runner.vision.attention import Prompt, Prompts
-from runner.vision.clips import as_sample, input_picture
-from runner.vision.datasets import as_typed
-from runner.vision.samplers import EncodingSampler
+from runner.recipes.hunyuan.config import EulerSampler, hunyuan_model
+from runner.recipes.hunyuan.data import BLACK, ClipEncoder, HunyuanClip
 
 _STABILITY = 0.001
 
@@ -48,16 +44,16 @@ def animate(network: Any, noise: Tensor, given: Given, spec: EulerSampler, *, re
     return flow.network_input(end, still, replace=True) if replace else end
 
 
-class Animator(EncodingSampler[ClipEncoder, Clip, Given]):
+class Animator(EncodingSampler[ClipEncoder, HunyuanClip, Given]):
     def __init__(self, spec: EulerSampler, manifest: Manifest, assets: Assets, device: torch.device) -> None:
         self._spec, self._model, self._device = spec, hunyuan_model(manifest), device
         self._usual_frames = assets.get("frames", self._model.pixel_frames)
         super().__init__(lambda: ClipEncoder(self._model, manifest.data.buckets, assets, device))
 
-    def given(self, cached: Clip) -> Animator:
+    def with_cached(self, cached: HunyuanClip) -> Animator:
         if self._spec.size and not self._spec.image:
             raise UserError("sample.width needs sample.image. A first frame from the data keeps its own size.")
-        return self if self._spec.image else super().given(cached)
+        return self if self._spec.image else super().with_cached(cached)
 
     @torch.no_grad()
     def check(self, prompt: str) -> None:
@@ -71,7 +67,7 @@ class Animator(EncodingSampler[ClipEncoder, Clip, Given]):
         if example:
             still, own = example.still.mean, example.prompts[False, False]
         elif spec.image:
-            picture = encoder.latents.shapes.fit(input_picture(spec.image), spec.size)
+            picture = encoder.latents.shapes.fit(input_image(spec.image), spec.size)
             still, own = encoder.latents.still(picture).mean, encoded(prompt, picture)
         else:
             raise UserError("This model animates a picture. Give one, as with --input image=first.png.")
@@ -82,7 +78,7 @@ class Animator(EncodingSampler[ClipEncoder, Clip, Given]):
         frames = ((spec.frames or self._usual_frames) - 1) // time + 1
         self._checked[prompt] = Given(still, frames, own, negative)
 
-    def generate(self, network: torch.nn.Module, prompt: str, noise_key: tuple[int, ...]) -> Sample:
+    def generate(self, network: torch.nn.Module, prompt: str, noise_key: tuple[int, ...]) -> GeneratedOutput:
         given, codec = self._checked[prompt], self._encoder.latents.codec
         channels, _, height, width = given.still.shape
         noise = normal((1, channels, given.frames, height, width), noise_key).to(self._device)

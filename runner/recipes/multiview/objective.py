@@ -8,14 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from runner.manifest.kinds import MAIN
+from runner.plugin import MAIN, TOKENS, Draws, LossTerm, LossTerms, MicroBatch, Networks, Objective, PreparedBatch
 from runner.recipes.multiview import diffusion
-from runner.recipes.multiview.dataset import Clip
-from runner.recipes.multiview.model_spec import MultiViewModel
-from runner.recipes.multiview.specs import Diffusion
-from runner.recipes.multiview.unet import Conditions
-from runner.train.draws import Draws, Slot
-from runner.train.interfaces import TOKENS, Networks, Prepared, Term, Terms
+from runner.recipes.multiview.config import Diffusion, MultiViewModel
+from runner.recipes.multiview.data import MultiViewClip
+from runner.recipes.multiview.model import Conditions
 
 
 class Inputs(NamedTuple):
@@ -27,19 +24,21 @@ class Inputs(NamedTuple):
     given: Conditions
 
 
-class Denoising:
+class Denoising(Objective[Inputs]):
     def __init__(self, spec: Diffusion, model: MultiViewModel) -> None:
         self._spec, self._model = spec, model
         self.phases: Mapping[str, tuple[str, ...]] = {"denoising": (MAIN,)}
-        self.calls = {"denoising": {MAIN}}
 
-    def prepare(self, batch: Sequence[Clip], slot: Slot, draws: Draws) -> Prepared[Inputs]:
+    def calls(self, phase: str) -> set[str]:
+        return {MAIN}
+
+    def prepare(self, batch: Sequence[MultiViewClip], micro_batch: MicroBatch, draws: Draws) -> PreparedBatch[Inputs]:
         model, size = self._model, len(batch)
         starts = list(zip(batch, _whole_numbers(draws.uniform("start"), model.stride).tolist(), strict=True))
         mean = torch.stack([clip.mean[:, :, start :: model.stride] for clip, start in starts])
         deviation = torch.stack([clip.deviation[:, :, start :: model.stride] for clip, start in starts])
         spread, noise = (torch.stack(draws.normal(name, [mean.shape[1:]] * size)) for name in ("posterior", "noise"))
-        dropped = (draws.uniform("text dropout") < self._spec.drop_text) & slot.training
+        dropped = (draws.uniform("text dropout") < self._spec.drop_text) & micro_batch.training
         given = Conditions(
             torch.stack([clip.empty if drop else clip.text for clip, drop in zip(batch, dropped, strict=True)]),
             torch.stack([clip.pictures[:, start] for clip, start in starts]),
@@ -49,14 +48,14 @@ class Denoising:
         inputs = Inputs(
             mean + deviation * spread, noise[:, :, :, 1:].contiguous(), times, diffusion.SIGNAL[times], given
         )
-        return Prepared(inputs, {"denoising": size, TOKENS: mean[:, :, 0].numel()})
+        return PreparedBatch(inputs, {"denoising": size, TOKENS: mean[:, :, 0].numel()})
 
-    def loss(self, phase: str, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> Terms:
+    def loss(self, phase: str, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> LossTerms:
         later, signal = inputs.latents[:, :, :, 1:], inputs.signal.view(-1, 1, 1, 1, 1, 1)
         noisy = diffusion.after_first(inputs.latents, diffusion.mixed(later, inputs.noise, signal))
         output = networks[MAIN](noisy, inputs.timesteps, inputs.given)[:, :, :, 1:].float()
         error = output - diffusion.target(later, inputs.noise, signal, self._model.prediction)
-        return {"denoising": Term(error.square().flatten(1).mean(1).sum())}
+        return {"denoising": LossTerm(error.square().flatten(1).mean(1).sum())}
 
 
 def _whole_numbers(uniform: Tensor, below: int) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from runner.recipes.multiview.model_spec import Motion
+from runner.recipes.multiview.config import Motion
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:

@@ -8,20 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.data.interfaces import Assets
-from runner.data.media.animations import write_gif
-from runner.errors import UserError
+from runner.diffusion.clips import as_frames, image_pixels, input_image
+from runner.diffusion.data import as_typed
+from runner.diffusion.sampler import EncodingSampler
+from runner.plugin import Assets, GeneratedOutput, Location, UserError, normal, write_gif
 from runner.recipes.multiview import diffusion
-from runner.recipes.multiview.dataset import Clip, ClipEncoder, side_by_side
-from runner.recipes.multiview.model_spec import MultiViewModel
-from runner.recipes.multiview.specs import DdimSampler
-from runner.recipes.multiview.unet import Conditions
-from runner.storage import Location
-from runner.train.draws import normal
-from runner.train.interfaces import Sample
-from runner.vision.clips import as_frames, input_picture, picture_pixels
-from runner.vision.datasets import as_typed
-from runner.vision.samplers import EncodingSampler
+from runner.recipes.multiview.config import DdimSampler, MultiViewModel
+from runner.recipes.multiview.data import ClipEncoder, MultiViewClip, side_by_side
+from runner.recipes.multiview.model import Conditions
 
 _USUAL_ANGLES = (15.0, 0.0)
 
@@ -45,30 +39,30 @@ def animate(
     return diffusion.after_first(first, result)
 
 
-class Animator(EncodingSampler[ClipEncoder, Clip, Clip]):
+class Animator(EncodingSampler[ClipEncoder, MultiViewClip, MultiViewClip]):
     def __init__(self, spec: DdimSampler, model: MultiViewModel, assets: Assets, device: torch.device) -> None:
         super().__init__(lambda: ClipEncoder(model, assets, device))
         self._spec, self._model, self._device = spec, model, device
 
-    def given(self, cached: Clip) -> Animator:
-        return self if self._spec.stills else super().given(cached)
+    def with_cached(self, cached: MultiViewClip) -> Animator:
+        return self if self._spec.stills else super().with_cached(cached)
 
     @torch.no_grad()
     def check(self, prompt: str) -> None:
         self._checked[prompt] = self._example or self._from_stills(prompt)
 
-    def _from_stills(self, prompt: str) -> Clip:
+    def _from_stills(self, prompt: str) -> MultiViewClip:
         spec, encoder = self._spec, self._encoder
         if spec.stills is None:
             raise UserError("This model animates one still for each view. Give them, as with --input stills=FOLDER.")
         names = (f"{spec.name}_{view}.png" if spec.name else f"{view}.png" for view in range(self._model.views))
-        stills = (encoder.views.fit(input_picture((Location.of(spec.stills) / name).uri)) for name in names)
-        mean, deviation, pictures = encoder.views.features(list(map(picture_pixels, stills)), starts=1).values()
+        stills = (encoder.views.fit(input_image((Location.of(spec.stills) / name).uri)) for name in names)
+        mean, deviation, pictures = encoder.views.features(list(map(image_pixels, stills)), starts=1).values()
         encoder.text.warn_if_cut(as_typed(prompt), pooled=False)
         text, empty = (encoder.context(caption).float() for caption in (as_typed(prompt), ""))
-        return Clip(mean, deviation.expand_as(mean), pictures, _USUAL_ANGLES, text, empty)
+        return MultiViewClip(mean, deviation.expand_as(mean), pictures, _USUAL_ANGLES, text, empty)
 
-    def generate(self, network: torch.nn.Module, prompt: str, noise_key: tuple[int, ...]) -> Sample:
+    def generate(self, network: torch.nn.Module, prompt: str, noise_key: tuple[int, ...]) -> GeneratedOutput:
         spec, model, clip, codec = self._spec, self._model, self._checked[prompt], self._encoder.views.codec
         mean, halves = clip.mean[:, :, :1], 1 + (spec.guidance > 1)
         first = (mean + clip.deviation[:, :, :1] * normal(mean.shape, noise_key, "posterior")).to(self._device)
@@ -85,5 +79,5 @@ class Animator(EncodingSampler[ClipEncoder, Clip, Clip]):
         note = f"{'stills from the data, ' if self._example else ''}elevation {elevation:g}, azimuth {azimuth:g}"
         pixels = [codec.decode(view.cpu() / codec.scale) for view in views]
         if spec.format == "gif":
-            return Sample(".gif", write_gif(as_frames(torch.cat(pixels, -1)), spec.fps), note)
+            return GeneratedOutput(".gif", write_gif(as_frames(torch.cat(pixels, -1)), spec.fps), note)
         return side_by_side(pixels, spec.fps, note)

@@ -9,15 +9,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runner.manifest.kinds import MAIN
-from runner.recipes.next_scale.dataset import Picture
-from runner.recipes.next_scale.model_specs import NextScaleModel
-from runner.recipes.next_scale.pictures import codes_in_use
-from runner.recipes.next_scale.quantizer import Codes
-from runner.recipes.next_scale.specs import NextScale
-from runner.train.draws import Draws, Slot, normal
-from runner.train.interfaces import TOKENS, Measure, Networks, Prepared, Term, Terms
-from runner.vision.attention import Prompts
+from runner.diffusion.attention import Prompts
+from runner.plugin import (
+    MAIN,
+    TOKENS,
+    Draws,
+    LossTerm,
+    LossTerms,
+    Metric,
+    MicroBatch,
+    Networks,
+    Objective,
+    PreparedBatch,
+    normal,
+)
+from runner.recipes.next_scale.config import NextScale, NextScaleModel
+from runner.recipes.next_scale.data import TokenizedImage
+from runner.recipes.next_scale.tokenizer.images import codes_in_use
+from runner.recipes.next_scale.tokenizer.quantizer import Codes
 
 
 class Inputs(NamedTuple):
@@ -32,25 +41,27 @@ class Inputs(NamedTuple):
     """Of each place."""
 
 
-class NextScalePrediction:
+class NextScalePrediction(Objective[Inputs]):
     def __init__(self, spec: NextScale, model: NextScaleModel) -> None:
         self._spec, self._model = spec, model
         self.phases: Mapping[str, tuple[str, ...]] = {"prediction": (MAIN,)}
-        self.calls = {"prediction": {MAIN}}
 
-    def prepare(self, batch: Sequence[Picture], slot: Slot, draws: Draws) -> Prepared[Inputs]:
-        dropped = ((draws.uniform("text dropout") < self._spec.drop_text) & slot.training).tolist()
+    def calls(self, phase: str) -> set[str]:
+        return {MAIN}
+
+    def prepare(self, batch: Sequence[TokenizedImage], micro_batch: MicroBatch, draws: Draws) -> PreparedBatch[Inputs]:
+        dropped = ((draws.uniform("text dropout") < self._spec.drop_text) & micro_batch.training).tolist()
         prompts = [
             picture.empty if drop else picture.prompts[int(choice * len(picture.prompts))]
             for picture, drop, choice in zip(batch, dropped, draws.uniform("caption").tolist(), strict=True)
         ]
         tokens = torch.stack([picture.tokens for picture in batch]).long()
-        inputs = Inputs(tokens, Prompts.of(prompts), batch[0].codes, *self._scored(slot, draws))
-        measures = [f"{kind}_{part}" for part in self._parts(inputs.scales) for kind in ("L", "acc")]
-        counts = dict.fromkeys(("cross_entropy", "codes_used", *measures), float(len(batch)))
-        return Prepared(inputs, {**counts, TOKENS: len(batch) * len(inputs.places)})
+        inputs = Inputs(tokens, Prompts.of(prompts), batch[0].codes, *self._scored(micro_batch, draws))
+        sample_shape = [f"{kind}_{part}" for part in self._parts(inputs.scales) for kind in ("L", "acc")]
+        counts = dict.fromkeys(("cross_entropy", "codes_used", *sample_shape), float(len(batch)))
+        return PreparedBatch(inputs, {**counts, TOKENS: len(batch) * len(inputs.places)})
 
-    def loss(self, phase: str, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> Terms:
+    def loss(self, phase: str, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> LossTerms:
         places, smoothing = inputs.places, self._spec.label_smoothing
         teacher = inputs.codes.quantizer(self._model.scales).teacher_input(inputs.tokens, inputs.scales)
         logits, targets = networks[MAIN](teacher[:, places[1:] - 1], inputs.prompts, places), inputs.tokens[:, places]
@@ -59,19 +70,19 @@ class NextScalePrediction:
         smoothed = plain.lerp(surprise.mean(2), smoothing) if smoothing else plain
         guesses = logits.argmax(2)
         scores = torch.stack([plain.detach(), 100.0 * (guesses == targets)]).sum(1)
-        terms: dict[str, Term | Measure] = {"cross_entropy": Term((smoothed * inputs.weights).sum())}
+        terms: dict[str, LossTerm | Metric] = {"cross_entropy": LossTerm((smoothed * inputs.weights).sum())}
         for part, span in self._parts(inputs.scales).items():
-            terms[f"L_{part}"], terms[f"acc_{part}"] = map(Measure, scores[:, span].mean(1))
+            terms[f"L_{part}"], terms[f"acc_{part}"] = map(Metric, scores[:, span].mean(1))
         return {**terms, "codes_used": codes_in_use(guesses, logits.shape[2])}
 
-    def _scored(self, slot: Slot, draws: Draws) -> tuple[int, Tensor, Tensor]:
+    def _scored(self, micro_batch: MicroBatch, draws: Draws) -> tuple[int, Tensor, Tensor]:
         spec, ends, newest = self._spec, self._model.ends, 1.0
         scales = len(ends)
-        if slot.training and spec.progressive:
-            newest = spec.progressive.newest_weight(slot.step, slot.steps, scales)
-            scales = spec.progressive.last_scale(slot.step, slot.steps, scales) + 1
+        if micro_batch.training and spec.progressive:
+            newest = spec.progressive.newest_weight(micro_batch.step, micro_batch.steps, scales)
+            scales = spec.progressive.last_scale(micro_batch.step, micro_batch.steps, scales) + 1
         places, total = torch.arange(ends[scales - 1]), ends[-1]
-        if slot.training and spec.keep_tokens and scales == len(ends):
+        if micro_batch.training and spec.keep_tokens and scales == len(ends):
             shuffled = normal((total - ends[-2],), draws.joint_uniform("kept tokens")).argsort()
             total = spec.keep_tokens
             places = torch.cat([places[: ends[-2]], ends[-2] + shuffled[: total - ends[-2]].sort().values])

@@ -8,17 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.data.interfaces import Assets
-from runner.recipes.next_scale.dataset import PictureEncoder
-from runner.recipes.next_scale.model_specs import NextScaleModel
-from runner.recipes.next_scale.quantizer import Quantizer
-from runner.recipes.next_scale.specs import ScaleSampler
-from runner.recipes.next_scale.transformer import Past
-from runner.train.interfaces import Sample
-from runner.vision.attention import Prompt, Prompts
-from runner.vision.clips import as_sample
-from runner.vision.datasets import as_typed
-from runner.vision.samplers import EncodingSampler
+from runner.diffusion.attention import Prompt, Prompts
+from runner.diffusion.clips import as_sample
+from runner.diffusion.data import as_typed
+from runner.diffusion.sampler import EncodingSampler
+from runner.plugin import Assets, GeneratedOutput
+from runner.recipes.next_scale.config import NextScaleModel, ScaleSampler
+from runner.recipes.next_scale.data import NextScaleDataModule
+from runner.recipes.next_scale.model import Past
+from runner.recipes.next_scale.tokenizer.quantizer import Quantizer
 
 
 def probabilities(logits: Tensor, top_k: int, top_p: float) -> Tensor:
@@ -43,9 +41,9 @@ def paint(network: Any, prompts: Prompts, quantizer: Quantizer, spec: ScaleSampl
     return torch.cat(tokens, 1), features
 
 
-class Painter(EncodingSampler[PictureEncoder, tuple[Prompt, Prompt], Prompts]):
+class Painter(EncodingSampler[NextScaleDataModule, tuple[Prompt, Prompt], Prompts]):
     def __init__(self, spec: ScaleSampler, model: NextScaleModel, assets: Assets, device: torch.device) -> None:
-        super().__init__(lambda: PictureEncoder(model, assets, device))
+        super().__init__(lambda: NextScaleDataModule(model, assets, device))
         self._spec, self._device = spec, device
 
     @torch.no_grad()
@@ -55,7 +53,7 @@ class Painter(EncodingSampler[PictureEncoder, tuple[Prompt, Prompt], Prompts]):
             self._encoder.captions.text.warn_if_cut(as_typed(prompt))
         self._checked[prompt] = Prompts.of(self._example or (encode(as_typed(prompt)), encode("")))
 
-    def generate(self, network: torch.nn.Module, prompt: str, noise_key: tuple[int, ...]) -> Sample:
+    def generate(self, network: torch.nn.Module, prompt: str, noise_key: tuple[int, ...]) -> GeneratedOutput:
         tokenizer = self._encoder.tokens.tokenizer
         _, features = paint(network, self._checked[prompt].to(self._device), tokenizer.quantizer(), self._spec)
         with torch.autocast(self._device.type, enabled=False):

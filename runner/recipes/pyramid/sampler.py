@@ -10,20 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.data.interfaces import Assets
-from runner.manifest.schema import Manifest
-from runner.recipes.pyramid.dataset import ClipEncoder, normalized, unnormalized
-from runner.recipes.pyramid.model_specs import pyramid_model
-from runner.recipes.pyramid.objective_spec import PyramidObjective
-from runner.recipes.pyramid.sampler_spec import StagedSampler
+from runner.diffusion.attention import Prompt, Prompts
+from runner.diffusion.clips import as_sample, image_pixels, input_image
+from runner.diffusion.data import as_typed
+from runner.diffusion.encoders.vae import Posterior
+from runner.diffusion.sampler import EncodingSampler
+from runner.plugin import Assets, GeneratedOutput, Manifest, normal
+from runner.recipes.pyramid.config import PyramidObjective, StagedSampler, pyramid_model
+from runner.recipes.pyramid.data import ClipEncoder, normalized, unnormalized
 from runner.recipes.pyramid.stages import block_noise, down_noise, history, stages, unit_frames, up
-from runner.train.draws import normal
-from runner.train.interfaces import Sample
-from runner.vision.attention import Prompt, Prompts
-from runner.vision.clips import as_sample, input_picture, picture_pixels
-from runner.vision.codecs import Posterior
-from runner.vision.datasets import as_typed
-from runner.vision.samplers import EncodingSampler
 
 _LATER_GUIDANCE, _GUIDANCE_AFTER_IMAGE = 5.0, 4.0
 
@@ -78,8 +73,8 @@ class Generator(EncodingSampler[ClipEncoder, tuple[Prompt, Prompt], Prompts]):
         self._first: Posterior | None = None
         if spec.image:
             latents = self._encoder.latents
-            picture = latents.shapes.fit(input_picture(spec.image), (self._size[0], self._size[1]))
-            self._first = latents.codec.encode(picture_pixels(picture))
+            picture = latents.shapes.fit(input_image(spec.image), (self._size[0], self._size[1]))
+            self._first = latents.codec.encode(image_pixels(picture))
 
     @torch.no_grad()
     def check(self, prompt: str) -> None:
@@ -91,7 +86,7 @@ class Generator(EncodingSampler[ClipEncoder, tuple[Prompt, Prompt], Prompts]):
             known[text] = Prompt(encoder.context(as_typed(text)), encoder.pooled(as_typed(text)))
         self._checked[prompt] = Prompts.of([known[text] for text in both])
 
-    def generate(self, network: torch.nn.Module, prompt: str, noise_key: tuple[int, ...]) -> Sample:
+    def generate(self, network: torch.nn.Module, prompt: str, noise_key: tuple[int, ...]) -> GeneratedOutput:
         def jump_noise(shape: torch.Size, unit: int, stage: int) -> Tensor:
             return block_noise(normal(shape, noise_key, unit, stage), self._objective.gamma)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from runner.recipes.pyramid.objective_spec import PyramidObjective
+from runner.recipes.pyramid.config import PyramidObjective
 
 TABLE = 1000
 """The method's levels and timesteps are entries of a table of this length, so its floors matter."""

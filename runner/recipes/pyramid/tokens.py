@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from runner.recipes.pyramid.model_specs import PATCH
+from runner.recipes.pyramid.config import PATCH
 
 
 def grid(clip: Tensor) -> tuple[int, int, int]:

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from runner.recipes.tts.config import CriticSpec
 from runner.recipes.tts.flow import frame_mask
 from runner.recipes.tts.layers import SelfAttention, feed_forward
-from runner.recipes.tts.objective_spec import CriticSpec
 
 
 def _convolution(inputs: int, outputs: int, kernel: int, dilation: int = 1, groups: int = 1) -> nn.Conv1d:

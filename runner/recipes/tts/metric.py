@@ -10,17 +10,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from runner.data.files import File
-from runner.data.interfaces import Assets, Unreadable
-from runner.data.pretrained import Pins
-from runner.errors import UserError
-from runner.recipes.tts.dataset import SpeechEncoder
-from runner.recipes.tts.encoders import Clip, sample_file
-from runner.recipes.tts.metric_spec import SpeechMetricSpec, compares_speakers
-from runner.recipes.tts.model_spec import TTSModel
+from runner.plugin import (
+    Assets,
+    EvalSample,
+    File,
+    GeneratedOutput,
+    PinnedRevisions,
+    SampleMetric,
+    Score,
+    Unreadable,
+    UserError,
+)
+from runner.recipes.tts.config import SpeechMetricSpec, TTSModel, compares_speakers
+from runner.recipes.tts.data import SpeechDataModule
+from runner.recipes.tts.encoders.base import AudioClip, sample_file
 from runner.recipes.tts.recognition import Whisper, word_errors
-from runner.recipes.tts.survey import Scale
-from runner.train.interfaces import Generated, Sample, SampleMetric, Score
+from runner.recipes.tts.stats import Scale
 
 
 class _Heard(NamedTuple):
@@ -34,7 +39,9 @@ class SpeechMetric(SampleMetric):
         self._model, self._assets, self._device = model, assets, device
         try:
             # The run's pins are left alone, since its weights do not depend on the recognizer.
-            self._whisper = Whisper(Pins({}).folder(spec.pretrained, spec.revision, ""), spec.language, device)
+            self._whisper = Whisper(
+                PinnedRevisions({}).folder(spec.pretrained, spec.revision, ""), spec.language, device
+            )
         except UserError as error:
             raise UserError(
                 f"The word error rate needs Whisper. {error}\nIts keys, pretrained and language, are in "
@@ -44,14 +51,14 @@ class SpeechMetric(SampleMetric):
         """By sample: the real recording and its round trip, which are the same at every step."""
 
     @cached_property
-    def _encoders(self) -> SpeechEncoder:
-        return SpeechEncoder(self._model, self._assets, self._device)
+    def _encoders(self) -> SpeechDataModule:
+        return SpeechDataModule(self._model, self._assets, self._device)
 
     def unload(self) -> None:
         self._whisper.unload()
         vars(self).pop("_encoders", None)
 
-    def score(self, batch: Sequence[Generated]) -> list[Score]:
+    def score(self, batch: Sequence[EvalSample]) -> list[Score]:
         if new := [item for item in batch if item.number not in self._baselines]:
             real, codec = [_clip(item.row["audio"]) for item in new], self._encoders.latents.codec
             round_trips = [_sample_clip(codec.decode(codec.encode(clip))) for clip in real]
@@ -60,7 +67,7 @@ class SpeechMetric(SampleMetric):
         generated = self._hear([_sample_clip(item.sample) for item in batch])
         return [self._compare(item, own) for item, own in zip(batch, generated, strict=True)]
 
-    def _compare(self, item: Generated, generated: _Heard) -> Score:
+    def _compare(self, item: EvalSample, generated: _Heard) -> Score:
         (real, round_trip), words = self._baselines[item.number], self._whisper.words(item.prompt)
         ratios: dict[str, tuple[float, float]] = {}
         transcripts = {}
@@ -72,11 +79,11 @@ class SpeechMetric(SampleMetric):
                 ratios[f"speaker_similarity{suffix}"] = float(similarity), 1
         return Score(ratios, transcripts)
 
-    def _hear(self, clips: Sequence[Clip]) -> list[_Heard]:
+    def _hear(self, clips: Sequence[AudioClip]) -> list[_Heard]:
         transcripts = self._whisper.transcribe([clip.audio for clip in clips])
         return [_Heard(text, self._embedding(clip)) for text, clip in zip(transcripts, clips, strict=True)]
 
-    def _embedding(self, clip: Clip) -> Tensor | None:
+    def _embedding(self, clip: AudioClip) -> Tensor | None:
         if not (compares_speakers(self._model) and self._encoders.voice):
             return None
         try:
@@ -86,9 +93,9 @@ class SpeechMetric(SampleMetric):
         return None if vector is None else Scale(self._assets.get("vector_scale")).apply(vector)
 
 
-def _clip(file: File) -> Clip:
-    return Clip(file, math.inf, "")
+def _clip(file: File) -> AudioClip:
+    return AudioClip(file, math.inf, "")
 
 
-def _sample_clip(sample: Sample) -> Clip:
+def _sample_clip(sample: GeneratedOutput) -> AudioClip:
     return _clip(sample_file(sample))

@@ -13,14 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from runner.manifest.kinds import MAIN
+from runner.plugin import EMA_NETWORK, MAIN, TOKENS, Draws, LossTerm, MicroBatch, Networks, Objective, PreparedBatch
 from runner.recipes.tts import flow
+from runner.recipes.tts.config import CRITIC, FlowObjective
 from runner.recipes.tts.critic import score_count
-from runner.recipes.tts.dataset import Utterance
-from runner.recipes.tts.generator import Conditioning
-from runner.recipes.tts.objective_spec import CRITIC, FlowObjective
-from runner.train.draws import Draws, Slot
-from runner.train.interfaces import EMA, TOKENS, Networks, Prepared, Term
+from runner.recipes.tts.data import Utterance
+from runner.recipes.tts.model import Conditioning
 
 GENERATOR = "generator"
 SPEAKER_WEIGHT = 0.1
@@ -45,18 +43,21 @@ class Inputs(NamedTuple):
     """For "flow"; with a critic also for "fake", "judged" (its features for the generator) and "critic"."""
 
 
-class SpanInfilling:
+class SpanInfilling(Objective[Inputs]):
     def __init__(self, spec: FlowObjective, pad_id: int) -> None:
         self._spec, self._pad_id = spec, pad_id
         self.phases: Mapping[str, tuple[str, ...]] = {GENERATOR: (MAIN,)}
-        self.calls = {GENERATOR: {MAIN}}
+        self._calls = {GENERATOR: {MAIN}}
         if spec.adversarial:
             self.phases = {**self.phases, CRITIC: (CRITIC,)}
-            self._judge = EMA if spec.adversarial.features == "frozen" else MAIN
+            self._judge = EMA_NETWORK if spec.adversarial.features == "frozen" else MAIN
             """The network whose hidden states the critic reads."""
-            self.calls = {GENERATOR: {MAIN, self._judge, CRITIC}, CRITIC: {self._judge, CRITIC}}
+            self._calls = {GENERATOR: {MAIN, self._judge, CRITIC}, CRITIC: {self._judge, CRITIC}}
 
-    def prepare(self, batch: Sequence[Utterance], slot: Slot, draws: Draws) -> Prepared[Inputs]:
+    def calls(self, phase: str) -> set[str]:
+        return self._calls[phase]
+
+    def prepare(self, batch: Sequence[Utterance], micro_batch: MicroBatch, draws: Draws) -> PreparedBatch[Inputs]:
         spec = self._spec
         shapes = [row.latents.shape for row in batch]
         lengths = torch.tensor([shape[0] for shape in shapes])
@@ -89,9 +90,9 @@ class SpanInfilling:
             for name, t in times.items()
         }
         inputs = Inputs(latents, valid, tokens, token_mask, speaker, span, ~no_text, speaker_kept, noising)
-        return Prepared(inputs, counts)
+        return PreparedBatch(inputs, counts)
 
-    def loss(self, phase: str, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> dict[str, Term]:
+    def loss(self, phase: str, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> dict[str, LossTerm]:
         if phase == CRITIC:
             return {"critic": self._critic_term(networks, inputs, carry)}
         generator: Any = networks[MAIN]
@@ -101,23 +102,23 @@ class SpanInfilling:
             terms["adversarial"] = self._adversarial_term(networks, text, inputs, carry)
         return terms
 
-    def _infilling_terms(self, generator: Any, text: Tensor, inputs: Inputs) -> dict[str, Term]:
+    def _infilling_terms(self, generator: Any, text: Tensor, inputs: Inputs) -> dict[str, LossTerm]:
         latents, valid, span = inputs.latents, inputs.valid, inputs.span
         t, noise = inputs.noising["flow"]
         speaker = None if inputs.speaker is None else inputs.speaker * inputs.speaker_kept[:, None]
         given = Conditioning(text, inputs.token_mask & inputs.text_kept[:, None], speaker)
         context = latents * ~span[..., None]
         velocity, hidden = generator(flow.on_path(noise, latents, t, valid), context, t, span, valid, given)
-        terms = {"flow": Term(flow.squared_error(velocity, latents - noise, span))}
+        terms = {"flow": LossTerm(flow.squared_error(velocity, latents - noise, span))}
         if inputs.speaker is not None:
             error = flow.squared_error(
                 generator.predict_speaker(hidden[-1], valid), inputs.speaker, inputs.speaker_kept
             )
             weight = self._spec.speaker_weight
-            terms["speaker"] = Term(error, SPEAKER_WEIGHT if weight is None else weight)
+            terms["speaker"] = LossTerm(error, SPEAKER_WEIGHT if weight is None else weight)
         return terms
 
-    def _adversarial_term(self, networks: Networks, text: Tensor, inputs: Inputs, carry: dict[str, Tensor]) -> Term:
+    def _adversarial_term(self, networks: Networks, text: Tensor, inputs: Inputs, carry: dict[str, Tensor]) -> LossTerm:
         spec = self._spec.adversarial
         assert spec
         valid, given = inputs.valid, Conditioning(text, inputs.token_mask, inputs.speaker)
@@ -132,9 +133,9 @@ class SpanInfilling:
             given = given._replace(text=judge.encode_text(inputs.tokens, inputs.token_mask))
         carry.update(fake=fake.detach(), text=given.text.detach())
         scores, scored = networks[CRITIC](_features(judge, fake, inputs.noising["judged"], valid, given), valid)
-        return Term(flow.least_squares(scores, 1, scored), spec.weight)
+        return LossTerm(flow.least_squares(scores, 1, scored), spec.weight)
 
-    def _critic_term(self, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> Term:
+    def _critic_term(self, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> LossTerm:
         def twice(tensor: Tensor) -> Tensor:
             return torch.cat([tensor, tensor])
 
@@ -145,7 +146,7 @@ class SpanInfilling:
         with torch.no_grad():
             features = _features(networks[self._judge], both, noising, valid, given)
         (fake, real), (scored, _) = (result.chunk(2) for result in networks[CRITIC](features, valid))
-        return Term(flow.least_squares(fake, 0, scored) + flow.least_squares(real, 1, scored))
+        return LossTerm(flow.least_squares(fake, 0, scored) + flow.least_squares(real, 1, scored))
 
 
 def _features(judge: Any, latents: Tensor, noising: Noising, valid: Tensor, given: Conditioning) -> Tensor:

@@ -12,9 +12,7 @@ import transformers
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
-from runner.data.media.audio import Audio
-from runner.data.pretrained import Folder
-from runner.errors import UserError, suggest
+from runner.plugin import Audio, PretrainedFolder, UserError, suggest
 
 _WITHOUT_SPACES = ("zh", "yue", "ja", "th", "lo", "my", "km", "bo")
 _FEWEST_TOKENS, _TOKENS_A_SECOND = 8, 14
@@ -34,7 +32,7 @@ def word_errors(reference: Sequence[str], hypothesis: Sequence[str]) -> int:
 class Whisper:
     """Loads its weights at once, so that a bad model fails early, and again on the first use after `unload`."""
 
-    def __init__(self, folder: Folder, language: str, device: torch.device) -> None:
+    def __init__(self, folder: PretrainedFolder, language: str, device: torch.device) -> None:
         self._folder, self._device = folder, device
         self._language = TO_LANGUAGE_CODE.get(language.lower(), language.lower())
         if self._language not in LANGUAGES:

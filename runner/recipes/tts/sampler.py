@@ -13,21 +13,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runner.data.interfaces import Assets, Skipped, Unreadable
-from runner.data.media.audio import Audio, read_audio
-from runner.errors import UserError, suggest
-from runner.recipes.tts.dataset import RowSpeaker, SpeechEncoder
-from runner.recipes.tts.encoders import Clip, sample_file
+from runner.plugin import (
+    Assets,
+    Audio,
+    GeneratedOutput,
+    Location,
+    Sampler,
+    Skipped,
+    Unreadable,
+    UserError,
+    normal,
+    read_audio,
+    suggest,
+)
+from runner.recipes.tts.config import EulerSampler, TTSModel
+from runner.recipes.tts.data import RowSpeaker, SpeechDataModule
+from runner.recipes.tts.encoders.base import AudioClip, sample_file
 from runner.recipes.tts.flow import toward_noise
-from runner.recipes.tts.generator import Conditioning
-from runner.recipes.tts.model_spec import TTSModel
-from runner.recipes.tts.sampler_spec import EulerSampler
+from runner.recipes.tts.model import Conditioning
 from runner.recipes.tts.segments import split_text
-from runner.recipes.tts.survey import Scale
+from runner.recipes.tts.stats import Scale
 from runner.recipes.tts.tokens import normalized
-from runner.storage import Location
-from runner.train.draws import normal
-from runner.train.interfaces import Sample
 
 T = TypeVar("T")
 
@@ -78,10 +84,10 @@ class Segment(NamedTuple):
     """Without those of the audio prompt."""
 
 
-class Speech:
+class Speech(Sampler):
     def __init__(self, spec: EulerSampler, model: TTSModel, assets: Assets, device: torch.device) -> None:
         self._spec, self._model, self._assets, self._device = spec, model, assets, device
-        self._encoder = SpeechEncoder(model, assets, device)
+        self._encoder = SpeechDataModule(model, assets, device)
         self._require_scales()
         self._scale, self._lengths = Scale(assets.get("latent_scale")), assets.get("lengths", {})
         self._prompt = torch.zeros(0, model.codec.size)
@@ -95,7 +101,7 @@ class Speech:
         self._speaker_name: str | None = None
         self._speaker, self._speaker_note = self._choose_speaker()
 
-    def given(self, cached: RowSpeaker) -> Speech:
+    def with_cached(self, cached: RowSpeaker) -> Speech:
         """A sampler with a row's speaker. One that is known by name is taken as training had it."""
         other, speaker = copy.copy(self), self._model.speaker
         if speaker and speaker.encoder.per_speaker and cached.name in self._assets["speakers"]:
@@ -107,7 +113,7 @@ class Speech:
     def check(self, prompt: str) -> None:
         self._plan(prompt)
 
-    def generate(self, network: torch.nn.Module, prompt: str, noise_key: tuple[int, ...]) -> Sample:
+    def generate(self, network: torch.nn.Module, prompt: str, noise_key: tuple[int, ...]) -> GeneratedOutput:
         segments, context = self._plan(prompt), self._prompt.to(self._device)
         speaker = None if self._speaker is None else self._speaker.to(self._device)
         parts = []
@@ -118,7 +124,7 @@ class Speech:
             parts.append(self._scale.undo(latents.cpu()))
         return self._joined(parts)._replace(note=self._note(segments))
 
-    def _joined(self, parts: list[Tensor]) -> Sample:
+    def _joined(self, parts: list[Tensor]) -> GeneratedOutput:
         """Each part begins with the audio prompt. The decoder hears it, so that the speech starts without a click."""
         codec, prompt = self._encoder.latents.codec, len(self._prompt)
         skipped = [prompt * (number > 0 or self._spec.trim_prompt) for number in range(len(parts))]
@@ -131,7 +137,7 @@ class Speech:
             audio = read_audio(sample_file(codec.decode(part)), math.inf, "")
             pause = torch.zeros(round(self._spec.pause * audio.rate))
             waves += [pause, audio.samples[round(skip / codec.frame_rate * audio.rate) :]]
-        return Sample(".wav", Audio(torch.cat(waves[1:]), audio.rate).wav())
+        return GeneratedOutput(".wav", Audio(torch.cat(waves[1:]), audio.rate).wav())
 
     def _note(self, segments: list[Segment]) -> str:
         notes = [self._speaker_note, f"{len(segments)} segments" if len(segments) > 1 else ""]
@@ -233,7 +239,7 @@ class Speech:
         self._speaker_name = name
         return torch.tensor(speakers[name]), f"speaker {name}"
 
-    def _encode(self, uri: str, encode: Callable[[Clip], T]) -> T:
+    def _encode(self, uri: str, encode: Callable[[AudioClip], T]) -> T:
         file = Location.of(uri)
         if not file.exists():
             raise UserError(f"{file} does not exist.")

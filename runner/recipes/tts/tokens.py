@@ -3,9 +3,9 @@
 import unicodedata
 from collections.abc import Callable
 
-from runner.data.pretrained import Folder, Pins, fetch
-from runner.errors import UserError
-from runner.recipes.tts.encoder_specs import TextEncoderSpec
+from runner.hub.revisions import fetch
+from runner.plugin import PinnedRevisions, PretrainedFolder, UserError
+from runner.recipes.tts.encoders.config import TextEncoderSpec
 
 _BEGIN, _END, _FIRST_BYTE = 0, 2, 3
 
@@ -14,17 +14,17 @@ def normalized(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
-def build_tokenizer(spec: TextEncoderSpec, pins: Pins) -> Callable[[str], list[int]]:
+def build_tokenizer(spec: TextEncoderSpec, revisions: PinnedRevisions) -> Callable[[str], list[int]]:
     """The result is not yet cut to `max_tokens`."""
     if spec.tokenizer is None:
         return lambda text: [_BEGIN, *(_FIRST_BYTE + b for b in normalized(text).encode(errors="replace")), _END]
 
     from transformers import AutoTokenizer
 
-    revision = pins.pin(spec.tokenizer, spec.tokenizer_revision, "tokenizer.json")
+    revision = revisions.pin(spec.tokenizer, spec.tokenizer_revision, "tokenizer.json")
     if not fetch(spec.tokenizer, revision, "tokenizer.json").is_file():
         raise UserError(f"model.text.tokenizer: {spec.tokenizer} holds no tokenizer.json.")
-    tokenizer = Folder(spec.tokenizer, revision).load(AutoTokenizer)
+    tokenizer = PretrainedFolder(spec.tokenizer, revision).load(AutoTokenizer)
     begin = tokenizer.cls_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
     if begin is None or end is None:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from runner.errors import UserError
 from runner.manifest.resolve import amend
 from runner.manifest.runspec import RunSpec
-from runner.manifest.schema import Manifest
+from runner.plugin import Manifest
+from runner.train.config import AdamW
 from runner.train.memory.estimate import Estimator
-from runner.train.specs import AdamW
 
 
 def settings_that_fit(stage: RunSpec, estimator: Estimator, room: float) -> tuple[list[str], float]:

@@ -7,12 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch.utils._pytree import tree_leaves
 
-from runner.manifest.kinds import Footprint, OptimizerSpec
-from runner.manifest.schema import Manifest
+from runner.models.meta_model import network_names
+from runner.plugin import EMA_NETWORK, Footprint, Manifest, OptimizerSpec
 from runner.storage import digest
-from runner.train.interfaces import EMA
 from runner.train.memory.trace import Moment, Sizes, Trace, trace
-from runner.train.networks.blueprint import network_names
 
 _PROBE = 1 << 18
 
@@ -55,14 +53,16 @@ class Estimator:
 
     def estimate(self, manifest: Manifest) -> Estimate:
         traced, trained = self.trace(manifest), manifest.trained_networks()
-        accumulates = manifest.train.slots > manifest.parallel.data_size
+        accumulates = manifest.train.micro_batches > manifest.parallel.data_size
         parts = dict.fromkeys(("weights", "EMA", "optimiser", "gradients", "gathering"), 0.0)
         growing: dict[str, float] = {}
         passing = 0.0
         for name, sizes in traced.sizes.items():
             footprint, changing = manifest.parallel.footprint(name, trained=name in trained), sum(sizes.changing)
-            borrows = name == EMA and footprint.gathers is None
-            parts["EMA" if name == EMA else "weights"] += footprint.weights * (changing if borrows else sizes.weights)
+            borrows = name == EMA_NETWORK and footprint.gathers is None
+            parts["EMA" if name == EMA_NETWORK else "weights"] += footprint.weights * (
+                changing if borrows else sizes.weights
+            )
             kept, briefly = _gathering(sizes, footprint) if sizes.called else (0, 0)
             parts["gathering"] += kept
             passing = max(passing, briefly)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import bisect
 
 from runner.errors import UserError
-from runner.manifest.schema import Manifest
 from runner.manifest.validate import micro_batch_sizes
-from runner.parallel.specs import FSDP
+from runner.parallel.config import FSDP
+from runner.plugin import Manifest
 from runner.train.memory.estimate import Estimator, gib
 
 USABLE = 0.9
@@ -29,7 +29,7 @@ def fitted(
         manifest = manifest.with_values("train", micro_batch=_micro_batch(manifest, memory, previous, estimator))
     if isinstance(manifest.parallel, FSDP) and manifest.parallel.reduce_every == "auto":
         deferring = manifest.with_values("parallel", reduce_every="step")
-        pays = manifest.train.slots > manifest.parallel.data_size and manifest.parallel.world_size > 1
+        pays = manifest.train.micro_batches > manifest.parallel.data_size and manifest.parallel.world_size > 1
         if pays and not manifest.parallel.offload and _surely_fits(deferring, memory, estimator):
             return deferring
     return manifest

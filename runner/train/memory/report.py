@@ -8,20 +8,18 @@ from collections import Counter
 
 import torch
 
-from runner.manifest.kinds import MAIN
-from runner.manifest.placement import size_in_bytes
+from runner.checkpoint.init_weights import of_network
+from runner.distributed.sequence import SequenceGroup
 from runner.manifest.runspec import RunSpec
-from runner.manifest.schema import Manifest
 from runner.manifest.validate import micro_batch_sizes
-from runner.parallel.sequence import SequenceGroup
-from runner.train.interfaces import EMA
+from runner.models.meta_model import MetaModel
+from runner.plugin import EMA_NETWORK, MAIN, Manifest
+from runner.plugin.config.launch import size_in_bytes
 from runner.train.memory.advice import settings_that_fit
 from runner.train.memory.estimate import Estimator, compute_format, gib
 from runner.train.memory.fitting import USABLE, DoesNotFit, fitted
-from runner.train.networks.blueprint import Blueprint
 from runner.train.optimizer import group_members
-from runner.train.precision import Formats
-from runner.train.weights.start import of_network
+from runner.train.precision import PrecisionPolicy
 
 
 def describe(stage: RunSpec) -> list[str]:
@@ -29,8 +27,8 @@ def describe(stage: RunSpec) -> list[str]:
     manifest, decisions = _decided(stage.manifest, estimator)
     if manifest.precision.fp8 is True:
         with torch.device("meta"):
-            Blueprint(manifest, MAIN, Formats("fp32", True, torch.device("cpu")), SequenceGroup())
-    plans = [sizes.blueprint for name, sizes in estimator.trace(manifest).sizes.items() if name != EMA]
+            MetaModel(manifest, MAIN, PrecisionPolicy("fp32", True, torch.device("cpu")), SequenceGroup())
+    plans = [sizes.meta_model for name, sizes in estimator.trace(manifest).sizes.items() if name != EMA_NETWORK]
     estimate = estimator.estimate(manifest)
     lines = [
         *(line for plan in plans for line in _parameters(manifest, plan)),
@@ -66,15 +64,15 @@ def _decided(manifest: Manifest, estimator: Estimator) -> tuple[Manifest, list[s
     return manifest.with_values("train", micro_batch=smallest), [f"With the smallest train.micro_batch, {smallest}:"]
 
 
-def _parameters(manifest: Manifest, plan: Blueprint) -> list[str]:
+def _parameters(manifest: Manifest, plan: MetaModel) -> list[str]:
     buffers = plan.buffers()
-    trained = of_network(plan.name, {key: outline for key, outline in plan.changing.items() if key not in buffers})
+    trained = of_network(plan.name, {key: meta for key, meta in plan.changing.items() if key not in buffers})
     if plan.learns:
         group_members(plan.name, trained, manifest.trained_networks()[plan.name].optimizer)
     parts: Counter[str] = Counter()
-    for path, outline in (of_network(plan.name, plan.frozen) | trained).items():
-        parts[path.partition(".")[0]] += outline.numel()
-    count = sum(outline.numel() for outline in trained.values())
+    for path, meta in (of_network(plan.name, plan.frozen) | trained).items():
+        parts[path.partition(".")[0]] += meta.numel()
+    count = sum(meta.numel() for meta in trained.values())
     return [
         f"{plan.name}: {parts.total():,} parameters, of which {count:,} train ({100 * count / parts.total():.3g}%)",
         *(f"  {part}: {size:,}" for part, size in parts.items()),

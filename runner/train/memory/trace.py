@@ -14,14 +14,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from runner.manifest.schema import Manifest
-from runner.parallel.sequence import SequenceGroup
-from runner.train.draws import Draws
-from runner.train.interfaces import Term, called_in
+from runner.distributed.sequence import SequenceGroup
+from runner.hub.weights import DTYPES
+from runner.models.meta_device import units
+from runner.models.meta_model import MetaModel, build_meta_models
+from runner.plugin import Draws, LossTerm, Manifest
 from runner.train.memory.cuda_autocast import cuda_autocast_rules
-from runner.train.networks.blueprint import Blueprint, blueprints
-from runner.train.networks.skeleton import units
-from runner.train.precision import DTYPES, Formats
+from runner.train.precision import PrecisionPolicy
 
 Dtypes = dict[Tensor, torch.dtype]
 """For the parameters that a strategy gathers in another dtype than their own."""
@@ -38,7 +37,7 @@ class Moment(NamedTuple):
 class Sizes:
     """Of one network, in bytes."""
 
-    blueprint: Blueprint
+    meta_model: MetaModel
     called: bool = True
     """Whether a training step calls it."""
     weights: int = 0
@@ -103,19 +102,19 @@ class _Counter(TorchDispatchMode):
 
 
 def trace(manifest: Manifest, compute: str) -> Trace:
-    formats = Formats(compute, False, torch.device("cpu"))
+    formats = PrecisionPolicy(compute, False, torch.device("cpu"))
     with torch.device("meta"):
-        plans = blueprints(manifest, formats, _Alone(manifest.parallel.sequence))
+        plans = build_meta_models(manifest, formats, _Alone(manifest.parallel.sequence))
     dtypes = {name: _gather_dtypes(manifest, plan) for name, plan in plans.items()}
     sizes = {name: _sizes(plan, dtypes[name]) for name, plan in plans.items()}
     objective, sample = manifest.objective.build(manifest), manifest.model.largest_sample(manifest.data)
-    calls = [called_in(objective, phase) for phase in objective.phases]
+    calls = [objective.calls(phase) for phase in objective.phases]
     for name in sizes:
         sizes[name].called = any(names is None or name in names for names in calls)
     return Trace(sizes, None if sample is None else _moments(manifest, plans, dtypes, formats, sample))
 
 
-def _gather_dtypes(manifest: Manifest, plan: Blueprint) -> Dtypes:
+def _gather_dtypes(manifest: Manifest, plan: MetaModel) -> Dtypes:
     if (dtype := manifest.parallel.footprint(plan.name, trained=plan.learns).gather_dtype) == "fp32":
         return {}
     from runner.parallel.fsdp import autocast_parameters
@@ -123,7 +122,7 @@ def _gather_dtypes(manifest: Manifest, plan: Blueprint) -> Dtypes:
     return {parameter: DTYPES[dtype] for block in plan.blocks for parameter in autocast_parameters(block)}
 
 
-def _sizes(plan: Blueprint, dtypes: Dtypes) -> Sizes:
+def _sizes(plan: MetaModel, dtypes: Dtypes) -> Sizes:
     sizes = Sizes(plan, weights=sum(buffer.nbytes for buffer in plan.network.buffers()))
     for unit in units(plan.network, plan.blocks):
         size = sum(parameter.nbytes for parameter in unit.parameters.values())
@@ -156,11 +155,11 @@ def _make_fake(network: nn.Module, dtypes: Dtypes) -> Iterable[Tensor]:
 
 
 def _moments(
-    manifest: Manifest, plans: dict[str, Blueprint], dtypes: dict[str, Dtypes], formats: Formats, sample: Any
+    manifest: Manifest, plans: dict[str, MetaModel], dtypes: dict[str, Dtypes], formats: PrecisionPolicy, sample: Any
 ) -> list[Moment]:
     objective, rows = manifest.objective.build(manifest), manifest.train.micro_batch
-    slot = manifest.objective.largest_slot(manifest)
-    inputs, _ = objective.prepare([sample] * rows, slot, Draws(manifest.seed, slot))
+    micro_batch = manifest.objective.largest_micro_batch(manifest)
+    inputs, _ = objective.prepare([sample] * rows, micro_batch, Draws(manifest.seed, micro_batch))
     networks = {name: plan.network for name, plan in plans.items()}
 
     with FakeTensorMode(allow_non_fake_inputs=True), cuda_autocast_rules():
@@ -177,6 +176,8 @@ def _moments(
                         parameter.requires_grad_(name in learning)
                 with formats.autocast():
                     terms = objective.loss(phase, networks, inputs, carry)
-                torch.stack([term.sum.float() for term in terms.values() if isinstance(term, Term)]).sum().backward()
+                torch.stack(
+                    [term.sum.float() for term in terms.values() if isinstance(term, LossTerm)]
+                ).sum().backward()
             counter.close_moment()
     return counter.moments

@@ -1,0 +1,180 @@
+"""The job on node 0: it sees to the earlier stages, starts and restarts the workers, and keeps the heartbeat."""
+
+from __future__ import annotations
+
+import threading
+import time
+import traceback
+from dataclasses import replace
+from typing import Any
+
+from runner.agent.node import Log, Node
+from runner.agent.rendezvous import Round
+from runner.errors import Exit, RunnerError
+from runner.launch import inputs
+from runner.manifest.runspec import RunSpec
+from runner.processes import StopFlag, repeating
+from runner.runs.advice import divergence_advice
+from runner.runs.attempt import HEARTBEAT_SECONDS, Attempt, Health, State
+from runner.runs.run import Run, RunIsLive
+from runner.runs.store import Store
+from runner.storage import slug
+from runner.trackers.relay import Relay
+
+_STATES: dict[int, State] = {Exit.FINISHED: "finished", Exit.STOPPED: "stopped"}
+_RESERVE_BYTES = 512 << 10
+
+
+class Stopped(RunnerError):
+    exit_code = Exit.STOPPED
+
+
+class Supervisor:
+    def __init__(
+        self, attempt: Attempt, stop: StopFlag, node: Node, *, restarts: int = 0, job: Attempt | None = None
+    ) -> None:
+        """For an earlier stage, `job` is the attempt in whose job it runs."""
+        self._attempt, self._job, self._stop, self._node = attempt, job or attempt, stop, node
+        self._spec, self._restarts = attempt.spec, restarts
+        self._run, self._store = Run(attempt.run_folder), Store(attempt.run_folder.parent.uri)
+        self._reserve = attempt.folder / "reserve"
+        self._log = Log(attempt.log_folder(0), self._job.spec)
+        self._health, self._reported_at, self._reporting = Health("pending"), 0.0, threading.Lock()
+
+    def supervise(self) -> Health:
+        self._tick()
+        with repeating(self._tick, 0.2 if self._run.folder.is_local else 0.5):
+            trackers = Relay(self._attempt, self._log.say)
+            try:
+                if self._reserve.is_local:
+                    self._reserve.write(bytes(_RESERVE_BYTES))
+                self._record_inputs()
+                code, message = self._train()
+            except RunnerError as error:
+                code, message = error.exit_code, str(error)
+                self._log.say(message)
+            except OSError as error:
+                code, message = Exit.FAILED, str(error)
+                self._log.say(message)
+            except Exception as error:
+                code, message = Exit.FAILED, f"{type(error).__name__}: {error}"
+                self._log.say(f"{message}\n{traceback.format_exc()}")
+            if self._reserve.is_local:
+                self._reserve.remove()
+            trackers.close(_STATES.get(code, "failed"))
+        health = Health(_STATES.get(code, "failed"), self._log.redacted(message), code)
+        if self._is_evicted() and health.state != "finished":
+            health = Health("pending", "Node 0 was told to stop, and waits to be replaced.", interrupted=True)
+            self._log.say(health.message)
+        # Writing to a run that was removed meanwhile would bring its folder back.
+        if self._attempt.exists():
+            self._report(health)
+        return health
+
+    def _is_evicted(self) -> bool:
+        """Signalled by a scheduler that will start this node again, and not stopped by the user."""
+        return (
+            self._node.replaced
+            and self._stop.signalled
+            and self._job is self._attempt
+            and not self._job.stop_requested()
+        )
+
+    def _train(self) -> tuple[int, str]:
+        allowed = self._job.spec.manifest.launch.restarts
+        while not self._stop.requested:
+            outcome = Round(self._job, self._attempt, self._node, self._stop).run(self._log.say, self._report_round)
+            self._log.say("\n".join(filter(None, (outcome.cause, outcome.traceback))))
+            if outcome.exit_code == Exit.STOPPED and self._node.replaced and not self._stop.requested:
+                self._log.say("A node was told to stop. The run goes on when it has been replaced.")
+            elif outcome.retry and self._restarts < allowed and not self._stop.requested:
+                self._restarts += 1
+                self._log.say(
+                    f"Starting the workers again from the last checkpoint (restart {self._restarts} of {allowed})."
+                )
+            else:
+                return outcome.exit_code, self._with_advice(outcome.cause)
+        return Exit.STOPPED, ""
+
+    def _with_advice(self, cause: str) -> str:
+        """Only now that all ranks have ended is it known which checkpoints there are."""
+        advice = (
+            divergence_advice(self._run, self._run.status()["blow_ups"]) if cause and self._attempt.exists() else []
+        )
+        self._log.say("\n".join(advice))
+        return "\n".join([cause, *advice])
+
+    def _record_inputs(self) -> None:
+        manifest = self._spec.manifest
+        data = inputs.index_data(manifest, self._store.cache)
+        if self._run.checkpoints.committed():
+            allowed = self._attempt.record["allow_change"]
+            self._log.say("\n".join(inputs.data_changes(self._run, manifest, data, self._store.cache, allowed=allowed)))
+            inputs.record_continued(self._attempt, self._run, data)
+            return
+        parent: dict[str, Any] | None
+        if self._spec.parent:
+            parent = inputs.describe_run(self._finished_stage(self._spec.parent), manifest)
+        else:
+            parent = inputs.describe_source(manifest, self._store)
+        inputs.record_first(self._attempt, data, parent, inputs.stage_key(self._spec, self._store, data))
+
+    def _finished_stage(self, spec: RunSpec) -> Run:
+        """Reuse a finished run of this stage, await a live one, resume an unfinished one, or start one."""
+        name = spec.manifest.name
+        key = inputs.stage_key(spec, self._store, inputs.index_data(spec.manifest, self._store.cache))
+        while not self._stop.requested:
+            run = self._store.run_of_stage(key, f"{slug(name)}-{key[:8]}")
+            latest = run.latest() if run.attempts() else None
+            if latest and latest.health().state == "finished":
+                self._log.say(f"Reusing the finished run {run.id} for the stage {name}.")
+                return run
+            if latest and latest.health().live:
+                self._log.say(f"Waiting for {run.id}, which is training the stage {name}.")
+                self._await(run, latest)
+                continue
+            if latest:
+                version = latest.spec.manifest.data.reader_version
+                spec = replace(spec, manifest=spec.manifest.with_values("data", reader_version=version))
+            try:
+                attempt = run.start_after(latest, spec, image=self._job.record["image"])
+            except RunIsLive:
+                continue
+            self._log.say(f"{'Resuming' if latest else 'Starting'} the earlier stage {name}, as the run {run.id}.")
+            self._report(Health("pending", f"Waiting for the stage {name}.", earlier_stage=run.id))
+            health = Supervisor(attempt, self._stop, self._node, job=self._job).supervise()
+            if health.state == "finished":
+                return run
+            if health.state == "failed":
+                error = RunnerError(f"The earlier stage {run.id} failed. {health.message}")
+                error.exit_code = Exit(health.exit_code or Exit.FAILED)
+                raise error
+            break
+        raise Stopped(f"Stopped before the stage {name} had finished.")
+
+    def _await(self, run: Run, attempt: Attempt) -> None:
+        self._report(Health("pending", f"Waiting for the run {run.id}.", earlier_stage=run.id))
+        while attempt.health().live and not self._stop.requested:
+            time.sleep(0.5)
+        # `runner stop` holds: do not take over a stage that someone stopped on purpose.
+        if attempt.stop_requested() and attempt.health().state != "finished":
+            self._stop.request()
+
+    def _tick(self) -> None:
+        if self._attempt.stop_requested() or not self._attempt.owns_run():
+            self._stop.request()
+        if self._attempt.exists():
+            if time.monotonic() - self._reported_at >= HEARTBEAT_SECONDS:
+                self._report()
+            self._log.flush_if_due()
+
+    def _report_round(self, waiting_for: str | None) -> None:
+        if (health := Health("pending", waiting_for) if waiting_for else Health("running")) != self._health:
+            self._report(health)
+
+    def _report(self, health: Health | None = None) -> None:
+        with self._reporting:
+            self._health, self._reported_at = health or self._health, time.monotonic()
+            if health:
+                self._log.flush()
+            self._attempt.report(replace(self._health, restarts=self._restarts))

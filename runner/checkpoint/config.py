@@ -1,0 +1,41 @@
+"""TODO(docstring)."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from runner.errors import UserError
+from runner.plugin import ExporterSpec
+
+if TYPE_CHECKING:
+    from runner.hub.assets import Assets
+    from runner.hub.weights import WeightSource
+    from runner.plugin import Manifest
+    from runner.storage import Location
+
+
+class Safetensors(ExporterSpec):
+    """One file, which `init.from` takes too."""
+
+    def write(self, weights: WeightSource, manifest: Manifest, assets: Assets, out: Location) -> None:
+        from runner.checkpoint.export import write_weights_file
+
+        write_weights_file(weights, manifest, assets, out)
+
+
+class Foreign(ExporterSpec):
+    """A folder for another tool. Its `type` names the layout, which the model writes."""
+
+    def require_fit(self, manifest: Manifest) -> None:
+        if self.type not in (known := manifest.model.export_formats):
+            formats = ", ".join(("safetensors", *known))
+            raise UserError(f'A "{manifest.model.type}" model has no {self.type} form. Choose from: {formats}.')
+
+    def takes_adapters(self, manifest: Manifest) -> bool:
+        return self.type not in manifest.model.merged_formats and manifest.model.exports_adapters(manifest)
+
+    def write(self, weights: WeightSource, manifest: Manifest, assets: Assets, out: Location) -> None:
+        if out.is_local and os.path.exists(out.uri) and not os.path.isdir(out.uri):
+            raise UserError(f"This format is a folder, but {out} is a file.")
+        manifest.model.export(self.type, weights, manifest, out)

@@ -1,0 +1,258 @@
+"""`[data]`: the keys that every source and every order has."""
+
+from __future__ import annotations
+
+import re
+from abc import abstractmethod
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+
+from pydantic import AfterValidator, Field
+
+from runner.errors import suggest
+from runner.media.files import READER_VERSION
+from runner.plugin.config.launch import Size
+from runner.plugin.config.spec import (
+    BelowOne,
+    Component,
+    ConfigErrors,
+    LegacyDefault,
+    NonNegativeInt,
+    Operational,
+    PositiveFloat,
+    PositiveInt,
+    Proportion,
+    Spec,
+    Uri,
+)
+
+if TYPE_CHECKING:
+    from runner.plugin.config.manifest import Manifest
+    from runner.plugin.order import BucketRows, RowStream
+    from runner.plugin.records import SourcePart
+
+
+_OF_THE_WHOLE = (
+    *("mix", "held_out", "order", "buckets", "repeat", "max_unreadable", "workers", "local_cache"),
+    *("cache", "checksums"),
+)
+_REPEATS_HINT = (
+    "To show some files N times an epoch, put them in a folder named N_name, or make them a source with a weight in "
+    "[data.mix.NAME]. For more passes over all rows, raise train.epochs."
+)
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"expected a regular expression ({error})") from None
+    return pattern
+
+
+Regex = Annotated[str, AfterValidator(_compiles)]
+Pixels = Annotated[int, Field(ge=1, le=2**14)]
+
+
+class OrderSpec(Component):
+    kind: ClassVar[str] = "order"
+    default_type = "shuffle"
+    follows_rows: ClassVar[bool] = True
+    """Whether the order of the table's rows matters. If not, they are given to it sorted by their contents."""
+    follows_shards: ClassVar[bool] = False
+    """Whether it reads shard after shard, so that fetching whole ones pays."""
+
+    def drawn(self, rows: int) -> int:
+        """How many of so many rows a pass holds."""
+        return rows
+
+    @abstractmethod
+    def build(self, members: BucketRows, passes: int) -> RowStream:
+        """For the rows of one source and bucket, over which the run makes so many passes."""
+
+
+class Filter(Spec):
+    """A row stays if its cell meets all that is given here. One that has no such cell stays too."""
+
+    column: str
+    per: str | None = None
+    """Divides the number, as for an aspect ratio."""
+    min: float | None = None
+    max: float | None = None
+    min_length: NonNegativeInt | None = None
+    max_length: NonNegativeInt | None = None
+    one_of: list[str] | None = None
+    none_of: list[str] | None = None
+    matches: Regex | None = None
+    lacks: Regex | None = None
+    min_latin: Proportion | None = None
+    """The share of the characters other than spaces that must be exceeded by the letters a to z."""
+
+    def check_conditions(self, manifest: Manifest) -> ConfigErrors:
+        if all(value is None for key, value in self.dump().items() if key not in ("column", "per")):
+            yield "column", "has no condition, so the filter would do nothing. Give min, max, one_of or another."
+        if self.per and self.min is None and self.max is None:
+            yield "per", "would do nothing without min or max."
+
+
+class SidecarFile(Spec):
+    """A file that is named after another column's: FOLDER/(its path from MARKER on, without its ending)SUFFIX."""
+
+    of: str
+    marker: str | None = None
+    folder: Uri
+    suffix: Annotated[str, Field(pattern=r"^[^/\\]*$")]
+
+
+class Buckets(Spec):
+    """Every step takes its samples from one bucket. Without `sizes` or `base`, a model chooses its own size."""
+
+    lengths: list[PositiveInt] = Field(default_factory=list)
+    """Where samples are padded to the longest: the upper end of each bucket, in the model's frames."""
+    frames: list[PositiveInt] = Field(default_factory=list)
+    """A video is cut to the largest of these counts that it has."""
+    sizes: list[Annotated[list[Pixels], Field(min_length=2, max_length=2)]] = Field(default_factory=list)
+    """[width, height]. A picture takes the one with the nearest ratio."""
+    base: Annotated[int, Field(ge=16, le=4096)] | None = None
+    """Instead of `sizes`: those of about this many pixels squared, with sides up to 4 to 1."""
+    stride: Annotated[int, Field(ge=4, le=256)] | None = None
+    """What those sides are multiples of: 16 below a base of 540, else 32."""
+
+    def all_sizes(self) -> list[tuple[int, int]]:
+        if self.base is None:
+            return [(width, height) for width, height in self.sizes]
+        stride = self.stride or (16 if self.base < 540 else 32)
+        cells, sizes = max(1, round((self.base / stride) ** 2)), []
+        width, height = cells, 1
+        while width:
+            if max(width, height) <= 4 * min(width, height):
+                sizes.append((width * stride, height * stride))
+            width, height = (width, height + 1) if width * (height + 1) <= cells else (width - 1, height)
+        return sizes
+
+    def size_for(self, width: int, height: int) -> tuple[int, int] | None:
+        return min(self.all_sizes(), key=lambda size: abs(size[0] / size[1] - width / height), default=None)
+
+    def frames_for(self, available: int) -> int | None:
+        """None for a video that is too short for every bucket."""
+        return max((count for count in self.frames if count <= available), default=None) if self.frames else available
+
+    def check_sizes(self, manifest: Manifest) -> ConfigErrors:
+        if self.base and self.sizes:
+            yield "base", "data.buckets.sizes is set too. Keep one."
+        if self.stride and not self.base:
+            yield "stride", "would do nothing without base."
+
+    def check_model(self, manifest: Manifest) -> ConfigErrors:
+        for key, kind in (("lengths", "length"), ("frames", "frames"), ("sizes", "size"), ("base", "size")):
+            if getattr(self, key) and kind not in manifest.model.buckets_by:
+                yield key, f'would do nothing, since the samples of a "{manifest.model.type}" model have no {kind}.'
+
+
+class DataSource(Component):
+    kind: ClassVar[str] = "source"
+    default_type = "auto"
+    key_hints: ClassVar[dict[str, str]] = dict.fromkeys(("repeats", "num_repeats", "n_repeats"), _REPEATS_HINT)
+
+    uri: Uri
+    files: str | None = None
+    """A pattern of the tables or shards to take from the folder."""
+    root: Uri | None = None
+    """Where the table's paths start, and what they must stay inside. By default its own folder."""
+    columns: dict[str, str | Annotated[list[str], Field(min_length=1)]] = Field(default_factory=dict)
+    """The column for each role, where it is not the usual one. Of several, the first that is not empty counts."""
+    header: Annotated[Annotated[list[str], Field(min_length=1)] | None, LegacyDefault(None)] = None
+    """The names of the columns, for a table that has no header row."""
+    quoting: Annotated[bool | Literal["auto"], LegacyDefault("auto")] = "auto"
+    """Whether " encloses a table's cell, as in CSV, or is a character like any other."""
+    caption: Annotated[Annotated[str, Field(pattern=r"\S")] | None, LegacyDefault(None)] = None
+    """The text of every row that has none."""
+    folder_repeats: Annotated[bool, LegacyDefault(True)] = True
+    """Whether the images and videos in a folder named like 10_name come 10 times an epoch, as in kohya's trainer."""
+    beside: dict[str, SidecarFile] = Field(default_factory=dict)
+    strip: list[Regex] = Field(default_factory=list)
+    """What is removed from every text."""
+    filters: dict[str, Filter] = Field(default_factory=dict)
+    take: Annotated[float, Field(gt=0, le=1)] = 1.0
+    take_from: Literal["anywhere", "start"] = "anywhere"
+    validation: Uri | None = None
+    """Further rows, read alike, that are all held out."""
+    weight: PositiveFloat | None = None
+    """In a mix: this source's part of the samples, relative to the others' weights."""
+
+    mix: dict[str, DataSource] = Field(default_factory=dict)
+    held_out: BelowOne = 0.0
+    """The share of rows kept out of training, for `[eval]`."""
+    order: OrderSpec = Field(default_factory=OrderSpec.of)
+    buckets: Buckets = Field(default_factory=Buckets)
+    repeat: PositiveInt = 1
+    """A step holds each of its samples so many times, with other noise."""
+    max_unreadable: NonNegativeInt = 0
+    """How many rows that cannot be used may be left out."""
+    workers: Operational[Annotated[int, Field(ge=0, le=256)]] = 0
+    """Loader processes for each rank; with 0 the rank prepares its own batches."""
+    local_cache: Operational[Size] = "20Gi"
+    """How much of remote shards each node keeps in its temporary folder."""
+    cache: Annotated[bool | list[str], LegacyDefault(True)] = True
+    """Whether the frozen encoders' outputs are cached, or the names of those that are. The others run in training."""
+    checksums: Annotated[bool | Literal["auto"], LegacyDefault("auto")] = "auto"
+    """Whether a file is identified by its contents, or by name and size."""
+    reader_version: Annotated[Literal[1, 2], LegacyDefault(1)] = READER_VERSION
+    """The rules by which rows are read and decoded. A run keeps those that it started with."""
+
+    @abstractmethod
+    def parts(self) -> list[SourcePart]:
+        """The tables or shards at `uri`, in order. This imports no torch."""
+
+    def sources(self) -> dict[str, DataSource]:
+        """Those that train, by their tables' names."""
+        return {"data": self, **{f"data.mix.{name}": self.mix[name] for name in sorted(self.mix)}}
+
+    @property
+    def has_held_out(self) -> bool:
+        return bool(self.held_out or any(source.validation for source in self.sources().values()))
+
+    def check_roles(self, manifest: Manifest) -> ConfigErrors:
+        roles = manifest.model.columns()
+        for table, names in (("columns", self.columns), ("beside", self.beside)):
+            for role in names:
+                if role not in roles:
+                    yield f"{table}.{role}", f"this model reads no such column. {suggest(role, roles)}"
+                elif table == "beside" and not roles[role].is_file:
+                    yield f"beside.{role}", "is text, not a file."
+
+    def check_mix(self, manifest: Manifest) -> ConfigErrors:
+        for name, source in self.mix.items():
+            usual = DataSource.of(uri=source.uri)
+            for key in _OF_THE_WHOLE:
+                if getattr(source, key) != getattr(usual, key):
+                    yield f"mix.{name}.{key}", f"applies to the whole mix. Set data.{key}."
+            if source.reader_version not in (usual.reader_version, self.reader_version):
+                yield f"mix.{name}.reader_version", f"must equal data.reader_version, which is {self.reader_version}."
+            if (source.weight is None) != (self.weight is None):
+                key = f"mix.{name}.weight" if source.weight is None else "weight"
+                yield key, "is missing. Give every source of the mix a weight, or none."
+
+    def check_caption(self, manifest: Manifest) -> ConfigErrors:
+        if self.caption and "text" not in manifest.model.columns():
+            yield "caption", "would do nothing, since this model reads no text."
+
+    def check_checksums(self, manifest: Manifest) -> ConfigErrors:
+        if self.checksums is False and self.cache is not False:
+            yield "checksums", "the cache finds its entries by checksum. Remove this key, or set data.cache = false."
+
+    def check_reader_version(self, manifest: Manifest) -> ConfigErrors:
+        usual = DataSource.of(uri=self.uri)
+        for key in ("header", "quoting", "caption", "cache") if manifest.data.reader_version == 1 else ():
+            if getattr(self, key) != getattr(usual, key):
+                yield key, f"needs data.reader_version = {READER_VERSION}."
+
+    def check_alone(self, manifest: Manifest) -> ConfigErrors:
+        if self.weight and not manifest.data.mix:
+            yield "weight", "would do nothing without a further source in [data.mix.NAME]."
+        if self.take == 1 and self.take_from != "anywhere":
+            yield "take_from", "would do nothing without take."
+
+    def check_repeat(self, manifest: Manifest) -> ConfigErrors:
+        train = manifest.train
+        if self.repeat > 1 and train.global_batch % (self.repeat * train.micro_batch):
+            yield "repeat", f"found {self.repeat}, which does not divide a step's {train.micro_batches} micro-batches."

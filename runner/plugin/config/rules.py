@@ -1,0 +1,51 @@
+"""Rules that several recipes' specs share."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, TypeVar
+
+from runner.plugin.config.model import ModelSpec
+from runner.plugin.config.spec import Component, ConfigErrors, Spec, settings
+
+if TYPE_CHECKING:
+    import torch
+
+    from runner.plugin.config.manifest import Manifest
+
+M = TypeVar("M", bound=ModelSpec)
+
+
+def model_of(manifest: Manifest, kind: type[M]) -> M:
+    """Once `wrong_model` has passed."""
+    assert isinstance(manifest.model, kind)
+    return manifest.model
+
+
+def wrong_model(spec: Component, manifest: Manifest, kind: type[ModelSpec], name: str) -> ConfigErrors:
+    if not isinstance(manifest.model, kind):
+        yield "type", f'"{spec.type}" is for a {name} model, not a "{manifest.model.type}" one.'
+
+
+def stage_conflicts(own: Spec, parent: Spec, free: Collection[str]) -> ConfigErrors:
+    """The keys that both have and that differ, but for those with a `free` last name.
+
+    Some keys, such as a count of heads or a codec's rate, change no tensor's shape, and would load silently.
+    """
+    theirs = {key: value for key, value, _ in settings(parent)}
+    for key, value, _ in settings(own):
+        if theirs.get(key, value) != value and key[-1] not in free:
+            message = f"found {value}, but the weights of init.from were trained with {theirs[key]}."
+            yield ".".join(key), f"{message} Make them equal; --set-all reaches every stage."
+
+
+def heads_conflict(heads: int, processes: int) -> str | None:
+    return f"that does not divide model.heads = {heads}." if heads % processes else None
+
+
+def suits_fp8(module: torch.nn.Module) -> bool:
+    import torch
+
+    if not isinstance(module, torch.nn.Linear):
+        return False
+    return all(size >= 256 and size % 16 == 0 for size in (module.in_features, module.out_features))

@@ -1,0 +1,211 @@
+"""`[model]`, `[objective]` and `[sample]`. The defaults are the published settings."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from runner.diffusion.config import Frames, Rotary, Steps, VideoModel, VideoSampler, rotary_conflicts
+from runner.diffusion.encoders.config import Subfolder
+from runner.plugin import (
+    WEIGHT_FILES,
+    Buckets,
+    Column,
+    ConfigErrors,
+    DataSource,
+    Depth,
+    LegacyDefault,
+    Location,
+    NonNegativeFloat,
+    ObjectiveSpec,
+    PositiveFloat,
+    PositiveInt,
+    Proportion,
+    Trajectory,
+    Uri,
+    UserError,
+    model_of,
+    wrong_model,
+)
+from runner.recipes.hunyuan.adapter_names import original_layer
+
+if TYPE_CHECKING:
+    import torch
+
+    from runner.plugin import Assets, DataModule, Manifest, Objective, PinnedRevisions, Sampler, WeightSource
+
+PATCH = 2
+
+
+class HunyuanModel(VideoModel):
+    default_sampler = "hunyuan_euler"
+    default_attention = "cudnn"
+    export_formats = ("diffusers", "kohya", "original")
+    merged_formats = ("original",)
+    class_name = "HunyuanVideoTransformer3DModel"
+
+    conditioning: Literal["token_replace", "latent_concat"] = "token_replace"
+    heads: PositiveInt = 24
+    head_size: PositiveInt = 128
+    blocks: Depth = 20
+    single_blocks: Annotated[int, Field(ge=0, le=4096)] = 40
+    refiner_blocks: Depth = 2
+    rotary: Rotary = Field(default_factory=lambda: [16, 56, 56])
+    rotary_base: PositiveFloat = 256.0
+    subfolder: Subfolder = "transformer"
+    file: Annotated[Subfolder | None, LegacyDefault(None)] = None
+    """The original's mp_rank_00_model_states.pt within `pretrained`, in place of a folder in diffusers' layout."""
+    pixel_frames: Trajectory[Frames] = 129
+    reads: Trajectory[Literal["video", "latents"]] = "video"
+
+    @property
+    def replaces_tokens(self) -> bool:
+        return self.conditioning == "token_replace"
+
+    @property
+    def picture_stride(self) -> int:
+        return 4 if self.replaces_tokens else 2
+
+    def config(self) -> dict[str, Any]:
+        channels = self.vae.geometry[0]
+        return {
+            "in_channels": channels if self.replaces_tokens else 2 * channels + 1,
+            "out_channels": channels,
+            "num_attention_heads": self.heads,
+            "attention_head_dim": self.head_size,
+            "num_layers": self.blocks,
+            "num_single_layers": self.single_blocks,
+            "num_refiner_layers": self.refiner_blocks,
+            "patch_size": PATCH,
+            "patch_size_t": 1,
+            "guidance_embeds": True,
+            "text_embed_dim": self.text.width,
+            "pooled_projection_dim": self.text.pooled_width,
+            "rope_theta": self.rotary_base,
+            "rope_axes_dim": self.rotary,
+            "image_condition_type": self.conditioning,
+        }
+
+    def build(self) -> torch.nn.Module:
+        from runner.recipes.hunyuan.model import Transformer
+
+        return Transformer(self.config())
+
+    def usual_buckets(self) -> Buckets:
+        return Buckets(base=480)
+
+    def columns(self) -> dict[str, Column]:
+        text = Column("text", other_names=("prompt", "raw_caption.long caption"))
+        if self.reads == "latents":
+            return {"latents": Column("npy_save_path", "array"), "text": text}
+        return {"video": Column("file_name", "video", other_names=("video_path",)), "text": text}
+
+    def data_module(self, data: DataSource, assets: Assets, device: torch.device) -> DataModule:
+        from runner.recipes.hunyuan.data import ClipEncoder
+
+        return ClipEncoder(self, data.buckets, assets, device)
+
+    def largest_sample(self, data: DataSource) -> Any:
+        from runner.recipes.hunyuan.data import blank_clip
+
+        return blank_clip(self, self.largest_latent(data.buckets))
+
+    def adapter_of(self, layer: str) -> str | None:
+        return original_layer(layer)
+
+    def pretrained_weights(self, revisions: PinnedRevisions) -> WeightSource | None:
+        if not (self.pretrained and (self.file or self.pretrained.endswith(WEIGHT_FILES))):
+            return super().pretrained_weights(revisions)
+        from runner.hub.files import open_weights
+        from runner.recipes.hunyuan.convert import FILE, read_checkpoint
+
+        path, _ = revisions.file(self.pretrained, self.revision, self.file or FILE)
+        return read_checkpoint(open_weights(Location.of(path)), self)
+
+    def import_weights(self, weights: WeightSource, manifest: Manifest) -> WeightSource:
+        from runner.recipes.hunyuan.convert import read_adapter, read_checkpoint
+
+        return read_checkpoint(read_adapter(weights, self, manifest.lora), self)
+
+    def exports_adapters(self, manifest: Manifest) -> bool:
+        return manifest.lora is not None and not manifest.train.only
+
+    def export(self, layout: str, weights: WeightSource, manifest: Manifest, out: Location) -> None:
+        from runner.recipes.hunyuan.convert import write_checkpoint, write_diffusers, write_kohya
+
+        if layout == "original":
+            write_checkpoint(weights, self, out)
+        elif manifest.lora and self.exports_adapters(manifest):
+            (write_kohya if layout == "kohya" else write_diffusers)(weights, self, manifest.lora, out)
+        elif layout == "kohya":
+            raise UserError('A kohya file holds only a LoRA, and this run trained other weights. Use "diffusers".')
+        else:
+            super().export(layout, weights, manifest, out)
+
+    def check_file(self, manifest: Manifest) -> ConfigErrors:
+        if self.file and not self.pretrained:
+            yield "file", "would do nothing without model.pretrained."
+
+    def check_rotary(self, manifest: Manifest) -> ConfigErrors:
+        yield from rotary_conflicts(self.rotary, self.head_size)
+
+    def check_shapes(self, manifest: Manifest) -> ConfigErrors:
+        yield from self.bucket_conflicts(manifest.data.buckets, PATCH)
+        if self.replaces_tokens and self.pixel_frames == 1:
+            yield "pixel_frames", 'found 1, but "token_replace" scores only the frames after the first.'
+
+
+class RectifiedFlow(ObjectiveSpec):
+    shift: PositiveFloat = 7.0
+    density: Literal["logit_normal", "uniform"] = "logit_normal"
+    guidance: NonNegativeFloat = 6.0
+    """The constant that the distilled network is told."""
+    drop_text: Proportion = 0.1
+    drop_image: Proportion = 0.1
+
+    def build(self, manifest: Manifest) -> Objective[Any]:
+        from runner.recipes.hunyuan.objective import ImageToVideo
+
+        return ImageToVideo(self, hunyuan_model(manifest).replaces_tokens)
+
+    def check_model(self, manifest: Manifest) -> ConfigErrors:
+        yield from wrong_model(self, manifest, HunyuanModel, '"hunyuan_i2v"')
+
+
+class EulerSampler(VideoSampler):
+    per_prompt: ClassVar[dict[str, str]] = {"images": "image"}
+
+    images: Annotated[list[Uri], LegacyDefault([])] = Field(default_factory=list)
+    """A first frame for each prompt, in place of one `image` for all."""
+    lora_scale: Annotated[float, LegacyDefault(1.0)] = 1.0
+    """Multiplies what the LoRA adds. With 0 the base model is sampled."""
+    steps: Steps = 50
+    shift: PositiveFloat = 7.0
+    guidance: NonNegativeFloat = 6.0
+    true_guidance: NonNegativeFloat = 1.0
+    """Other than 1, each step also runs on the negative prompt and a black picture."""
+    stability: bool = True
+    """Start from 0.999 parts of noise and 0.001 of the picture."""
+
+    def build(self, manifest: Manifest, assets: Assets, device: torch.device) -> Sampler:
+        from runner.recipes.hunyuan.sampler import Animator
+
+        return Animator(self, manifest, assets, device)
+
+    def check_model(self, manifest: Manifest) -> ConfigErrors:
+        if isinstance(manifest.model, HunyuanModel):
+            yield from self.shape_conflicts(manifest.model, PATCH)
+        yield from wrong_model(self, manifest, HunyuanModel, '"hunyuan_i2v"')
+
+    def check_inputs(self, manifest: Manifest) -> ConfigErrors:
+        if self.negative_prompt and self.true_guidance == 1:
+            yield "negative_prompt", "would do nothing while true_guidance is 1."
+        if self.prompts and not (self.image or self.images):
+            yield "image", "is missing. Prompts need a first frame, as with --input image=first.png, or images."
+        if self.lora_scale != 1 and manifest.lora is None:
+            yield "lora_scale", "would do nothing without a [lora] table."
+
+
+def hunyuan_model(manifest: Manifest) -> HunyuanModel:
+    return model_of(manifest, HunyuanModel)

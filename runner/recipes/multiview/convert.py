@@ -1,0 +1,85 @@
+"""The three published parts that the UNet starts from, and Animate3D's own checkpoint."""
+
+from __future__ import annotations
+
+from runner.hub.files import open_weights
+from runner.hub.folders import read_folder, require_config
+from runner.hub.lora import matches
+from runner.hub.serialization import write_pickled
+from runner.hub.weights import state_dict_in
+from runner.plugin import (
+    ChainedWeights,
+    Location,
+    Manifest,
+    PinnedRevisions,
+    RenamedWeights,
+    UserError,
+    WeightSource,
+    read_tensors,
+)
+from runner.recipes.multiview.config import MOST_FRAMES, MultiViewModel
+from runner.recipes.multiview.model import stock_config
+from runner.recipes.multiview.processors import sequence_code
+
+CHECKPOINT = "animate3d_motion_modules.ckpt"
+_USUALLY_TRAINED = ("*i2v.*", "*motion_modules.*")
+_QUERY = ".attn1.to_q.weight"
+
+
+def read_parts(model: MultiViewModel, revisions: PinnedRevisions) -> WeightSource | None:
+    parts: list[WeightSource] = []
+    if model.pretrained:
+        folder = revisions.folder(model.pretrained, model.revision, model.subfolder)
+        # Stable Diffusion's config gives the count of heads as their size.
+        heads = {} if folder.json().get("num_attention_heads") else {"attention_head_dim": model.heads}
+        require_config(folder, stock_config(model) | heads, "[model]")
+        parts.append(base := read_folder(folder, {}))
+        queries = [key for key in base.meta_tensors if key.endswith(_QUERY) and model.first_frame_attention]
+        parts.append(
+            RenamedWeights(base, {key.replace(_QUERY, ".attn1.processor.to_q_i2v.weight"): key for key in queries})
+        )
+    if model.motion.pretrained:
+        folder = revisions.folder(model.motion.pretrained, model.motion.revision, "")
+        sizes = {"motion_num_attention_heads": model.motion.heads, "motion_norm_num_groups": model.norm_groups}
+        require_config(folder, sizes, "[model.motion]")
+        parts.append(state_dict_in(read_folder(folder, {}), "", ["*.pos_embed.pe"]))
+    if model.ip_adapter.pretrained:
+        path, _ = revisions.file(model.ip_adapter.pretrained, model.ip_adapter.revision, model.ip_adapter.file)
+        parts.append(_ip_adapter(open_weights(Location.of(path)), model))
+    return ChainedWeights(*parts) if parts else None
+
+
+def _ip_adapter(file: WeightSource, model: MultiViewModel) -> WeightSource:
+    """Its layers are numbered 1, 3, 5 and so on, over the down, the up and the middle blocks."""
+    levels, projection = len(model.widths), "encoder_hid_proj.image_projection_layers.0"
+    layers = [f"down_blocks.{level}.attentions.{n}" for level in range(levels - 1) for n in range(model.layers)]
+    layers += [f"up_blocks.{level}.attentions.{n}" for level in range(1, levels) for n in range(model.layers + 1)]
+    ours = {
+        f"ip_adapter.{2 * number + 1}.to_{role}_ip": f"{layer}.transformer_blocks.0.attn2.processor.to_{role}_ip.0"
+        for number, layer in enumerate([*layers, "mid_block.attentions.0"])
+        for role in "kv"
+    }
+    ours |= {"image_proj.proj": f"{projection}.image_embeds", "image_proj.norm": f"{projection}.norm"}
+    names = {key: key.replace("/", ".").rpartition(".") for key in file.meta_tensors}
+    return RenamedWeights(file, {f"{ours.get(layer, layer)}.{leaf}": key for key, (layer, _, leaf) in names.items()})
+
+
+def write_checkpoint(weights: WeightSource, model: MultiViewModel, manifest: Manifest, out: Location) -> None:
+    """The original takes either all tensors, or those that it trains itself and lays over the published parts."""
+    if model.prediction != "epsilon":
+        raise UserError('The original samples only from models that predict "epsilon". Use --format safetensors.')
+    usual = {key: meta for key, meta in weights.meta_tensors.items() if matches(key, _USUALLY_TRAINED)}
+    changed = [key for key in weights.meta_tensors if matches(key, manifest.train.only or ["*"])]
+    published = model.pretrained and model.ip_adapter.pretrained and not (manifest.lora or manifest.init)
+    tensors = read_tensors(weights, usual if published and usual.keys() >= set(changed) else weights.meta_tensors)
+    motion = model.motion
+    for key in [key for key in tensors if matches(key, ["*motion_modules.*.attn?.to_q.weight"])]:
+        attention, width = key.removesuffix(".to_q.weight"), len(tensors[key])
+        block = attention.rpartition(".")[0]
+        table = f"{attention}.processor.time_pos_embed" if motion.has_codes else f"{block}.pos_embed"
+        tensors[f"{table}.pe"] = sequence_code(MOST_FRAMES, width)[None].to(tensors[key].dtype)
+        if motion.view_code == "sinusoid":
+            tensors[f"{attention}.processor.camera_embed.pe"] = sequence_code(model.views, width)[None].to(
+                tensors[key].dtype
+            )
+    write_pickled({"state_dict": tensors}, out / CHECKPOINT)

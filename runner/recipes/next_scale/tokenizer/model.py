@@ -1,0 +1,138 @@
+"""VAR's autoencoder, with its parameter names. Pictures are [B, 3, H, W] in [-1, 1]."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from runner.recipes.next_scale.tokenizer.config import TokenizerSpec
+from runner.recipes.next_scale.tokenizer.quantizer import CONVOLUTIONS, Codes, Quantizer
+
+
+def _conv(inputs: int, outputs: int) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, 3, padding=1)
+
+
+def _norm(width: int, groups: int) -> nn.GroupNorm:
+    return nn.GroupNorm(groups, width, eps=1e-6)
+
+
+class Residual(nn.Module):
+    def __init__(self, inputs: int, outputs: int, groups: int) -> None:
+        super().__init__()
+        self.norm1, self.conv1 = _norm(inputs, groups), _conv(inputs, outputs)
+        self.norm2, self.conv2 = _norm(outputs, groups), _conv(outputs, outputs)
+        self.nin_shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.nin_shortcut(x) + self.conv2(F.silu(self.norm2(self.conv1(F.silu(self.norm1(x))))))
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, groups: int) -> None:
+        super().__init__()
+        self.norm, self.qkv = _norm(width, groups), nn.Conv2d(width, 3 * width, 1)
+        self.proj_out = nn.Conv2d(width, width, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.norm(x)).flatten(2).mT.contiguous()[:, None].chunk(3, 3)
+        return x + self.proj_out(F.scaled_dot_product_attention(q, k, v).mT.reshape(x.shape))
+
+
+class Level(nn.Module):
+    def __init__(self, widths: Sequence[int], groups: int, *, attends: bool, ends_with: str | None) -> None:
+        """`widths` are its input's and each layer's."""
+        super().__init__()
+        self.block = nn.ModuleList(Residual(widths[n], width, groups) for n, width in enumerate(widths[1:]))
+        self.attn = nn.ModuleList(Attention(width, groups) if attends else nn.Identity() for width in widths[1:])
+        self.ends_with, width = ends_with, widths[-1]
+        if ends_with == "downsample":
+            self.downsample = nn.ModuleDict({"conv": nn.Conv2d(width, width, 3, stride=2)})
+        elif ends_with == "upsample":
+            self.upsample = nn.ModuleDict({"conv": _conv(width, width)})
+
+    def forward(self, x: Tensor) -> Tensor:
+        for block, attention in zip(self.block, self.attn, strict=True):
+            x = attention(block(x))
+        if self.ends_with == "downsample":
+            return self.downsample["conv"](F.pad(x, (0, 1, 0, 1)))
+        return self.upsample["conv"](F.interpolate(x, scale_factor=2)) if self.ends_with else x
+
+
+def _middle(width: int, groups: int) -> nn.Sequential:
+    middle = nn.Sequential()
+    middle.block_1, middle.attn_1 = Residual(width, width, groups), Attention(width, groups)
+    middle.block_2 = Residual(width, width, groups)
+    return middle
+
+
+class Encoder(nn.Module):
+    def __init__(self, spec: TokenizerSpec) -> None:
+        super().__init__()
+        widths, groups = [spec.width * factor for factor in (1, *spec.multipliers)], spec.norm_groups
+        self.conv_in, self.down = _conv(3, spec.width), nn.Sequential()
+        for number, width in enumerate(widths[1:]):
+            last, layers = number == len(widths) - 2, [widths[number], *[width] * spec.layers]
+            self.down.append(Level(layers, groups, attends=last, ends_with=None if last else "downsample"))
+        self.mid = _middle(widths[-1], groups)
+        self.norm_out, self.conv_out = _norm(widths[-1], groups), _conv(widths[-1], spec.code_width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.conv_out(F.silu(self.norm_out(self.mid(self.down(self.conv_in(x))))))
+
+
+class Decoder(nn.Module):
+    def __init__(self, spec: TokenizerSpec) -> None:
+        super().__init__()
+        widths, groups = [spec.width * factor for factor in (*spec.multipliers, spec.multipliers[-1])], spec.norm_groups
+        self.conv_in, self.mid = _conv(spec.code_width, widths[-1]), _middle(widths[-1], groups)
+        self.up = nn.ModuleList()
+        for number, width in enumerate(widths[:-1]):
+            last, layers = number == len(widths) - 2, [widths[number + 1], *[width] * (spec.layers + 1)]
+            self.up.append(Level(layers, groups, attends=last, ends_with="upsample" if number else None))
+        self.norm_out, self.conv_out = _norm(widths[0], groups), _conv(widths[0], 3)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.mid(self.conv_in(x))
+        for level in reversed(self.up):
+            x = level(x)
+        return self.conv_out(F.silu(self.norm_out(x)))
+
+
+class Tokenizer(nn.Module):
+    def __init__(self, spec: TokenizerSpec, scales: Sequence[int]) -> None:
+        super().__init__()
+        self.scales, width = scales, spec.code_width
+        self.encoder, self.quant_conv = Encoder(spec), _conv(width, width)
+        book = nn.Embedding(spec.vocabulary, width)
+        nn.init.uniform_(book.weight, -(bound := 1 / (36 * width**0.5)), bound)
+        convolutions = nn.ModuleDict({"qresi_ls": nn.ModuleList(_conv(width, width) for _ in range(CONVOLUTIONS))})
+        self.quantize: Any = nn.ModuleDict({"embedding": book, "quant_resi": convolutions})
+        self.post_quant_conv, self.decoder = _conv(width, width), Decoder(spec)
+
+    def features(self, pictures: Tensor) -> Tensor:
+        return self.quant_conv(self.encoder(pictures)).float()
+
+    def decode(self, features: Tensor) -> Tensor:
+        """Not clamped."""
+        return self.decoder(self.post_quant_conv(features)).float()
+
+    def quantizer(self) -> Quantizer:
+        # Through the modules, since a sharding engine gathers their weights when they are called.
+        table = self.quantize.embedding
+        book = table(torch.arange(table.num_embeddings, device=table.weight.device))
+        return Quantizer(self.scales, book, lambda number, x: self.quantize.quant_resi.qresi_ls[number](x))
+
+    def codes(self) -> Codes:
+        layers = self.quantize.quant_resi.qresi_ls
+        weights, biases = (torch.stack([getattr(layer, key) for layer in layers]) for key in ("weight", "bias"))
+        return Codes(self.quantize.embedding.weight, weights, biases)
+
+    def forward(self, pictures: Tensor, commitment: float = 0.0) -> tuple[Tensor, Tensor, Tensor]:
+        """The pictures as they come back, their tokens, and the quantiser's loss for each."""
+        rebuilt, tokens, loss = self.quantizer().straight_through(self.features(pictures), commitment)
+        return self.decode(rebuilt), tokens, loss

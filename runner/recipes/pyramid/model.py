@@ -1,0 +1,81 @@
+"""The two networks, of the parts of diffusers' Flux and SD3 transformers. Both predict the last clip's velocity."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers import FluxTransformer2DModel, SD3Transformer2DModel
+from torch import Tensor, nn
+
+from runner.diffusion.attention import JointAttention, Prompts, Rotary, Tokens, for_kernels
+from runner.plugin import UserError
+from runner.recipes.pyramid.tokens import grid, patches, positions, unpatched
+
+
+class Transformer(nn.Module):
+    def __init__(self, stock: nn.Module, *, causal: bool) -> None:
+        super().__init__()
+        self.attention, self.causal = JointAttention().adopt(self, stock), causal
+
+    def forward(
+        self: Any, clips: Sequence[Tensor], timestep: Tensor, prompts: Prompts, lengths: list[int] | None = None
+    ) -> Tensor:
+        """`timestep` runs from 1000 to 0, and stays float32 until it is embedded."""
+        places, embedding = positions(clips), self.time_text_embed(timestep, prompts.pooled)
+        video, rotary = self.embed(clips, places)
+        times = places[:, 0] if self.causal and sum(clip.shape[2] for clip in clips) > 1 else None
+        tokens = self.attention.split(self.context_embedder(prompts.context), prompts.mask, video, rotary, times)
+        tokens = tokens._replace(mask=for_kernels(tokens.mask, prompts, lengths, len(places)))
+        predicted = self.attention.group.whole(self.proj_out(self.norm_out(self.mix(tokens, embedding), embedding)))
+        last = grid(clips[-1])
+        return unpatched(predicted[:, len(places) - math.prod(last) : len(places)], last)
+
+
+class Flux(Transformer):
+    def __init__(self, config: dict[str, Any], *, causal: bool) -> None:
+        super().__init__(FluxTransformer2DModel(**config), causal=causal)
+
+    def embed(self: Any, clips: Sequence[Tensor], places: Tensor) -> tuple[Tensor, Rotary]:
+        return self.x_embedder(torch.cat([patches(clip) for clip in clips], 1)), self.pos_embed(places)
+
+    def mix(self: Any, tokens: Tokens, embedding: Tensor) -> Tensor:
+        text, video, rotary, mask = tokens
+        for block in (*self.transformer_blocks, *self.single_transformer_blocks):
+            text, video = block(video, text, embedding, rotary, {"attention_mask": mask})
+        return video
+
+
+class SD3(Transformer):
+    def __init__(self, config: dict[str, Any], *, causal: bool) -> None:
+        stock = SD3Transformer2DModel(**config, out_channels=config["in_channels"])
+        for block in stock.transformer_blocks:
+            for name in ("norm_q", "norm_k", "norm_added_q", "norm_added_k"):
+                getattr(block.attn, name).eps = 1e-5
+        super().__init__(stock, causal=causal)
+        self.head_size, self.table_size = config["attention_head_dim"], config["pos_embed_max_size"]
+
+    def embed(self: Any, clips: Sequence[Tensor], places: Tensor) -> tuple[Tensor, Rotary]:
+        """Space is the middle of a table, as large as the noisy clip and shrunk for the others. Time is rotary."""
+        (_, height, width), side = grid(clips[-1]), self.table_size
+        if max(height, width) > side:
+            raise UserError(f"A latent has {max(height, width)} patches along a side, but model.table_size is {side}.")
+        table = self.pos_embed.pos_embed.unflatten(1, (side, side)).permute(0, 3, 1, 2)
+        crop = table.narrow(2, (side - height) // 2, height).narrow(3, (side - width) // 2, width)
+        parts = []
+        for clip in clips:
+            frames = self.pos_embed.proj(clip.transpose(1, 2).flatten(0, 1))
+            frames = frames + F.interpolate(crop, grid(clip)[1:], mode="bilinear").to(frames.dtype)
+            parts.append(frames.movedim(1, 3).reshape(len(clip), -1, frames.shape[1]))
+        rates = 10000 ** (-torch.arange(0, self.head_size, 2, device=places.device) / self.head_size)
+        angles = (places[:, :1] * rates).repeat_interleave(2, 1)
+        return torch.cat(parts, 1), (angles.cos(), angles.sin())
+
+    def mix(self: Any, tokens: Tokens, embedding: Tensor) -> Tensor:
+        text, video, rotary, mask = tokens
+        for block in self.transformer_blocks:
+            text, video = block(video, text, embedding, {"attention_mask": mask, "image_rotary_emb": rotary})
+        return video

@@ -1,1 +1,0 @@
-"""Where tensors come from and go to: fresh, a checkpoint, a file, an earlier run."""

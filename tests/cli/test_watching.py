@@ -1,0 +1,235 @@
+"""Trackers, throughput, the profiler and the report."""
+
+import gzip
+import io
+import json
+import threading
+import time
+from html.parser import HTMLParser
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import soundfile
+from helpers import ROOT, SHORT, STAGE1, cli, column, few_clips, log_of, results, resume, train
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from runner.errors import Exit
+from runner.report import charts, page
+from runner.trackers import relay
+from runner.trackers.tensorboard import TensorBoard
+from runner.train import callbacks, meter
+from runner.train.callbacks import Callbacks
+
+
+def crashed_and_resumed(store, toy, *settings, **keywords):
+    """Steps 5 and 6 are logged twice."""
+    run = train(store, toy, "objective.crash_step=7", *settings, expect=Exit.FAILED, **keywords)
+    return resume(run, "unset=objective.crash_step")
+
+
+@pytest.fixture(autouse=True)
+def crashes_are_failures(monkeypatch):
+    import toy as recipe
+
+    from runner.errors import RunnerError
+
+    monkeypatch.setattr(recipe, "ZeroDivisionError", RunnerError, raising=False)
+
+
+def test_tensorboard_has_each_step_once_after_a_crash(store, toy):
+    run = crashed_and_resumed(store, toy)
+    events = EventAccumulator(f"{run.folder}/tensorboard").Reload()
+    assert set(events.Tags()["scalars"]) == run.metrics()[0].keys() - {"step"}
+    assert [event.step for event in events.Scalars("loss")] == list(range(1, 11))
+    assert [event.value for event in events.Scalars("loss")] == pytest.approx(column(run, "loss"))
+
+
+def test_mlflow_gets_one_run_for_all_attempts(store, toy, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    run = resume(train(store, toy, 'log.trackers=["mlflow"]', "log.project=my voices", stop_after=4))
+    from mlflow import MlflowClient
+
+    (theirs,) = (client := MlflowClient()).search_runs([client.get_experiment_by_name("my voices").experiment_id])
+    assert (theirs.info.run_name, theirs.info.status, theirs.data.params["optimizer.lr"]) == (
+        run.id,
+        "FINISHED",
+        "0.01",
+    )
+    history = sorted((metric.step, metric.value) for metric in client.get_metric_history(theirs.info.run_id, "loss"))
+    assert history == list(enumerate(column(run, "loss"), 1))
+
+
+def test_wandb_gets_one_id_for_all_attempts(store, toy, tmp_path, monkeypatch):
+    for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    run = resume(train(store, toy, 'log.trackers=["wandb"]', stop_after=4))
+    import wandb
+
+    wandb.teardown()
+    files = [*tmp_path.glob("wandb/offline-run-*/*.wandb")]
+    assert len({file.name for file in files}) == 1 and "tracker" not in log_of(run)
+    stored = b"".join(file.read_bytes() for file in files)
+    assert all(repr(loss).encode() in stored for loss in column(run, "loss"))
+
+
+TEXT = "<b>to be</b>\n    or not"
+
+
+@pytest.fixture
+def one_sample_of_each_kind():
+    """Stands in for the toy's sampler, which has none."""
+    from runner.plugin import GeneratedOutput
+    from runner.train.sampling import Request
+
+    png, wav = io.BytesIO(), io.BytesIO()
+    Image.new("RGB", (4, 4), "red").save(png, "PNG")
+    soundfile.write(wav, [0.0] * 80, 8000, format="WAV")
+    video = next((ROOT / "runner/demo").rglob("*.mp4")).read_bytes()
+    contents = {".txt": TEXT.encode(), ".png": png.getvalue(), ".wav": wav.getvalue(), ".mp4": video}
+    sampler = mock.Mock(generate=lambda network, prompt, seed: GeneratedOutput(prompt, contents[prompt]))
+    requests = [Request(number, prompt, 0, sampler) for number, prompt in enumerate(contents)]
+    build = Callbacks.__init__
+
+    def with_samples(callbacks, manifest, loop, constants, _, *others):
+        manifest = manifest.model_copy(update={"sample": SimpleNamespace(every=5, at_steps=[], weights="live")})
+        build(callbacks, manifest, loop, constants, requests, *others)
+
+    with mock.patch.object(Callbacks, "__init__", with_samples):
+        yield contents
+
+
+def test_every_tracker_gets_the_samples_and_a_report_shows_text(
+    store, toy, tmp_path, monkeypatch, one_sample_of_each_kind
+):
+    for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    run = resume(train(store, toy, 'log.trackers=["tensorboard", "wandb", "mlflow"]', stop_after=7))
+    import wandb
+
+    wandb.teardown()
+    assert "tracker" not in log_of(run)
+    events = EventAccumulator(f"{run.folder}/tensorboard").Reload()
+    images, videos, sounds = events.Images("samples/1"), events.Images("samples/3"), events.Audio("samples/2")
+    assert [[event.step for event in kind] for kind in (events.Tensors("samples/0"), images, videos, sounds)] == [
+        [5, 10]
+    ] * 4
+    assert images[0].encoded_image_string == one_sample_of_each_kind[".png"]
+    assert Image.open(io.BytesIO(videos[0].encoded_image_string)).n_frames > 1
+    assert {file.suffix for file in tmp_path.glob("wandb/*/files/media/**/*.*")} == {".html", ".png", ".wav", ".mp4"}
+    assert [file.read_text() for file in tmp_path.glob("mlruns/**/samples/*/0.txt")] == [TEXT] * 2
+
+    cli("report", run.id, "--out", tmp_path / "r.html")
+    assert Page(tmp_path / "r.html").texts.count(TEXT) == 2
+
+
+def test_a_tracker_that_fails_catches_up_and_one_that_hangs_is_left(store, toy, monkeypatch):
+    monkeypatch.setattr(relay, "POLL_SECONDS", 0.05)
+    failures, log = iter([ConnectionError("away")] * 2), TensorBoard.log
+
+    def flaky(*arguments):
+        if error := next(failures, None):
+            raise error
+        log(*arguments)
+
+    with mock.patch.object(TensorBoard, "log", flaky):
+        run = train(store, toy, "objective.pause=0.05")
+    assert "The tracker tensorboard failed" in log_of(run)
+    assert len(EventAccumulator(f"{run.folder}/tensorboard").Reload().Scalars("loss")) == 10
+
+    monkeypatch.setattr(relay, "CLOSING_SECONDS", 0.2)
+    released = threading.Event()
+    with mock.patch.object(TensorBoard, "log", lambda *_: released.wait()):
+        assert "does not answer" in log_of(train(store, toy))
+        released.set()
+
+
+def test_a_tracker_that_is_unknown_or_not_in_the_image_is_refused(store, toy):
+    assert 'Did you mean "wandb"' in cli("check", toy, "--set", 'log.trackers=["wandbb"]').err
+    result = cli("launch", toy, "--on", "compose", "--dry-run", "--set", 'log.trackers=["mlflow"]')
+    assert result.code == 2 and 'Add "mlflow-skinny" to launch.packages' in result.err
+
+
+def test_throughput_mfu_and_the_profiler_count_rightly_and_change_nothing(store, toy):
+    plain = train(store, toy, "model.dropout=0.5")
+    settings = ("model.dropout=0.5", "resources.peak_tflops=1e-9", "log.profile=[6, 7]", "objective.pause=0.02")
+    run = resume(train(store, toy, *settings, stop_after=5))
+    assert results(run) == results(plain) and "mfu" not in plain.metrics()[0]
+    last = run.metrics()[-1]
+    assert (last["samples"], last["tokens"]) == (120, 240) and 0 < last["steps_per_second"] < 12.5
+    assert last["tokens_per_second"] == pytest.approx(24 * last["steps_per_second"]) and last["data_wait"] < 0.5
+    # Two products of 8 multiplications and additions, three times over, against 1,000 operations a second.
+    assert last["mfu"] == pytest.approx(3 * 32 * last["samples_per_second"] / 1000)
+    trace = json.loads(gzip.decompress((run.folder / "profiles/steps-6-7.json.gz").read()))
+    assert sum(event["name"] == "aten::tanh" for event in trace["traceEvents"]) == 2 * 4
+
+
+def test_waiting_for_data_is_measured(store, toy):
+    import toy as recipe
+
+    prepare = recipe.Regression.prepare
+    with mock.patch.object(recipe.Regression, "prepare", lambda *a: time.sleep(0.05) or prepare(*a)):
+        assert train(store, toy, "train.steps=4").metrics()[2]["data_wait"] > 0.5
+
+
+def test_evaluating_does_not_lower_the_next_line_s_throughput(store, toy, monkeypatch):
+    hours, evaluate = [], callbacks.evaluate
+    monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 3600 * len(hours)))
+    monkeypatch.setattr(callbacks, "evaluate", lambda *a, **k: hours.append(1) or evaluate(*a, **k))
+    run = train(store, toy, "data.held_out=0.2", "eval.every=2")
+    assert len(hours) == 5 and min(column(run, "steps_per_second")) > 1 / 1000
+
+
+class Page(HTMLParser):
+    def __init__(self, file):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(file.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, text):
+        self.texts.append(text.strip())
+
+
+def test_a_report_lays_runs_over_each_other_and_says_why_attempts_ended(store, toy, tmp_path):
+    first = crashed_and_resumed(store, toy, "name=<b>&amp;", run_id="first")
+    train(store, toy, "optimizer.lr=0.5", "objective.nonfinite_steps=[2]", run_id="second", stop_after=3)
+    assert cli("report", "first", "sec", first.folder, "--out", tmp_path / "r.html").code == 0
+    found = Page(tmp_path / "r.html")
+    at = found.texts.index("optimizer.lr")
+    assert found.texts[at + 1 : at + 3] == ["0.01", "0.5"] and "<b>&amp;, toy" in found.texts
+    assert {"the toy broke", "stopped at step 3 of 10", "skipped_steps", "Throughput"} <= set(found.texts)
+    assert [len(a["points"].split()) for tag, a in found.tags if tag == "polyline"][:2] == [10, 2]
+    assert cli("report", "first", "--out", tmp_path).code == 2
+
+
+def test_a_report_embeds_its_samples_and_keeps_captions_text(store, tmp_path, monkeypatch):
+    caption = '<img src=x onerror="a()">{{ 7 }}'
+    settings = (f"data.uri={few_clips(tmp_path / 'data')}", "data.held_out=0.2", f"sample.prompts=['{caption}']")
+    run = train(store, STAGE1, *SHORT, *settings, "sample.every=1")
+    monkeypatch.setattr(page, "MAX_SAMPLE_BYTES", 2.5 * Path(f"{run.samples}/step-00000003/0.wav").stat().st_size)
+    cli("report", run.id, "--out", tmp_path / "r.html")
+    found = Page(tmp_path / "r.html")
+    sources = [a["src"][:26] for _, a in found.tags if "src" in a or "href" in a]
+    assert sources == ["data:audio/wav;base64,UklG"] * 2 and found.texts.count(caption) == 2
+    assert not {"script", "img"} & {tag for tag, _ in found.tags}
+    assert [text for text in found.texts if "weights" in text and text.startswith("step")] == [
+        "step 3, ema weights",
+        "step 2, ema weights",
+    ]
+    assert any("1 sets" in text for text in found.texts)
+
+
+@pytest.mark.parametrize("values", [[0.0], [5.0, 5.0], [1e-9, 1e9], [-3.0, 1e-12], [1.0] * 9999 + [7.0] + [1.0] * 9999])
+def test_any_curve_fits_its_chart_and_keeps_its_spike(values):
+    chart = charts.chart("loss", {0: list(enumerate(values, 1))})
+    heights = {y for _, y in chart.lines[0]}
+    assert len(chart.lines[0]) <= charts.MOST_POINTS and len(heights) == len(set(values)) and chart.up and chart.across
+    assert all(charts.TOP <= y <= charts.HEIGHT - charts.BOTTOM for y in heights)

@@ -1,0 +1,56 @@
+"""The picture and video recipes on real ranks, against one plain process."""
+
+import itertools
+
+import pytest
+import torch
+from helpers import column, pixels_of, replays_exactly, train
+from short_runs import LAST_STAGE, RECIPES
+
+from runner.runs.store import Store
+
+LAYOUTS = {
+    "ddp": ("type=ddp", "processes_per_node=3"),
+    "fsdp": ("type=fsdp", "processes_per_node=3"),
+    "zero2": ("type=deepspeed", "zero_stage=2", "processes_per_node=2"),
+    "zero3": ("type=deepspeed", "zero_stage=3", "processes_per_node=2"),
+    # Three divides neither the text nor the video, and one rank holds the end of the first frame.
+    "sequence": ("type=ddp", "processes_per_node=3", "sequence=3"),
+}
+CASES = [
+    *itertools.product(("hunyuan", "flux", "multiview", "next_scale"), ("ddp", "fsdp", "zero3")),
+    *itertools.product(("hunyuan", "flux", "sd3"), ("sequence",)),
+    *(("hunyuan", "zero2"), ("sd3", "fsdp"), ("tokenizer", "fsdp"), ("tokenizer", "zero3")),
+]
+IN_CI = {("hunyuan", "sequence"), ("flux", "fsdp"), ("multiview", "ddp"), ("next_scale", "zero3")}
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    store, runs = Store(tmp_path_factory.mktemp("runs")), {}
+
+    def run_of(recipe):
+        manifest, settings = RECIPES[recipe]
+        return runs.get(recipe) or runs.setdefault(
+            recipe, train(store, manifest, *LAST_STAGE.get(recipe, ()), set_all=settings)
+        )
+
+    return store, run_of
+
+
+@pytest.mark.parametrize(
+    ("recipe", "layout"),
+    [pytest.param(*case, marks=pytest.mark.full if case in IN_CI else pytest.mark.exhaustive) for case in CASES],
+)
+def test_it_follows_one_process_and_resumes_exactly(plain, recipe, layout):
+    (store, run_of), (manifest, settings) = plain, RECIPES[recipe]
+    alone = run_of(recipe)
+    own = (*LAST_STAGE.get(recipe, ()), *(f"parallel.{setting}" for setting in LAYOUTS[layout]))
+    run = train(store, manifest, *own, set_all=settings)
+    assert column(run, "loss") == pytest.approx(column(alone, "loss"), abs=1e-4)
+    assert column(run, "grad_norm") == pytest.approx(column(alone, "grad_norm"), rel=1e-3)
+    assert run.metrics()[-1]["eval/loss"] == pytest.approx(alone.metrics()[-1]["eval/loss"], abs=1e-4)
+    name = "1.png" if recipe in ("tokenizer", "next_scale") else "1.mp4"
+    ours, theirs = (pixels_of(each.samples / "step-00000006" / name) for each in (run, alone))
+    assert torch.dist(ours, theirs) < 0.1 * theirs.std() * theirs.numel() ** 0.5
+    replays_exactly(run, 4)

@@ -1,0 +1,22 @@
+"""What the ranks in ranks.py would each spend seconds on importing."""
+
+import atexit
+import gc
+import os
+
+os.environ["DS_ACCELERATOR"] = "cpu"
+
+import bitsandbytes  # noqa: F401
+import deepspeed  # noqa: F401
+import peft  # noqa: F401
+import torchao.float8  # noqa: F401
+
+import runner.parallel.fsdp
+import runner.recipes.hunyuan.model
+import runner.recipes.multiview.model
+import runner.recipes.pyramid.model
+import runner.recipes.tts.objective
+import runner.train.session  # noqa: F401
+
+gc.freeze()
+atexit.register(gc.unfreeze)
