@@ -45,8 +45,6 @@ if TYPE_CHECKING:
 TOKENIZER = "tokenizer"
 """The name under which a run keeps the tokenizer that an earlier stage trained."""
 
-_FREE_BETWEEN_STAGES = ("scales", "zoom", "resample", "reads", "stored_text", "max_tokens", "drop_path", "file")
-
 
 class NextScaleModel(ScaledModel):
     default_sampler = "next_scale"

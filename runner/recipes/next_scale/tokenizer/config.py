@@ -27,14 +27,13 @@ from runner.plugin import (
     stage_conflicts,
     wrong_model,
 )
-from runner.recipes.next_scale.config import (
-    _FREE_BETWEEN_STAGES,
-)
 
 if TYPE_CHECKING:
     import torch
 
     from runner.plugin import Assets, DataModule, Location, Manifest, Objective, PinnedRevisions, Sampler, WeightSource
+
+_FREE_BETWEEN_STAGES = ("scales", "zoom", "resample", "reads", "stored_text", "max_tokens", "drop_path", "file")
 
 
 class TokenizerSpec(Spec):
