@@ -1,1 +1,12 @@
-"""TODO(docstring)."""
+"""Pretrained weights: finding them, pinning their version, and reading and writing their files.
+
+revisions       pins hub repositories and local folders, and loads transformers and diffusers models from them
+weights         `WeightSource`, a lazily read state dict, and wrappers that rename, cast, chain and merge it
+files           weight sources for a single safetensors or pickle file
+folders         reads and writes a model folder in diffusers' layout
+serialization   writes safetensors files without holding a whole model in memory
+lora            the names of LoRA tensors, and scaling adapters for sampling
+assets          metadata saved with the weights, and a run's copies of frozen encoders
+offload         offloads a frozen encoder that does not fit on the GPU
+mirror          keeps hub downloads in the run store, for nodes without a persistent disk
+"""

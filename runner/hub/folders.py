@@ -1,4 +1,4 @@
-"""A network as diffusers saves it: config.json, and weights in one file or in several with an index."""
+"""Read and write a model folder in diffusers' layout: config.json, plus one weights file or several with an index."""
 
 from __future__ import annotations
 
@@ -14,28 +14,46 @@ from runner.storage import Location
 
 STEM = "diffusion_pytorch_model"
 SHARD_BYTES = 10 * 10**9
+"""An export larger than this is split into several files."""
 _INDEX = f"{STEM}.safetensors.index.json"
 
 
 def require_config(folder: PretrainedFolder, own: Mapping[str, Any], table: str) -> None:
-    """A size that changes no tensor's shape would otherwise load silently."""
-    theirs = folder.json()
-    if found := [
-        f"{k} is {theirs[k]} there and {value} here" for k, value in own.items() if theirs.get(k) not in (None, value)
+    """Raise `UserError` if a value in `own` differs from the one in the folder's config.json.
+
+    This catches settings that change no tensor's shape, with which the weights would otherwise load without an error.
+    Keys that config.json omits or sets to null are not compared. `table` names the manifest table in the message, as in
+    "[model]".
+    """
+    config = folder.json()
+    if differences := [
+        f"{key} is {config[key]} in config.json and {value} in the manifest"
+        for key, value in own.items()
+        if config.get(key) not in (None, value)
     ]:
-        raise UserError(f"{table} does not fit the config.json of {folder}:\n{listing(found)}")
+        raise UserError(f"{table} does not match the config.json of {folder}:\n{listing(differences)}")
 
 
 def read_folder(folder: PretrainedFolder, renamed: Mapping[str, str]) -> WeightSource:
-    return with_our_names(_weights(folder), renamed)
+    """Return the folder's weights as a `WeightSource`, under our module's parameter names.
+
+    It reads sharded safetensors with an index, a single safetensors file or a `.bin` file, in that order of preference.
+    See `with_our_names` for `renamed`.
+    """
+    return with_our_names(_open_folder_weights(folder), renamed)
 
 
 def with_our_names(source: WeightSource, renamed: Mapping[str, str]) -> WeightSource:
-    back = {theirs: ours for ours, theirs in renamed.items()}
-    return RenamedWeights(source, {_with_parts(name, back): name for name in source.meta_tensors})
+    """Return `source` with its tensor names translated to our module's names.
+
+    `renamed` maps a dot-separated part of our names to the part that the files use, as in `{"norm_added_q":
+    "norm_add_q"}`. Pass `{}` if the names are the same.
+    """
+    inverse = {stored: ours for ours, stored in renamed.items()}
+    return RenamedWeights(source, {_rename_parts(name, inverse): name for name in source.meta_tensors})
 
 
-def _weights(folder: PretrainedFolder) -> WeightSource:
+def _open_folder_weights(folder: PretrainedFolder) -> WeightSource:
     if folder.has(_INDEX):
         files = index.get("weight_map") if isinstance(index := folder.json(_INDEX), dict) else None
         if not isinstance(files, dict) or not all(isinstance(n, str) and "/" not in n for n in files.values()):
@@ -47,11 +65,15 @@ def _weights(folder: PretrainedFolder) -> WeightSource:
 
 
 def write_folder(out: Location, config: dict[str, Any], weights: WeightSource, renamed: Mapping[str, str]) -> None:
-    """Each shard is streamed, so it is never whole in memory."""
-    weights = RenamedWeights(weights, {_with_parts(name, renamed): name for name in sorted(weights.meta_tensors)})
+    """Write `config` and `weights` into the folder `out`, in diffusers' layout.
+
+    `renamed` is the same mapping as for `read_folder`. Each file is streamed, so it is never fully in memory.
+    """
+    weights = RenamedWeights(weights, {_rename_parts(name, renamed): name for name in sorted(weights.meta_tensors)})
     shards = list(batches(weights.meta_tensors, SHARD_BYTES))
     files: dict[str, str] = {}
-    # An earlier export's index would win over a new single file. Without a config, half an export does not load.
+    # Loaders would prefer an earlier export's index to a new single file. config.json is removed first and written
+    # last, so that an interrupted export cannot be loaded.
     for name in ("config.json", _INDEX):
         (out / name).remove()
     for number, shard in enumerate(shards, 1):
@@ -64,5 +86,6 @@ def write_folder(out: Location, config: dict[str, Any], weights: WeightSource, r
     (out / "config.json").write_json(config, durable=True)
 
 
-def _with_parts(name: str, others: Mapping[str, str]) -> str:
-    return ".".join(others.get(part, part) for part in name.split("."))
+def _rename_parts(name: str, replacements: Mapping[str, str]) -> str:
+    """Return `name` with each dot-separated part replaced, if it has a replacement."""
+    return ".".join(replacements.get(part, part) for part in name.split("."))

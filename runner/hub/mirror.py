@@ -1,6 +1,7 @@
-"""A copy of hub downloads in the run store, for pods whose own disk ends with them.
+"""Mirror Hugging Face Hub downloads in the run store, for pods whose local disk is deleted with them.
 
-The mirror has the layout of the hub's cache. A file under a commit's hash never changes, so nothing goes stale.
+The mirror has the same layout as the hub's cache. Files are stored under their commit hash and never change, so the
+mirror cannot go stale.
 """
 
 from __future__ import annotations
@@ -14,14 +15,17 @@ from pathlib import Path, PurePosixPath
 from runner.storage import Location
 
 VARIABLE = "RUNNER_HUB_MIRROR"
+"""The environment variable that holds the mirror's URI. If it is unset, nothing is mirrored."""
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 @contextlib.contextmanager
 def mirrored(source: str, revision: str | None, folder: str, name: str | None = None) -> Iterator[None]:
-    """Around a download of one file in a repository's folder, or of any files there.
+    """Wrap a hub download so that it uses and updates the mirror.
 
-    Beforehand the node's cache gets what the mirror has of those. Afterwards the mirror gets what it lacked.
+    On entry, mirrored files are copied into the node's hub cache. On exit, newly downloaded files are uploaded to the
+    mirror. This covers the file `name` in the repository's `folder`, or all files there if `name` is None. It does
+    nothing for a local `source`, or if `revision` is not a full commit hash.
     """
     if not os.environ.get(VARIABLE) or source.startswith("/") or not _COMMIT.fullmatch(revision or ""):
         yield
@@ -32,20 +36,20 @@ def mirrored(source: str, revision: str | None, folder: str, name: str | None = 
     repository = f"models--{source.replace('/', '--')}"
     path = PurePosixPath(repository, "snapshots", revision or "", folder)
     mirror, local = Location.of(os.environ[VARIABLE]) / str(path), Path(constants.HF_HUB_CACHE, path)
-    # One rank of a node copies, and the others then find the files there.
+    # With the lock, one rank per node copies the files and the others find them already there.
     lock = FileLock(Path(constants.HF_HUB_CACHE, ".locks", repository, "mirror.lock"))
     with lock:
-        _restore(mirror, local, name)
+        _download_missing(mirror, local, name)
     yield
     with lock:
-        _keep(local, mirror, name)
+        _upload_new(local, mirror, name)
 
 
 def _files(mirror: Location) -> set[str]:
     return {name for name, entry in mirror.entries().items() if entry["type"] == "file"}
 
 
-def _restore(mirror: Location, local: Path, only: str | None) -> None:
+def _download_missing(mirror: Location, local: Path, only: str | None) -> None:
     for name in _files(mirror):
         if only in (None, name) and not (local / name).exists():
             local.mkdir(parents=True, exist_ok=True)
@@ -53,7 +57,7 @@ def _restore(mirror: Location, local: Path, only: str | None) -> None:
             partial.replace(local / name)
 
 
-def _keep(local: Path, mirror: Location, only: str | None) -> None:
+def _upload_new(local: Path, mirror: Location, only: str | None) -> None:
     known = _files(mirror)
     for file in local.glob("[!.]*"):
         if only in (None, file.name) and file.is_file() and file.name not in known:

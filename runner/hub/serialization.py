@@ -1,7 +1,7 @@
-"""Writes safetensors files while other threads run, and without holding a whole model in memory.
+"""Write safetensors files without blocking other threads and without holding a whole model in memory.
 
-`safetensors.torch.save` needs all tensors at once, and holds the interpreter's lock while it copies them. That would
-stall training for several times as long as the copy that a checkpoint is meant to cost.
+`safetensors.torch.save` needs all tensors at once, and holds the GIL while it copies them. An asynchronous checkpoint
+should stall training only for one copy of the state; with that function the stall would be several times as long.
 """
 
 from __future__ import annotations
@@ -23,11 +23,15 @@ from runner.storage import Location
 
 @cache
 def _name_of(dtype: torch.dtype) -> str:
+    """Return safetensors' name for a dtype, such as "BF16"."""
     return json.loads(safetensors.torch.save({"": torch.empty(0, dtype=dtype)})[8:])[""]["dtype"]
 
 
 def _header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> tuple[bytes, list[str]]:
-    """A file's first bytes, and the order of its tensors. The widest types come first, so that all are aligned."""
+    """Return the header of a safetensors file, and the order in which the tensors must follow it.
+
+    The widest dtypes come first, so that every tensor is aligned.
+    """
     order = sorted(tensors, key=lambda key: (-tensors[key].itemsize, key))
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     size = 0
@@ -44,7 +48,7 @@ def _bytes_of(tensor: Tensor) -> memoryview:
 
 
 def write_streamed(source: WeightSource, metadata: Mapping[str, str], out: Location) -> None:
-    """Write all of a source as one file, with only a batch of its tensors in memory at a time."""
+    """Write all tensors of `source` to one safetensors file, holding about `BATCH_BYTES` in memory at a time."""
     header, order = _header(source.meta_tensors, metadata)
     with out.writing(durable=True) as file:
         file.write(header)
@@ -53,9 +57,9 @@ def write_streamed(source: WeightSource, metadata: Mapping[str, str], out: Locat
 
 
 def serialized(tensors: Mapping[str, Tensor]) -> bytes:
-    """The tensors are on the host."""
+    """Return the bytes of a safetensors file that holds `tensors`, which must be on the CPU."""
     header, order = _header(tensors)
-    # Writing a file and reading it are the copies that Python makes without its lock.
+    # Copy through a file, because Python releases the GIL for file reads and writes but not for in-memory copies.
     with open(os.memfd_create("tensors"), "w+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile() as file:
         file.write(header)
         for key in order:
@@ -66,6 +70,6 @@ def serialized(tensors: Mapping[str, Tensor]) -> bytes:
 
 
 def write_pickled(contents: Any, out: Location) -> None:
-    """With torch.save, for tools that read nothing else. All of its tensors are in memory at once."""
+    """Write `contents` with `torch.save`, for tools that read no other format. All tensors must fit in memory."""
     with out.writing(durable=True) as file:
         torch.save(contents, file)
