@@ -1,4 +1,8 @@
-"""Keeps the table of docs/scaling.md true. One run covers several cells of a row."""
+"""Checks the table of combinations in docs/scaling.md. One run covers several cells of a row.
+
+The everyday command has one fixed run. CI adds `RUNS_PER_COMMIT` of the others, rotating by commit (see rotation.py).
+The rest are marked `exhaustive`.
+"""
 
 from unittest import mock
 
@@ -18,6 +22,7 @@ from helpers import (
     tensors,
     train,
 )
+from rotation import commit_number, rotate
 
 from runner.runs.store import Store
 
@@ -31,13 +36,8 @@ FEATURES = {
     "compile": ["train.compile=true"],
 }
 TOGETHER = (("adamw8bit", "bf16", "fp8"), ("fp16", "lora", "frozen"), ("adamw", "fp32", "compile"))
-EVERYDAY = {("type=deepspeed zero_stage=2", "lora")}
-IN_CI = {
-    ("type=ddp", "lora"),
-    ("type=ddp sequence=2", "fp8"),
-    ("type=fsdp", "lora"),
-    ("type=deepspeed zero_stage=3", "fp8"),
-}
+EVERYDAY = ("type=deepspeed zero_stage=2", ("fp16", "lora", "frozen"))
+RUNS_PER_COMMIT = 4
 SMALL = (*SHORT, "train.global_batch=2", "train.micro_batch=1", "checkpoint.every=2", "model.blocks=1")
 SMALL += ("unset=sample", "unset=eval", "optimizer.lr=1e-4")
 
@@ -51,12 +51,24 @@ def table():
 
 
 def runs():
-    for strategy, cells in table().items():
-        for group in TOGETHER:
-            features = tuple(feature for feature in group if cells[feature] == "yes")
-            cells_run = {(strategy, feature) for feature in features}
-            marks = [] if cells_run & EVERYDAY else [pytest.mark.full if cells_run & IN_CI else pytest.mark.exhaustive]
-            yield pytest.param(strategy, features, id=f"{strategy} {' '.join(features)}", marks=marks)
+    """Return every (strategy, features) run, one feature group after another, so that a commit gets some of each."""
+    return [
+        (strategy, tuple(feature for feature in group if cells[feature] == "yes"))
+        for group in TOGETHER
+        for strategy, cells in table().items()
+    ]
+
+
+def runs_in_ci(commit):
+    return [EVERYDAY, *rotate([run for run in runs() if run != EVERYDAY], RUNS_PER_COMMIT, commit)]
+
+
+def marked_runs():
+    in_ci = runs_in_ci(commit_number())
+    for run in runs():
+        strategy, features = run
+        marks = [] if run == EVERYDAY else [pytest.mark.full if run in in_ci else pytest.mark.exhaustive]
+        yield pytest.param(strategy, features, id=f"{strategy} {' '.join(features)}", marks=marks)
 
 
 def settings_of(strategy, features):
@@ -99,7 +111,13 @@ def test_the_table_is_whole_and_what_it_refuses_is_refused_with_a_reason():
             assert verdict == "yes" or "leave nothing to compile" in result.err
 
 
-@pytest.mark.parametrize(("strategy", "features"), [*runs()])
+def test_ci_reaches_every_run_in_any_8_consecutive_commits():
+    for first in range(len(runs())):
+        assert len(set(runs_in_ci(first))) == 5
+        assert {run for commit in range(first, first + 8) for run in runs_in_ci(commit)} == set(runs())
+
+
+@pytest.mark.parametrize(("strategy", "features"), [*marked_runs()])
 def test_it_steps_saves_resumes_and_steps(start, strategy, features):
     # Split tokens are rounded quite unlike whole ones, so such a run is held to the true values, not to other noise.
     exact = tuple("fp32" if feature in ("bf16", "fp16") else feature for feature in features)

@@ -1,10 +1,14 @@
-"""The picture and video recipes on real ranks, against one plain process."""
+"""Compares the image and video recipes on several real ranks with a single process.
+
+CI runs 4 of the cases, rotating by commit (see rotation.py). The rest are marked `exhaustive`.
+"""
 
 import itertools
 
 import pytest
 import torch
 from helpers import column, pixels_of, replays_exactly, train
+from rotation import commit_number, rotate
 from short_runs import LAST_STAGE, RECIPES
 
 from runner.runs.store import Store
@@ -14,7 +18,7 @@ LAYOUTS = {
     "fsdp": ("type=fsdp", "processes_per_node=3"),
     "zero2": ("type=deepspeed", "zero_stage=2", "processes_per_node=2"),
     "zero3": ("type=deepspeed", "zero_stage=3", "processes_per_node=2"),
-    # Three divides neither the text nor the video, and one rank holds the end of the first frame.
+    # Neither the text's nor the video's token count is a multiple of 3, and the first frame ends inside a shard.
     "sequence": ("type=ddp", "processes_per_node=3", "sequence=3"),
 }
 CASES = [
@@ -22,7 +26,7 @@ CASES = [
     *itertools.product(("hunyuan", "flux", "sd3"), ("sequence",)),
     *(("hunyuan", "zero2"), ("sd3", "fsdp"), ("tokenizer", "fsdp"), ("tokenizer", "zero3")),
 ]
-IN_CI = {("hunyuan", "sequence"), ("flux", "fsdp"), ("multiview", "ddp"), ("next_scale", "zero3")}
+IN_CI = rotate(CASES, 4, commit_number())
 
 
 @pytest.fixture(scope="module")
