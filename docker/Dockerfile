@@ -1,12 +1,12 @@
-# `runner image` builds this, in a context that it assembles from the installed package.
-# The base is any Debian or Ubuntu whose python3 is 3.11 or later. torch's wheels bring the CUDA libraries.
+# `runner image` builds this file, with a build context that it assembles from the installed package.
+# The base is any Debian or Ubuntu whose python3 is 3.11 or later. torch's wheels include the CUDA libraries.
 ARG BASE_IMAGE
 FROM ${BASE_IMAGE}
 USER root
 
-# For a proxy that re-signs traffic. Without launch.build.ca_bundle the file is empty.
+# CA certificates for a TLS-intercepting proxy. Without launch.build.ca_bundle the file is empty.
 COPY ca-bundle.pem /opt/runner/
-# torch.compile needs a compiler and Python's headers at run time, and NCCL the verbs libraries for InfiniBand.
+# torch.compile needs a compiler and Python's headers at run time, and NCCL needs libibverbs for InfiniBand.
 RUN extra=/opt/runner/ca-bundle.pem; set -e; \
     if [ -s $extra ]; then mkdir -p /etc/ssl/certs && cat $extra >>/etc/ssl/certs/ca-certificates.crt; fi; \
     apt-get update; \
@@ -28,7 +28,7 @@ RUN cd /opt/runner/dependencies; set -e; \
     pip install --no-cache-dir ${INDEX_URL:+--index-url "$INDEX_URL"} --constraint pins.txt uv; \
     uv pip install ${INDEX_URL:+--default-index "$INDEX_URL"} --constraint pins.txt --requirement names.txt
 
-# A plugin depends on "runner". The exclusion keeps that name from ever being fetched from an index.
+# Plugins depend on "runner". excluded.txt keeps a package of that name from being fetched from an index.
 COPY packages/ /opt/runner/packages/
 RUN cd /opt/runner/packages; \
     [ ! -s names.txt ] || uv pip install ${INDEX_URL:+--default-index "$INDEX_URL"} \
@@ -38,5 +38,6 @@ WORKDIR /tmp
 ENTRYPOINT ["python", "-P", "-m", "runner"]
 USER 10001:10001
 
-# Nothing may follow this, not even compiling its bytecode: on some storage drivers every step walks the whole image.
+# Keep this the last step, so that rebuilds are fast: on some storage drivers every step scans the whole image.
+# That is also why runner's bytecode is not compiled here.
 COPY code/ /opt/runner/code/

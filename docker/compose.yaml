@@ -3,7 +3,7 @@
 #   export RUNNER_IMAGE=$(runner image) RUNNER_USER=$(id -u):$(id -g)
 #   docker compose -f docker/compose.yaml --project-directory . up
 #
-# Ctrl-C saves and stops, and the next `up` goes on from there. The run is in ./runs.
+# Ctrl-C saves and stops, and the next `up` resumes the run. The run is in ./runs.
 services:
   train:
     image: ${RUNNER_IMAGE:?set it to what `runner image` prints}

@@ -1,11 +1,11 @@
-# Two pods train a small model, with nothing but kubectl. Put in your image and bucket, then:
+# Two pods train a small model, with nothing but kubectl. Replace IMAGE and BUCKET, then:
 #
 #   runner image --set launch.registry=REGISTRY      # prints the image
 #   kubectl create secret generic runner-store --from-literal AWS_ACCESS_KEY_ID=... --from-literal AWS_SECRET_ACCESS_KEY=...
 #   kubectl apply -f k8s/example.yaml
 #
 # Watch it with `runner logs -f example --runs s3://BUCKET/runs`. Deleting the Job saves the run, and applying the
-# file again goes on with it.
+# file again resumes it.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -37,7 +37,7 @@ metadata:
   name: runner-example
 spec:
   completionMode: Indexed
-  completions: 2 # both as parallel.nodes
+  completions: 2 # this and parallelism must equal parallel.nodes
   parallelism: 2
   backoffLimit: 6
   podFailurePolicy:
@@ -46,7 +46,7 @@ spec:
         onPodConditions: [{ type: DisruptionTarget, status: "True" }]
       - action: Ignore # saved on SIGTERM
         onExitCodes: { containerName: runner, operator: In, values: [75] }
-      - action: FailJob # failed for good, or a bad setting
+      - action: FailJob # a permanent failure, or an invalid setting
         onExitCodes: { containerName: runner, operator: In, values: [1, 2] }
   template:
     spec:

@@ -1,4 +1,4 @@
-# The least that someone needs who launches, watches, stops and removes runs in a namespace.
+# The minimum permissions to launch, watch, stop and remove runs in a namespace.
 # The pods themselves need no access to the API.
 #
 #   kubectl apply -n NAMESPACE -f k8s/rbac.yaml
@@ -15,7 +15,7 @@ rules:
   - apiGroups: [""]
     resources: [secrets, services]
     verbs: [create]
-  # To say why a run is pending or dead.
+  # To report why a run is pending or has failed.
   - apiGroups: [""]
     resources: [pods, events]
     verbs: [list]

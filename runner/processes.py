@@ -1,4 +1,4 @@
-"""Knowing whether a process lives, leaving no orphans, and turning signals into a flag."""
+"""Process utilities: liveness checks, exiting with the parent, stop signals, and background polling."""
 
 from __future__ import annotations
 
@@ -17,11 +17,14 @@ from typing import TypedDict
 import psutil
 
 PARENT_VARIABLE = "RUNNER_PARENT_PID"
+"""Environment variable with the PID that `die_with_parent` watches."""
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_LONGEST_LOOK_SECONDS = 5
+_MAX_POLL_GAP_SECONDS = 5
 
 
 class Process(TypedDict):
+    """Identifies a process in the run store. The start time guards against a reused PID."""
+
     machine: str
     pid: int
     started: float
@@ -29,7 +32,7 @@ class Process(TypedDict):
 
 @cache
 def _machine() -> str:
-    """Equal for two processes only if they see the same process ids: containers may share a host name."""
+    """Return an id that two processes share only if they share a PID namespace. Containers may share a host name."""
     parts = [socket.gethostname()]
     with contextlib.suppress(OSError):
         parts += [Path("/proc/sys/kernel/random/boot_id").read_text().strip(), os.readlink("/proc/self/ns/pid")]
@@ -37,7 +40,7 @@ def _machine() -> str:
 
 
 def _started(process: psutil.Process) -> float:
-    # Measured from boot, so that setting the clock does not move it.
+    # Measured from boot, so that changing the system clock does not affect it.
     return process.create_time() - psutil.boot_time()
 
 
@@ -46,7 +49,7 @@ def this_process() -> Process:
 
 
 def known_dead(process: Process) -> bool:
-    """False for a process on another machine, of which only a heartbeat can tell."""
+    """Return whether the process has certainly exited. False on another machine, where only a heartbeat can tell."""
     if process["machine"] != _machine():
         return False
     try:
@@ -59,7 +62,7 @@ def known_dead(process: Process) -> bool:
 
 
 def known_running(process: Process) -> bool:
-    """On this machine, and not suspended."""
+    """Return whether the process is on this machine, alive and not suspended."""
     with contextlib.suppress(psutil.Error):
         here = process["machine"] == _machine() and not known_dead(process)
         return here and psutil.Process(process["pid"]).status() != psutil.STATUS_STOPPED
@@ -67,7 +70,7 @@ def known_running(process: Process) -> bool:
 
 
 def suspended_family(process: Process) -> list[int]:
-    """If the process is suspended on this machine: its id and those of its descendants. Otherwise none."""
+    """Return the PIDs of the process and its descendants if it is suspended on this machine, else an empty list."""
     with contextlib.suppress(psutil.Error):
         if process["machine"] == _machine() and not known_dead(process) and not known_running(process):
             found = psutil.Process(process["pid"])
@@ -76,7 +79,7 @@ def suspended_family(process: Process) -> list[int]:
 
 
 def die_with_parent() -> None:
-    """End this process when the one that started it ends, even by kill -9, and ask the same of its children."""
+    """Kill this process when its parent exits, even by kill -9, and set `PARENT_VARIABLE` for its own children."""
     parent = os.environ.get(PARENT_VARIABLE)
     os.environ[PARENT_VARIABLE] = str(os.getpid())
 
@@ -86,11 +89,14 @@ def die_with_parent() -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
     if parent:
-        threading.Thread(target=watch, name="lifeline", daemon=True).start()
+        threading.Thread(target=watch, name="parent-watchdog", daemon=True).start()
 
 
 class StopFlag:
-    """Set by a signal or by anyone else, and read at a safe point. It takes no lock, as a handler must not."""
+    """A stop request, set by a signal or by `request` and checked at a safe point.
+
+    It uses no lock, because a signal handler must not take one.
+    """
 
     requested = False
     signalled = False
@@ -102,31 +108,36 @@ class StopFlag:
         self.requested = self.signalled = True
 
     def listen(self) -> StopFlag:
+        """Install handlers that set this flag on SIGTERM, SIGINT and SIGHUP, and return the flag."""
         for number in STOP_SIGNALS:
-            # Under nohup a hang-up is ignored, and must stay so.
+            # Under nohup SIGHUP is ignored, and must stay ignored.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._handle)
         return self
 
 
-class Silence:
-    """For how long a value that should keep changing has not, by this process's own clock."""
+class StallTimer:
+    """Measures how long a value that should keep changing has stayed the same, on this process's own clock."""
 
     def __init__(self) -> None:
         self._value: object = None
-        self._seconds, self._looked_at = 0.0, time.monotonic()
+        self._seconds, self._polled_at = 0.0, time.monotonic()
 
     def seconds(self, value: object) -> float:
-        # While the watcher itself was suspended or cut off from the store, it could have seen nothing.
-        watched = min((now := time.monotonic()) - self._looked_at, _LONGEST_LOOK_SECONDS)
-        self._seconds = self._seconds + watched if value == self._value else 0
-        self._value, self._looked_at = value, now
+        """Record the current value, and return the seconds since it last changed."""
+        # Cap each interval: while this process was suspended or cut off from the store, it could not see changes.
+        elapsed = min((now := time.monotonic()) - self._polled_at, _MAX_POLL_GAP_SECONDS)
+        self._seconds = self._seconds + elapsed if value == self._value else 0
+        self._value, self._polled_at = value, now
         return self._seconds
 
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """For heavy imports. Their objects all live on, so looking for garbage among them is lost time, now and later."""
+    """Pause garbage collection during heavy imports, and freeze the objects that they create.
+
+    Those objects live until exit, so scanning them is wasted time, both during the import and afterward.
+    """
     gc.disable()
     try:
         yield
@@ -137,7 +148,10 @@ def importing() -> Iterator[None]:
 
 @contextlib.contextmanager
 def repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
-    """Call `action` from a thread while the block runs. A failure, such as a store that is away, is tried again."""
+    """Call `action` every `seconds` from a thread while the block runs.
+
+    Exceptions, such as those of an unreachable store, are ignored, so the next call is a retry.
+    """
     done = threading.Event()
 
     def repeat() -> None:

@@ -1,4 +1,7 @@
-"""The job on every node but node 0: it starts its workers for each round that node 0 calls. See rounds.py."""
+"""The agent on every node except node 0. It starts its workers for each round that node 0 announces.
+
+rendezvous.py describes the protocol.
+"""
 
 from __future__ import annotations
 
@@ -7,82 +10,89 @@ import threading
 import time
 from typing import Any
 
-from runner.agent.commands import RendezvousEndpoint
-from runner.agent.network import resolved
-from runner.agent.node import Log, Node
+from runner.agent.network import resolve_host
+from runner.agent.node import Node, NodeLog
 from runner.agent.rendezvous import POLL_SECONDS
 from runner.agent.workers import run_workers
 from runner.errors import Exit
-from runner.processes import Silence, StopFlag, repeating
+from runner.launch.commands import RendezvousEndpoint
+from runner.processes import StallTimer, StopFlag, repeating
 from runner.runs.attempt import HEARTBEAT_SECONDS, Attempt
 from runner.runs.run import Run
 from runner.storage import Location
 
 
 class Follower:
+    """Polls the run store for rounds, runs this node's workers in each, and reports their outcome to node 0."""
+
     def __init__(self, attempt: Attempt, node: Node, stop: StopFlag) -> None:
         self._attempt, self._node, self._stop = attempt, node, stop
-        self._log = Log(attempt.log_folder(node.rank), attempt.spec)
-        self._answer: dict[str, Any] = {"process": secrets.token_hex(8), "round": None, "outcome": None}
-        self._answered_at, self._answering = 0.0, threading.Lock()
-        self._order: dict[str, Any] = {}
-        self._silence = Silence()
+        self._log = NodeLog(attempt.log_folder(node.rank), attempt.spec)
+        self._reply: dict[str, Any] = {"process": secrets.token_hex(8), "round": None, "outcome": None}
+        self._replied_at, self._reply_lock = 0.0, threading.Lock()
+        self._round: dict[str, Any] = {}
+        self._node_0_stall = StallTimer()
         self._abort = StopFlag()
         self._exit_code: int | None = None
 
     def follow(self) -> int:
-        with repeating(self._listen, POLL_SECONDS):
+        """Run rounds until the job ends or this node is told to stop. Return the process's exit code."""
+        with repeating(self._poll, POLL_SECONDS):
             while self._exit_code is None and not self._stop.requested:
-                order = self._order
-                if order and order["id"] != self._answer["round"]:
-                    self._take_part(order)
+                current_round = self._round
+                if current_round and current_round["id"] != self._reply["round"]:
+                    self._run_round(current_round)
                 time.sleep(0.05)
         if self._attempt.exists():
             self._log.flush()
         return Exit.STOPPED if self._exit_code is None else self._exit_code
 
-    def _take_part(self, order: dict[str, Any]) -> None:
-        attempt = Attempt(Location.of(order["run"]), order["attempt"])
+    def _run_round(self, current_round: dict[str, Any]) -> None:
+        attempt = Attempt(Location.of(current_round["run"]), current_round["attempt"])
         self._abort = StopFlag()
-        address = resolved(self._node.master)
-        self._say_to_node_0(round=order["id"], outcome=None, master_address=address)
+        address = resolve_host(self._node.master)
+        self._write_reply(round=current_round["id"], outcome=None, master_address=address)
         if self._node.rank < attempt.spec.manifest.parallel.nodes:
-            meeting = RendezvousEndpoint(self._node.rank, self._node.master, order["port"], address)
-            outcome = vars(run_workers(attempt, self._stop, self._log.say, meeting, self._abort))
-            self._say_to_node_0(
+            endpoint = RendezvousEndpoint(self._node.rank, self._node.master, current_round["port"], address)
+            outcome = vars(run_workers(attempt, self._stop, self._log.say, endpoint, self._abort))
+            self._write_reply(
                 outcome=outcome | {key: self._log.redacted(outcome[key]) for key in ("cause", "traceback")}
             )
 
-    def _listen(self) -> None:
-        self._exit_code = self._reason_to_leave()
-        self._order = self._attempt.read("round") if self._exit_code is None else {}
-        if self._order.get("id") != self._answer["round"]:
+    def _poll(self) -> None:
+        """Read the current round, abort workers whose round is over, and write a heartbeat. Runs in a thread."""
+        self._exit_code = self._exit_code_if_done()
+        self._round = self._attempt.read("round") if self._exit_code is None else {}
+        if self._round.get("id") != self._reply["round"]:
             self._abort.request()
         if self._exit_code is None:
             self._log.flush_if_due()
-            if time.monotonic() - self._answered_at >= HEARTBEAT_SECONDS:
-                self._say_to_node_0()
+            if time.monotonic() - self._replied_at >= HEARTBEAT_SECONDS:
+                self._write_reply()
 
-    def _reason_to_leave(self) -> int | None:
-        """This node's exit code, once there is nothing left to wait for."""
+    def _exit_code_if_done(self) -> int | None:
+        """Return this node's exit code if there is nothing left to wait for, otherwise None.
+
+        If a replacement of node 0 has opened a new attempt in the same job, this node switches to that attempt.
+        """
         if not self._attempt.owns_run():
             run = Run(self._attempt.run_folder)
             if not run.attempts() or not (successor := run.latest()).in_job_of(self._attempt):
                 return Exit.FINISHED
             self._log.flush()
-            self._attempt, self._log = successor, Log(successor.log_folder(self._node.rank), successor.spec)
+            self._attempt, self._log = successor, NodeLog(successor.log_folder(self._node.rank), successor.spec)
         if self._attempt.has_concluded():
             return self._node.exit_code(self._attempt.health())
         minutes = self._attempt.spec.manifest.launch.join_minutes
-        # A node 0 that is there is heard every few seconds, however short the deadline.
-        if self._silence.seconds(self._attempt.read("status")) > max(60 * minutes, 4 * HEARTBEAT_SECONDS):
+        # A live node 0 writes a heartbeat only every few seconds, so allow for several even if the deadline is shorter.
+        if self._node_0_stall.seconds(self._attempt.read("status")) > max(60 * minutes, 4 * HEARTBEAT_SECONDS):
             if self._exit_code is None:
                 self._log.say(f"Node 0 never joined in launch.join_minutes = {minutes:g}.")
             return Exit.FAILED
         return None
 
-    def _say_to_node_0(self, **news: Any) -> None:
-        with self._answering:
-            self._answer, self._answered_at = self._answer | news, time.monotonic()
+    def _write_reply(self, **updates: Any) -> None:
+        with self._reply_lock:
+            self._reply, self._replied_at = self._reply | updates, time.monotonic()
             if self._attempt.exists():
-                self._attempt.write(f"node-{self._node.rank}", self._answer | {"heartbeat": time.time()}, durable=False)
+                self._attempt.write(f"node-{self._node.rank}", self._reply | {"heartbeat": time.time()}, durable=False)

@@ -1,4 +1,4 @@
-"""Where a node's process enters its job, also when it replaces one that was evicted or lost."""
+"""Joins this node to its job, as the supervisor or as a follower. The node may be replacing an evicted or lost one."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ from runner.runs.run import Run
 from runner.runs.store import Store
 
 
-def take_part(submitted: Attempt, node: Node, stop: StopFlag) -> int:
-    """Gives the process's exit code."""
+def join_job(submitted: Attempt, node: Node, stop: StopFlag) -> int:
+    """Run this node's part of a submitted job, and return the process's exit code."""
     run = Run(submitted.run_folder)
     attempt = run.latest()
     if not attempt.in_job_of(submitted):
-        print(f"Another job has taken {run.id} over.")
+        print(f"Another job has taken over {run.id}.")
         return Exit.FINISHED
     if node.rank:
         return Follower(attempt, node, stop).follow()
@@ -34,7 +34,7 @@ def take_part(submitted: Attempt, node: Node, stop: StopFlag) -> int:
     while not attempt.claim():
         if attempt.has_concluded():
             return node.exit_code(attempt.health())
-        # An earlier node 0 was here. A new attempt fences it off, should it still be alive somewhere.
+        # An earlier node 0 claimed this attempt. Opening a new attempt fences it off, in case it is still alive.
         status = attempt.read("status")
         restarts = status.get("restarts", 0) + (not status.get("interrupted"))
         if attempt.stop_requested():
@@ -44,20 +44,20 @@ def take_part(submitted: Attempt, node: Node, stop: StopFlag) -> int:
         elif successor := attempt.hand_on():
             attempt = successor
         else:
-            return take_part(submitted, node, stop)
+            return join_job(submitted, node, stop)
     return node.exit_code(Supervisor(attempt, stop, node, restarts=restarts).supervise())
 
 
 def enter(spec: RunSpec, store: Store, run_id: str, job_id: str, node: Node, stop: StopFlag) -> int:
-    """The same, for a job that nobody submitted: node 0 creates the run, or goes on with it."""
+    """Like `join_job`, for nodes started outside runner with `runner job`. Node 0 creates or resumes the run."""
     run = store.run(run_id)
-    # No launcher passes these on: each node has read them in the manifest.
+    # There is no launcher to forward the secrets, so each node exports those in its own copy of the manifest.
     os.environ.update(withhold(spec)[1])
     if node.rank == 0:
         require_usable(store.folder)
     deadline = time.monotonic() + 60 * spec.manifest.launch.join_minutes
     while not (run.attempts() and (run.latest().record["job"] or {}).get("id") == job_id):
-        if run.attempts() and run.latest().health().state == "finished" and not _asks_for_more(run, spec):
+        if run.attempts() and run.latest().health().state == "finished" and not _changes_run_length(run, spec):
             print(f"{run.id} has finished.")
             return Exit.FINISHED
         if node.rank == 0:
@@ -68,10 +68,11 @@ def enter(spec: RunSpec, store: Store, run_id: str, job_id: str, node: Node, sto
             raise UserError(f"Node 0 never joined in launch.join_minutes = {spec.manifest.launch.join_minutes:g}.")
         else:
             time.sleep(1)
-    return take_part(run.latest(), node, stop)
+    return join_job(run.latest(), node, stop)
 
 
-def _asks_for_more(run: Run, spec: RunSpec) -> bool:
+def _changes_run_length(run: Run, spec: RunSpec) -> bool:
+    """Return whether `spec` changes the number of steps or epochs. Raise if it changes a setting that must not."""
     old, new = run.latest().spec.manifest, spec.manifest
     refuse_unless_allowed(differences(old, new), run.id, allow_change=False)
     return (old.train.steps, old.train.epochs) != (new.train.steps, new.train.epochs)

@@ -1,6 +1,6 @@
 """Finds the network interface over which a node reaches the others.
 
-Left to itself, gloo listens on what the host's name resolves to. On Debian and Ubuntu that is a loopback address.
+By default gloo listens on the address that the host name resolves to. On Debian and Ubuntu that is a loopback address.
 """
 
 from __future__ import annotations
@@ -10,8 +10,8 @@ import socket
 import psutil
 
 
-def resolved(host: str) -> str | None:
-    """None while the name does not resolve, as a new pod's may not."""
+def resolve_host(host: str) -> str | None:
+    """Return the host's IP address, preferring IPv4. Return None if the name does not resolve yet, as for a new pod."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except OSError:
@@ -19,13 +19,15 @@ def resolved(host: str) -> str | None:
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
 
-def interface_towards(address: str) -> str | None:
-    """The interface that this machine would send from, or that has this address."""
+def interface_toward(address: str) -> str | None:
+    """Return the name of the interface that routes to `address`, or that has this address itself."""
     try:
         with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            # This only looks up the route. Nothing is sent.
+            # Connecting a UDP socket only looks up the route. No packet is sent.
             probe.connect((address, 9))
-            own = probe.getsockname()[0]
+            source = probe.getsockname()[0]
     except OSError:
         return None
-    return next((name for name, entries in psutil.net_if_addrs().items() if own in [e.address for e in entries]), None)
+    return next(
+        (name for name, entries in psutil.net_if_addrs().items() if source in [e.address for e in entries]), None
+    )

@@ -1,4 +1,4 @@
-"""A job's process on one node, as its launcher describes it through the environment."""
+"""This node's place in its job, and its log."""
 
 from __future__ import annotations
 
@@ -17,37 +17,45 @@ from runner.storage import Location
 
 @dataclass(frozen=True)
 class Node:
+    """The node's rank and the address of node 0, which the launcher passes in environment variables."""
+
     rank: int = 0
     master: str = "127.0.0.1"
     """Node 0's address."""
     replaced: bool = False
-    """Whether a scheduler starts another process for this node when this one is ended."""
+    """Whether a scheduler starts a replacement when this process is terminated."""
 
     @classmethod
     def from_environment(cls) -> Node:
-        """A job that does not name node 0 is one node, though it may itself run in some Indexed Job."""
+        """Read the launcher's variables.
+
+        Without RUNNER_MASTER_ADDR the job has one node, even if it happens to run inside someone's Indexed Job.
+        """
         if not (master := os.environ.get("RUNNER_MASTER_ADDR")):
             return cls()
         rank = next(filter(None, map(os.environ.get, ("RUNNER_NODE_RANK", "JOB_COMPLETION_INDEX", "SLURM_NODEID"))), 0)
         return cls(int(rank), master, os.environ.get("RUNNER_REPLACED") == "1")
 
     def exit_code(self, health: Health) -> int:
-        """A scheduler replaces a node that exits 75, so one that was stopped on purpose must exit 0."""
+        """Return the process's exit code for the attempt's final state.
+
+        A scheduler replaces a node that exits with 75, so a node that the user stopped must exit with 0.
+        """
         if health.interrupted:
             return Exit.STOPPED
         return 0 if self.replaced and health.state == "stopped" else health.exit_code or 0
 
 
-class Log:
-    """Output for the run store, and for the container's own log, with secrets blanked out."""
+class NodeLog:
+    """Writes output to the run store and to stdout (the container's log), with secrets redacted."""
 
     def __init__(self, folder: Location, spec: RunSpec) -> None:
-        self._journal, self._due = Journal(folder, ".log"), 0.0
-        # GCS takes one write a second to an object.
-        self._pause = 0 if folder.is_local else 1.1
-        stated = (name for stage in spec.stages() for name in stage.manifest.launch.secrets)
-        named = {name for name in stated if not PLACEHOLDER.fullmatch(name)}
-        # A very short value of a variable that merely looks secret would blank out ordinary words and numbers.
+        self._journal, self._next_flush = Journal(folder, ".log"), 0.0
+        # GCS allows only one write per second to the same object.
+        self._flush_interval = 0 if folder.is_local else 1.1
+        declared = (name for stage in spec.stages() for name in stage.manifest.launch.secrets)
+        named = {name for name in declared if not PLACEHOLDER.fullmatch(name)}
+        # Skip short values of variables that only look secret: they would redact ordinary words and numbers.
         values = [
             value for name, value in os.environ.items() if name in named or (len(value) >= 8 and looks_secret(name))
         ]
@@ -62,9 +70,9 @@ class Log:
         self._journal.flush()
 
     def flush_if_due(self) -> None:
-        if time.monotonic() >= self._due:
+        if time.monotonic() >= self._next_flush:
             self.flush()
-            self._due = time.monotonic() + self._pause
+            self._next_flush = time.monotonic() + self._flush_interval
 
     def redacted(self, text: str) -> str:
         text = redact(text)

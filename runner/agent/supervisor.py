@@ -1,4 +1,4 @@
-"""The job on node 0: it sees to the earlier stages, starts and restarts the workers, and keeps the heartbeat."""
+"""The agent on node 0. It trains any earlier stages, starts and restarts the workers, and writes the heartbeat."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import traceback
 from dataclasses import replace
 from typing import Any
 
-from runner.agent.node import Log, Node
+from runner.agent.node import Node, NodeLog
 from runner.agent.rendezvous import Round
 from runner.errors import Exit, RunnerError
 from runner.launch import inputs
@@ -23,25 +23,31 @@ from runner.trackers.relay import Relay
 
 _STATES: dict[int, State] = {Exit.FINISHED: "finished", Exit.STOPPED: "stopped"}
 _RESERVE_BYTES = 512 << 10
+"""Disk space held during the run and freed at its end, so that the final status can be written on a full disk."""
 
 
 class Stopped(RunnerError):
+    """The run was stopped while it was waiting for an earlier stage."""
+
     exit_code = Exit.STOPPED
 
 
 class Supervisor:
+    """Runs one attempt to its end, and reports its state to the run store."""
+
     def __init__(
         self, attempt: Attempt, stop: StopFlag, node: Node, *, restarts: int = 0, job: Attempt | None = None
     ) -> None:
-        """For an earlier stage, `job` is the attempt in whose job it runs."""
+        """When `attempt` is an earlier stage, `job` is the submitted attempt whose nodes train it."""
         self._attempt, self._job, self._stop, self._node = attempt, job or attempt, stop, node
         self._spec, self._restarts = attempt.spec, restarts
         self._run, self._store = Run(attempt.run_folder), Store(attempt.run_folder.parent.uri)
         self._reserve = attempt.folder / "reserve"
-        self._log = Log(attempt.log_folder(0), self._job.spec)
-        self._health, self._reported_at, self._reporting = Health("pending"), 0.0, threading.Lock()
+        self._log = NodeLog(attempt.log_folder(0), self._job.spec)
+        self._health, self._reported_at, self._report_lock = Health("pending"), 0.0, threading.Lock()
 
     def supervise(self) -> Health:
+        """Run the attempt, and return its final state. Errors are logged and reported in that state, not raised."""
         self._tick()
         with repeating(self._tick, 0.2 if self._run.folder.is_local else 0.5):
             trackers = Relay(self._attempt, self._log.say)
@@ -66,13 +72,13 @@ class Supervisor:
         if self._is_evicted() and health.state != "finished":
             health = Health("pending", "Node 0 was told to stop, and waits to be replaced.", interrupted=True)
             self._log.say(health.message)
-        # Writing to a run that was removed meanwhile would bring its folder back.
+        # Writing to a run that was removed meanwhile would recreate its folder.
         if self._attempt.exists():
             self._report(health)
         return health
 
     def _is_evicted(self) -> bool:
-        """Signalled by a scheduler that will start this node again, and not stopped by the user."""
+        """Return whether the stop signal came from a scheduler that will replace this node, and not from the user."""
         return (
             self._node.replaced
             and self._stop.signalled
@@ -81,23 +87,24 @@ class Supervisor:
         )
 
     def _train(self) -> tuple[int, str]:
+        """Run rounds until one ends the attempt. Return the exit code and the message."""
         allowed = self._job.spec.manifest.launch.restarts
         while not self._stop.requested:
             outcome = Round(self._job, self._attempt, self._node, self._stop).run(self._log.say, self._report_round)
             self._log.say("\n".join(filter(None, (outcome.cause, outcome.traceback))))
             if outcome.exit_code == Exit.STOPPED and self._node.replaced and not self._stop.requested:
-                self._log.say("A node was told to stop. The run goes on when it has been replaced.")
+                self._log.say("A node was told to stop. The run continues once it has been replaced.")
             elif outcome.retry and self._restarts < allowed and not self._stop.requested:
                 self._restarts += 1
                 self._log.say(
-                    f"Starting the workers again from the last checkpoint (restart {self._restarts} of {allowed})."
+                    f"Restarting the workers from the last checkpoint (restart {self._restarts} of {allowed})."
                 )
             else:
                 return outcome.exit_code, self._with_advice(outcome.cause)
         return Exit.STOPPED, ""
 
     def _with_advice(self, cause: str) -> str:
-        """Only now that all ranks have ended is it known which checkpoints there are."""
+        """Append advice on a divergence. It names checkpoints, which are known only after all ranks have exited."""
         advice = (
             divergence_advice(self._run, self._run.status()["blow_ups"]) if cause and self._attempt.exists() else []
         )
@@ -105,22 +112,25 @@ class Supervisor:
         return "\n".join([cause, *advice])
 
     def _record_inputs(self) -> None:
+        """Index the data, obtain the parent (training it first if it is a stage), and record both in the attempt."""
         manifest = self._spec.manifest
         data = inputs.index_data(manifest, self._store.cache)
         if self._run.checkpoints.committed():
             allowed = self._attempt.record["allow_change"]
-            self._log.say("\n".join(inputs.data_changes(self._run, manifest, data, self._store.cache, allowed=allowed)))
-            inputs.record_continued(self._attempt, self._run, data)
+            self._log.say(
+                "\n".join(inputs.check_data_changes(self._run, manifest, data, self._store.cache, allowed=allowed))
+            )
+            inputs.record_resumed_inputs(self._attempt, self._run, data)
             return
         parent: dict[str, Any] | None
         if self._spec.parent:
-            parent = inputs.describe_run(self._finished_stage(self._spec.parent), manifest)
+            parent = inputs.describe_parent_run(self._finished_stage(self._spec.parent), manifest)
         else:
-            parent = inputs.describe_source(manifest, self._store)
-        inputs.record_first(self._attempt, data, parent, inputs.stage_key(self._spec, self._store, data))
+            parent = inputs.describe_init_source(manifest, self._store)
+        inputs.record_initial_inputs(self._attempt, data, parent, inputs.stage_key(self._spec, self._store, data))
 
     def _finished_stage(self, spec: RunSpec) -> Run:
-        """Reuse a finished run of this stage, await a live one, resume an unfinished one, or start one."""
+        """Return a finished run of this stage: reuse one, wait for a live one, resume one, or start a new one."""
         name = spec.manifest.name
         key = inputs.stage_key(spec, self._store, inputs.index_data(spec.manifest, self._store.cache))
         while not self._stop.requested:
@@ -131,7 +141,7 @@ class Supervisor:
                 return run
             if latest and latest.health().live:
                 self._log.say(f"Waiting for {run.id}, which is training the stage {name}.")
-                self._await(run, latest)
+                self._wait_for_stage(run, latest)
                 continue
             if latest:
                 version = latest.spec.manifest.data.reader_version
@@ -152,15 +162,16 @@ class Supervisor:
             break
         raise Stopped(f"Stopped before the stage {name} had finished.")
 
-    def _await(self, run: Run, attempt: Attempt) -> None:
+    def _wait_for_stage(self, run: Run, attempt: Attempt) -> None:
         self._report(Health("pending", f"Waiting for the run {run.id}.", earlier_stage=run.id))
         while attempt.health().live and not self._stop.requested:
             time.sleep(0.5)
-        # `runner stop` holds: do not take over a stage that someone stopped on purpose.
+        # Respect `runner stop`: do not resume a stage that a user stopped on purpose.
         if attempt.stop_requested() and attempt.health().state != "finished":
             self._stop.request()
 
     def _tick(self) -> None:
+        """Check for a stop request or a takeover, write the heartbeat, and flush the log. Runs in a thread."""
         if self._attempt.stop_requested() or not self._attempt.owns_run():
             self._stop.request()
         if self._attempt.exists():
@@ -173,7 +184,7 @@ class Supervisor:
             self._report(health)
 
     def _report(self, health: Health | None = None) -> None:
-        with self._reporting:
+        with self._report_lock:
             self._health, self._reported_at = health or self._health, time.monotonic()
             if health:
                 self._log.flush()

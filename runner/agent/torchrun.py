@@ -1,4 +1,4 @@
-"""torchrun itself, with the workers' exit codes kept and its own tracebacks left out.
+"""A thin wrapper around torchrun that records the workers' exit codes and suppresses torchrun's own tracebacks.
 
 python -m runner.agent.torchrun SCRATCH [torchrun's arguments]
 """
@@ -16,8 +16,11 @@ from runner.processes import STOP_SIGNALS, die_with_parent, importing
 from runner.runs.scratch import Scratch
 
 
-def _pass_on(number: int, _: object) -> None:
-    """torchrun's own handler gives the ranks 30 seconds in some versions, and abandons them at a second signal."""
+def _forward_signal(number: int, _: object) -> None:
+    """Send SIGTERM to the ranks, or exit if none has started.
+
+    torchrun's own handler gives the ranks only 30 seconds in some versions, and abandons them on a second signal.
+    """
     if not (ranks := psutil.Process().children()):
         os._exit(128 + number)
     for rank in ranks:
@@ -28,7 +31,7 @@ def _pass_on(number: int, _: object) -> None:
 def main(scratch: str, *arguments: str) -> int:
     die_with_parent()
     for number in STOP_SIGNALS:
-        signal.signal(number, _pass_on)
+        signal.signal(number, _forward_signal)
     with importing():
         from torch.distributed import run
         from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -46,5 +49,5 @@ def main(scratch: str, *arguments: str) -> int:
 
 
 if __name__ == "__main__":
-    # Tearing torch down takes most of a second, and nothing is left to write.
+    # Skip interpreter shutdown: unloading torch takes most of a second, and there is nothing left to flush.
     os._exit(main(*sys.argv[1:]))

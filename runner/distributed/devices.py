@@ -9,11 +9,12 @@ import torch
 
 from runner.errors import UserError
 
-_DRIVERS = {"12": 525, "13": 580}
-"""The oldest Linux driver for each major version of CUDA."""
+_MIN_DRIVERS = {"12": 525, "13": 580}
+"""The oldest Linux driver that supports each major version of CUDA."""
 
 
 def choose_device(wanted: str, local_rank: int = 0, local_size: int = 1) -> torch.device:
+    """Return the device for `parallel.device = wanted`. A GPU also becomes the current CUDA device."""
     gpus = 0 if wanted == "cpu" else usable_gpus()
     if not gpus:
         if wanted == "cuda":
@@ -29,7 +30,7 @@ def choose_device(wanted: str, local_rank: int = 0, local_size: int = 1) -> torc
 
 
 def usable_gpus() -> int:
-    """How many GPUs torch can use. Raises if there are some that it cannot, since a CPU run would waste them."""
+    """Return how many GPUs torch can use. Raise if the machine has unusable ones, since a CPU run would waste them."""
     if not torch.version.cuda or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return 0
     with warnings.catch_warnings(action="ignore"):
@@ -43,7 +44,7 @@ def usable_gpus() -> int:
         # This count comes from NVML, which works with any driver.
         if "too old" not in reason and not torch.cuda.device_count():
             return 0
-    oldest = _DRIVERS.get(torch.version.cuda.partition(".")[0])
+    oldest = _MIN_DRIVERS.get(torch.version.cuda.partition(".")[0])
     raise UserError(
         f"This machine has a GPU that torch cannot use: {reason}. This torch is built for CUDA {torch.version.cuda}"
         f"{f', which needs driver {oldest} or later' if oldest else ''}. Update the driver, or install a torch for "

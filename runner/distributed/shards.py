@@ -1,4 +1,4 @@
-"""What a rank holds of a tensor. Under every strategy that is one stretch of the flattened tensor."""
+"""The part of a tensor that one rank holds. Under every strategy it is a contiguous range of the flattened tensor."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 BLOCK = 256
+"""How many quantized values share one scale."""
 
 
 class BlockQuantization(NamedTuple):
-    """For values that are bytes: value i stands for codebook[values[i]] * scales[i // BLOCK]."""
+    """Blockwise 8-bit quantization: element i decodes to codebook[values[i]] * scales[i // BLOCK]."""
 
     scales: Tensor
     codebook: Tensor
@@ -23,20 +24,23 @@ class BlockQuantization(NamedTuple):
 
 @dataclass(frozen=True)
 class Shard:
+    """The elements from `start` to `stop` of a flattened tensor."""
+
     values: Tensor
-    """Shares memory with what the rank computes on. In the tensor's shape if it is all of it, else flat."""
+    """A view of the rank's own memory. It has the tensor's shape if it covers all of it, and is 1-D otherwise."""
     shape: tuple[int, ...]
-    """Of the whole tensor."""
+    """The shape of the whole tensor."""
     start: int = 0
     quantization: BlockQuantization | None = None
 
     @classmethod
     def whole(cls, tensor: Tensor) -> Shard:
+        """Return a shard that covers all of `tensor`."""
         return cls(tensor.detach(), tuple(tensor.shape))
 
     @classmethod
     def of(cls, local: Tensor, shape: Sequence[int], start: int) -> Shard:
-        """`local` may end in padding."""
+        """Return the shard that `local` holds of a tensor of this shape, from `start` on, without any padding."""
         size = math.prod(shape)
         flat = local.detach().view(-1)[: max(0, size - start)]
         return cls(flat.view(tuple(shape)) if len(flat) == size else flat, tuple(shape), min(start, size))
@@ -46,10 +50,11 @@ class Shard:
         return self.start + self.values.numel()
 
     def like(self, values: Tensor) -> Shard:
-        """The same stretch of another tensor of this shape."""
+        """Return a shard with the same shape and range, but other, unquantized values."""
         return replace(self, values=values, quantization=None)
 
     def decoded(self) -> Shard:
+        """Return this shard dequantized, or itself if it is not quantized."""
         if self.quantization is None:
             return self
         scales = self.quantization.scales.repeat_interleave(BLOCK)[: self.values.numel()]
@@ -57,11 +62,11 @@ class Shard:
 
     @torch.no_grad()
     def copy_from(self, other: Shard) -> None:
-        """Copy what the two have in common. A coded piece takes only its very own stretch."""
+        """Copy the elements where the two shards overlap. If this shard is quantized, the ranges must be equal."""
         same = (self.start, self.stop) == (other.start, other.stop)
         if self.quantization:
             assert same
-            other = other if other.quantization else _coded(other, self.quantization.codebook.cpu())
+            other = other if other.quantization else _quantize(other, self.quantization.codebook.cpu())
             for own, theirs in zip(self.quantization, other.quantization or (), strict=True):
                 own.copy_(theirs)
         else:
@@ -74,9 +79,10 @@ class Shard:
 
 
 Shards = dict[str, Shard]
+"""Shards by tensor name."""
 
 
-def _coded(shard: Shard, codebook: Tensor) -> Shard:
+def _quantize(shard: Shard, codebook: Tensor) -> Shard:
     size = shard.values.numel()
     blocks = F.pad(shard.values.reshape(-1), (0, -size % BLOCK)).view(-1, BLOCK)
     scales = blocks.abs().amax(1)

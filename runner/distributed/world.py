@@ -1,4 +1,4 @@
-"""This process's place among the ranks, and the few collectives that the loop needs."""
+"""This process's rank, device and process groups, and the few collectives that the training loop needs."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from runner.errors import RunnerError
 
 T = TypeVar("T")
 
-_MEETING_SECONDS = 5
+_KEEPALIVE_SECONDS = 5
 
 
 class WorldSettings(Protocol):
-    """The keys of `[parallel]` that process groups are made from."""
+    """The keys of `[parallel]` that the process groups depend on."""
 
     @property
     def device(self) -> str: ...
@@ -46,21 +46,23 @@ class PeerFailed(RuntimeError):
 
 @dataclass(frozen=True)
 class World:
+    """This rank's view of the distributed run. With a single rank the collectives do nothing."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
     host_group: dist.ProcessGroup | None = None
-    """Always gloo, so that agreeing on the host never waits for a GPU."""
+    """The group for CPU collectives. It always uses gloo, so they never wait for a GPU."""
     saving_group: dist.ProcessGroup | None = None
-    """For the thread that writes checkpoints."""
+    """A separate gloo group for the thread that writes checkpoints."""
     sequence: SequenceGroup = field(default_factory=SequenceGroup)
     activity: ActivityTracker = field(default_factory=ActivityTracker)
 
     @classmethod
     def join(cls, spec: WorldSettings, activity: ActivityTracker | None = None) -> World:
-        """Read torchrun's environment, choose the device and meet the other ranks."""
+        """Read torchrun's environment, choose the device and create the process groups."""
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         rank, size, local_rank, local_size = (int(os.environ[name]) for name in names)
         device = choose_device(spec.device, local_rank, local_size)
@@ -85,19 +87,21 @@ class World:
         return self.rank == 0
 
     def say(self, text: str) -> None:
+        """Print `text` on rank 0 only."""
         if self.is_main:
             print(text)
 
     def share(self, items: Sequence[T], together: int = 1) -> Iterator[T | None]:
-        """This rank's items, which so many neighbours get `together`.
+        """Yield this rank's items, assigned round-robin. Each run of `together` consecutive ranks gets the same items.
 
-        All ranks get equally many turns; None fills a turn with no item left.
+        Every rank yields equally often, so collectives stay matched. A rank with no item left yields None.
         """
         for start in range(0, len(items), self.size // together):
             number = start + self.rank // together
             yield items[number] if number < len(items) else None
 
     def sum_on_host(self, values: list[float]) -> list[float]:
+        """All-reduce (sum) the values on the CPU, in float64."""
         if self.size == 1:
             return values
         tensor = torch.tensor(values, dtype=torch.float64)
@@ -105,7 +109,7 @@ class World:
         return tensor.tolist()
 
     def sum_unless_failed(self, values: list[float]) -> list[float]:
-        """As `sum_on_host`, but raises PeerFailed if a rank comes from `announcing_failure` instead."""
+        """Like `sum_on_host`, but raise PeerFailed if another rank has failed inside `announcing_failure`."""
         failed, *sums = self.sum_on_host([0, *values])
         if failed:
             raise PeerFailed("another rank has failed")
@@ -113,7 +117,11 @@ class World:
 
     @contextmanager
     def announcing_failure(self, length: int | None) -> Iterator[None]:
-        """Around work without collectives that precedes a `sum_unless_failed` of so many values, if that is known."""
+        """If the block raises, tell the other ranks through their next `sum_unless_failed`, and re-raise.
+
+        The block must contain no collectives. `length` is the number of values in that next all-reduce. If it is None
+        (not known), the other ranks are not told.
+        """
         try:
             yield
         except Exception:
@@ -123,7 +131,10 @@ class World:
             raise
 
     def all_arrive(self, seconds: float) -> bool:
-        """A barrier for the group that saves, which the others may never reach. That group is unusable after False."""
+        """Run a barrier on `saving_group`, and return whether all ranks reached it within `seconds`.
+
+        After False, that group can no longer be used.
+        """
         try:
             if self.size > 1:
                 work: Any = dist.all_reduce(torch.zeros(1), group=self.saving_group, async_op=True)
@@ -133,16 +144,18 @@ class World:
         return True
 
     def sum_on_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        """All-reduce (sum) the tensor in place on its device, and return it."""
         if self.size > 1:
             self.activity.advance()
             dist.all_reduce(tensor)
         return tensor
 
     def any(self, flag: bool) -> bool:
+        """Return whether `flag` is true on any rank."""
         return self.sum_on_host([float(flag)])[0] > 0
 
     def gather(self, value: T, *, while_saving: bool = False) -> list[T]:
-        """Every rank's value, on every rank."""
+        """All-gather a picklable value, in rank order. The thread that writes checkpoints passes `while_saving`."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.saving_group if while_saving else self.host_group)
@@ -153,27 +166,28 @@ class World:
 
     @contextmanager
     def without_timeout(self) -> Iterator[None]:
-        """For work without collectives of the host's group that takes the ranks unequal times, perhaps hours.
+        """Run a block that may take some ranks hours longer than others, and end with a barrier.
 
-        It ends as a barrier.
+        A thread all-reduces on `host_group` every few seconds so that no collective times out. The block must therefore
+        not use that group itself.
         """
         if self.size == 1:
             yield
             return
-        over = threading.Event()
+        done = threading.Event()
 
-        def keep_meeting() -> None:
-            while self.any(not over.wait(_MEETING_SECONDS)):
+        def keep_alive() -> None:
+            while self.any(not done.wait(_KEEPALIVE_SECONDS)):
                 pass
 
-        meeting = ThreadPoolExecutor(1, "meeting").submit(keep_meeting)
+        keepalive = ThreadPoolExecutor(1, "keepalive").submit(keep_alive)
         yield
-        over.set()
+        done.set()
         with self.activity.patiently():
-            meeting.result()
+            keepalive.result()
 
     def from_main(self, work: Callable[[], T]) -> T:
-        """Rank 0's result, or its complaint, on every rank."""
+        """Run `work` on rank 0, and return its result on every rank. A RunnerError is raised on every rank."""
         result: Any = None
         with self.without_timeout():
             try:
@@ -186,11 +200,11 @@ class World:
 
 
 def _timeout(spec: WorldSettings) -> timedelta:
-    """Longer than the supervisor's, since that can name the rank that hangs."""
+    """Return the collectives' timeout. It is longer than the agent's, because the agent can name the hanging rank."""
     return timedelta(minutes=min(spec.timeout_minutes, 10**6) + 1)
 
 
 def share_timeout(group: dist.ProcessGroup, spec: WorldSettings) -> None:
-    """For a group that a library has made. It would have NCCL's 10 minutes."""
+    """Apply the run's timeout to a process group that a library created, in place of NCCL's default of 10 minutes."""
     c10d: Any = dist.distributed_c10d
     (getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout)(_timeout(spec), group)

@@ -1,4 +1,4 @@
-"""Runs the job under docker compose, one service a node."""
+"""The Docker Compose launcher: one service per node, all on the same machine."""
 
 from __future__ import annotations
 
@@ -9,14 +9,16 @@ from typing import Any
 from runner.errors import UserError
 from runner.launch import containers
 from runner.launch.config import Compose
-from runner.launch.containers import literal
-from runner.launch.docker import Refused, Unreachable, docker
+from runner.launch.containers import escape_dollars
+from runner.launch.docker import DockerError, Unreachable, docker
 from runner.launch.image import in_engine, wanted_image
 from runner.plugin import Image, Job, JobHandle, JobState
 from runner.plugin.config.launch import size_in_bytes
 
 
 class ComposeLauncher:
+    """Renders a Compose project in memory, and pipes it to `docker compose up`."""
+
     def __init__(self, spec: Compose) -> None:
         self._spec = spec
 
@@ -24,7 +26,7 @@ class ComposeLauncher:
         if not self._spec.host_network:
             containers.refuse_loopback_endpoint(job, "Set launch.compose.host_network = true.")
         containers.require_file_systems(job)
-        created = self._written(job)
+        created = self._writable_paths(job)
         if missing := [path for path in self._mounts(job) if path not in created and not os.path.exists(path)]:
             raise UserError(f"{missing[0]} does not exist, so it cannot be mounted.")
         return [*containers.credential_notes(job), *containers.shared_memory_notes(job)]
@@ -33,20 +35,20 @@ class ComposeLauncher:
         return False
 
     def render(self, job: Job, kept: Image | None) -> str:
-        return containers.as_yaml(self._project(job, kept or wanted_image(job.manifest.launch), _usual_handle()))
+        return containers.as_yaml(self._project(job, kept or wanted_image(job.manifest.launch), _default_handle()))
 
     def prepare(self, job: Job, kept: Image | None) -> tuple[JobHandle, Image | None]:
         engine = _engine()
         try:
             docker("compose", "version")
-        except Refused:
+        except DockerError:
             raise Unreachable(
                 "Docker Compose is not installed: `docker compose` needs its plugin, version 2 or later."
             ) from None
         rootless = any("rootless" in option for option in engine["SecurityOptions"] or [])
         # A rootless engine maps its root to the calling user.
         handle = (
-            _usual_handle()
+            _default_handle()
             | {"engine": engine["ID"], "cores": engine["NCPU"]}
             | ({"user": "0:0", "groups": []} if rootless else {})
         )
@@ -54,17 +56,17 @@ class ComposeLauncher:
 
     def submit(self, job: Job, handle: JobHandle, image: Image | None, *, detach: bool) -> None:
         assert image
-        for path in self._written(job):
+        for path in self._writable_paths(job):
             os.makedirs(path, exist_ok=True)
         project = containers.as_yaml(self._project(job, image, handle)).encode()
         try:
-            # COMPOSE_PROJECT_NAME would outrank the name in the file.
+            # COMPOSE_PROJECT_NAME would override the name in the file.
             options = ("--env-file", os.devnull, "--project-name", job.name, "--file", "-")
             docker("compose", *options, "up", "--detach", stdin=project)
-        except Refused as error:
+        except DockerError as error:
             self.remove(handle)
             if "could not select device driver" in str(error):
-                raise UserError("Docker cannot give GPUs here: install the NVIDIA Container Toolkit.") from error
+                raise UserError("Docker cannot provide GPUs here: install the NVIDIA Container Toolkit.") from error
             raise
 
     def interrupt(self) -> bool:
@@ -75,7 +77,7 @@ class ComposeLauncher:
         if not found:
             return JobState(False, "Its containers are gone.", exists=False)
         states = [container["State"] for container in found]
-        reasons = [_reason(container) for container in found if container["State"]["Status"] in ("exited", "dead")]
+        reasons = [_exit_reason(container) for container in found if container["State"]["Status"] in ("exited", "dead")]
         alive = any(state["Status"] in ("created", "running", "paused", "restarting") for state in states)
         return JobState(alive, " ".join(filter(None, reasons)))
 
@@ -92,18 +94,18 @@ class ComposeLauncher:
         ids = docker("ps", "--all", "--quiet", "--filter", _label(handle)).split()
         try:
             return json.loads(docker("inspect", *ids)) if ids else []
-        except Refused:
-            # Someone removed one between the two calls.
+        except DockerError:
+            # A container was removed between the two calls.
             return self._containers(handle)
 
     def _mounts(self, job: Job) -> dict[str, bool]:
-        """Whether each is read-only."""
-        stated = {mount.path: mount.read_only for mount in job.manifest.launch.mounts}
-        needed = {uri: True for _, uri in containers.needed_places(job) if uri[0] == "/"}
-        return stated | needed | dict.fromkeys(self._written(job), False)
+        """Return the paths to bind-mount, each mapped to whether it is read-only."""
+        declared = {mount.path: mount.read_only for mount in job.manifest.launch.mounts}
+        needed = {uri: True for _, uri in containers.required_locations(job) if uri[0] == "/"}
+        return declared | needed | dict.fromkeys(self._writable_paths(job), False)
 
-    def _written(self, job: Job) -> list[str]:
-        return [uri for key, uri in containers.needed_places(job) if key in containers.WRITTEN and uri[0] == "/"]
+    def _writable_paths(self, job: Job) -> list[str]:
+        return [uri for key, uri in containers.required_locations(job) if key in containers.WRITABLE and uri[0] == "/"]
 
     def _project(self, job: Job, image: Image, handle: JobHandle) -> dict[str, Any]:
         services = {f"node{rank}": self._service(job, rank, image, handle) for rank in range(job.nodes)}
@@ -121,18 +123,19 @@ class ComposeLauncher:
             "image": image.for_engine,
             "pull_policy": "never",
             "entrypoint": containers.JOB_COMMAND,
-            "command": [literal(argument) for argument in job.arguments],
+            "command": [escape_dollars(argument) for argument in job.arguments],
             "user": handle["user"],
             "group_add": handle["groups"],
             # A name without a value is taken from the environment of `docker compose`.
-            "environment": {k: literal(v) for k, v in variables.items()} | dict.fromkeys(containers.secret_names(job)),
+            "environment": {k: escape_dollars(v) for k, v in variables.items()}
+            | dict.fromkeys(containers.secret_names(job)),
             "volumes": [
                 {
                     "type": "bind",
-                    "source": literal(os.path.realpath(path)),
-                    "target": literal(path),
+                    "source": escape_dollars(os.path.realpath(path)),
+                    "target": escape_dollars(path),
                     "read_only": read_only,
-                    # Otherwise compose joins these with colons, which a path may hold.
+                    # Without this, Compose joins source and target with colons, which a path may contain.
                     "bind": {"create_host_path": False},
                 }
                 for path, read_only in self._mounts(job).items()
@@ -141,27 +144,27 @@ class ComposeLauncher:
             "stop_grace_period": f"{job.manifest.launch.grace_seconds + containers.GRACE_MARGIN_SECONDS}s",
         }
         if host_network or job.nodes == 1:
-            # An engine has only some 30 networks to give out, and a single node needs none of its own.
+            # A Docker engine can allocate only about 30 networks, and a single node does not need its own.
             service["network_mode"] = "host" if host_network else "bridge"
         if resources.cpus:
             service["cpus"] = resources.cpus
         if resources.memory:
             service["mem_limit"] = service["memswap_limit"] = size_in_bytes(resources.memory)
         if gpus := resources.gpu_count(job.manifest):
-            # All nodes share one machine, so a mere count would give each the same GPUs.
+            # All nodes share one machine, so requesting only a count would give each node the same GPUs.
             ids = [str(number) for number in range(rank * gpus, (rank + 1) * gpus)]
             devices = [{"driver": "nvidia", "device_ids": ids, "capabilities": ["gpu"]}]
             service["deploy"] = {"resources": {"reservations": {"devices": devices}}}
         return service
 
 
-def _usual_handle() -> JobHandle:
+def _default_handle() -> JobHandle:
     groups = [str(group) for group in os.getgroups()]
     return {"user": f"{os.getuid()}:{os.getgid()}", "groups": groups, "cores": os.cpu_count() or 1}
 
 
 def _engine() -> dict[str, Any]:
-    # `docker info` prints its template even when no engine answers, so ask something that fails plainly first.
+    # `docker info` prints its template even when no engine answers, so first run a command that fails.
     docker("version", "--format", "{{.Server.Version}}")
     return json.loads(docker("info", "--format", "{{json .}}"))
 
@@ -170,11 +173,11 @@ def _label(handle: JobHandle) -> str:
     return f"label=com.docker.compose.project={handle['id']}"
 
 
-def _reason(container: dict[str, Any]) -> str:
+def _exit_reason(container: dict[str, Any]) -> str:
     node, state = container["Config"]["Labels"]["com.docker.compose.service"], container["State"]
     if state["OOMKilled"]:
         return f"The container {node} ran out of memory: raise resources.memory."
     if not state["ExitCode"]:
         return ""
-    said = state["Error"] or docker("logs", "--tail", "1", container["Id"], with_errors=True)
-    return f"The container {node} ended with code {state['ExitCode']}{f': {said}' if said else '.'}"
+    detail = state["Error"] or docker("logs", "--tail", "1", container["Id"], with_errors=True)
+    return f"The container {node} ended with code {state['ExitCode']}{f': {detail}' if detail else '.'}"

@@ -1,4 +1,4 @@
-"""The built-in launchers' tables."""
+"""The `[launch.NAME]` tables of the built-in launchers."""
 
 from __future__ import annotations
 
@@ -13,10 +13,12 @@ if TYPE_CHECKING:
 
 ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?$")]
 Fragment = dict[str, JsonValue]
-"""A piece of a Kubernetes object, under Kubernetes' own key names. The API server checks it, strictly."""
+"""Part of a Kubernetes object, with Kubernetes' own key names. The API server validates it in strict mode."""
 
 
 class Local(LauncherSpec):
+    """Runs on this machine, in the current Python environment."""
+
     def build(self) -> Launcher:
         from runner.launch.local import LocalLauncher
 
@@ -24,12 +26,12 @@ class Local(LauncherSpec):
 
     def conflicts(self, manifest: Manifest) -> ConfigErrors:
         if manifest.parallel.nodes > 1:
-            ways = "Use --on compose, kubernetes or slurm, or set parallel.processes_per_node."
-            yield "/parallel.nodes", f"found {manifest.parallel.nodes}, but a local run has one node. {ways}"
+            hint = "Use --on compose, kubernetes or slurm, or set parallel.processes_per_node."
+            yield "/parallel.nodes", f"found {manifest.parallel.nodes}, but a local run has one node. {hint}"
 
 
 class External(LauncherSpec):
-    """For nodes that something else has started, each running `runner job`."""
+    """For nodes that were started outside runner, each running `runner job`."""
 
     usual_restarts = 3
 
@@ -40,10 +42,12 @@ class External(LauncherSpec):
 
 
 class Compose(LauncherSpec):
+    """Runs under Docker Compose on one machine, with one container per node."""
+
     usual_restarts = 3
 
     host_network: bool = False
-    """For a store that listens only on this machine's loopback address."""
+    """Use the host's network. Needed for an object store that listens only on this machine's loopback address."""
 
     def build(self) -> Launcher:
         from runner.launch.compose import ComposeLauncher
@@ -52,16 +56,19 @@ class Compose(LauncherSpec):
 
 
 class Slurm(LauncherSpec):
+    """Runs as a Slurm batch job, in the Python environment that submits it."""
+
     usual_restarts = 3
 
     partition: str | None = None
     account: str | None = None
     qos: str | None = None
     minutes: PositiveInt | None = None
-    """The time limit; by default the partition's. Before it the run saves, and its job is queued again."""
+    """The job's time limit, by default the partition's. The run saves shortly before the limit, and is requeued."""
     max_requeues: NonNegativeInt = 100
+    """How many times the job may requeue itself after saving on a signal."""
     options: list[Annotated[str, Field(pattern=r"^--[a-z]")]] = Field(default_factory=list)
-    """Further ones for sbatch, such as "--constraint=h100"."""
+    """Extra options for sbatch, such as "--constraint=h100"."""
 
     def build(self) -> Launcher:
         from runner.launch.slurm import SlurmLauncher
@@ -72,9 +79,7 @@ class Slurm(LauncherSpec):
         launch = manifest.launch
         # Slurm may send its signal up to a minute early.
         if self.minutes and 60 * self.minutes <= launch.grace_seconds + 90:
-            message = (
-                f"found {self.minutes}, which leaves no time beside launch.grace_seconds = {launch.grace_seconds}."
-            )
+            message = f"found {self.minutes}, which leaves no time to train with launch.grace_seconds = {launch.grace_seconds}."
             yield "/launch.slurm.minutes", message
         for option in self.options:
             if option.partition("=")[0] in ("--job-name", "--cluster", "--clusters"):
@@ -84,13 +89,17 @@ class Slurm(LauncherSpec):
 
 
 class Volume(Spec):
+    """A Kubernetes volume, mounted at `path` in every pod."""
+
     path: Annotated[str, Field(pattern=r"^/")]
     source: Fragment
-    """Such as { persistentVolumeClaim = { claimName = "data" } }."""
+    """A Kubernetes volume source, such as { persistentVolumeClaim = { claimName = "data" } }."""
     read_only: bool = False
 
 
 class Kubernetes(LauncherSpec):
+    """Runs as a Kubernetes Indexed Job, with one pod per node."""
+
     usual_restarts = 3
 
     context: str | None = None
@@ -100,15 +109,16 @@ class Kubernetes(LauncherSpec):
     tolerations: list[Fragment] = Field(default_factory=list)
     priority_class: ObjectName | None = None
     queue: ObjectName | None = None
-    """A Kueue LocalQueue."""
+    """The Kueue LocalQueue to submit to."""
     pull_secrets: list[ObjectName] = Field(default_factory=list)
     env_from_secrets: list[ObjectName] = Field(default_factory=list)
     volumes: list[Volume] = Field(default_factory=list)
     user: PositiveInt = 10001
     gpu_resource: str = "nvidia.com/gpu"
     keep_hours: NonNegativeInt = 24
-    """How long an ended Job stays in the cluster."""
+    """How long a finished or failed Job stays in the cluster."""
     pod_patch: Fragment = Field(default_factory=dict)
+    """Merged into the pod template. Tables merge, lists of named entries merge by name, and other values replace."""
 
     def build(self) -> Launcher:
         from runner.launch.kubernetes.launcher import KubernetesLauncher
@@ -117,5 +127,5 @@ class Kubernetes(LauncherSpec):
 
     def conflicts(self, manifest: Manifest) -> ConfigErrors:
         if manifest.launch.registry is None and manifest.launch.image is None:
-            way = "Name a registry that you can push to and the cluster can pull from, or an existing launch.image."
-            yield "/launch.registry", f"is missing, and pods must pull their image from somewhere. {way}"
+            hint = "Name a registry that you can push to and the cluster can pull from, or an existing launch.image."
+            yield "/launch.registry", f"is missing, and pods must pull their image from somewhere. {hint}"

@@ -1,4 +1,4 @@
-"""What every container of a job needs, whichever engine runs it: files, variables and secrets."""
+"""What the container launchers have in common: a job's paths, environment variables and secrets, and YAML output."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from runner.storage import DEMO_SCHEME, Location, holds_credentials
 
 JOB_COMMAND = ["python", "-P", "-m", "runner.launch.job"]
 STORE, HUB_CACHE = "the run store", "launch.hub_cache"
-WRITTEN = (STORE, HUB_CACHE)
+WRITABLE = (STORE, HUB_CACHE)
 GRACE_MARGIN_SECONDS = 30
-"""What the job needs, after its workers' grace, to report how they ended."""
+"""Time after the workers' grace period for the agent to report how they ended."""
 
 _ENDPOINTS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "FSSPEC_S3_ENDPOINT_URL")
 _S3_SETTINGS = (*_ENDPOINTS, "AWS_REGION", "AWS_DEFAULT_REGION", "AWS_EC2_METADATA_DISABLED")
@@ -29,8 +29,8 @@ _S3_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "
 _FILE_SYSTEMS = {"gs": "gcsfs", "gcs": "gcsfs", "abfs": "adlfs", "abfss": "adlfs", "az": "adlfs"}
 
 
-def needed_places(job: Job) -> list[tuple[str, str]]:
-    """(setting, path or URI) of all that the job reads or writes, but for what ships in the image."""
+def required_locations(job: Job) -> list[tuple[str, str]]:
+    """Return (setting, path or URI) for everything that the job reads or writes, except what ships in the image."""
     store = job.attempt.run_folder.parent
     found = [(STORE, store.uri)]
     if (cache := hub_cache(job)) and not is_under(cache.uri, [store.uri]):
@@ -40,30 +40,33 @@ def needed_places(job: Job) -> list[tuple[str, str]]:
             if key[0] == "init" and (job.has_checkpoint or uri.endswith(".toml")):
                 continue
             if key[0] != "launch" and not uri.startswith(DEMO_SCHEME):
-                # A table's files lie beside it.
+                # The files that a metadata table lists are in its folder, so the job needs the whole folder.
                 folder = uri.rpartition("/")[0] if key[0] == "data" and os.path.isfile(uri) else uri
                 found.append((".".join(key), Location.of(folder).uri))
     return list(dict.fromkeys(found))
 
 
 def is_under(path: str, folders: Iterable[str]) -> bool:
+    """Return whether `path` is one of the folders, or inside one."""
     return any(f"{path}/".startswith(f"{folder.rstrip('/')}/") for folder in folders)
 
 
 def _uses_s3(job: Job) -> bool:
-    return any(uri.startswith(("s3://", "s3a://")) for _, uri in needed_places(job))
+    return any(uri.startswith(("s3://", "s3a://")) for _, uri in required_locations(job))
 
 
 def plain_variables(job: Job) -> dict[str, str]:
+    """Return the containers' non-secret environment variables."""
     forwarded = {name: os.environ[name] for name in _S3_SETTINGS if name in os.environ} if _uses_s3(job) else {}
     if secret := [name for name, value in forwarded.items() if holds_credentials(value)]:
-        raise UserError(f"{secret[0]} holds a password. Give keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
-    # The CUDA image asks for all of a machine's GPUs, and gets them where NVIDIA's runtime is the default.
+        raise UserError(f"{secret[0]} contains a password. Give keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
+    # The CUDA base image requests all of the machine's GPUs, and gets them where NVIDIA's runtime is the default.
     no_gpus = {} if job.manifest.resources.gpu_count(job.manifest) else {"NVIDIA_VISIBLE_DEVICES": "void"}
     return forwarded | no_gpus | hub_variables(hub_cache(job)) | job.manifest.launch.env
 
 
 def secret_names(job: Job) -> list[str]:
+    """Return the names of the environment variables that the containers receive as secrets."""
     keys = _S3_KEYS if _uses_s3(job) and job.manifest.launch.forward_credentials else ()
     named = [name for stage in job.stages for name in stage.launch.secrets]
     return sorted({*named, *(name for name in keys if name in os.environ)})
@@ -86,27 +89,29 @@ def shared_memory_notes(job: Job) -> list[str]:
 
 
 def require_file_systems(job: Job) -> None:
+    """Raise if the job uses a URI whose fsspec package is not in the image."""
     launch = job.manifest.launch
-    for key, uri in needed_places(job):
+    for key, uri in required_locations(job):
         library = _FILE_SYSTEMS.get(uri.partition("://")[0])
         if library and not (launch.image or any(library in package for package in launch.packages)):
             raise UserError(f'{key}: the image cannot open {uri}. Add "{library}" to launch.packages.')
 
 
-def refuse_loopback_endpoint(job: Job, way_out: str) -> None:
+def refuse_loopback_endpoint(job: Job, hint: str) -> None:
+    """Raise if the S3 endpoint is a loopback address. `hint` tells the user how to fix that for this launcher."""
     for name, value in plain_variables(job).items():
         host = urlsplit(value).hostname or "" if name in _ENDPOINTS else ""
         if host in ("localhost", "::1") or host.startswith("127."):
-            raise UserError(f"{name} is {value}, which in a container is the container itself. {way_out}")
+            raise UserError(f"{name} is {value}, which in a container is the container itself. {hint}")
 
 
-def literal(text: str) -> str:
-    """Compose and Kubernetes both expand variables in commands and values, and both read $$ as one $."""
+def escape_dollars(text: str) -> str:
+    """Escape $ as $$, because Compose and Kubernetes both expand variables in commands and values."""
     return text.replace("$", "$$")
 
 
 class _Dumper(yaml.SafeDumper):
-    """Also quotes text such as 1e-3 and 089, which Go's YAML takes for numbers though Python's does not."""
+    """Also quotes strings such as 1e-3 and 089, which Go's YAML parser reads as numbers although PyYAML does not."""
 
 
 _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+.\d][\w.+-]*$"), list("-+.0123456789"))
@@ -114,5 +119,5 @@ _Dumper.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile(r"[yYnN]$"), 
 
 
 def as_yaml(*documents: Mapping[str, Any]) -> str:
-    # By way of JSON, so that nothing is a subclass or is written as an alias.
+    # The JSON round trip turns subclasses into plain types, and unshares objects that YAML would write as aliases.
     return yaml.dump_all(json.loads(json.dumps(documents)), Dumper=_Dumper, sort_keys=False, width=120).rstrip()

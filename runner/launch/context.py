@@ -1,4 +1,4 @@
-"""What goes into the image: the Dockerfile, the pins, `launch.packages`, and this very installation of runner."""
+"""The image's build context: the Dockerfile, the pinned requirements, `launch.packages` and the installed runner."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _NOT_SOURCE = ("__pycache__", "runs", "build", "dist", "venv", "node_modules")
 
 @dataclass(frozen=True)
 class BuildContext:
+    """All inputs of `docker build`: file contents by path, build arguments and the target platform."""
+
     files: dict[str, bytes]
     arguments: dict[str, str]
     platform: str | None
@@ -44,16 +46,17 @@ class BuildContext:
         return cls(files, arguments, launch.build.platform)
 
     def tag(self) -> str:
+        """Return the image's tag, a hash of all inputs."""
         contents = {name: hashlib.sha256(data).hexdigest() for name, data in self.files.items()}
         return digest([contents, self.arguments, self.platform])[:16]
 
     def tar(self) -> bytes:
-        """With fixed times, owners and modes, so that the engine's layer cache sees only the contents."""
+        """Return the files as a tar archive. Times, owners and modes are fixed, so only contents affect caching."""
         stream = io.BytesIO()
         with tarfile.open(fileobj=stream, mode="w") as archive:
             for name, data in sorted(self.files.items()):
                 entry = tarfile.TarInfo(name)
-                # Zip files cannot hold times before 1980, and a package is built into one.
+                # Not mtime 0: packages are built into wheels, and zip files cannot store times before 1980.
                 entry.size, entry.mode, entry.mtime = len(data), 0o644, 10**9
                 archive.addfile(entry, io.BytesIO(data))
         return stream.getvalue()
@@ -65,6 +68,7 @@ def _dependencies(installed: metadata.Distribution) -> list[str]:
 
 
 def _packages(packages: list[str]) -> dict[str, bytes]:
+    """Return the context files for `launch.packages`: copies of the local packages, and the requirements list."""
     files: dict[str, bytes] = {}
     names = []
     for number, package in enumerate(packages):
@@ -74,9 +78,9 @@ def _packages(packages: list[str]) -> dict[str, bytes]:
         elif path.is_dir():
             tree = _tree(path, _NOT_SOURCE)
             if not tree.keys() & {"pyproject.toml", "setup.py"}:
-                raise UserError(f"launch.packages: {path} holds no pyproject.toml.")
+                raise UserError(f"launch.packages: {path} has no pyproject.toml.")
             if sum(file.stat().st_size for file in tree.values()) > MAX_PACKAGE_BYTES:
-                raise UserError(f"launch.packages: {path} holds more than 256 MiB. Build a wheel, and name that.")
+                raise UserError(f"launch.packages: {path} is larger than 256 MiB. Build a wheel, and name that.")
             files |= {f"packages/{number}/{name}": file.read_bytes() for name, file in tree.items()}
             names.append(f"./{number}")
         else:
@@ -85,12 +89,12 @@ def _packages(packages: list[str]) -> dict[str, bytes]:
     return {**files, "packages/names.txt": _lines(names)}
 
 
-def _tree(root: Path, left_out_at_top: tuple[str, ...]) -> dict[str, Path]:
-    """Hidden files are left out: that is where .env and .git are."""
+def _tree(root: Path, excluded_at_root: tuple[str, ...]) -> dict[str, Path]:
+    """Return the files under `root` by relative path. Hidden files are excluded, which keeps .env and .git out."""
     files = {}
     for folder, folders, names in os.walk(root):
-        left_out = ("__pycache__", *(left_out_at_top if folder == str(root) else ()))
-        folders[:] = [f for f in folders if f not in left_out and not f.startswith(".") and not f.endswith(".egg-info")]
+        excluded = ("__pycache__", *(excluded_at_root if folder == str(root) else ()))
+        folders[:] = [f for f in folders if f not in excluded and not f.startswith(".") and not f.endswith(".egg-info")]
         for file in (Path(folder, name) for name in names if not name.startswith(".")):
             files[file.relative_to(root).as_posix()] = file
     return files

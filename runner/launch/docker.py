@@ -1,4 +1,4 @@
-"""The docker command, which knows the user's contexts and registry logins."""
+"""Runs the docker CLI. Unlike an API client, it already knows the user's contexts and registry logins."""
 
 from __future__ import annotations
 
@@ -11,15 +11,18 @@ from runner.errors import RunnerError, UserError
 
 
 class Unreachable(UserError):
-    """The engine or the cluster is missing, or does not answer or admit us."""
+    """The Docker engine or the cluster is not installed, does not respond, or denies access."""
 
 
-class Refused(RunnerError):
-    """docker ran and said no."""
+class DockerError(RunnerError):
+    """A docker command reached the engine and failed."""
 
 
 def docker(*arguments: str, stdin: bytes = b"", show: bool = False, with_errors: bool = False) -> str:
-    """Its standard output. With `show`, all output goes to our standard error as it comes."""
+    """Run docker, and return its stdout, which includes stderr if `with_errors`.
+
+    With `show`, all output is streamed to this process's stderr instead.
+    """
     target = sys.__stderr__ if show else subprocess.PIPE
     try:
         done = subprocess.run(
@@ -33,38 +36,40 @@ def docker(*arguments: str, stdin: bytes = b"", show: bool = False, with_errors:
         raise Unreachable("Docker is not installed: there is no docker command on the PATH.") from None
     if done.returncode == 0:
         return (done.stdout or b"").decode(errors="replace").strip()
-    said = (done.stderr or b"").decode(errors="replace").strip()
-    if "permission denied" in said.lower() and "docker" in said and ".sock" in said:
+    stderr = (done.stderr or b"").decode(errors="replace").strip()
+    if "permission denied" in stderr.lower() and "docker" in stderr and ".sock" in stderr:
         raise Unreachable("This user may not use Docker: join the docker group, or use a rootless engine.")
     if any(
-        sign in said for sign in ("Cannot connect to the Docker daemon", "error during connect", "failed to connect")
+        sign in stderr for sign in ("Cannot connect to the Docker daemon", "error during connect", "failed to connect")
     ):
         raise Unreachable("The Docker engine does not answer: start it, or check DOCKER_HOST.")
-    last = said.splitlines()[-1] if said else "see its output above"
-    raise Refused(f"docker {arguments[0]} failed: {last}")
+    last = stderr.splitlines()[-1] if stderr else "see its output above"
+    raise DockerError(f"docker {arguments[0]} failed: {last}")
 
 
 def local_image(name: str) -> dict[str, Any] | None:
+    """Return the result of `docker image inspect`, or None if the engine does not have the image."""
     try:
         return json.loads(docker("image", "inspect", name))[0]
-    except Refused:
+    except DockerError:
         return None
 
 
 def repository_of(name: str) -> str:
+    """Return an image name without its tag or digest."""
     name = name.partition("@")[0]
     return name.rpartition(":")[0] if ":" in name.rpartition("/")[2] else name
 
 
 def registry_digest(name: str, platform: str | None) -> str | None:
-    """`repository@sha256:…` if the registry has this image. It needs no engine."""
-    # The engine trusts plain HTTP on loopback by itself, but this command must be told.
-    plain = ["--insecure"] if name.partition("/")[0].partition(":")[0] in ("localhost", "127.0.0.1") else []
+    """Return `repository@sha256:…` if the registry has this image, otherwise None. This needs no Docker engine."""
+    # The engine allows plain HTTP to a loopback registry by default, but `docker manifest` needs the flag.
+    insecure = ["--insecure"] if name.partition("/")[0].partition(":")[0] in ("localhost", "127.0.0.1") else []
     try:
-        found = json.loads(docker("manifest", "inspect", "--verbose", *plain, name))
-    except Refused:
+        found = json.loads(docker("manifest", "inspect", "--verbose", *insecure, name))
+    except DockerError:
         return None
     descriptors = [entry["Descriptor"] for entry in (found if isinstance(found, list) else [found])]
     architecture = (platform or "linux/amd64").split("/")[1]
-    fitting = [d for d in descriptors if d.get("platform", {}).get("architecture") == architecture] or descriptors
-    return f"{repository_of(name)}@{fitting[0]['digest']}"
+    matching = [d for d in descriptors if d.get("platform", {}).get("architecture") == architecture] or descriptors
+    return f"{repository_of(name)}@{matching[0]['digest']}"

@@ -1,4 +1,4 @@
-"""Whether this machine can train, store runs, and reach each launcher. Every finding has its remedy."""
+"""`runner doctor`: checks that this machine can train, store runs and reach each launcher, and suggests fixes."""
 
 from __future__ import annotations
 
@@ -12,29 +12,32 @@ from typing import NamedTuple
 
 from runner.errors import RunnerError, UserError
 from runner.launch.commands import module_command
-from runner.launch.docker import Refused, docker
+from runner.launch.docker import DockerError, docker
 from runner.launch.slurm import slurm
 from runner.processes import PARENT_VARIABLE
 from runner.remote import StoreError
 from runner.runs.probe import require_usable
 from runner.runs.store import Store
 
-_TORCH = """
+_TORCH_PROBE = """
 import torch
-from runner.parallel.devices import usable_gpus
+from runner.distributed.devices import usable_gpus
 print(torch.__version__, *map(torch.cuda.get_device_name, range(usable_gpus())), sep="|")
 """
 
 
 class Finding(NamedTuple):
+    """The result of one check."""
+
     topic: str
     fine: bool
     text: str
     needed_for: str
-    """Empty for what every run needs."""
+    """The feature that requires this check to pass. Empty if every run does."""
 
 
 def examine(store: Store) -> list[Finding]:
+    """Run all checks, and return one finding for each."""
     checks: dict[str, tuple[Callable[[], str], str]] = {
         "devices": (_devices, ""),
         "store": (lambda: _store(store), ""),
@@ -53,7 +56,7 @@ def examine(store: Store) -> list[Finding]:
 
 
 def check_training() -> bool:
-    """Run runner/diagnostics, which prints its own lines. True if all pass."""
+    """Run `runner.diagnostics`, which prints its own results. Return whether all of its checks pass."""
     sys.stdout.flush()
     environment = {**os.environ, PARENT_VARIABLE: str(os.getpid())}
     if (code := subprocess.run(module_command("runner.diagnostics"), env=environment, check=False).returncode) < 0:
@@ -62,7 +65,7 @@ def check_training() -> bool:
 
 
 def _devices() -> str:
-    done = subprocess.run([sys.executable, "-P", "-c", _TORCH], capture_output=True, text=True, check=False)
+    done = subprocess.run([sys.executable, "-P", "-c", _TORCH_PROBE], capture_output=True, text=True, check=False)
     if done.returncode:
         kind, _, reason = (last := done.stderr.strip().rpartition("\n")[2]).partition(": ")
         raise UserError(
@@ -70,7 +73,9 @@ def _devices() -> str:
         )
     version, *gpus = done.stdout.strip().splitlines()[-1].split("|")
     if not gpus and shutil.which("nvidia-smi"):
-        raise UserError(f"torch {version} sees no GPU. Check CUDA_VISIBLE_DEVICES, and that the driver fits its CUDA.")
+        raise UserError(
+            f"torch {version} sees no GPU. Check CUDA_VISIBLE_DEVICES, and that the driver supports its CUDA version."
+        )
     return f"torch {version}, with {', '.join(gpus) or 'no GPU: runs use the CPU'}"
 
 
@@ -97,7 +102,7 @@ def _docker() -> str:
     engine = docker("version", "--format", "{{.Server.Version}}")
     try:
         return f"engine {engine}, compose {docker('compose', 'version', '--short')}"
-    except Refused:
+    except DockerError:
         raise UserError("Docker Compose is not installed: add its plugin, version 2 or later.") from None
 
 

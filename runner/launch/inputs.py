@@ -1,4 +1,4 @@
-"""What a run starts from, named by content: its data and its parent's weights."""
+"""Identifies a run's inputs, its data and its parent's weights, by their contents, and records them."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 
 def index_data(manifest: Manifest, cache: Location) -> Summary:
+    """Build the dataset's index in the cache, or reuse it, and return its summary."""
     from runner.data.indexing import build_index
 
     with leases.using(cache):
@@ -27,13 +28,14 @@ def index_data(manifest: Manifest, cache: Location) -> Summary:
 
 
 def describe_data(manifest: Manifest, summary: Summary) -> dict[str, Any]:
+    """Return the dataset's fingerprint and row count. The shard layout counts only if the order depends on it."""
     by_shard = manifest.data.order.follows_shards
     fingerprint = digest([summary.fingerprint, summary.shards]) if by_shard else summary.fingerprint
     return {"fingerprint": fingerprint, "rows": summary.rows}
 
 
-def describe_run(parent: Run, manifest: Manifest) -> dict[str, Any]:
-    """A run's checkpoint, as the parent of `manifest`."""
+def describe_parent_run(parent: Run, manifest: Manifest) -> dict[str, Any]:
+    """Return the record of the checkpoint of `parent` that `manifest` starts from. Raise if the models conflict."""
     try:
         checkpoint = parent.checkpoint(manifest.init.step if manifest.init else None)
     except UserError as error:
@@ -44,8 +46,11 @@ def describe_run(parent: Run, manifest: Manifest) -> dict[str, Any]:
     return {"run": parent.folder.uri, "step": checkpoint.step, "identity": checkpoint.identity}
 
 
-def describe_source(manifest: Manifest, store: Store, *, identified: bool = True) -> dict[str, Any] | None:
-    """The parent that `init.from` names as a run or a file. Unless `identified`, a file is not read for its hash."""
+def describe_init_source(manifest: Manifest, store: Store, *, with_checksum: bool = True) -> dict[str, Any] | None:
+    """Return the record of the run or weights file that `init.from` names, or None without `[init]`.
+
+    A file is read and hashed only if `with_checksum`.
+    """
     if manifest.init is None:
         return None
     if not manifest.init.is_file:
@@ -53,24 +58,24 @@ def describe_source(manifest: Manifest, store: Store, *, identified: bool = True
             parent = store.find(manifest.init.source)
         except UserError as error:
             raise UserError(f"init.from names no manifest, file of weights or run. {error}") from error
-        return describe_run(parent, manifest)
+        return describe_parent_run(parent, manifest)
     file = Location.of(manifest.init.source)
     if not file.exists():
         raise UserError(f"init.from: {file} does not exist.")
-    return {"file": file.uri, "identity": file.checksum() if identified else None}
+    return {"file": file.uri, "identity": file.checksum() if with_checksum else None}
 
 
 def stage_key(spec: RunSpec, store: Store, summary: Summary) -> str:
-    """Equal for runs with the same non-operational settings, data and parent."""
+    """Return a hash that is equal for runs with the same non-operational settings, data and parent."""
     if spec.parent:
         parent = stage_key(spec.parent, store, index_data(spec.parent.manifest, store.cache))
     else:
-        parent = (describe_source(spec.manifest, store) or {}).get("identity", "")
+        parent = (describe_init_source(spec.manifest, store) or {}).get("identity", "")
     return digest([defining_settings(spec.manifest), describe_data(spec.manifest, summary)["fingerprint"], parent])
 
 
-def data_changes(run: Run, manifest: Manifest, summary: Summary, cache: Location, *, allowed: bool) -> list[str]:
-    """A note on how the data differs from what the run last read, if it does. Unless `allowed`, that is refused."""
+def check_data_changes(run: Run, manifest: Manifest, summary: Summary, cache: Location, *, allowed: bool) -> list[str]:
+    """Return a note if the data has changed since the run last read it. Unless `allowed`, raise instead."""
     from runner.data.changes import describe_changes
 
     data = describe_data(manifest, summary)
@@ -84,20 +89,21 @@ def data_changes(run: Run, manifest: Manifest, summary: Summary, cache: Location
     return [note]
 
 
-def record_continued(attempt: Attempt, run: Run, summary: Summary) -> None:
-    """The inputs of an attempt that goes on from a checkpoint, for which the parent need not exist any more."""
+def record_resumed_inputs(attempt: Attempt, run: Run, summary: Summary) -> None:
+    """Record the inputs of an attempt that resumes from a checkpoint. The parent may no longer exist."""
     data = describe_data(attempt.spec.manifest, summary)
     attempt.write("index", asdict(summary))
     before = run.last_written("inputs")
     settings = digest(defining_settings(attempt.spec.manifest))
-    # A run that was changed on the way equals no run that had either setting throughout.
+    # A run whose settings or data changed midway loses its stage key, so that it is never reused as a stage.
     unchanged = (before["data"], before["settings"]) == (data, settings)
     attempt.write(
         "inputs", {**before, "data": data, "settings": settings, "stage": before["stage"] if unchanged else None}
     )
 
 
-def record_first(attempt: Attempt, summary: Summary, parent: dict[str, Any] | None, key: str) -> None:
+def record_initial_inputs(attempt: Attempt, summary: Summary, parent: dict[str, Any] | None, key: str) -> None:
+    """Record the inputs of an attempt that starts at step 0. `key` is the run's `stage_key`."""
     data = describe_data(attempt.spec.manifest, summary)
     attempt.write("index", asdict(summary))
     settings = digest(defining_settings(attempt.spec.manifest))

@@ -1,7 +1,8 @@
 """The command that every launcher starts on every node: python -m runner.launch.job RUN ATTEMPT.
 
-Its name is fixed, because third-party launchers start it, and so does a resume in the older image that a run pins.
-The code is in `runner.agent.main`.
+This name must not change: third-party launchers use it, and a resumed run may be pinned to an older image that has no
+other entry point. It only hands over to `runner.agent.main`. Import nothing slow here, because the agent must install
+its signal handlers first.
 """
 
 import runpy

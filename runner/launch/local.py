@@ -1,4 +1,4 @@
-"""Runs the job on this machine, in the installation that submits it."""
+"""The local launcher: runs the job on this machine, in the Python environment that submits it."""
 
 from __future__ import annotations
 
@@ -7,14 +7,15 @@ import shlex
 import subprocess
 import time
 
-from runner.agent.commands import RendezvousEndpoint, torchrun_command
 from runner.errors import RunnerError, UserError
-from runner.launch.commands import module_command
+from runner.launch.commands import RendezvousEndpoint, module_command, torchrun_command
 from runner.plugin import Image, Job, JobHandle, JobState
 from runner.processes import PARENT_VARIABLE
 
 
 class LocalLauncher:
+    """Starts the agent as a subprocess. Unless detached, it exits when this process does."""
+
     _process: subprocess.Popen[bytes]
 
     def check(self, job: Job) -> list[str]:
@@ -40,7 +41,7 @@ class LocalLauncher:
             stderr=subprocess.DEVNULL if detach else None,
             start_new_session=True,
         )
-        # Until the job reports, the attempt counts as live only while this process is.
+        # Wait for the agent's first status. Until then, the attempt counts as live only while this process is alive.
         while not job.attempt.read("status"):
             if self._process.poll() is not None and not job.attempt.read("status"):
                 raise RunnerError(f"The job ended with code {self._process.returncode} before it could report.")
@@ -54,14 +55,14 @@ class LocalLauncher:
         return None
 
     def release(self, handle: JobHandle) -> None:
-        """Its processes end with it."""
+        """Do nothing: the workers exit with the agent."""
 
     def remove(self, handle: JobHandle) -> None:
-        """Its processes end with it."""
+        """Do nothing: the workers exit with the agent."""
 
 
 class ExternalLauncher(LocalLauncher):
-    """The nodes exist already. As for a local job, the run store alone tells of them."""
+    """For nodes started outside runner. It cannot submit, and as for a local job, the run store has all the state."""
 
     def prepare(self, job: Job, kept: Image | None) -> tuple[JobHandle, Image | None]:
         raise UserError("This run's nodes were started by hand. Start them again, or choose a launcher with --on.")

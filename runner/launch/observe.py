@@ -1,4 +1,4 @@
-"""A run's state as the run store and its engine tell it together, and the verbs that need both."""
+"""Determines a run's state from both the run store and its launcher, and stops, waits for and cleans up its job."""
 
 from __future__ import annotations
 
@@ -17,20 +17,23 @@ from runner.processes import suspended_family
 from runner.runs.attempt import HEARTBEAT_SECONDS, Attempt, Health
 from runner.runs.run import Run
 
-_PROMPT_SECONDS = 3 * HEARTBEAT_SECONDS
+_RECENT_SECONDS = 3 * HEARTBEAT_SECONDS
 
 
 def _launcher(attempt: Attempt) -> Launcher | None:
-    """An earlier stage has none: it runs inside the job of another run."""
+    """Return the attempt's launcher. An earlier stage has none, because it runs inside another run's job."""
     job = attempt.record["job"]
     return registry.lookup("launcher", job["on"])().build() if job else None
 
 
 def health_of(attempt: Attempt) -> Health:
-    """A job that waits in a queue sends no heartbeat, and one that was killed could not say why."""
+    """Return the attempt's state, asking its launcher if the run store has no recent heartbeat.
+
+    The store alone is not enough: a queued job writes no heartbeat, and a killed job cannot record why it died.
+    """
     status, health = attempt.read("status"), attempt.health()
-    prompt = bool(status) and time.time() - status["heartbeat"] < _PROMPT_SECONDS
-    if attempt.has_concluded() or (health.state == "running" and prompt) or not (launcher := _launcher(attempt)):
+    recent = bool(status) and time.time() - status["heartbeat"] < _RECENT_SECONDS
+    if attempt.has_concluded() or (health.state == "running" and recent) or not (launcher := _launcher(attempt)):
         return attempt.health()
     try:
         job = launcher.inspect(attempt.record["job"])
@@ -43,19 +46,22 @@ def health_of(attempt: Attempt) -> Health:
     if job.alive:
         return replace(health, message=f"{health.message} {job.reason}".strip())
     if attempt.has_concluded() or not attempt.owns_run() or (not job.exists and not status and health.live):
-        # It has ended properly meanwhile, or its submitter is only now creating the job.
+        # The attempt has ended normally in the meantime, or its submitter is still creating the job.
         return attempt.health()
     if attempt.read("status").get("interrupted"):
         health = Health("stopped", job.reason, Exit.STOPPED)
     else:
-        health = Health("failed" if job.exists else "lost", job.reason or "Its job ended without a word.", Exit.FAILED)
-    # The engine will forget why. A reader without the right to write still gets the answer.
+        health = Health(
+            "failed" if job.exists else "lost", job.reason or "Its job exited without reporting a reason.", Exit.FAILED
+        )
+    # Store the reason, because the scheduler will forget it. A user with read-only access still gets the answer.
     with contextlib.suppress(OSError):
         attempt.report(health)
     return health
 
 
 def status_of(run: Run) -> dict[str, Any]:
+    """Return the run's status, with its state from `health_of`."""
     attempt = run.latest()
     return run.status(attempt, health_of(attempt))
 
@@ -65,9 +71,10 @@ def require_ended(run: Run, attempt: Attempt) -> None:
 
 
 def ask_to_stop(run: Run) -> None:
-    """Safe to repeat. A job with no supervisor to hear it, such as one that is still queued, is removed.
+    """Ask the run to save and stop, without waiting. This is safe to repeat.
 
-    A suspended one is woken, so that it can save.
+    A suspended job is continued so that it can save. A job with no supervisor to receive the request, such as one that
+    is still queued, is removed.
     """
     attempt = run.latest()
     if not attempt.stop_requested():
@@ -76,14 +83,15 @@ def ask_to_stop(run: Run) -> None:
         for pid in suspended_family(attempt.read("status")["supervisor"]):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGCONT)
-    unheard = not attempt.read("status") or health.state == "lost" or health.interrupted
-    if unheard and not attempt.has_concluded() and (launcher := _launcher(attempt)):
+    no_listener = not attempt.read("status") or health.state == "lost" or health.interrupted
+    if no_listener and not attempt.has_concluded() and (launcher := _launcher(attempt)):
         launcher.remove(attempt.record["job"])
         if not attempt.has_concluded():
             attempt.report(Health("stopped", exit_code=Exit.STOPPED))
 
 
 def wait_for_end(run: Run, *, stopping: bool = False) -> None:
+    """Block until the run's latest attempt has ended. With `stopping`, repeat the stop request meanwhile."""
     while health_of(attempt := run.latest()).live or not attempt.owns_run():
         if stopping:
             ask_to_stop(run)
@@ -91,14 +99,15 @@ def wait_for_end(run: Run, *, stopping: bool = False) -> None:
 
 
 def poll_seconds(attempt: Attempt) -> float:
+    """Return how long to wait between polls of this attempt."""
     if attempt.record["image"] or not attempt.folder.is_local:
         return 0.7
-    # Someone is waiting for a start. Later on, looking only takes time from the workers.
+    # Poll often during startup, when the user is waiting. Later, polling only takes CPU time from the workers.
     return 0.1 if time.time() - attempt.record["created"] < 10 else 0.4
 
 
 def clean_up(attempt: Attempt, *, entirely: bool) -> str | None:
-    """Release or remove the job of an attempt that has ended. Says why, if that could not be done."""
+    """Release the job of an attempt that has ended, or remove it if `entirely`. Return a note if that fails."""
     try:
         if launcher := _launcher(attempt):
             (launcher.remove if entirely else launcher.release)(attempt.record["job"])

@@ -1,4 +1,4 @@
-"""What `resume` and `fork` refuse, and what they tell the user, before a run goes on from a checkpoint."""
+"""Checks and notes for `resume` and `fork`, before a run continues from a checkpoint."""
 
 from __future__ import annotations
 
@@ -13,10 +13,12 @@ from runner.runs.run import Run
 _IMAGE_INPUTS = ("base_image", "packages")
 
 
-def starting_step(run: Run, asked: int | None, new: Manifest) -> int | None:
-    """That of the checkpoint asked for, else of the newest valid one. None for a run that has never saved."""
+def starting_step(run: Run, requested: int | None, new: Manifest) -> int | None:
+    """Return the step of the requested checkpoint, or else of the newest valid one. None if the run has never saved."""
     try:
-        step = run.newest_valid(_step_if_complete)[0] if asked is None else _step_if_valid(run.checkpoint(asked))
+        step = (
+            run.newest_valid(_step_if_complete)[0] if requested is None else _step_if_valid(run.checkpoint(requested))
+        )
     except CorruptCheckpoint as error:
         raise UserError(f"{error}. Restore it, or choose another --step.") from error
     if step and new.train.steps and new.train.steps < step:
@@ -30,14 +32,20 @@ def _step_if_complete(checkpoint: Checkpoint) -> int:
 
 
 def _step_if_valid(checkpoint: Checkpoint) -> int:
-    """In a bucket only the workers verify checksums: it would take a download to the machine that submits."""
+    """Verify a checkpoint, and return its step.
+
+    In an object store only sizes are checked, to avoid downloading it here. The workers verify the checksums.
+    """
     for name in checkpoint.files if checkpoint.folder.is_local else ():
         checkpoint.read(name)
     return _step_if_complete(checkpoint)
 
 
 def has_nothing_to_do(run: Run, step: int | None, changes: list[Difference]) -> bool:
-    """Whether the step is a finished run's last, and stays so. Settings that would then do nothing are refused."""
+    """Return whether `step` is a finished run's last step, and the changes do not extend the run.
+
+    In that case, raise for changes that would have no effect.
+    """
     is_last = run.latest().health().state == "finished" and step == run.status()["step"]
     if not is_last or any(change.key in ("train.steps", "train.epochs") for change in changes):
         return False
@@ -47,10 +55,12 @@ def has_nothing_to_do(run: Run, step: int | None, changes: list[Difference]) -> 
 
 
 def length_key(run: Run) -> str:
+    """Return the manifest key that sets this run's length."""
     return "train.steps" if run.latest().spec.manifest.train.steps else "train.epochs"
 
 
 def image_to_keep(run: Run, new: Manifest) -> Image | None:
+    """Return the image that the run is pinned to. None if it has none, or if `launch.image` has changed."""
     last = next((attempt for attempt in reversed(run.attempts()) if attempt.record["image"]), None)
     if last is None or last.spec.manifest.launch.image != new.launch.image:
         return None
@@ -61,28 +71,34 @@ def image_to_keep(run: Run, new: Manifest) -> Image | None:
 
 
 def change_notes(changes: list[Difference], old: Manifest, new: Manifest, step: int) -> list[str]:
+    """Return notes for the user on the changed settings and their effects."""
     notes = [f"Changed {change}" for change in changes]
     if old.train.steps and new.train.steps and old.train.steps != new.train.steps:
-        was, now = (
+        old_lr, new_lr = (
             m.trained_networks()[MAIN].optimizer.lr * m.schedule.factor(step, m.train.steps or 1) for m in (old, new)
         )
         effect = (
-            f"the rate at step {step} goes from {was:.3g} to {now:.3g}" if was != now else "the rate stays as it is"
+            f"the learning rate at step {step} goes from {old_lr:.3g} to {new_lr:.3g}"
+            if old_lr != new_lr
+            else "the learning rate is unchanged"
         )
         notes.append(f"The {new.schedule.type} schedule now spans {new.train.steps} steps: {effect}.")
     if old.train.micro_batch != new.train.micro_batch:
-        notes.append("Samples and their noise stay the same; draws that a micro-batch makes jointly follow its size.")
+        notes.append("Samples and their noise stay the same; random draws made per micro-batch depend on its size.")
     return notes
 
 
 def later_change_notes(run: Run, step: int, changes: list[Difference]) -> list[str]:
-    """A run goes on with its latest settings, which may not be those that an earlier checkpoint was trained with."""
-    then = Attempt(run.folder, run.checkpoints.at(step).attempt_number).spec.manifest
-    stated = {change.key for change in changes}
+    """Return a note on settings that were changed after the checkpoint at `step` was saved.
+
+    A run continues with its latest settings, which may differ from those that an earlier checkpoint was trained with.
+    """
+    at_step = Attempt(run.folder, run.checkpoints.at(step).attempt_number).spec.manifest
+    requested = {change.key for change in changes}
     since = [
         str(change)
-        for change in differences(then, run.latest().spec.manifest)
-        if change.key not in stated
+        for change in differences(at_step, run.latest().spec.manifest)
+        if change.key not in requested
         and (change.change is not Change.OPERATIONAL or change.key in ("train.steps", "train.epochs"))
     ]
-    return [f"These were changed after step {step} was saved, and stay so:\n{listing(since)}"] if since else []
+    return [f"These were changed after step {step} was saved, and stay changed:\n{listing(since)}"] if since else []

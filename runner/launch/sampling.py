@@ -1,4 +1,4 @@
-"""`runner sample MANIFEST` on the control half: finds the weights that the manifest starts from."""
+"""The submitting side of `runner sample MANIFEST`: finds the manifest's initial weights, and starts a worker."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ from runner.plugin import Manifest
 from runner.runs.store import Store
 from runner.storage import Location
 
-_REMEDY = "Name the weights with --set init.from=FILE, or give a run in place of the manifest."
+_HINT = "Name the weights with --set init.from=FILE, or give a run in place of the manifest."
 
 
 def from_manifest(manifest: Manifest, store: Store, sampler: dict[str, Any], out: Location) -> dict[str, Any]:
-    """No run is created, and no data is read."""
+    """Generate samples from the manifest's initial weights into `out`. No run is created, and no data is read."""
     init = manifest.init
     if init is None and not manifest.model.is_pretrained:
-        raise UserError(f"{manifest.name} starts from random weights, so there is nothing to sample. {_REMEDY}")
+        raise UserError(f"{manifest.name} starts from random weights, so there is nothing to sample. {_HINT}")
     if init and init.is_stage:
-        raise UserError(f"{manifest.name} starts from the stage {shown(init.source)}, which is a run. {_REMEDY}")
+        raise UserError(f"{manifest.name} starts from the stage {shown(init.source)}, which is a run. {_HINT}")
     with secrets.exported(manifest.launch.env):
-        parent = inputs.describe_source(manifest, store, identified=False)
+        parent = inputs.describe_init_source(manifest, store, with_checksum=False)
         arguments: dict[str, Any] = {"spec": RunSpec(manifest).dump(), "parent": parent, "sampler": sampler}
         return run_task("sample_published", out=out.uri, cache=store.cache.uri, **arguments)

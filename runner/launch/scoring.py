@@ -1,4 +1,4 @@
-"""`runner eval` on the control half: chooses the data, has a worker score the checkpoint, and stores the result."""
+"""The submitting side of `runner eval`: selects the data, has a worker score a checkpoint, and stores the result."""
 
 from __future__ import annotations
 
@@ -39,19 +39,24 @@ def evaluate(
     loss_only: bool = False,
     out: Location | None = None,
 ) -> Evaluation:
-    """Without `data`, on the held-out rows, as `[eval]` does during training. `out` gets the generated samples."""
-    own = run.latest().spec
-    with secrets.exported(secrets.recover(run, own)), _writable_cache(run) as cache, leases.using(cache):
-        if data is None and not (own.manifest.data.has_held_out or any(s.strip().startswith("data.") for s in sets)):
-            raise _no_rows(run)
-        usual = _with_metrics(secrets.revealed(own).manifest, data)
-        manifest = amend(RunSpec(usual), sets).manifest
+    """Evaluate the checkpoint at `step` on `data`, or without it on the held-out rows, as `[eval]` does in training.
+
+    Generated samples are written to `out`.
+    """
+    run_spec = run.latest().spec
+    with secrets.exported(secrets.recover(run, run_spec)), _writable_cache(run) as cache, leases.using(cache):
+        if data is None and not (
+            run_spec.manifest.data.has_held_out or any(s.strip().startswith("data.") for s in sets)
+        ):
+            raise _no_held_out_error(run)
+        baseline = _with_metrics(secrets.revealed(run_spec).manifest, data)
+        manifest = amend(RunSpec(baseline), sets).manifest
         if loss_only and manifest.eval:
             manifest = manifest.with_values("eval", metrics={})
         has_metrics = bool(manifest.eval and manifest.eval.metrics)
         if out and not has_metrics:
             raise UserError("--out would get no samples: only metrics on generated samples make any ([eval.metrics]).")
-        refuse_unless_allowed(found := differences(usual, manifest), run.reference, allow_change=True)
+        refuse_unless_allowed(found := differences(baseline, manifest), run.reference, allow_change=True)
         changes = [
             f"{c.key}={c.new}"
             for c in found
@@ -60,9 +65,9 @@ def evaluate(
         if data is not None:
             manifest, changes = _on_other_data(manifest, data), [Location.of(data).uri, *changes]
         elif not manifest.data.has_held_out:
-            raise _no_rows(run)
+            raise _no_held_out_error(run)
         summary = inputs.index_data(manifest, cache)
-        if data is None and (notes := inputs.data_changes(run, manifest, summary, cache, allowed=True)):
+        if data is None and (notes := inputs.check_data_changes(run, manifest, summary, cache, allowed=True)):
             print(*notes, sep="\n", file=sys.stderr)
             changes = changes or ["changed data"]
         arguments: dict[str, Any] = {
@@ -80,23 +85,23 @@ def evaluate(
     return evaluation
 
 
-def _no_rows(run: Run) -> UserError:
+def _no_held_out_error(run: Run) -> UserError:
     return UserError(f"{run.id} holds no rows out of training. Name the data to score with --data URI.")
 
 
 def _with_metrics(manifest: Manifest, data: str | None) -> Manifest:
-    """The run's manifest with the model's default metrics, unless it names its own. `--set` is laid over this."""
+    """Return the manifest with the model's default metrics, unless it sets its own. `--set` is applied afterward."""
     table = manifest.eval or Eval()
     if not (metrics := table.metrics or manifest.model.default_metrics()) and data is None:
         return manifest
     if data is not None and not manifest.data.has_held_out:
-        # An [eval] table is valid only beside held-out rows.
+        # An [eval] table is valid only if there are held-out rows.
         manifest = manifest.with_values("data", validation=manifest.data.uri)
     return manifest.model_copy(update={"eval": table.model_copy(update={"metrics": metrics})})
 
 
 def _on_other_data(manifest: Manifest, uri: str) -> Manifest:
-    """It is read with the run's columns and filters, and none of its rows is left aside."""
+    """Return the manifest with `uri` as its data, read with the run's columns and filters and with no rows held out."""
     if not uri.strip():
         raise UserError("--data: expected a path or a URI.")
     is_built_in = type(manifest.data).__module__.startswith("runner.")
@@ -117,6 +122,7 @@ def _on_other_data(manifest: Manifest, uri: str) -> Manifest:
 
 @contextlib.contextmanager
 def _writable_cache(run: Run) -> Iterator[Location]:
+    """Yield the run's cache, or a temporary folder if the run store is read-only."""
     with tempfile.TemporaryDirectory(prefix="runner-") as folder:
         cache = run.cache
         try:

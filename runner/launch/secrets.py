@@ -1,7 +1,7 @@
-"""Keeps the secrets that a manifest states out of the run store.
+"""Keeps secrets that are written in a manifest out of the run store.
 
-They travel as `launch.secrets` do, through the environment of the submission. A resume takes them from its own
-environment, or else from the manifest.
+They reach the workers as `launch.secrets` do, through the submission's environment. A resume takes them from its own
+environment, or else from the manifest file.
 """
 
 from __future__ import annotations
@@ -24,43 +24,47 @@ from runner.plugin.config.spec import settings
 from runner.runs.run import Run
 
 _CONNECTION_STRING = re.compile(r"(^|[; ])(password|pwd|accountkey|sharedaccess\w+)=|^Bearer ", re.IGNORECASE)
-_SWITCHES = ("", "0", "1", "true", "false", "yes", "no", "on", "off")
+_BOOLEAN_VALUES = ("", "0", "1", "true", "false", "yes", "no", "on", "off")
 
 
 def withhold(spec: RunSpec) -> tuple[RunSpec, dict[str, str]]:
-    """The spec with its secret variables and its URLs' placeholders named in `launch.secrets`, and their values."""
+    """Return a spec that is safe to store, and the values of its secrets by variable name.
+
+    Secret-looking entries of `launch.env` and placeholders for credentials in URLs are listed in `launch.secrets`.
+    """
     parent, values = withhold(spec.parent) if spec.parent else (None, {})
     launch = spec.manifest.launch
     moved = _secret_variables(launch.env)
     if differing := [name for name, value in moved.items() if values.get(name, value) != value]:
         raise UserError(f"launch.env.{differing[0]} looks secret, so all stages share one value. Make them equal.")
     manifest = spec.manifest.with_values("launch", env={k: v for k, v in launch.env.items() if k not in moved})
-    own = moved | credentials.split(manifest.dump())[1]
-    # The placeholder of a URL that has been replaced since is needed no more.
+    stage_secrets = moved | credentials.split(manifest.dump())[1]
+    # Drop old placeholders, since their URLs may have been replaced. `stage_secrets` has those still in use.
     named = [name for name in launch.secrets if not credentials.PLACEHOLDER.fullmatch(name)]
-    manifest = manifest.with_values("launch", secrets=list(dict.fromkeys([*named, *own])))
-    return replace(spec, manifest=manifest, parent=parent), values | own
+    manifest = manifest.with_values("launch", secrets=list(dict.fromkeys([*named, *stage_secrets])))
+    return replace(spec, manifest=manifest, parent=parent), values | stage_secrets
 
 
 def recover(run: Run, spec: RunSpec) -> dict[str, str]:
-    """Those of a stored run's secrets that the environment lacks, as far as its manifest still states them."""
+    """Return the run's secrets that are missing from the environment, as far as its manifest file still has them."""
     missing = {name for stage in spec.stages() for name in stage.manifest.launch.secrets} - os.environ.keys()
     found: dict[str, str] = {}
     if missing:
-        # Earlier releases stored them.
+        # Earlier releases stored secrets in the attempt records, so look there too.
         stored = [attempt.record["spec"]["manifest"] for attempt in run.attempts()]
-        for table in (*stored, *reversed(_stated_tables(spec.file))):
+        for table in (*stored, *reversed(_manifest_tables(spec.file))):
             found |= _secrets_in(table)
     return {name: value for name, value in found.items() if name in missing}
 
 
 def revealed(spec: RunSpec) -> RunSpec:
-    """With the placeholders in its URLs filled in from the environment."""
+    """Return the spec with the credential placeholders in its URLs filled in from the environment."""
     stored = spec.dump()
-    return spec if (whole := credentials.reveal(stored)) == stored else replace(RunSpec.load(whole), file=spec.file)
+    return spec if (filled := credentials.reveal(stored)) == stored else replace(RunSpec.load(filled), file=spec.file)
 
 
 def require_secrets(manifest: Manifest) -> None:
+    """Raise if a URL still has a credential placeholder, or if a variable in `launch.secrets` is not set."""
     for key, value, _ in settings(manifest):
         if key != ("launch", "secrets") and (names := credentials.PLACEHOLDER.findall(str(value))):
             raise UserError(
@@ -73,6 +77,7 @@ def require_secrets(manifest: Manifest) -> None:
 
 @contextlib.contextmanager
 def exported(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables while the block runs."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
@@ -90,7 +95,7 @@ def _secret_variables(variables: Mapping[str, Any]) -> dict[str, str]:
         name: str(value)
         for name, value in variables.items()
         if isinstance(value, str)
-        and value.lower() not in _SWITCHES
+        and value.lower() not in _BOOLEAN_VALUES
         and (looks_secret(name) or _CONNECTION_STRING.search(value) or credentials.split(value)[1])
     }
 
@@ -100,8 +105,8 @@ def _secrets_in(table: dict[str, Any]) -> dict[str, str]:
     return credentials.split(table)[1] | _secret_variables(variables if isinstance(variables, dict) else {})
 
 
-def _stated_tables(file: str | None) -> list[dict[str, Any]]:
-    """The manifest's merged tables, then those of its earlier stages. It may have changed or gone since."""
+def _manifest_tables(file: str | None) -> list[dict[str, Any]]:
+    """Return the merged tables of a manifest file and of its earlier stages. Files that no longer load are skipped."""
     tables: list[dict[str, Any]] = []
     with contextlib.suppress(UserError):
         while file and len(tables) < MAX_STAGES:

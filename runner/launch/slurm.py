@@ -1,4 +1,4 @@
-"""Runs the job under Slurm, one task a node, in the installation that submits it."""
+"""The Slurm launcher: one task per node, in the Python environment that submits the job."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from runner.plugin import Image, Job, JobHandle, JobState
 from runner.plugin.config.launch import size_in_bytes
 from runner.processes import PARENT_VARIABLE
 
-_ENDED = {
+_END_STATES = {
     "COMPLETED": "",
     "FAILED": "Its Slurm job failed.",
     "CANCELLED": "Its Slurm job was cancelled.",
@@ -30,6 +30,7 @@ _ENDED = {
 
 
 def slurm(*command: str, stdin: str = "") -> str:
+    """Run a Slurm command, and return its stdout."""
     # Filters that the user has set for their own squeue would hide the job.
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_", PARENT_VARIABLE))}
     try:
@@ -39,12 +40,14 @@ def slurm(*command: str, stdin: str = "") -> str:
     except subprocess.TimeoutExpired:
         raise Unreachable(f"Slurm does not answer {command[0]}.") from None
     if done.returncode:
-        said = " ".join(line.rpartition("error: ")[2].strip() for line in done.stderr.splitlines()[-3:]).rstrip(".")
-        raise (UserError if command[0] == "sbatch" else Unreachable)(f"Slurm's {command[0]} failed: {said}.")
+        detail = " ".join(line.rpartition("error: ")[2].strip() for line in done.stderr.splitlines()[-3:]).rstrip(".")
+        raise (UserError if command[0] == "sbatch" else Unreachable)(f"Slurm's {command[0]} failed: {detail}.")
     return done.stdout.strip()
 
 
 class SlurmLauncher:
+    """Submits a batch script that starts the agent with srun, and requeues itself if the run saves on a signal."""
+
     def __init__(self, spec: Slurm) -> None:
         self._spec = spec
 
@@ -71,16 +74,16 @@ class SlurmLauncher:
         if not (found := self._queue(handle)):
             return JobState(False, "Slurm no longer knows its job.", exists=False)
         number, state, reason = found[0].split(maxsplit=2)
-        if state not in _ENDED:
+        if state not in _END_STATES:
             return JobState(True, f"Slurm job {number} is queued ({reason})." if state == "PENDING" else "")
         output = f" Its output is in {handle['output']}." if state == "FAILED" and handle["output"] else ""
-        return JobState(False, _ENDED[state] + output)
+        return JobState(False, _END_STATES[state] + output)
 
     def release(self, handle: JobHandle) -> None:
-        """Slurm frees the nodes when the job ends."""
+        """Do nothing: Slurm frees the nodes when the job ends."""
 
     def remove(self, handle: JobHandle) -> None:
-        if live := [line.split()[0] for line in self._queue(handle) if line.split()[1] not in _ENDED]:
+        if live := [line.split()[0] for line in self._queue(handle) if line.split()[1] not in _END_STATES]:
             slurm("scancel", *live)
 
     def _queue(self, handle: JobHandle) -> list[str]:
@@ -91,7 +94,7 @@ class SlurmLauncher:
 
     def _options(self, job: Job) -> list[str]:
         spec, resources, output = self._spec, job.manifest.resources, _output(job)
-        lead = job.manifest.launch.grace_seconds + GRACE_MARGIN_SECONDS
+        signal_lead = job.manifest.launch.grace_seconds + GRACE_MARGIN_SECONDS
         options = {
             "job-name": job.name,
             "nodes": job.nodes,
@@ -103,9 +106,9 @@ class SlurmLauncher:
             "partition": spec.partition,
             "account": spec.account,
             "qos": spec.qos,
-            # Without "B:" it goes to the tasks, and not to the script.
-            "signal": f"TERM@{lead}",
-            # With a backslash in it, Slurm expands no % in a name, and drops single backslashes.
+            # Without the "B:" prefix, the signal goes to the tasks and not to the batch script.
+            "signal": f"TERM@{signal_lead}",
+            # If a file name contains a backslash, Slurm does not expand % in it, and drops single backslashes.
             "output": output and (output.replace("\\", "\\\\") if "\\" in output else output.replace("%", "%%")),
             "open-mode": "append",
             "export": "ALL",
@@ -118,7 +121,7 @@ class SlurmLauncher:
 export RUNNER_MASTER_ADDR="$(hostname)" RUNNER_REPLACED=1 RUNNER_CPUS={_cpus(job)}
 {shlex.join([*srun, *module_command("runner.launch.job", *job.arguments)])}
 code=$?
-# {Exit.STOPPED:d} says that the nodes have saved on a signal. A job that was cancelled stays so.
+# {Exit.STOPPED:d} means that the nodes saved on a signal. Requeue, unless the job was canceled.
 if [ $code = {Exit.STOPPED:d} ] && [ "${{SLURM_RESTART_COUNT:-0}}" -lt {self._spec.max_requeues} ] &&
   [ "$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T)" = RUNNING ]; then
   scontrol requeue "$SLURM_JOB_ID"
@@ -133,10 +136,10 @@ def _cluster() -> str:
 
 
 def _output(job: Job) -> str | None:
-    """With a remote store, Slurm chooses."""
+    """Return the path for Slurm's log. None with a remote store, which leaves Slurm's default."""
     return (job.attempt.folder / "slurm.log").uri if job.attempt.folder.is_local else None
 
 
 def _cpus(job: Job) -> int:
-    usual = max(stage.parallel.processes_per_node * (1 + stage.data.workers) for stage in job.stages)
-    return math.ceil(job.manifest.resources.cpus or usual)
+    default = max(stage.parallel.processes_per_node * (1 + stage.data.workers) for stage in job.stages)
+    return math.ceil(job.manifest.resources.cpus or default)

@@ -1,4 +1,4 @@
-"""`launch`, `resume` and `fork` up to submitting: all that can be refused is refused before anything starts."""
+"""Validates and submits a `launch`, `resume` or `fork`. Every error that can be found early is raised first."""
 
 from __future__ import annotations
 
@@ -29,13 +29,16 @@ _EXTRAS = {"wandb": "wandb", "mlflow": "mlflow-skinny"}
 
 @dataclass
 class Submission:
+    """A new attempt of a run. Call `check`, then `render` for a dry run, or `prepare` and `submit` to start it."""
+
     run: Run
     spec: RunSpec
     previous: Attempt | None = None
     step: int | None = None
-    """Of the checkpoint to go on from."""
+    """The step of the checkpoint to resume from."""
     allow_change: bool = False
     kept_image: Image | None = None
+    """The image of the run's earlier attempts, if this attempt must use it too."""
     notes: list[str] = field(default_factory=list)
     forked_from: Run | None = None
     rolls_back: bool = False
@@ -44,9 +47,9 @@ class Submission:
         self._origin = self.forked_from or self.run
         self.secrets = secrets.recover(self._origin, self.spec)
         with secrets.exported(self.secrets):
-            self.spec, stated = secrets.withhold(secrets.revealed(self.spec))
-        self.secrets |= stated
-        if moved := [name for name in stated if not credentials.PLACEHOLDER.match(name)]:
+            self.spec, extracted = secrets.withhold(secrets.revealed(self.spec))
+        self.secrets |= extracted
+        if moved := [name for name in extracted if not credentials.PLACEHOLDER.match(name)]:
             self.notes.append(f"Note: these look secret, so they are not stored: launch.env.{', .'.join(moved)}")
         self.launcher = self.spec.manifest.launch.launcher.build()
         stages = [self.spec] if self.step else self.spec.stages()
@@ -55,32 +58,33 @@ class Submission:
         self._image: Image | None = None
 
     def check(self) -> Submission:
-        """All that can be known from this machine, at once."""
-        store, mistakes = Store(self.run.folder.parent.uri), []
+        """Run all checks that are possible on this machine, and report their errors together."""
+        store, errors = Store(self.run.folder.parent.uri), []
 
         @contextlib.contextmanager
-        def noting_mistakes() -> Iterator[None]:
+        def collecting_errors() -> Iterator[None]:
             try:
                 with secrets.exported(self.secrets):
                     yield
             except UserError as error:
-                mistakes.append(credentials.redact(str(error)))
+                errors.append(credentials.redact(str(error)))
 
-        with noting_mistakes():
+        with collecting_errors():
             self.notes += self.launcher.check(self.job)
         for stage in self.job.stages:
-            with noting_mistakes():
+            with collecting_errors():
                 self._check_stage(stage, store)
-        if mistakes:
-            raise UserError("\n".join(dict.fromkeys(mistakes)))
+        if errors:
+            raise UserError("\n".join(dict.fromkeys(errors)))
         return self
 
     def render(self) -> str:
+        """Return what would be submitted, with secrets redacted."""
         with secrets.exported(self.secrets):
             return credentials.redact(self.launcher.render(self.job, self.kept_image))
 
     def prepare(self) -> None:
-        """This may build an image. The run is not touched yet."""
+        """Connect to the scheduler and get the image ready, which may build it. The run is not modified yet."""
         if not (self.previous or self.forked_from):
             require_usable(self.run.folder.parent)
         with secrets.exported(self.secrets):
@@ -89,9 +93,10 @@ class Submission:
         if self._image:
             self.notes.append(f"Image {self._image.digest or self._image.name}")
         elif self.kept_image:
-            self.notes.append(f"Note: this goes on in the installed runner, not in its image {self.kept_image.name}.")
+            self.notes.append(f"Note: the run continues in the installed runner, not its image {self.kept_image.name}.")
 
     def submit(self, *, detach: bool) -> Attempt:
+        """Open the attempt and start its job, then remove the previous attempt's job."""
         attempt = self.open_attempt(self._handle)
         try:
             with secrets.exported(self.secrets):
@@ -104,7 +109,7 @@ class Submission:
         return attempt
 
     def open_attempt(self, job: JobHandle | None) -> Attempt:
-        """Take the run, or create it, and put the checkpoint to go on from in place."""
+        """Create or take over the run, open a new attempt, and put the checkpoint to resume from in place."""
         step, parent = self.step or 0, self.forked_from
         if self.rolls_back and self.previous:
             branching.set_aside(self.run, step, self.previous)
@@ -127,7 +132,7 @@ class Submission:
         return attempt
 
     def _image_needs_plain_urls(self) -> bool:
-        """Whether the run keeps the image of a release that stored its URLs' credentials, and reads no placeholders."""
+        """Return whether the pinned image is of a release that stored credentials in URLs, not placeholders."""
         return bool(self._image and self.kept_image and credentials.split(self._origin.latest().record["spec"])[1])
 
     def _check_stage(self, stage: Manifest, store: Store) -> None:
@@ -140,11 +145,13 @@ class Submission:
             self.notes.append(f"Note: {unseen[0]} is not on this machine, so only the job can check it.")
         elif self.step:
             summary = inputs.index_data(stage, self.run.cache)
-            self.notes += inputs.data_changes(self._origin, stage, summary, self.run.cache, allowed=self.allow_change)
+            self.notes += inputs.check_data_changes(
+                self._origin, stage, summary, self.run.cache, allowed=self.allow_change
+            )
         else:
             look_over(stage.data, stage.model.columns())
         if stage.init and not (self.step or stage.init.is_stage or self.launcher.nodes_alone_see(stage.init.source)):
-            inputs.describe_source(stage, store)
+            inputs.describe_init_source(stage, store)
 
 
 def _require_trackers(stage: Manifest, launch: Launch) -> None:
@@ -158,24 +165,28 @@ def _require_trackers(stage: Manifest, launch: Launch) -> None:
 
 
 def plan_launch(spec: RunSpec, store: Store, run_id: str | None = None) -> Submission:
+    """Return the checked submission for a new run."""
     return Submission(store.new_run(spec.manifest.name, run_id), spec).check()
 
 
 def amended(run: Run, sets: Sequence[str], set_all: Sequence[str] = ()) -> RunSpec:
-    """Its earlier stages matter only until it has a checkpoint."""
+    """Return the run's spec with overrides applied. Earlier stages are included only until it has a checkpoint."""
     return amend(run.latest().spec, sets, set_all, stages=not run.checkpoints.committed())
 
 
 def plan_resume(
     run: Run, spec: RunSpec, *, allow_change: bool = False, upgrade: bool = False, step: int | None = None
 ) -> Submission | None:
-    """None if the run has finished and this spec gives it no more to do. With `step`, the run is rolled back."""
+    """Return the checked submission that resumes a run, or None if it has finished and `spec` does not extend it.
+
+    With `step`, the run is rolled back to that checkpoint.
+    """
     previous = run.latest()
     observe.require_ended(run, previous)
     require_usable(run.folder.parent)
     old, new = previous.spec.manifest, spec.manifest
     changes, start = differences(old, new), resuming.starting_step(run, step, new)
-    # A run that has never saved begins anew, so any setting may change.
+    # A run that has never saved starts from scratch, so any setting may change.
     if start:
         refuse_unless_allowed(changes, run.reference, allow_change=allow_change)
     if resuming.has_nothing_to_do(run, start, changes):
@@ -185,9 +196,9 @@ def plan_resume(
     if rolls_back and step:
         notes += [f"Rolling back to step {step}.", *resuming.later_change_notes(run, step, changes)]
         if later := ", ".join(str(checkpoint.step) for checkpoint in branching.later_checkpoints(run, step)):
-            way_back = Run(branching.rolled_back_folder(previous)).command("fork")
+            restore_command = Run(branching.rolled_back_folder(previous)).command("fork")
             notes.append(
-                f"The checkpoints of step {later} are set aside until runner gc. Get them back with: {way_back}"
+                f"The checkpoints of step {later} are set aside until runner gc. Get them back with: {restore_command}"
             )
     image = None if upgrade else resuming.image_to_keep(run, new)
     return Submission(run, spec, previous, start, allow_change, image, notes, rolls_back=rolls_back).check()
@@ -202,7 +213,7 @@ def plan_fork(
     step: int | None = None,
     upgrade: bool = False,
 ) -> Submission:
-    """A new run that goes on from the parent's checkpoint. The parent may be live."""
+    """Return the checked submission for a new run that starts at the parent's checkpoint. The parent may be live."""
     run, old, new = store.new_run(spec.manifest.name, run_id), parent.latest().spec.manifest, spec.manifest
     require_usable(store.folder)
     start = resuming.starting_step(parent, step, new) or parent.checkpoint().step
@@ -210,6 +221,8 @@ def plan_fork(
     notes = [f"Forking {parent.id} at step {start}.", *resuming.change_notes(changes, old, new, start)]
     notes += resuming.later_change_notes(parent, start, changes)
     if resuming.has_nothing_to_do(parent, start, changes):
-        notes.append(f"That is its last step, so the fork is a copy. To train on, raise {resuming.length_key(parent)}.")
+        notes.append(
+            f"That is its last step, so the fork is a copy. To train more, raise {resuming.length_key(parent)}."
+        )
     image = None if upgrade else resuming.image_to_keep(parent, new)
     return Submission(run, spec, None, start, True, image, notes, forked_from=parent).check()

@@ -1,4 +1,4 @@
-"""Has a worker process do something that needs torch. The other side is runner/train/tasks.py."""
+"""Runs a task that needs torch in a worker process. The worker's side is runner/train/tasks.py."""
 
 import json
 import os
@@ -15,7 +15,10 @@ from runner.processes import PARENT_VARIABLE
 
 
 def run_task(task: str, *, descriptors: Sequence[int] = (), **arguments: Any) -> Any:
-    """The worker inherits the open `descriptors`."""
+    """Run the task, and return its result or raise its error. Arguments and result must be JSON-serializable.
+
+    The worker inherits the open file `descriptors`.
+    """
     with tempfile.TemporaryDirectory(prefix="runner-") as folder:
         answer_file = Path(folder, "answer.json")
         process = subprocess.run(

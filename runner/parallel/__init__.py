@@ -1,1 +1,1 @@
-"""Process groups, and the strategies that spread a network over them."""
+"""The parallel strategies: DDP, FSDP and DeepSpeed ZeRO. Each implements `runner.plugin.Engine`."""

@@ -1,4 +1,4 @@
-"""The built-in parallel strategies."""
+"""The `[parallel]` tables of the built-in strategies."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class DDP(ParallelSpec):
-    """Every rank holds the whole of every network."""
+    """DistributedDataParallel: every rank holds a full copy of every network."""
 
     def build(self, name: str, network: torch.nn.Module, world: World) -> Engine:
         return _replicated(network, world)
@@ -27,36 +27,43 @@ class DDP(ParallelSpec):
 
 
 class Sharding(ParallelSpec):
+    """Settings that the sharded strategies have in common."""
+
     needs_process_group = True
 
     offload: bool = False
-    """Keep what is sharded in host memory, and step it there."""
+    """Keep the sharded state in CPU memory, and run the optimizer step there."""
     replicate: list[str] = Field(default_factory=list)
-    """Further networks that stay whole, under DDP."""
+    """Auxiliary or frozen networks that are not sharded, and use DDP instead."""
 
     def check_replicate(self, manifest: Manifest) -> ConfigErrors:
-        further = [*manifest.objective.auxiliary_networks(), *manifest.objective.frozen_networks()]
+        auxiliary = [*manifest.objective.auxiliary_networks(), *manifest.objective.frozen_networks()]
         for name in self.replicate:
-            if name not in further:
-                way_out = 'For the main one use type = "ddp".' if name == MAIN else suggest(name, further)
-                yield "replicate", f'the objective has no further network "{name}". {way_out}'
+            if name not in auxiliary:
+                hint = 'For the main network use type = "ddp".' if name == MAIN else suggest(name, auxiliary)
+                yield "replicate", f'the objective has no auxiliary network "{name}". {hint}'
 
     def check_optimizers(self, manifest: Manifest) -> ConfigErrors:
         for name, network in manifest.trained_networks().items():
             if not network.optimizer.elementwise and name not in self.replicate:
-                message = f'"{self.type}" gives the optimiser parts of tensors, but {network.optimizer.type}'
+                message = f'"{self.type}" gives the optimizer shards of tensors, but {network.optimizer.type}'
                 yield "type", f'{message} needs them whole. Use "ddp".'
 
 
 class FSDP(Sharding):
+    """PyTorch's FSDP2: parameters, gradients and optimizer state are sharded across the ranks."""
+
     sharding: Literal["full", "gradients", "hybrid"] = "full"
-    """With "gradients" a block stays gathered from its forward to the end of the backward."""
+    """With "full", a block's weights are freed after its forward pass. With "gradients", they stay gathered until
+    the backward pass ends. "hybrid" shards within groups of `shard_size` processes and replicates across groups."""
     shard_size: PositiveInt | None = None
-    """For "hybrid": how many processes share one copy. By default those of a node."""
+    """For "hybrid": how many processes one copy of the network is sharded over. The default is those of one node."""
     gather_dtype: Annotated[Literal["auto", "fp32", "bf16", "fp16"], LegacyDefault("fp32")] = "auto"
-    """For the blocks' linear layers and convolutions. Auto is the compute dtype, if the model and torch allow it."""
+    """The dtype in which the blocks' linear layers and convolutions are all-gathered. "auto" is the compute dtype if
+    the model and the torch version allow it, otherwise fp32."""
     reduce_every: Annotated[Literal["auto", "step", "micro_batch"], LegacyDefault("micro_batch")] = "auto"
-    """With "step", gradients accumulate unsharded and are reduced once. Auto does so where they fit."""
+    """How often gradients are reduced. With "step" they accumulate unsharded and are reduced once per step. "auto"
+    chooses that if they fit in memory."""
 
     @property
     def defers(self) -> bool:
@@ -65,6 +72,7 @@ class FSDP(Sharding):
 
     @property
     def shards(self) -> int:
+        """The number of ranks that one copy of a network is sharded over."""
         return self.shard_size or self.processes_per_node if self.sharding == "hybrid" else self.world_size
 
     def build(self, name: str, network: torch.nn.Module, world: World) -> Engine:
@@ -75,10 +83,12 @@ class FSDP(Sharding):
     def footprint(self, name: str, *, trained: bool) -> Footprint:
         if name in self.replicate:
             return _replicated_footprint(self)
-        share = 0 if self.offload else 1 / self.shards
+        fraction = 0 if self.offload else 1 / self.shards
         gathers: Literal["network", "block"] = "network" if self.sharding == "gradients" else "block"
-        accumulated = 1 if self.defers else share
-        return Footprint(share, share, accumulated, share, reduces=2, gathers=gathers, gather_dtype=self.gather_dtype)
+        accumulated = 1 if self.defers else fraction
+        return Footprint(
+            fraction, fraction, accumulated, fraction, reduces=2, gathers=gathers, gather_dtype=self.gather_dtype
+        )
 
     def for_compute_dtype(self, manifest: Manifest, compute: str) -> Manifest:
         from runner.parallel.fsdp import HAS_DTYPE_OVERRIDES
@@ -87,7 +97,7 @@ class FSDP(Sharding):
             possible = HAS_DTYPE_OVERRIDES and manifest.model.blocks_use_autocast
             return manifest.with_values("parallel", gather_dtype=compute if possible else "fp32")
         if self.gather_dtype != "fp32" and not HAS_DTYPE_OVERRIDES:
-            raise UserError(f'parallel.gather_dtype = "{self.gather_dtype}" needs a later torch. Use "auto".')
+            raise UserError(f'parallel.gather_dtype = "{self.gather_dtype}" needs a newer torch. Use "auto".')
         return manifest
 
     def check_gather_dtype(self, manifest: Manifest) -> ConfigErrors:
@@ -102,25 +112,28 @@ class FSDP(Sharding):
 
 
 class DeepSpeed(Sharding):
+    """DeepSpeed ZeRO."""
+
     zero_stage: Literal[1, 2, 3] = 2
+    """Stage 1 shards the optimizer state, stage 2 also the gradients, and stage 3 also the weights."""
 
     def build(self, name: str, network: torch.nn.Module, world: World) -> Engine:
         from runner.parallel.zero import Zero3Engine, ZeroEngine
 
-        if self._leaves_whole(name, any(parameter.requires_grad for parameter in network.parameters())):
+        if self._is_replicated(name, any(parameter.requires_grad for parameter in network.parameters())):
             return _replicated(network, world)
         return (Zero3Engine if self.zero_stage == 3 else ZeroEngine)(network, world, self)
 
     def footprint(self, name: str, *, trained: bool) -> Footprint:
-        if self._leaves_whole(name, trained):
+        if self._is_replicated(name, trained):
             return _replicated_footprint(self)
-        share = 0 if self.offload else 1 / self.world_size
+        fraction = 0 if self.offload else 1 / self.world_size
         if self.zero_stage == 3:
-            return Footprint(share, 0, 0, share, masters=share, buffers=share, reduces=2, gathers="layer")
-        gradients = 1 if self.zero_stage == 1 else share
-        return Footprint(1, gradients, gradients, share, masters=share, reduces=2)
+            return Footprint(fraction, 0, 0, fraction, masters=fraction, buffers=fraction, reduces=2, gathers="layer")
+        gradients = 1 if self.zero_stage == 1 else fraction
+        return Footprint(1, gradients, gradients, fraction, masters=fraction, reduces=2)
 
-    def _leaves_whole(self, name: str, trained: bool) -> bool:
+    def _is_replicated(self, name: str, trained: bool) -> bool:
         return name in self.replicate or not (trained or self.zero_stage == 3)
 
     def check_compile(self, manifest: Manifest) -> ConfigErrors:
@@ -136,5 +149,5 @@ def _replicated(network: torch.nn.Module, world: World) -> Engine:
 
 
 def _replicated_footprint(spec: ParallelSpec) -> Footprint:
-    # DDP's buckets stay, and take each gradient over once it is reduced.
+    # DDP's buckets stay allocated, and each gradient becomes a view of its bucket once it is reduced.
     return Footprint(1, 0, 1, 1, buffers=1) if spec.world_size > 1 else Footprint(1, 1, 1, 1)

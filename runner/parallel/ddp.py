@@ -1,4 +1,4 @@
-"""Every rank holds the whole network, and torch's DistributedDataParallel averages the gradients."""
+"""The DDP strategy: every rank holds the whole network, and DistributedDataParallel averages the gradients."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -13,10 +13,10 @@ from runner.plugin.engine import T
 
 
 class _PassThrough(nn.Module):
-    """Owns the trained parameters and returns what it is given.
+    """An identity module that owns the trainable parameters.
 
     DDP expects one forward for each backward, while an objective may call a network several times, or only parts
-    of it. So the objective calls the bare network, and DDP's one forward is this, applied to the finished loss.
+    of it. So the objective calls the unwrapped network, and DDP wraps this module, which is applied to the final loss.
     """
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
@@ -28,29 +28,31 @@ class _PassThrough(nn.Module):
 
 
 class DDPEngine(Engine):
+    """Runs a replicated network. With one rank, or with nothing to train, it does not create a DDP wrapper."""
+
     def start(self) -> None:
         self._trained = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
-        self._reducer = None
+        self._ddp = None
         if self.world.size > 1 and self._trained:
-            # Finding unused parameters also stops DDP from regrouping its buckets after the first step. That would
-            # change the order of the sums on three or more ranks, and a resumed run would differ in its last bits.
-            self._reducer = DistributedDataParallel(
+            # find_unused_parameters also stops DDP from rebuilding its buckets after the first step. That would change
+            # the summation order on three or more ranks, and a resumed run would differ in its last bits.
+            self._ddp = DistributedDataParallel(
                 _PassThrough([*self._trained.values()]),
                 init_sync=False,
                 find_unused_parameters=True,
                 gradient_as_bucket_view=True,
             )
-            # DDP times its first ten steps and every hundredth, and makes the host wait to read those timers.
+            # DDP times its first ten steps and every hundredth, and reading those timers forces a host sync.
             # The real logger is kept alive, since the C++ reducer holds only a weak reference to it.
-            self._logger = self._reducer.logger
-            self._reducer.logger = SimpleNamespace(set_runtime_stats_and_log=lambda: None)
+            self._logger = self._ddp.logger
+            self._ddp.logger = SimpleNamespace(set_runtime_stats_and_log=lambda: None)
 
     def run(self, work: Callable[[], T], *, learning: bool = False, last: bool = False) -> T:
-        if self._reducer is None or not learning:
+        if self._ddp is None or not learning:
             return work()
         loss = work()
-        with nullcontext() if last else self._reducer.no_sync():
-            return self._reducer(loss)
+        with nullcontext() if last else self._ddp.no_sync():
+            return self._ddp(loss)
 
     def weights(self) -> Shards:
         return {name: Shard.whole(parameter) for name, parameter in self.network.named_parameters()}

@@ -1,4 +1,4 @@
-"""torch's FSDP2: each parameter is cut along its first axis, and gathered a block at a time."""
+"""The FSDP2 strategy: each parameter is sharded along its first axis, and all-gathered one block at a time."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ from runner.plugin import Engine
 from runner.plugin.engine import Scope, T
 
 HAS_DTYPE_OVERRIDES = "param_dtype_override_fn" in MixedPrecisionPolicy.__dataclass_fields__
-"""Whether this torch can gather some of a block's parameters in 16 bits and the others as they are."""
+"""Whether this torch can gather some of a block's parameters in 16 bits and the rest in their own dtype."""
 GATHER_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _AUTOCAST_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def autocast_parameters(block: nn.Module) -> set[nn.Parameter]:
-    """Those that autocast rounds to 16 bits anyway. Norms' gains, embeddings and quantized weights are not."""
+    """Return the parameters that autocast casts to 16 bits anyway: not norms, embeddings or quantized weights."""
     layers = (module for module in block.modules() if isinstance(module, _AUTOCAST_LAYERS))
     return {parameter for layer in layers for parameter in layer.parameters(recurse=False)}
 
@@ -41,6 +41,8 @@ def _mesh(world: World, shards: int) -> DeviceMesh:
 
 
 class FSDPEngine(Engine):
+    """Applies `fully_shard` to each block, and then to a root module that holds the remaining parameters."""
+
     splits_weights = True
 
     def __init__(self, network: nn.Module, world: World, spec: FSDP) -> None:
@@ -52,14 +54,14 @@ class FSDPEngine(Engine):
         self._scope = Scope(network)
         self._units: list[Any] = []
         self._calls: dict[nn.Module, list[Any]] | None = None
-        """In a step's last phase: for each block, an autograd node of each call whose backward is still to come."""
+        """During a step's last phase: for each block, one autograd node per call whose backward has not run yet."""
         # diffusers' Flux blocks return views, and the next block never changes them in place.
         warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPFlux\w+\) returned a view")
 
     def adopt(self, unit: nn.Module, parameters: Collection[nn.Parameter]) -> None:
-        is_root, own = unit is self.network, set(parameters)
-        if scalars := [name for name, p in unit.named_parameters() if p in own and not p.ndim]:
-            raise UserError(f'FSDP cannot shard {scalars[0]}, which has no axis. Use "deepspeed" or "ddp".')
+        is_root, owned = unit is self.network, set(parameters)
+        if scalars := [name for name, p in unit.named_parameters() if p in owned and not p.ndim]:
+            raise UserError(f'FSDP cannot shard {scalars[0]}, which is a scalar. Use "deepspeed" or "ddp".')
         on_gpu = self.world.device.type == "cuda"
         sharded: Any = fully_shard(
             self._scope if is_root else unit,
@@ -67,8 +69,8 @@ class FSDPEngine(Engine):
             reshard_after_forward=not is_root and self._spec.sharding != "gradients",
             mp_policy=MixedPrecisionPolicy() if is_root else self._precision_policy(unit),
             offload_policy=CPUOffloadPolicy(pin_memory=on_gpu) if self._spec.offload else OffloadPolicy(),
-            # What a block shares with others is left to the root.
-            ignored_params=None if is_root else set(unit.parameters()) - own,
+            # Parameters that a block shares with other modules are sharded by the root.
+            ignored_params=None if is_root else set(unit.parameters()) - owned,
         )
         if self._spec.sharding == "gradients":
             # An objective may call the network several times. Each call's backward would gather the block again.
@@ -80,7 +82,7 @@ class FSDPEngine(Engine):
     def _precision_policy(self, block: nn.Module) -> MixedPrecisionPolicy:
         if (dtype := GATHER_DTYPES.get(self._spec.gather_dtype)) is None:
             return MixedPrecisionPolicy()
-        # By identity: the policy outlives the unsharded parameters, and must not keep them.
+        # Store ids, because the policy outlives the unsharded parameters and must not keep them alive.
         cast = set(map(id, autocast_parameters(block)))
         return MixedPrecisionPolicy(
             param_dtype=dtype,
@@ -90,7 +92,7 @@ class FSDPEngine(Engine):
         )
 
     def start(self) -> None:
-        # The first call settles where the shards lie, and which parameters count as trained.
+        # FSDP initializes lazily. The first call fixes the shards' storage, and which parameters count as trainable.
         with torch.no_grad():
             self.run(lambda: None)
         self.release()
@@ -104,7 +106,10 @@ class FSDPEngine(Engine):
         return self._scope(work)
 
     def _reduce_in_last_call(self, block: Any, arguments: Any, output: Any) -> None:
-        """An objective may call a block several times. The backward of the first and of the last would both reduce."""
+        """Forward hook that turns gradient reduction on only for the last of a block's calls to run its backward.
+
+        An objective may call a block several times. Without this, the first and the last call would both reduce.
+        """
         outputs = [x for x in tree_leaves(output) if isinstance(x, Tensor) and x.grad_fn]
         if self._calls is None or not outputs:
             return

@@ -1,7 +1,7 @@
-"""DeepSpeed's ZeRO, which partitions the master weights and then, by stage, the gradients and the weights.
+"""The DeepSpeed ZeRO strategy. It partitions the master weights and, depending on the stage, gradients and weights.
 
-Our optimiser steps DeepSpeed's partitions in place, and DeepSpeed is given one that does nothing. So clipping, loss
-scaling, skipping and the optimiser's state are the same as under any other strategy.
+runner's optimizer updates DeepSpeed's partitions in place, and DeepSpeed is given a no-op optimizer. So gradient
+clipping, loss scaling, skipped steps and the optimizer state work as under any other strategy.
 """
 
 from __future__ import annotations
@@ -23,49 +23,50 @@ from runner.parallel.config import DeepSpeed
 from runner.plugin import Engine
 from runner.plugin.engine import Scope, T
 
-_SMALLEST_BUCKET = 1 << 20
+_MIN_BUCKET_SIZE = 1 << 20
 
 
 @cache
 def _deepspeed(device_type: str) -> Any:
+    """Import and initialize DeepSpeed once, and return the module."""
     os.environ["DS_ACCELERATOR"] = device_type
     import deepspeed
 
     deepspeed.utils.logger.setLevel(logging.ERROR)
-    # On a CPU it would spend minutes compiling a shared-memory all-reduce.
+    # On a CPU, DeepSpeed would spend minutes compiling a shared-memory all-reduce.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(dist.get_backend())
     return deepspeed
 
 
-class _Idle(torch.optim.Optimizer):
+class _NoOpOptimizer(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         pass
 
 
 class ZeroEngine(Engine):
-    """Stages 1 and 2. All trained parameters lie in one flat buffer, of which each rank steps a stretch."""
+    """ZeRO stages 1 and 2. All trainable parameters are in one flat buffer, and each rank updates one shard of it."""
 
     def __init__(self, network: nn.Module, world: World, spec: DeepSpeed) -> None:
         super().__init__(network, world)
         self._deepspeed, self._spec = _deepspeed(world.device.type), spec
         self.shard_group = dist.group.WORLD
-        self._bucket = _SMALLEST_BUCKET
+        self._bucket_size = _MIN_BUCKET_SIZE
         self._trained: dict[str, Any] = {name: p for name, p in network.named_parameters() if p.requires_grad}
         self._used: set[Tensor] = set()
 
     def adopt(self, unit: nn.Module, parameters: Collection[nn.Parameter]) -> None:
         if unit is not self.network:
-            # DeepSpeed's own buckets take 2 GB each, whatever the model.
-            self._bucket = max(self._bucket, sum(parameter.numel() for parameter in parameters))
+            # Size the buckets for the largest block. DeepSpeed's defaults take 2 GB each, whatever the model.
+            self._bucket_size = max(self._bucket_size, sum(parameter.numel() for parameter in parameters))
         super().adopt(unit, parameters)
 
     def start(self) -> None:
         for parameter in self._trained.values():
-            # DeepSpeed gives an unused parameter a gradient of zeros, which would still decay it.
+            # DeepSpeed gives an unused parameter a zero gradient, so weight decay would still apply. Track real use.
             parameter.register_post_accumulate_grad_hook(self._used.add)
-        idle = _Idle([*self._trained.values()], {"lr": 0.0}) if self._trained else None
-        self._engine = self._deepspeed.initialize(model=Scope(self.network), optimizer=idle, config=self._config())[0]
+        no_op = _NoOpOptimizer([*self._trained.values()], {"lr": 0.0}) if self._trained else None
+        self._engine = self._deepspeed.initialize(model=Scope(self.network), optimizer=no_op, config=self._config())[0]
         share_timeout(self._deepspeed.utils.groups._get_data_parallel_group(), self._spec)
 
     def run(self, work: Callable[[], T], *, learning: bool = False, last: bool = False) -> T:
@@ -85,7 +86,7 @@ class ZeroEngine(Engine):
         }
 
     def gradients(self) -> dict[str, Tensor]:
-        # Offloaded ones are still on their way to the host. DeepSpeed waits for them only in its own step.
+        # Offloaded gradients may still be copying to the CPU. DeepSpeed waits for them only in its own step.
         self._engine.optimizer._wait_for_offload_copies()
         return {
             name: p._hp_mapping.get_lp_grad_fragment(p._index_in_param_group)
@@ -101,29 +102,29 @@ class ZeroEngine(Engine):
         return {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_clipping": 0.0,
-            # This timer would wait for the device in every micro-batch.
+            # This timer would synchronize the device in every micro-batch.
             "timers": {"throughput": {"enabled": False}},
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
             "zero_optimization": {
                 "stage": self._spec.zero_stage,
-                "reduce_bucket_size": self._bucket,
-                **({"offload_optimizer": self._host} if self._spec.offload and self._trained else {}),
+                "reduce_bucket_size": self._bucket_size,
+                **({"offload_optimizer": self._offload_config} if self._spec.offload and self._trained else {}),
                 **self._stage_config(),
             },
         }
 
     def _stage_config(self) -> dict[str, Any]:
-        # Its own norm makes the host wait, but offloading insists on it.
+        # DeepSpeed's own gradient norm forces a host sync, but offloading requires it.
         return {"compute_grad_norm": self._spec.offload}
 
     @property
-    def _host(self) -> dict[str, Any]:
+    def _offload_config(self) -> dict[str, Any]:
         return {"device": "cpu", "pin_memory": self.world.device.type == "cuda"}
 
 
 class Zero3Engine(ZeroEngine):
-    """Each parameter is flattened, padded and cut evenly, and gathered for the layer that uses it."""
+    """ZeRO stage 3. Each parameter is flattened, padded and split evenly, and gathered for the layer that uses it."""
 
     splits_weights = True
 
@@ -134,7 +135,7 @@ class Zero3Engine(ZeroEngine):
 
     def start(self) -> None:
         super().start()
-        # These views stay valid. Asking for one makes the host wait for the device.
+        # Fetch these views once: they stay valid, and each request forces a host sync.
         zero = self._engine.optimizer
         self._gradient_views = {n: zero._get_fp32_grad_state_partition(p, True)[0] for n, p in self._trained.items()}
 
@@ -146,7 +147,7 @@ class Zero3Engine(ZeroEngine):
         parameters: Any = self.network.named_parameters()
         return {name: self._shard(parameter.ds_tensor, parameter) for name, parameter in parameters}
 
-    # The public getters copy offloaded partitions to the device, and give nothing while a phase freezes the network.
+    # The public getters copy offloaded partitions to the device, and return nothing while a phase freezes the network.
     def masters(self) -> Shards:
         zero = self._engine.optimizer
         return {n: self._shard(zero._get_fp32_opt_state_partition(p, True)[0], p) for n, p in self._trained.items()}
@@ -166,8 +167,8 @@ class Zero3Engine(ZeroEngine):
         return {
             # With the defaults, a model of up to a billion parameters would simply stay gathered.
             "stage3_max_reuse_distance": 0,
-            "stage3_max_live_parameters": 2 * self._bucket,
-            "stage3_prefetch_bucket_size": self._bucket,
-            "sub_group_size": 8 * self._bucket,
-            **({"offload_param": self._host} if self._spec.offload else {}),
+            "stage3_max_live_parameters": 2 * self._bucket_size,
+            "stage3_prefetch_bucket_size": self._bucket_size,
+            "sub_group_size": 8 * self._bucket_size,
+            **({"offload_param": self._offload_config} if self._spec.offload else {}),
         }

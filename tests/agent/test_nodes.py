@@ -1,4 +1,4 @@
-"""Several nodes as `runner job` processes on this machine, with the test in the scheduler's place."""
+"""Multi-node jobs as several `runner job` processes on this machine. The test plays the scheduler."""
 
 import json
 import os
@@ -33,7 +33,7 @@ def node(store, toy):
 
 @pytest.mark.long
 @pytest.mark.full
-def test_a_run_outlives_each_node_being_evicted_and_lost(node, store, toy):
+def test_a_run_survives_the_eviction_and_the_loss_of_each_node(node, store, toy):
     run, nodes = store.run("r"), [node(0, "launch.max_restarts=2"), node(1)]
     faults = ((1, signal.SIGTERM), (0, signal.SIGTERM), (1, signal.SIGKILL), (0, signal.SIGKILL))
     for number, (rank, how) in enumerate(faults):
@@ -73,14 +73,14 @@ def test_a_hang_on_another_node_is_named(node, store, tmp_path, monkeypatch):
     assert re.match(r"Rank 1 hangs: .* loading the data of step", store.run("r").status()["message"])
 
 
-def test_a_node_that_never_joins_fails_the_run_and_a_stop_holds(node, store):
+def test_a_node_that_never_joins_fails_the_run_and_a_stopped_run_stays_stopped(node, store):
     assert "Node 1 never joined" in finish(node(0, "launch.join_minutes=0.02"), 1)
     assert cli("rm", "r").code == 0
 
     process = node(0)
     until(lambda: "Waiting for node 1" in cli("status", "r").out)
     assert cli("stop", "r").code == 0
-    # Exit 0, or the scheduler would start them again.
+    # They must exit with 0, or the scheduler would restart them.
     for each in (process, node(0), node(1)):
         finish(each, 0)
     assert store.run("r").status()["state"] == "stopped" and len(store.run("r").attempts()) == 1

@@ -1,6 +1,7 @@
-"""The image, compose and Kubernetes, for real. `.ci/run` sets up the base image and the cluster that these need.
+"""Builds the real image, and runs it under Compose and Kubernetes. `.ci/run` sets up the base image and the cluster.
 
-Run them in one process: they share the engine, the cluster and the machine's cores, and two of them are timed.
+Run these in one process: they share the Docker engine, the cluster and the machine's cores. Timings are in
+benchmarks/containers.py.
 """
 
 import json
@@ -10,7 +11,6 @@ import secrets
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -39,7 +39,6 @@ from runner.runs.store import Store
 
 pytestmark = pytest.mark.containers
 
-TRIES = 5
 STAGES = ("train.steps=6", "train.global_batch=4", "train.micro_batch=2", "log.every=1", "sample.count=2")
 
 
@@ -64,7 +63,7 @@ def image_settings():
 
 
 class Cluster:
-    """A namespace that enforces the "restricted" level, reached by runner with no more than k8s/rbac.yaml allows."""
+    """A namespace at the "restricted" Pod Security level. runner gets only the permissions of k8s/rbac.yaml."""
 
     def __init__(self, image_settings, folder):
         self.admin, self.namespace = os.environ["KUBECONFIG"], f"test-{secrets.token_hex(3)}"
@@ -157,7 +156,7 @@ def test_compose_says_why_a_run_died(image_settings, store):
     assert result.code == 1 and "node0 ended with code 137" in result.err
 
 
-def test_the_compose_file_runs_as_another_user_compiles_and_goes_on(image_settings, tmp_path):
+def test_the_compose_file_runs_as_another_user_compiles_and_continues(image_settings, tmp_path):
     small = "[train]\nsteps = 2\ncompile = true\n[model]\nblocks = 1\n[sample]\ncount = 1\n"
     shutil.copy(STAGE1, tmp_path)
     (tmp_path / "mine.toml").write_text(f'extends = "tts_stage1.toml"\n{small}')
@@ -201,13 +200,13 @@ def test_kubernetes_trains_both_stages_as_two_pods_and_stores_no_secret(cluster,
     assert stored and not any(password.encode() in data for data in stored)
 
 
-def test_deleting_either_pod_politely_or_by_force_changes_nothing(cluster, unbroken):
+def test_deleting_either_pod_gracefully_or_by_force_changes_no_result(cluster, unbroken):
     run = cluster.detach("broken", *TWO_PODS)
     for number, (node, force) in enumerate(((1, False), (0, False), (1, True), (0, True))):
         trains_after_resumes(run, number, timeout=400)
         pod = cluster.running_pod(run, node)
         if force:
-            # Even a forced deletion sends SIGTERM first. Frozen workers cannot use it, as on a machine that died.
+            # Even a forced deletion sends SIGTERM first. Suspend the workers so they cannot save, as on a dead node.
             freeze = "import psutil; [p.suspend() for p in psutil.Process(1).children(recursive=True)]"
             cluster.kubectl("exec", pod, "--", "python", "-c", freeze)
         cluster.kubectl("delete", "pod", pod, *(["--force", "--grace-period=0"] if force else []))
@@ -220,22 +219,22 @@ def test_deleting_either_pod_politely_or_by_force_changes_nothing(cluster, unbro
     assert status(run)["restarts"] == 2 and results(run) == results(unbroken[0])
 
 
-def test_one_run_goes_from_this_machine_to_kubernetes_to_compose(cluster, unbroken, monkeypatch):
+def test_one_run_moves_from_this_machine_to_kubernetes_to_compose(cluster, unbroken, monkeypatch):
     monkeypatch.setenv("RUNNER_RUNS", cluster.store.folder.uri)
-    run = cluster.detach("traveller", "train.steps=90", on="local")
+    run = cluster.detach("traveler", "train.steps=90", on="local")
     reaches(run, 2)
-    assert cli("stop", "traveller").code == 0
+    assert cli("stop", "traveler").code == 0
 
-    assert cli("resume", "traveller", "--on", "kubernetes", "--detach").code == 0
-    following = spawn("logs", "-f", "traveller")
-    assert cli("resume", "traveller").code == 2
+    assert cli("resume", "traveler", "--on", "kubernetes", "--detach").code == 0
+    following = spawn("logs", "-f", "traveler")
+    assert cli("resume", "traveler").code == 2
     reaches(run, run.status()["step"] + 2)
-    assert cli("stop", "traveller").code == 0 and "Resuming from step" in finish(following)
-    # A stop holds: the Job ends, where it would replace an evicted pod.
+    assert cli("stop", "traveler").code == 0 and "Resuming from step" in finish(following)
+    # After a stop the Job completes. It does not replace the pod, as it would after an eviction.
     until(lambda: cluster.objects(run, "jobs")[0]["status"].get("succeeded") == 1)
     assert run.checkpoint().step == run.status()["step"] < 90
 
-    finish(spawn("resume", "traveller", "--on", "compose"))
+    finish(spawn("resume", "traveler", "--on", "compose"))
     _, second, third = (attempt.record for attempt in run.attempts())
     assert second["image"]["digest"] == third["image"]["digest"] and third["job"]["on"] == "compose"
     assert second["job"]["id"] not in cluster.kubectl("get", "jobs", "-o", "name")
@@ -243,19 +242,11 @@ def test_one_run_goes_from_this_machine_to_kubernetes_to_compose(cluster, unbrok
     assert column(run, "loss")[:20] == pytest.approx(column(unbroken[0], "loss")[:20], rel=1e-4)
 
 
-def test_an_unchanged_launch_submits_within_3_seconds_and_says_why_it_waits(cluster, unbroken):
-    # The cluster shares these cores, and its own work can only add time. So the fastest of a few tries counts.
-    for number in range(TRIES):
-        start = time.monotonic()
-        output = finish(spawn(*cluster.arguments(f"waiting-{number}", "resources.gpus=1"), "--detach"))
-        print(f"Submitted in {(seconds := time.monotonic() - start):.1f} s.")
-        assert "Building" not in output and "Pushing" not in output
-        if seconds < 3:
-            break
-        time.sleep(10)
-    assert seconds < 3
+def test_an_unchanged_launch_reuses_its_image_and_says_why_it_waits(cluster, unbroken):
+    output = finish(spawn(*cluster.arguments("waiting", "resources.gpus=1"), "--detach"))
+    assert "Building" not in output and "Pushing" not in output
 
-    run = cluster.store.run(f"waiting-{number}")
+    run = cluster.store.run("waiting")
     until(lambda: re.search("Node 0 is unschedulable.*nvidia.com/gpu", status(run)["message"]))
     assert status(run)["state"] == "pending" and cli("rm", run.folder).code == 2
     assert cli("stop", run.folder).code == 0 and status(run)["state"] == "stopped"
@@ -274,7 +265,7 @@ def test_kubernetes_says_why_a_run_is_pending_or_dead(cluster, unbroken):
     assert cli("stop", no_image.folder).code == 0
     cluster.kubectl("delete", "job", status(privileged)["job"]["id"])
 
-    # One node of this machine's memory leaves no room for a second.
+    # Each pod requests 60% of this machine's memory, so the second cannot be scheduled.
     memory = f"resources.memory={os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE') * 6 // 10 >> 20}Mi"
     alone = cluster.detach("alone", "parallel.nodes=2", memory, "launch.join_minutes=0.2", manifest=STAGE1)
     says(alone, "failed", "never joined")
@@ -317,7 +308,7 @@ def test_the_example_runs_under_plain_kubectl(cluster, unbroken):
 
 @pytest.fixture
 def from_a_wheel(cluster, tmp_path):
-    """The keywords that run an installed wheel, the image's settings, and a function that changes a line and builds."""
+    """Return subprocess keywords for an installed wheel, the image's flags, and a function that edits and rebuilds."""
     uv, site, example = Path(sys.executable).with_name("uv"), tmp_path / "site", ROOT / "examples/spiral"
     shell(uv, "build", "--wheel", "--out-dir", tmp_path / "dist", ROOT)
     shell(uv, "pip", "install", "--no-deps", "--target", site, *(tmp_path / "dist").glob("*.whl"), example)
@@ -332,19 +323,6 @@ def from_a_wheel(cluster, tmp_path):
         return shell(*RUNNER, "image", *settings, **installed)
 
     return installed, settings, change_and_build
-
-
-@pytest.mark.measure
-def test_the_image_is_ready_within_30_seconds_of_a_code_change(from_a_wheel):
-    *_, change_and_build = from_a_wheel
-    change_and_build()
-    for _ in range(TRIES):
-        start = time.monotonic()
-        change_and_build()
-        print(f"The image was ready {(seconds := time.monotonic() - start):.1f} s after a one-line change.")
-        if seconds < 30:
-            break
-    assert seconds < 30
 
 
 def test_the_example_plugin_and_a_code_change_reach_the_cluster_from_a_wheel(cluster, from_a_wheel):

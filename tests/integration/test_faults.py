@@ -1,4 +1,4 @@
-"""A short fault campaign, and in this process what real launches would take minutes to show."""
+"""A short fault-injection campaign, and in-process tests of faults that real launches would take minutes to show."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ from benchmarks.faults.campaign import campaign
 from benchmarks.faults.kinds import FAULTS
 from runner import remote
 from runner.activity import Activity
-from runner.agent.hangs import HangWatch
+from runner.agent.hangs import HangDetector
 from runner.runs.attempt import Superseded
 from runner.runs.scratch import Scratch
 from runner.storage import Location
@@ -42,15 +42,15 @@ def test_a_short_campaign_loses_nothing():
     assert [result.state for result in results[:9]] == states
 
 
-def test_only_a_rank_that_is_busy_and_silent_hangs(tmp_path):
+def test_only_a_busy_rank_without_progress_counts_as_hanging(tmp_path):
     scratch = Scratch(tmp_path)
-    ranks, watch = [scratch.announce(rank) for rank in range(3)], HangWatch(scratch, 0.05 / 60)
+    ranks, detector = [scratch.announce(rank) for rank in range(3)], HangDetector(scratch, 0.05 / 60)
 
     def hangs(meanwhile=lambda: None):
-        watch.look(range(3))
+        detector.timed_out(range(3))
         time.sleep(0.06)
         meanwhile()
-        return watch.look(range(3))
+        return detector.timed_out(range(3))
 
     assert not hangs()
     for rank in ranks:
@@ -59,13 +59,17 @@ def test_only_a_rank_that_is_busy_and_silent_hangs(tmp_path):
     with ranks[0].patiently(), ranks[2].patiently():
         with ranks[1].patiently():
             assert not hangs()
-        assert hangs() and "Rank 1 hangs" in watch.verdict({}).cause and "sampling at step 7" in watch.verdict({}).cause
+        assert (
+            hangs()
+            and "Rank 1 hangs" in detector.diagnose({}).cause
+            and "sampling at step 7" in detector.diagnose({}).cause
+        )
     for rank in ranks[:2]:
         rank.begin(Activity.WAITING)
-    assert hangs() and watch.verdict({}).rank == 2
+    assert hangs() and detector.diagnose({}).rank == 2
 
 
-def test_a_store_is_waited_for_only_once_it_has_answered_and_not_for_ever(monkeypatch):
+def test_a_store_is_retried_only_after_it_has_responded_once_and_not_forever(monkeypatch):
     class Lost(Exception):
         pass
 
@@ -91,7 +95,7 @@ def test_a_store_is_waited_for_only_once_it_has_answered_and_not_for_ever(monkey
         call(Lost(), Lost(), 1)
 
 
-def test_an_attempt_that_wakes_in_its_commit_leaves_its_successors_alone(store, toy, monkeypatch):
+def test_an_attempt_superseded_during_a_commit_keeps_its_successors_checkpoint(store, toy, monkeypatch):
     run = train(store, toy, stop_after=2)
     old, checkpoint, create = run.latest(), run.checkpoints.at(3), Location.create_json
     stale = dict([checkpoint.write(old, "state", ".json", b'{"by": 1}')])

@@ -32,19 +32,19 @@ from runner.runs.store import Store
 SLOW_TOY = ("train.steps=40", "objective.pause=0.02", "model.dropout=0.2")
 
 
-def family(process):
+def descendants(process):
     return psutil.Process(process.pid).children(recursive=True)
 
 
 def ranks(process):
-    """The worker processes, by rank, without their loader processes."""
-    workers = [p for p in family(process) if "runner.train.worker" in p.cmdline()[:4]]
+    """Return the worker processes by rank, without their data loader processes."""
+    workers = [p for p in descendants(process) if "runner.train.worker" in p.cmdline()[:4]]
     return {int(p.environ()["RANK"]): p for p in workers if p.parent() not in workers}
 
 
 @pytest.fixture(scope="module")
 def speech(tmp_path_factory):
-    """Stage 2 with its critic, whose layers have dropout, in 4 slots: of 3 ranks, two run a filler."""
+    """TTS stage 2 with its critic, which has dropout. A step has 4 micro-batches, so 2 of 3 ranks also run a filler."""
     store = Store(tmp_path_factory.mktemp("runs"))
     parent = train(store, STAGE1, "train.steps=10", "unset=sample")
     settings = [f"init.from={parent.id}", "train.steps=24", "train.global_batch=8", "train.micro_batch=2"]
@@ -67,7 +67,7 @@ def test_resume_is_exact_and_the_number_of_processes_changes_only_rounding(speec
 
     run, process = store.run("broken"), launch("broken", *three)
     reaches(run, 3)
-    everyone = family(process)
+    everyone = descendants(process)
     assert len(everyone) == 2 + 3 + 3 * 2
     process.terminate()
     assert "runner resume broken" in finish(process, 75)
@@ -78,7 +78,7 @@ def test_resume_is_exact_and_the_number_of_processes_changes_only_rounding(speec
 
     process = spawn("resume", run.folder)
     reaches(run, 19)
-    everyone, saver = family(process), ranks(process)[0]
+    everyone, saver = descendants(process), ranks(process)[0]
     # If rank 0 outlived another rank it would save, and no step would be lost.
     saver.suspend()
     os.killpg(process.pid, signal.SIGKILL)
@@ -169,7 +169,7 @@ def test_a_terminal_gets_a_progress_bar_and_ctrl_c_saves(store, toy):
     assert status["checkpoints"][-1] == status["step"] > 0
 
 
-def test_a_mistake_that_only_a_worker_finds_is_bad_input_and_is_not_retried(store, toy):
+def test_a_config_error_that_only_a_worker_finds_is_bad_input_and_is_not_retried(store, toy):
     settings = ['optimizer.groups.a.match=["nothing"]', "launch.max_restarts=3", "parallel.processes_per_node=2"]
     output = finish(spawn("launch", toy, *options("--set", settings)), 2)
     assert "matches no trained parameter" in output and "Traceback" not in output and "restart 1" not in output

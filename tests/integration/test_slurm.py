@@ -1,4 +1,4 @@
-"""Slurm, for real: eval "$(.ci/test-slurm up)"."""
+"""Tests against a real Slurm cluster. Start it with: eval "$(.ci/test-slurm up)"."""
 
 import json
 import os
@@ -38,7 +38,7 @@ def test_two_nodes_that_reach_their_time_limit_are_requeued_and_end_as_an_unbrok
 
 
 @pytest.mark.slurm
-def test_the_verbs_work_and_status_says_why(submit, store, toy, tmp_path, monkeypatch):
+def test_stop_resume_and_rm_work_and_status_gives_the_reason(submit, store, toy, tmp_path, monkeypatch):
     refused = cli("launch", toy, "--on", "slurm", "--set", "launch.slurm.partition=none")
     assert refused.code == 2 and "partition" in refused.err and not store.runs()
 

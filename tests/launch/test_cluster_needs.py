@@ -1,4 +1,4 @@
-"""What a job on a cluster gets: the hub's cache, its requests, shared memory and gloo's interface."""
+"""What a job on a cluster needs: a hub cache, resource requests, shared memory and gloo's network interface."""
 
 import os
 import socket
@@ -8,8 +8,9 @@ import pytest
 from helpers import ROOT, STAGE1
 from test_rendering import GPUS, KUBERNETES, VOLUME, dry_run, rendered
 
-from runner.agent.commands import RendezvousEndpoint, worker_environment
-from runner.agent.network import resolved
+from runner.agent.environment import worker_environment
+from runner.agent.network import resolve_host
+from runner.launch.commands import RendezvousEndpoint
 from runner.manifest.resolve import resolve
 
 TOKENIZER = "model.text.tokenizer=some/tokenizer"
@@ -25,7 +26,7 @@ def pod_of(*settings):
     return pod, {entry["name"]: entry["value"] for entry in pod["containers"][0]["env"]}
 
 
-def test_pods_keep_hub_downloads_with_the_store_or_where_they_are_told(store, on_a_volume):
+def test_pods_cache_hub_downloads_in_the_store_or_where_configured(store, on_a_volume):
     assert pod_of(*on_a_volume, TOKENIZER)[1]["HF_HUB_CACHE"] == f"{store.folder}/.cache/hub"
     assert "HF_HUB_CACHE" not in pod_of(*on_a_volume)[1]
     assert "HF_HUB_CACHE" not in pod_of(*on_a_volume, TOKENIZER, "launch.env.HF_HOME=/mine")[1]
@@ -79,7 +80,7 @@ def test_gloo_uses_the_interface_that_leads_to_node_0(monkeypatch):
     def interface(address):
         return worker_environment(manifest, RendezvousEndpoint(1, "node0", 1, address)).get("GLOO_SOCKET_IFNAME")
 
-    assert interface(resolved("localhost")) == "fast0" and interface(None) is None
+    assert interface(resolve_host("localhost")) == "fast0" and interface(None) is None
     monkeypatch.setitem(os.environ, "GLOO_SOCKET_IFNAME", "mine")
     assert interface("127.0.0.1") == "mine"
 
@@ -87,4 +88,4 @@ def test_gloo_uses_the_interface_that_leads_to_node_0(monkeypatch):
         raise socket.gaierror
 
     monkeypatch.setattr(socket, "getaddrinfo", unknown)
-    assert resolved("node0") is None
+    assert resolve_host("node0") is None

@@ -1,4 +1,4 @@
-"""What the container launchers would submit, and what they refuse. This needs no engine."""
+"""What the container launchers would submit, and what they refuse. These tests need no Docker engine."""
 
 import io
 import os
@@ -104,14 +104,14 @@ def test_a_dry_run_names_secrets_and_never_shows_them(on_a_volume, monkeypatch, 
     assert "Export it first" in dry_run(*on_a_volume, f"launch.on={launcher}", 'launch.secrets=["HF_TOKEN"]').err
 
 
-def test_a_path_that_pods_cannot_see_is_refused_with_the_ways_out(store):
+def test_a_path_that_pods_cannot_see_is_refused_with_suggested_fixes(store):
     result = cli("launch", STAGE2, *options("--set", [*KUBERNETES, f"data.uri={ROOT / 'runner/demo/speech'}"]))
     assert result.code == 2 and "Building" not in result.err
     for part in ("data.uri: /", f"the run store: {store.folder}", "s3://", "launch.kubernetes.volumes", "--on compose"):
         assert part in result.err
 
 
-def test_data_that_only_the_pods_have_is_left_to_them(on_a_volume, store):
+def test_data_that_only_the_pods_can_see_is_not_checked_locally(on_a_volume, store):
     assert dry_run(*on_a_volume, f"data.uri={store.folder.parent}/elsewhere").code == 0
     assert dry_run(f"data.uri={store.folder.parent}/elsewhere").code == 2
 
@@ -136,7 +136,7 @@ def test_a_wrong_launch_setting_is_refused(store, settings, message):
     assert result.code == 2 and message in result.err and "token@" not in result.err
 
 
-def test_a_missing_engine_or_cluster_gets_one_sentence(store, on_a_volume, tmp_path, monkeypatch):
+def test_a_missing_engine_or_cluster_is_a_one_line_error(store, on_a_volume, tmp_path, monkeypatch):
     def error(*settings):
         result = cli("launch", STAGE2, *options("--set", settings))
         assert result.code == 2 and result.err.count("\n") == 1 and not store.runs()
@@ -158,7 +158,7 @@ def test_a_missing_engine_or_cluster_gets_one_sentence(store, on_a_volume, tmp_p
         assert "does not answer" in error(*on_a_volume)
 
 
-def test_the_tag_follows_the_images_inputs_and_nothing_else(tmp_path, monkeypatch):
+def test_the_tag_depends_on_the_images_inputs_and_nothing_else(tmp_path, monkeypatch):
     def tag(*settings):
         return BuildContext.of(resolve_launch(settings)).tag()
 

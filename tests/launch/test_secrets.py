@@ -1,4 +1,4 @@
-"""Credentials in URLs and in `launch.env` reach the workers, and neither the store nor a report."""
+"""Credentials in URLs and in `launch.env` reach the workers, but never the run store or a report."""
 
 import base64
 import os
@@ -13,13 +13,13 @@ from helpers import cli, cli_with_workers, files_in, log_of, results, resume, tr
 SECRET = "s3cr3tV4lue"
 
 
-def holders(secret, *places):
+def files_containing(secret, *places):
     return [path for place in places for path, contents in files_in(place).items() if secret.encode() in contents]
 
 
 @pytest.fixture
 def server(toy):
-    """Serves the toy's folder to those who give the secret as the user."""
+    """Serve the toy manifest's folder over HTTP, with basic authentication that takes the secret as the user name."""
 
     class Handler(SimpleHTTPRequestHandler):
         def send_head(self):
@@ -61,7 +61,7 @@ def test_a_urls_credential_is_used_and_never_stored_or_printed(store, toy, serve
         cli("report", run.id, unbroken.id, "--out", tmp_path / "shared/r.html"),
     ]
     assert [result.code for result in said] == [0] * 6 and SECRET not in str(said)
-    assert results(run) == results(unbroken) and not holders(SECRET, store.folder, tmp_path / "shared")
+    assert results(run) == results(unbroken) and not files_containing(SECRET, store.folder, tmp_path / "shared")
 
 
 def test_without_the_manifest_a_resume_says_how_to_give_the_credential(store, toy, server, monkeypatch):
@@ -73,7 +73,7 @@ def test_without_the_manifest_a_resume_says_how_to_give_the_credential(store, to
     resume(run, f"data.uri={url}", stop_after=4)
     forget_credentials()
     monkeypatch.setenv(re.findall(r"export the credential as (\w+)", refused.err)[0], SECRET)
-    assert resume(run).status()["step"] == 10 and not holders(SECRET, store.folder)
+    assert resume(run).status()["step"] == 10 and not files_containing(SECRET, store.folder)
 
 
 def test_a_wrong_credential_is_not_printed_either(store, toy, server):
@@ -86,7 +86,7 @@ def test_a_secret_variable_still_reaches_the_workers_and_is_not_stored(store, to
     toy.write_text(f'{toy.read_text()}\n[launch.env]\n{name} = "{SECRET}"\n')
     run = train(store, toy, f"objective.say={name}", stop_after=1)
     assert cli_with_workers("resume", run.id).code == 0
-    assert log_of(run).count("said [secret]") == 40 and not holders(SECRET, store.folder)
+    assert log_of(run).count("said [secret]") == 40 and not files_containing(SECRET, store.folder)
     toy.unlink()
     assert name in cli("resume", run.id, "--step", 4).err
 
@@ -95,7 +95,7 @@ def test_a_token_in_a_query_is_not_stored(store, toy):
     url = f"https://example.org/x?v=1&token={SECRET}"
     sets = (f"launch.env.ENDPOINT={url}", f'launch.packages=["extra @ {url}"]', "objective.say=ENDPOINT")
     run = train(store, toy, *sets)
-    assert "said https://example.org/x?v=1&token=" in log_of(run) and not holders(SECRET, store.folder)
+    assert "said https://example.org/x?v=1&token=" in log_of(run) and not files_containing(SECRET, store.folder)
 
 
 def test_a_report_shows_no_value_of_launch_env(store, toy, tmp_path):
@@ -115,4 +115,4 @@ def test_a_run_whose_secrets_an_earlier_release_stored_resumes_and_reports_witho
     for step in (6, 10):
         resume(run, "objective.say=PGPASSWORD", stop_after=step if step < 10 else None)
         forget_credentials()
-    assert holders(SECRET, run.folder, tmp_path / "shared") == ["attempts/1/attempt.json"]
+    assert files_containing(SECRET, run.folder, tmp_path / "shared") == ["attempts/1/attempt.json"]

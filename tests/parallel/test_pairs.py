@@ -35,7 +35,7 @@ FEATURES = {
     "frozen": ["precision.frozen=nf4"],
     "compile": ["train.compile=true"],
 }
-TOGETHER = (("adamw8bit", "bf16", "fp8"), ("fp16", "lora", "frozen"), ("adamw", "fp32", "compile"))
+FEATURE_GROUPS = (("adamw8bit", "bf16", "fp8"), ("fp16", "lora", "frozen"), ("adamw", "fp32", "compile"))
 EVERYDAY = ("type=deepspeed zero_stage=2", ("fp16", "lora", "frozen"))
 RUNS_PER_COMMIT = 4
 SMALL = (*SHORT, "train.global_batch=2", "train.micro_batch=1", "checkpoint.every=2", "model.blocks=1")
@@ -54,7 +54,7 @@ def runs():
     """Return every (strategy, features) run, one feature group after another, so that a commit gets some of each."""
     return [
         (strategy, tuple(feature for feature in group if cells[feature] == "yes"))
-        for group in TOGETHER
+        for group in FEATURE_GROUPS
         for strategy, cells in table().items()
     ]
 
@@ -77,8 +77,8 @@ def settings_of(strategy, features):
     return [*(setting for feature in features for setting in FEATURES[feature]), *(parallel if strategy else [])]
 
 
-def settled_scale():
-    """fp16 would spend these few steps on finding its loss scale."""
+def low_initial_loss_scale():
+    """Start with a usable loss scale. Otherwise fp16 would skip these few steps while it searches for one."""
     return mock.patch("runner.train.precision._FIRST_SCALE", 256)
 
 
@@ -88,20 +88,22 @@ def start(tmp_path_factory):
     small = (*SMALL, f"data.uri={few_clips(folder / 'data', 4)}", "data.held_out=0")
 
     def run(strategy, features):
-        # The critic's passes would each be compiled anew.
+        # The compiled group uses stage 1, because each of the critic's passes would be compiled separately.
         stage = [STAGE1] if "adamw" in features else [STAGE2, "unset=init", "objective.adversarial.critic.layers=1"]
         if not strategy:
             features = tuple(feature for feature in features if feature != "compile")
         if strategy or features not in alone:
-            made = train(Store(folder / "runs"), *stage, *small, *settings_of(strategy, features), around=settled_scale)
+            made = train(
+                Store(folder / "runs"), *stage, *small, *settings_of(strategy, features), around=low_initial_loss_scale
+            )
             return made if strategy else alone.setdefault(features, made)
         return alone[features]
 
     return run
 
 
-def test_the_table_is_whole_and_what_it_refuses_is_refused_with_a_reason():
-    assert sorted(feature for group in TOGETHER for feature in group) == sorted(FEATURES)
+def test_the_table_is_complete_and_agrees_with_runner_check():
+    assert sorted(feature for group in FEATURE_GROUPS for feature in group) == sorted(FEATURES)
     for strategy, cells in table().items():
         assert list(cells) == list(FEATURES)
         for feature, verdict in cells.items():
@@ -119,12 +121,12 @@ def test_ci_reaches_every_run_in_any_8_consecutive_commits():
 
 @pytest.mark.parametrize(("strategy", "features"), [*marked_runs()])
 def test_it_steps_saves_resumes_and_steps(start, strategy, features):
-    # Split tokens are rounded quite unlike whole ones, so such a run is held to the true values, not to other noise.
+    # Sequence parallelism rounds very differently in 16 bits, so compare it with fp32 and not with another noisy run.
     exact = tuple("fp32" if feature in ("bf16", "fp16") else feature for feature in features)
     run, alone = start(strategy, features), start("", exact if "sequence" in strategy else features)
     tolerance = 1e-4 if "fp32" in features else 0.02
     assert column(run, "loss") == pytest.approx(column(alone, "loss"), rel=tolerance)
-    # In FP8 the least change to the weights rounds everything anew, so later gradients are only roughly alike.
+    # In FP8 a tiny change to the weights changes all the rounding, so only the first gradient norm is comparable.
     assert column(run, "grad_norm")[0] == pytest.approx(column(alone, "grad_norm")[0], rel=2.5 * tolerance)
     before, after = tensors(run, step=2), tensors(run, step=3)
     assert not all(torch.equal(before[name], after[name]) for name in after)

@@ -1,4 +1,4 @@
-"""Every strategy on real ranks, against one plain process: TTS stage 2, with its critic, in float32."""
+"""Compares every strategy on real ranks with a single process, on TTS stage 2 with its critic, in float32."""
 
 import contextlib
 from functools import partial
@@ -24,7 +24,7 @@ from helpers import (
 
 from runner.runs.store import Store
 
-# On 2 ranks both accumulate, and one runs a filler.
+# With 3 micro-batches on 2 ranks, both ranks accumulate gradients and one runs a filler micro-batch.
 TWENTY = ("train.steps=20", "train.global_batch=3", "train.micro_batch=1", "checkpoint.every=18", "model.blocks=2")
 TWENTY += ("objective.adversarial.critic.layers=1", "data.held_out=0.25", "sample.count=2")
 
@@ -34,7 +34,7 @@ def layout(kind, ranks, *settings):
 
 
 def case(name, settings, *, weights=1, optimizer=1, mark=pytest.mark.exhaustive):
-    """`weights` and `optimizer` say into how many shards the main network's are cut."""
+    """`weights` and `optimizer` are the expected shard counts of the main network's weights and optimizer state."""
     return pytest.param(settings, weights, optimizer, id=name, marks=[mark])
 
 
@@ -60,7 +60,7 @@ STRATEGIES = [
 
 @pytest.fixture(scope="module")
 def stages(tmp_path_factory):
-    """The store, and the settings of both stages."""
+    """Return the run store, and the settings that both stages share."""
     folder = tmp_path_factory.mktemp("strategies")
     return Store(folder / "runs"), (*SHORT, "model.blocks=2", f"data.uri={few_clips(folder / 'data', 16)}")
 
@@ -72,7 +72,7 @@ def plain(stages):
 
 @contextlib.contextmanager
 def measuring(folder):
-    """Records the bytes that a rank really has behind the main network's weights, EMA and optimiser state."""
+    """Record the bytes of storage that each rank holds for the main network's weights, EMA and optimizer state."""
     from runner.train.session import Session
 
     def held(found):
@@ -92,7 +92,7 @@ def measuring(folder):
 
 
 @pytest.mark.parametrize(("settings", "weights", "optimizer"), STRATEGIES)
-def test_a_strategy_shards_follows_one_process_and_resumes_exactly(
+def test_a_strategy_shards_matches_one_process_and_resumes_exactly(
     stages, plain, tmp_path, settings, weights, optimizer
 ):
     run = train(stages[0], STAGE2, *TWENTY, *settings, set_all=stages[1], around=partial(measuring, tmp_path))
@@ -118,7 +118,7 @@ def test_a_strategy_shards_follows_one_process_and_resumes_exactly(
 
 @pytest.mark.long
 @pytest.mark.full
-def test_one_run_goes_from_fsdp_to_zero_3_to_one_process(stages):
+def test_one_run_moves_from_fsdp_to_zero_3_to_one_process(stages):
     store, settings = stages[0], (*TWENTY, "train.steps=24")
     unbroken = train(store, STAGE2, *settings, set_all=stages[1])
     place, run = ("--runs", store.folder), store.run("mover")

@@ -46,7 +46,7 @@ def plain(tmp_path_factory):
     ("recipe", "layout"),
     [pytest.param(*case, marks=pytest.mark.full if case in IN_CI else pytest.mark.exhaustive) for case in CASES],
 )
-def test_it_follows_one_process_and_resumes_exactly(plain, recipe, layout):
+def test_it_matches_one_process_and_resumes_exactly(plain, recipe, layout):
     (store, run_of), (manifest, settings) = plain, RECIPES[recipe]
     alone = run_of(recipe)
     own = (*LAST_STAGE.get(recipe, ()), *(f"parallel.{setting}" for setting in LAYOUTS[layout]))

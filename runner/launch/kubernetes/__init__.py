@@ -1,1 +1,1 @@
-"""Runs the job as an Indexed Job with a headless Service. It needs no operator."""
+"""The Kubernetes launcher: an Indexed Job with a headless Service. It needs no operator."""

@@ -1,4 +1,4 @@
-"""The few API calls that a submitter makes, as plain JSON and with each failure in one sentence."""
+"""A minimal Kubernetes API client that uses plain JSON, and turns each failure into a one-sentence error."""
 
 from __future__ import annotations
 
@@ -17,25 +17,27 @@ _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class Cluster:
+    """A connection to one namespace. For arguments that are None, the kubeconfig's defaults apply."""
+
     def __init__(self, context: str | None, namespace: str | None) -> None:
         from kubernetes import client, config
 
-        # The client logs each retry of a connection that we report once.
+        # urllib3 would log every retry of a failed connection, which is reported once below.
         logging.getLogger("urllib3").setLevel(logging.ERROR)
         settings = client.Configuration()
         file = os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")
         try:
             if "KUBERNETES_SERVICE_HOST" in os.environ and not any(map(os.path.exists, file.split(os.pathsep))):
                 config.load_incluster_config(settings)
-                self.context, usual = None, _OWN_NAMESPACE.read_text().strip()
+                self.context, default_namespace = None, _OWN_NAMESPACE.read_text().strip()
             else:
                 config.load_kube_config(file, context, settings, persist_config=False)
                 contexts, current = config.list_kube_config_contexts(file)
                 chosen = next(entry for entry in contexts if entry["name"] == (context or current["name"]))
-                self.context, usual = chosen["name"], chosen["context"].get("namespace", "default")
+                self.context, default_namespace = chosen["name"], chosen["context"].get("namespace", "default")
         except config.ConfigException as error:
             raise Unreachable(f"There is no usable Kubernetes context in {file}: {str(error).rstrip('.')}.") from None
-        self.namespace, self.server = namespace or usual, settings.host
+        self.namespace, self.server = namespace or default_namespace, settings.host
         settings.retries = 1
         self._api = client.ApiClient(settings)
 
@@ -56,6 +58,7 @@ class Cluster:
         return (self._call("list", "pod", query={"labelSelector": selector}) or {}).get("items", [])
 
     def last_warning(self, name: str) -> str:
+        """Return the message of the newest warning event for this object, or an empty string."""
         events = self._call("list", "event", query={"fieldSelector": f"involvedObject.name={name},type=Warning"}) or {}
         ordered = sorted(events.get("items", []), key=lambda event: event.get("lastTimestamp") or "")
         return ordered[-1].get("message", "") if ordered else ""
@@ -63,10 +66,10 @@ class Cluster:
     def _call(
         self, verb: str, kind: str, name: str = "", query: Mapping[str, str] = {}, body: Any = None
     ) -> dict[str, Any] | None:
-        """None if there is no such object."""
+        """Make one API request, and return its JSON response, or None if the object does not exist."""
         from urllib3.exceptions import HTTPError
 
-        # The client's typed methods are slow to import, and would drop a patch's fields that they do not know.
+        # The client's typed methods are slow to import, and would drop fields of `pod_patch` that they do not know.
         path = f"{'/apis/batch/v1' if kind == 'job' else '/api/v1'}/namespaces/{self.namespace}/{kind}s/{name}"
         request = self._api.param_serialize(
             {"create": "POST", "delete": "DELETE"}.get(verb, "GET"),

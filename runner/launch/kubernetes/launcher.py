@@ -1,4 +1,4 @@
-"""Submits the objects, and finds them again."""
+"""Creates a job's Kubernetes objects, and inspects and deletes them later."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ def _cluster(context: str | None, namespace: str | None) -> Cluster:
 
 
 class KubernetesLauncher:
+    """Submits through the API server, with the permissions that k8s/rbac.yaml lists."""
+
     def __init__(self, spec: Kubernetes) -> None:
         self._spec = spec
         self._mounted = [volume.path for volume in spec.volumes]
@@ -34,8 +36,8 @@ class KubernetesLauncher:
         self._mounted, writable = list(read_only), [path for path in read_only if not read_only[path]]
         hidden = [
             f"{key}: {uri}"
-            for key, uri in containers.needed_places(job)
-            if uri[0] == "/" and not containers.is_under(uri, writable if key in containers.WRITTEN else self._mounted)
+            for key, uri in containers.required_locations(job)
+            if uri[0] == "/" and not containers.is_under(uri, writable if key in containers.WRITABLE else self._mounted)
         ]
         if hidden:
             raise UserError(
@@ -52,10 +54,10 @@ class KubernetesLauncher:
     def _request_warnings(self, job: Job) -> list[str]:
         if not job.manifest.resources.gpu_count(job.manifest):
             return []
-        # `pod_patch` may make the requests too. Kubernetes takes a limit for a request that is missing.
+        # `pod_patch` may also set requests, so check the final pod. Kubernetes defaults a missing request to its limit.
         pod = objects(job, self._spec, "", {})[0]["spec"]["template"]["spec"]
-        stated: Object = next((c.get("resources", {}) for c in pod["containers"] if c.get("name") == CONTAINER), {})
-        requested = {*stated.get("requests", ()), *stated.get("limits", ())}
+        resources: Object = next((c.get("resources", {}) for c in pod["containers"] if c.get("name") == CONTAINER), {})
+        requested = {*resources.get("requests", ()), *resources.get("limits", ())}
         missing = [key for name, key in _REQUESTS.items() if name not in requested]
         if not missing:
             return []
@@ -74,7 +76,7 @@ class KubernetesLauncher:
 
     def prepare(self, job: Job, kept: Image | None) -> tuple[JobHandle, Image | None]:
         cluster = _cluster(self._spec.context, self._spec.namespace)
-        # A missing permission or a wrong field should not wait for a build.
+        # A server-side dry run reports a missing permission or an invalid field before the slow image build.
         for body in objects(job, self._spec, "runner", dict.fromkeys(containers.secret_names(job), "")):
             cluster.create(body, dry_run=True)
         handle = {"context": cluster.context, "namespace": cluster.namespace, "server": cluster.server}
@@ -106,14 +108,18 @@ class KubernetesLauncher:
         return diagnose(cluster.job(handle["id"]), cluster.pods(f"{JOB_LABEL}={handle['id']}"), cluster.last_warning)
 
     def release(self, handle: JobHandle) -> None:
-        """Ended pods hold nothing, and the cluster deletes the Job after `keep_hours`."""
+        """Do nothing: finished pods hold no resources, and the cluster deletes the Job after `keep_hours`."""
 
     def remove(self, handle: JobHandle) -> None:
         _cluster_of(handle).delete_job(handle["id"])
 
 
 def _cluster_of(handle: JobHandle) -> Cluster:
-    """The same cluster may have another context name on this machine, and the same name may mean another cluster."""
+    """Connect to the cluster that the job was submitted to.
+
+    It is identified by its server's address. On this machine it may have another context name, and the stored name may
+    refer to another cluster.
+    """
     try:
         cluster = _cluster(handle["context"], handle["namespace"])
     except Unreachable:

@@ -1,4 +1,4 @@
-"""The objects that make up a job in the cluster."""
+"""Builds a job's Kubernetes objects: the Job, its Secret and its headless Service."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 from runner.errors import Exit
 from runner.launch import containers
 from runner.launch.config import Kubernetes, Volume
-from runner.launch.containers import literal
+from runner.launch.containers import escape_dollars
 from runner.plugin import Job
 
 Object = dict[str, Any]
@@ -18,7 +18,7 @@ JOB_LABEL = "app.kubernetes.io/instance"
 
 
 def objects(job: Job, spec: Kubernetes, image: str, secrets: Mapping[str, str]) -> list[Object]:
-    """The Job first: it owns the others, which go when it does."""
+    """Return the objects to create. The Job comes first, because it owns the others, which are deleted with it."""
     labels = {"app.kubernetes.io/name": "runner", JOB_LABEL: job.name}
     metadata = {"name": job.name, **({"namespace": spec.namespace} if spec.namespace else {}), "labels": labels}
     queue = {"kueue.x-k8s.io/queue-name": spec.queue} if spec.queue else {}
@@ -27,7 +27,7 @@ def objects(job: Job, spec: Kubernetes, image: str, secrets: Mapping[str, str]) 
         "completionMode": "Indexed",
         "completions": job.nodes,
         "parallelism": job.nodes,
-        # Node 0 counts the restarts. This only ends a job whose pods cannot even start it.
+        # The agent on node 0 counts restarts. This limit only ends a Job whose pods cannot even start the agent.
         "backoffLimit": job.manifest.launch.restarts * job.nodes,
         "podFailurePolicy": {
             "rules": [
@@ -41,7 +41,7 @@ def objects(job: Job, spec: Kubernetes, image: str, secrets: Mapping[str, str]) 
     }
     annotations = {"runner/run": job.attempt.run_folder.uri}
     job_metadata = metadata | {"labels": labels | queue, "annotations": annotations}
-    # The nodes must find each other before any of them could count as ready.
+    # The nodes must resolve each other's names before any of them is ready.
     service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {JOB_LABEL: job.name}}
     secret = {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": dict(secrets)}
     return [
@@ -59,28 +59,28 @@ def _pod(job: Job, spec: Kubernetes, image: str, has_secret: bool) -> Object:
     launch, resources = job.manifest.launch, job.manifest.resources
     volumes: list[tuple[str, Mapping[str, Any], bool]] = [
         ("/dev/shm", {"emptyDir": {"medium": "Memory", "sizeLimit": resources.shared_memory_in_limit}}, False),
-        *((volume.path, _source(volume), volume.read_only) for volume in spec.volumes),
+        *((volume.path, _volume_source(volume), volume.read_only) for volume in spec.volumes),
         *((mount.path, {"hostPath": {"path": mount.path}}, mount.read_only) for mount in launch.mounts),
     ]
     variables = {
         **containers.plain_variables(job),
         "RUNNER_MASTER_ADDR": f"{job.name}-0.{job.name}",
         "RUNNER_REPLACED": "1",
-        # Without a request a pod is promised no cores, and its thread count should not depend on where it lands.
+        # Without a request a pod is guaranteed no cores, and its thread count should not depend on the machine.
         "RUNNER_CPUS": str(resources.cpus or 1),
     }
-    limits = _given({"memory": resources.memory, spec.gpu_resource: resources.gpu_count(job.manifest)})
-    # Requested but not limited: throttling one rank stalls all, and passing a disk limit evicts the pod.
-    unlimited = _given({"cpu": resources.cpus and str(resources.cpus), "ephemeral-storage": resources.disk})
+    limits = _without_empty({"memory": resources.memory, spec.gpu_resource: resources.gpu_count(job.manifest)})
+    # Requested but not limited: throttling one rank stalls all, and exceeding a disk limit evicts the pod.
+    request_only = _without_empty({"cpu": resources.cpus and str(resources.cpus), "ephemeral-storage": resources.disk})
     secrets = [*spec.env_from_secrets, *([job.name] if has_secret else [])]
     container = {
         "name": CONTAINER,
         "image": image,
         "command": containers.JOB_COMMAND,
-        "args": [literal(argument) for argument in job.arguments],
-        "env": [{"name": name, "value": literal(value)} for name, value in variables.items()],
+        "args": [escape_dollars(argument) for argument in job.arguments],
+        "env": [{"name": name, "value": escape_dollars(value)} for name, value in variables.items()],
         "envFrom": [{"secretRef": {"name": name}} for name in secrets],
-        "resources": _given({"requests": limits | unlimited, "limits": limits}),
+        "resources": _without_empty({"requests": limits | request_only, "limits": limits}),
         "volumeMounts": [
             {"name": f"volume-{number}", "mountPath": path, "readOnly": read_only}
             for number, (path, _, read_only) in enumerate(volumes)
@@ -98,7 +98,7 @@ def _pod(job: Job, spec: Kubernetes, image: str, has_secret: bool) -> Object:
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },
-        "containers": [_given(container)],
+        "containers": [_without_empty(container)],
         "volumes": [{"name": f"volume-{number}", **source} for number, (_, source, _) in enumerate(volumes)],
         "serviceAccountName": spec.service_account,
         "nodeSelector": spec.node_selector,
@@ -106,22 +106,25 @@ def _pod(job: Job, spec: Kubernetes, image: str, has_secret: bool) -> Object:
         "priorityClassName": spec.priority_class,
         "imagePullSecrets": [{"name": name} for name in spec.pull_secrets],
     }
-    return _given(pod) | {"automountServiceAccountToken": False, "enableServiceLinks": False}
+    return _without_empty(pod) | {"automountServiceAccountToken": False, "enableServiceLinks": False}
 
 
-def _source(volume: Volume) -> Mapping[str, Any]:
-    """The kubelet gives a volume's files to `fsGroup`, also under a read-only mount, unless the claim is read-only."""
+def _volume_source(volume: Volume) -> Mapping[str, Any]:
+    """Return the volume's source, with the claim of a read-only volume marked read-only too.
+
+    Otherwise the kubelet changes the group of the volume's files to `fsGroup`, even under a read-only mount.
+    """
     if volume.read_only and "persistentVolumeClaim" in volume.source:
         return patched(volume.source, {"persistentVolumeClaim": {"readOnly": True}})
     return volume.source
 
 
-def _given(table: Object) -> Object:
+def _without_empty(table: Object) -> Object:
     return {key: value for key, value in table.items() if value}
 
 
 def patched(base: Any, patch: Any) -> Any:
-    """Tables merge, lists of named entries merge by name, and all else replaces."""
+    """Return `base` with `patch` applied: tables merge, lists of named entries merge by name, other values replace."""
     if isinstance(base, dict) and isinstance(patch, dict):
         return base | {key: patched(base.get(key), value) for key, value in patch.items()}
     if (
@@ -129,13 +132,13 @@ def patched(base: Any, patch: Any) -> Any:
         and isinstance(patch, list)
         and all(isinstance(e, dict) and "name" in e for e in base + patch)
     ):
-        merged = {_identity(entry): entry for entry in base}
+        merged = {_merge_key(entry): entry for entry in base}
         for entry in patch:
-            merged[_identity(entry)] = patched(merged.get(_identity(entry)), entry)
+            merged[_merge_key(entry)] = patched(merged.get(_merge_key(entry)), entry)
         return list(merged.values())
     return patch
 
 
-def _identity(entry: Object) -> str:
+def _merge_key(entry: Object) -> str:
     # One volume may be mounted in several places.
     return entry.get("mountPath") or entry["name"]
