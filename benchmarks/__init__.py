@@ -1,1 +1,4 @@
-"""Speed, memory and faults, measured on the real product. docs/performance.md and docs/faults.md give the figures."""
+"""Benchmarks of runner's speed, memory use and fault recovery, run through the real product.
+
+The results are in docs/performance.md and docs/faults.md.
+"""

@@ -1,4 +1,7 @@
-"""Every CPU row of docs/performance.md, or those that are named: python -m benchmarks [ROW...]"""
+"""Run the CPU benchmarks of docs/performance.md: all of them, or only the named rows.
+
+python -m benchmarks [ROW...]
+"""
 
 import os
 import sys

@@ -1,8 +1,8 @@
-"""Steps the manifests in manifests/full/ at their published sizes, as rank 0 of their processes. See docs/gpu.md.
+"""Run two training steps of each manifest in manifests/full/ at its published size, as rank 0. See docs/gpu.md.
 
     python -m benchmarks.full_size [--real] [MANIFEST...] [--set KEY=VALUE]...
 
-It exits 1 if one misses a target. Without --real the GPU is simulated, and computes no values.
+Exits with 1 if a manifest misses a target. Without --real the GPU is simulated, and no values are computed.
 """
 
 from __future__ import annotations
@@ -20,15 +20,15 @@ from runner.manifest.resolve import resolve
 from runner.plugin.config.launch import size_in_bytes
 
 FOLDER = Path(__file__).parents[1] / "manifests/full"
-USABLE, TOLERANCE = 0.9, 0.1
+MAX_RESERVED, ESTIMATE_TOLERANCE = 0.9, 0.1
 HEADER = (
-    "| Manifest | Strategy | GPU GiB | Peak | Reserved | Estimate | Waits | Attention | Step s |\n" + "|---" * 9 + "|"
+    "| Manifest | Strategy | GPU GiB | Peak | Reserved | Estimate | Syncs | Attention | Step s |\n" + "|---" * 9 + "|"
 )
 
 
 @dataclass(frozen=True)
 class Row:
-    """Sizes are in bytes."""
+    """The measurements of one manifest, printed as a Markdown table row. Sizes are in bytes."""
 
     name: str
     strategy: str
@@ -37,19 +37,22 @@ class Row:
     reserved: int
     estimate: float
     waits: dict[str, int]
-    """In the second step, by the line that made the host wait."""
+    """The number of host-device synchronizations in the second step, by the source line that caused them."""
     attention: list[str]
     gathered: int
+    """The bytes that FSDP all-gathers in one step."""
     reduced: int
-    """What FSDP moves in a step."""
+    """The bytes that FSDP reduces in one step."""
     seconds: float | None
-    """Of a step on a real GPU."""
+    """The time of one step. None on the simulated GPU."""
 
     def misses(self) -> list[str]:
+        """Return a message for each target that the manifest misses."""
         targets = {
-            f"reserves over {USABLE:.0%} of the GPU": self.reserved <= USABLE * self.gpu,
-            f"is estimated over {TOLERANCE:.0%} off": abs(self.estimate / self.peak - 1) <= TOLERANCE,
-            f"makes the host wait: {self.waits}": not self.waits,
+            f"reserves over {MAX_RESERVED:.0%} of the GPU": self.reserved <= MAX_RESERVED * self.gpu,
+            f"has a memory estimate more than {ESTIMATE_TOLERANCE:.0%} off": abs(self.estimate / self.peak - 1)
+            <= ESTIMATE_TOLERANCE,
+            f"synchronizes with the host: {self.waits}": not self.waits,
             "uses the math attention kernel": "math" not in self.attention,
         }
         return [f"{self.name} {text}" for text, met in targets.items() if not met]
@@ -62,18 +65,18 @@ class Row:
 
 
 def measure(file: Path, settings: Sequence[str] = (), *, real: bool = False) -> Row:
-    """In a process of its own, so that the allocator starts empty."""
+    """Measure one manifest in a new process, so that the CUDA allocator starts empty."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_measure, file, list(settings), real).result()
 
 
 def _measure(file: Path, settings: list[str], real: bool) -> Row:
-    # Triton cannot be simulated.
+    # torch.compile needs Triton, which cannot be simulated.
     manifest = resolve(file, settings if real else [*settings, "train.compile=false"]).manifest
     gpu = size_in_bytes(manifest.resources.gpu_memory or "80Gi")
     if not real:
         runtime.variable("without_values").value = True
-        # A step that does not fit should show by how much.
+        # With ample capacity, a step that would not fit reports its peak instead of running out of memory.
         runtime.variable("capacity").value = 1 << 40
     from benchmarks.full_size_step import step_as_rank_0
 
@@ -82,7 +85,7 @@ def _measure(file: Path, settings: list[str], real: bool) -> Row:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("manifests", nargs="*", help="names in manifests/full/, or paths; by default all")
+    parser.add_argument("manifests", nargs="*", help="names in manifests/full/, or paths; default: all")
     parser.add_argument("--real", action="store_true", help="use this machine's first GPU")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()

@@ -1,7 +1,8 @@
-"""Times whole programs against each other on a machine whose speed drifts.
+"""Compare the speed of whole programs on a machine whose own speed drifts.
 
-All of them stay alive, and take turns of under a second: the others are suspended meanwhile. Each has a clock that
-runs only in its turns. Its speed is the slope of the steps that it prints against that clock.
+All programs stay alive and take turns of under a second, while the others are suspended, so that the drift affects them
+equally. Each has a clock that runs only during its turns. Its time per step is the slope of a line fitted to that clock
+against the step numbers that it prints.
 """
 
 from __future__ import annotations
@@ -29,35 +30,42 @@ Command = Sequence[object]
 
 
 def options(settings: Sequence[str]) -> list[str]:
+    """Return a `--set` option for each KEY=VALUE setting."""
     return [f"--set={setting}" for setting in settings]
 
 
 def launch(manifest: Path, folder: Path, *settings: str) -> Command:
+    """Return the `runner launch` command for a manifest, with its run store under `folder`."""
     return [*RUNNER, "launch", manifest, "--runs", folder / "runs", *options(settings)]
 
 
 def torchrun(ranks: int, module: str, *arguments: object) -> Command:
-    meeting = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    return [sys.executable, "-m", "torch.distributed.run", *meeting, "-m", module, *arguments]
+    """Return the command that runs a module under torchrun, on this machine only."""
+    rendezvous = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return [sys.executable, "-m", "torch.distributed.run", *rendezvous, "-m", module, *arguments]
 
 
 class Program:
+    """A subprocess that prints lines starting with "step N", with a clock that stops while it is suspended."""
+
     def __init__(self, command: Command) -> None:
         self.steps: list[tuple[float, int]] = []
-        """Each step that it printed, after the time on its clock."""
+        """(time on the program's clock, step number) for each step that it printed."""
         self._output: list[str] = []
         self._clock: tuple[float, float | None] = (0.0, time.monotonic())
+        """The seconds of its earlier turns, and when the current turn began (None while suspended)."""
         self._process = subprocess.Popen(
             list(map(str, command)), cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         )
         threading.Thread(target=self._read, daemon=True).start()
 
     def seconds(self) -> float:
+        """Return how long the program has run, excluding the time it was suspended."""
         earlier, since = self._clock
         return earlier + (0 if since is None else time.monotonic() - since)
 
     def reach(self, step: int) -> float:
-        """Gives the time at which it did."""
+        """Wait until the program has printed `step` or a later one, and return the time on its clock when it did."""
         while not (times := [seconds for seconds, done in self.steps if done >= step]):
             self.require_alive()
             time.sleep(0.05)
@@ -65,11 +73,12 @@ class Program:
 
     def require_alive(self) -> None:
         if self._process.poll() is not None:
-            raise RuntimeError(f"{self._process.args!r} ended:\n{''.join(self._output[-40:])}")
+            raise RuntimeError(f"{self._process.args!r} exited:\n{''.join(self._output[-40:])}")
 
     def family(self) -> list[psutil.Process]:
-        head = psutil.Process(self._process.pid)
-        return [head, *head.children(recursive=True)]
+        """Return the program's process and all of its descendants."""
+        parent = psutil.Process(self._process.pid)
+        return [parent, *parent.children(recursive=True)]
 
     def suspend(self) -> None:
         self._suspended = self.family()
@@ -98,6 +107,7 @@ class Program:
 
 @contextlib.contextmanager
 def running(command: Command) -> Iterator[Program]:
+    """Start a program, and kill it and its descendants when the block exits."""
     program = Program(command)
     try:
         yield program
@@ -106,36 +116,40 @@ def running(command: Command) -> Iterator[Program]:
 
 
 def seconds_per_step(commands: Sequence[Command], *, warm_up: int, seconds: float) -> list[float]:
-    """Over so many seconds of each one's clock, after its first steps."""
+    """Return each command's time per step, measured in turns for `seconds` each after `warm_up` steps."""
     with contextlib.ExitStack() as stack:
         programs = []
         for command in commands:
             programs.append(program := stack.enter_context(running(command)))
             program.reach(warm_up)
             program.suspend()
-        firsts = [len(program.steps) for program in programs]
+        warmup_counts = [len(program.steps) for program in programs]
         for _ in range(round(seconds / _TURN_SECONDS)):
             for program in programs:
                 program.resume()
                 time.sleep(_TURN_SECONDS)
                 program.require_alive()
                 program.suspend()
-        points = [zip(*program.steps[first:], strict=True) for program, first in zip(programs, firsts, strict=True)]
+        points = [
+            zip(*program.steps[first:], strict=True) for program, first in zip(programs, warmup_counts, strict=True)
+        ]
         return [statistics.linear_regression(steps, times).slope for times, steps in points]
 
 
 def seconds_to_step(command: Command, step: int = 1) -> float:
+    """Return the time from starting a command until it prints `step`."""
     with running(command) as program:
         return program.reach(step)
 
 
 def seconds_to_end(command: Command) -> float:
-    began = time.monotonic()
+    """Run a command to completion, and return how long it took."""
+    start = time.monotonic()
     subprocess.run(list(map(str, command)), cwd=ROOT, check=True, capture_output=True)
-    return time.monotonic() - began
+    return time.monotonic() - start
 
 
 def compared(pairs: Sequence[tuple[float, float]]) -> str:
-    """Of measurements that were taken in turn: the median of their ratios, and of each."""
+    """Format (ours, baseline) pairs of times as the median ratio, followed by the median of each side."""
     ours, theirs = map(statistics.median, zip(*pairs, strict=True))
     return f"{statistics.median(a / b for a, b in pairs):.2f} ({ours:.2f} s against {theirs:.2f} s)"

@@ -1,4 +1,4 @@
-"""Useful samples a second for each recipe, against a loop that works as its original does."""
+"""Measure each recipe's useful samples per second against a plain loop that works like its original script."""
 
 from __future__ import annotations
 
@@ -35,12 +35,12 @@ def _speed(name: str, folder: Path) -> Iterator[str]:
     manifest, summary = attempt.spec.manifest, Summary.load(attempt.read("index"))
     samples, batch = opened_data(manifest, folder)[0], manifest.train.global_batch
     order = Order(manifest.data, summary, samples.training, samples.groups, manifest.train, manifest.seed)
-    # The repeats that pad our buckets are not useful.
+    # Samples that are repeated only to fill a bucket's last batch do not count as useful.
     useful = batch - order.padding / order.steps_per_epoch
     _ratios.append(ratio := (useful / ours) / (batch / theirs))
-    yield f"Useful samples a second, {name}: {ratio:.2f} ({useful / ours:.2f} against {batch / theirs:.2f})"
+    yield f"Useful samples per second, {name}: {ratio:.2f} ({useful / ours:.2f} against {batch / theirs:.2f})"
     if len(_ratios) == len(_NAMES):
-        yield f"Useful samples a second, geometric mean: {statistics.geometric_mean(_ratios):.2f}"
+        yield f"Useful samples per second, geometric mean: {statistics.geometric_mean(_ratios):.2f}"
 
 
 ROWS: dict[str, Callable[[Path], Iterator[str]]] = {name: partial(_speed, name) for name in _NAMES}

@@ -1,6 +1,8 @@
-"""python -m benchmarks.simulated_gpu COMMAND...: runs a command whose Python processes all find simulated GPUs.
+"""Run a command so that all of its Python processes see simulated GPUs.
 
-There are eight, or as many as the variable SIMULATED_GPUS says.
+    python -m benchmarks.simulated_gpu COMMAND...
+
+There are eight GPUs, unless the environment variable SIMULATED_GPUS gives another number.
 """
 
 import os
@@ -9,9 +11,10 @@ from pathlib import Path
 
 
 def environment() -> dict[str, str]:
+    """Return environment variables under which Python enables the simulator, through site/sitecustomize.py."""
     here = Path(__file__).parent
     path = [str(here / "site"), str(here.parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    # Triton cannot be simulated, so what would be compiled runs eagerly.
+    # Triton cannot be simulated, so torch.compile is disabled and everything runs eagerly.
     return {**os.environ, "PYTHONPATH": os.pathsep.join(path), "TORCH_COMPILE_DISABLE": "1"}
 
 

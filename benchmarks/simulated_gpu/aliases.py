@@ -1,4 +1,4 @@
-"""CPU tensors over the simulated device's memory."""
+"""CPU tensors that alias the simulated device's memory, which is really host memory."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _CPU = torch.device("cpu")
 
 
 def leaves(value: Any) -> list[Any]:
-    """What nested lists and tuples hold. This runs for every operation, and pytree is several times slower."""
+    """Flatten nested lists and tuples. This runs for every operation, and torch's pytree is several times slower."""
     if not isinstance(value, list | tuple):
         return [value]
     found: list[Any] = []
@@ -21,7 +21,7 @@ def leaves(value: Any) -> list[Any]:
 
 
 def on_host(value: Any) -> Any:
-    """An operator's argument as the CPU's kernel takes it. A tensor shares its memory with the result."""
+    """Convert an operator's argument for the CPU kernel. A CUDA tensor becomes a CPU tensor with the same memory."""
     if isinstance(value, list | tuple):
         return [on_host(part) for part in value]
     if isinstance(value, torch.device) and value.type == "cuda":

@@ -1,4 +1,7 @@
-"""The values of CUDA operators that the CPU lacks, or computes in another dtype. Results are cast to CUDA's dtypes."""
+"""CPU implementations of CUDA operators that the CPU backend lacks or computes in a different dtype.
+
+The caller casts the results to the dtypes that CUDA would return.
+"""
 
 from __future__ import annotations
 
@@ -10,22 +13,23 @@ from torch import Tensor
 
 aten = torch.ops.aten
 
-# 16-bit products are slow on many CPUs, and CUDA keeps a norm's statistics in float32.
+# These run in float32: 16-bit matmuls are slow on many CPUs, and CUDA keeps normalization statistics in float32.
 _IN_FLOAT32 = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward", "avg_pool3d"}
 _IN_FLOAT32 |= {f"native_{kind}_norm{direction}" for kind in ("layer", "group") for direction in ("", "_backward")}
 
 
 def compute(operator: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+    """Compute an operator on CPU tensors, using its replacement from `REPLACED` if it has one."""
     name = operator.overloadpacket.__name__
     if name in REPLACED or (name in _IN_FLOAT32 and not operator._schema.is_mutable):
-        arguments = [_widened(argument) for argument in arguments]
+        arguments = [_upcast(argument) for argument in arguments]
     if "attention" in name and name in REPLACED:
         keywords = dict(zip((argument.name for argument in operator._schema.arguments), arguments)) | keywords  # noqa: B905
         arguments = []
     return REPLACED.get(name, operator)(*arguments, **keywords)
 
 
-def _widened(x: Any) -> Any:
+def _upcast(x: Any) -> Any:
     return x.float() if isinstance(x, Tensor) and x.is_floating_point() and x.itemsize < 4 else x
 
 
@@ -35,10 +39,12 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> tup
 
 def _attention_backward(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> tuple[Tensor, ...]:
     gradient = options["grad_out_"] if "grad_out_" in options else options["grad_out"]
-    own = _attention_options(**options)
-    # Each kernel has its own layout for the log-sum-exp, so it is computed again.
-    forward = aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, **own)
-    return aten._scaled_dot_product_flash_attention_for_cpu_backward(gradient, query, key, value, *forward, **own)
+    cpu_options = _attention_options(**options)
+    # Each CUDA kernel saves the log-sum-exp in its own layout, so recompute it with the CPU's forward kernel.
+    forward = aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, **cpu_options)
+    return aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        gradient, query, key, value, *forward, **cpu_options
+    )
 
 
 def _attention_options(
@@ -49,16 +55,16 @@ def _attention_options(
 
 def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None, eps: float | None) -> tuple[Tensor, Tensor]:
     mean_square = x.square().mean([*range(-len(shape), 0)], keepdim=True)
-    inverse = torch.rsqrt(mean_square + (eps or torch.finfo(torch.float32).eps))
-    return x * inverse * (1 if weight is None else weight), inverse
+    rstd = torch.rsqrt(mean_square + (eps or torch.finfo(torch.float32).eps))
+    return x * rstd * (1 if weight is None else weight), rstd
 
 
 def _rms_norm_backward(
-    gradient: Tensor, x: Tensor, shape: list[int], inverse: Tensor, weight: Tensor | None, wanted: list[bool]
+    gradient: Tensor, x: Tensor, shape: list[int], rstd: Tensor, weight: Tensor | None, output_mask: list[bool]
 ) -> tuple[Tensor, Tensor]:
-    unit, scaled = x * inverse, gradient * (1 if weight is None else weight)
-    along = (scaled * unit).mean([*range(-len(shape), 0)], keepdim=True)
-    return inverse * (scaled - unit * along), (gradient * unit).reshape(-1, *shape).sum(0)
+    normalized, scaled = x * rstd, gradient * (1 if weight is None else weight)
+    projection = (scaled * normalized).mean([*range(-len(shape), 0)], keepdim=True)
+    return rstd * (scaled - normalized * projection), (gradient * normalized).reshape(-1, *shape).sum(0)
 
 
 def _scaled_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None = None, *_: Any) -> Tensor:

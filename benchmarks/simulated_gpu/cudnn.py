@@ -1,6 +1,6 @@
-"""Replaces the operators that call cuDNN, which the stub does not cover, with ones that only allocate their results.
+"""Replace the operators that call cuDNN, which the stub does not cover, with ones that only allocate their outputs.
 
-torch's own checks, and its choice of cuDNN, come before these.
+torch still checks the arguments and decides whether to use cuDNN, because it does both before it calls these.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 
 def _allocating(infer: Callable[..., Any]) -> Callable[..., Any]:
-    """A kernel whose results have the shapes that `infer` gives for meta tensors."""
+    """Return a kernel that allocates uninitialized outputs like those that `infer` returns for meta tensors."""
 
     def kernel(*arguments: Any, **keywords: Any) -> Any:
         device = arguments[0].device
@@ -46,15 +46,17 @@ def _transposed_convolution(
 
 @cache
 def replace_operators() -> torch.library.Library:
-    """The replacements last as long as the result, which the cache keeps."""
-    inferences: dict[str, Callable[..., Any]] = {
+    """Register the replacements. They last as long as the returned library, which `@cache` keeps alive."""
+    shape_functions: dict[str, Callable[..., Any]] = {
         "cudnn_convolution": _convolution,
         "cudnn_convolution_transpose": _transposed_convolution,
     }
     attention = "_scaled_dot_product_cudnn_attention"
-    inferences |= {name: getattr(aten, name) for name in ("convolution_backward", attention, f"{attention}_backward")}
+    shape_functions |= {
+        name: getattr(aten, name) for name in ("convolution_backward", attention, f"{attention}_backward")
+    }
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):
-        for name, infer in inferences.items():
+        for name, infer in shape_functions.items():
             library.impl(name, _allocating(infer), "CUDA", allow_override=True)
     return library

@@ -1,4 +1,4 @@
-"""gloo in the place of NCCL. As with NCCL, a tensor on the host is an error."""
+"""Run NCCL's collectives over gloo. As with real NCCL, passing a CPU tensor is an error."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ import torch.distributed as dist
 from benchmarks.simulated_gpu.aliases import leaves, on_host
 
 _GLOO_GROUPS: set[str] = set()
-"""The names of the groups that were asked for as gloo groups."""
+"""The names of the groups that were really requested with the gloo backend, and so accept CPU tensors."""
 
 
 def replace_backend() -> None:
+    """Patch torch.distributed so that every process group uses gloo, while NCCL groups still report "nccl"."""
     init_process_group, new_group = dist.init_process_group, dist.new_group
 
     def init_over_gloo(backend: str, device_id: torch.device | None = None, **options: Any) -> None:
@@ -29,14 +30,14 @@ def replace_backend() -> None:
         return group
 
     def get_backend(group: dist.ProcessGroup | None = None) -> str:
-        # Told that it is gloo, DeepSpeed would copy everything to the host.
+        # If DeepSpeed saw the gloo backend, it would copy every tensor to the host.
         return "gloo" if (group or dist.distributed_c10d._get_default_group()).group_name in _GLOO_GROUPS else "nccl"
 
     vars(dist).update(init_process_group=init_over_gloo, new_group=new_group_over_gloo, get_backend=get_backend)
 
 
 def collective(operator: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
-    """Run one of the c10d operators to its end."""
+    """Run a c10d operator over gloo, wait for it to finish, and return its result with a completed work handle."""
     given = leaves(arguments)
     group = dist.ProcessGroup.unbox(next(x for x in given if isinstance(x, torch.ScriptObject)))
     on_device = all(x.is_cuda for x in given if isinstance(x, torch.Tensor))
@@ -46,7 +47,7 @@ def collective(operator: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
     if (work := result[-1] if isinstance(result, tuple) else result) is not None:
         c10d: Any = torch._C._distributed_c10d
         c10d.Work.unbox(work).wait()
-        # DDP takes its result from the work, which must therefore hold the device's tensors.
+        # DDP reads the result from the work handle, so the handle must hold the CUDA tensors, not their CPU aliases.
         done: torch.futures.Future[Any] = torch.futures.Future()
         done.set_result(arguments[0] if isinstance(arguments[0], list) else [arguments[0]])
         work = c10d._create_work_from_future(done).boxed()

@@ -1,7 +1,7 @@
-"""Gives the simulated GPU its values.
+"""Compute the values of the simulated GPU's operations on the CPU.
 
-Each operation runs twice. torch's CUDA code checks the arguments and allocates the results, and its kernel does
-nothing. Then the CPU's kernel computes the values into the same memory.
+Each operation runs twice. First torch's CUDA code checks the arguments and allocates the outputs, while the stub's
+kernel does nothing. Then the CPU kernel computes the values into the same memory.
 """
 
 from __future__ import annotations
@@ -27,13 +27,16 @@ _COMPUTE_NOTHING = {
 }
 _READ_VALUES = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount"}
 _READ_VALUES |= {"isin", "_unique2", "unique_consecutive", "unique_dim"}
-"""Their CUDA code reads a kernel's result on the host, so it cannot run before the values exist."""
+"""Operators whose CUDA code reads a kernel's result on the host. The stub's kernels produce none, so it is skipped."""
 _NOT_STUBBED = {"_fft_c2c", "_fft_r2c", "_fft_c2r", "cudnn_batch_norm", "_cudnn_rnn"}
 _OTHER_LIBRARIES = ("bitsandbytes", "_c10d_functional")
 
 
 class Numerics(TorchDispatchMode):
-    """A dispatch mode holds for its thread, and for the backward passes that the thread starts."""
+    """The dispatch mode that intercepts operations on CUDA tensors and computes their values.
+
+    Like any dispatch mode, it applies to the thread that enters it and to the backward passes that this thread starts.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -45,7 +48,7 @@ class Numerics(TorchDispatchMode):
         # DTensor infers its shapes on fake tensors.
         if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
             return operator(*arguments, **keywords)
-        # DTensor and torchao's tensors unwrap themselves first, and then come back here.
+        # Let tensor subclasses (DTensor, torchao's) dispatch first. Their inner operations then arrive here.
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented
         # `contiguous` and `to` are marked as views, though they may copy.
@@ -53,23 +56,23 @@ class Numerics(TorchDispatchMode):
             return operator(*arguments, **keywords)
         if operator.namespace == "c10d":
             return nccl.collective(operator, arguments, keywords)
-        name, given = operator.overloadpacket.__name__, leaves((*arguments, *keywords.values()))
-        device = _cuda_device(given)
+        name, inputs = operator.overloadpacket.__name__, leaves((*arguments, *keywords.values()))
+        device = _cuda_device(inputs)
         if device is None or name in _COMPUTE_NOTHING or torch.Tag.inplace_view in operator.tags:
             return operator(*arguments, **keywords)
         if _is_composite(operator) and name not in cpu_kernels.REPLACED:
             with self:
                 return operator.decompose(*arguments, **keywords)
         self.operators[name] += 1
-        if waits := _reads_values(name, arguments, keywords):
+        if synchronizes := _reads_values(name, arguments, keywords):
             runtime.record_wait()
-        if waits or name in _NOT_STUBBED or operator.namespace in _OTHER_LIBRARIES:
-            return _on_cpu_alone(operator, arguments, keywords, device)
-        return _checked_then_computed(operator, arguments, keywords, device)
+        if synchronizes or name in _NOT_STUBBED or operator.namespace in _OTHER_LIBRARIES:
+            return _run_on_cpu_only(operator, arguments, keywords, device)
+        return _check_then_compute(operator, arguments, keywords, device)
 
 
 def start() -> Numerics:
-    """Simulate for the rest of this thread's life."""
+    """Enable the simulation for the rest of this thread's life, and return its dispatch mode."""
     cudnn.replace_operators()
     nccl.replace_backend()
     _print_from_host()
@@ -77,17 +80,24 @@ def start() -> Numerics:
 
 
 def _print_from_host() -> None:
-    """Printing a tensor turns dispatch modes off, and would then size an allocation by a value that nothing wrote."""
-    usual = torch._tensor_str._str
+    """Make CUDA tensors print through their CPU alias.
+
+    Printing disables dispatch modes, so torch would otherwise size an allocation by a value that was never computed.
+    """
+    original_str = torch._tensor_str._str
 
     def text(tensor: Tensor, **options: Any) -> str:
-        return f"{usual(on_host(tensor), **options)} on {tensor.device}" if tensor.is_cuda else usual(tensor, **options)
+        return (
+            f"{original_str(on_host(tensor), **options)} on {tensor.device}"
+            if tensor.is_cuda
+            else original_str(tensor, **options)
+        )
 
     vars(torch._tensor_str)["_str"] = text
 
 
-def _cuda_device(given: list[Any]) -> torch.device | None:
-    for value in given:
+def _cuda_device(inputs: list[Any]) -> torch.device | None:
+    for value in inputs:
         if isinstance(value, Tensor) and value.is_cuda:
             return value.device
         if isinstance(value, torch.device) and value.type == "cuda":
@@ -102,13 +112,15 @@ def _is_composite(operator: Any) -> bool:
 
 
 def _reads_values(name: str, arguments: Any, keywords: dict[str, Any]) -> bool:
+    """Return whether the operation needs a tensor's values on the host, which on a real GPU synchronizes."""
     if name.startswith(("index", "_index_put")) and isinstance(indices := arguments[1], list | tuple):
         return any(index is not None and index.dtype == torch.bool for index in indices)
     return name in _READ_VALUES or (name == "repeat_interleave" and keywords.get("output_size") is None)
 
 
-def _on_cpu_alone(operator: Any, arguments: Any, keywords: dict[str, Any], device: torch.device) -> Any:
-    # A mask may lie on the host.
+def _run_on_cpu_only(operator: Any, arguments: Any, keywords: dict[str, Any], device: torch.device) -> Any:
+    """Run an operator without its CUDA code, and copy the results to the device."""
+    # Indexing accepts a CPU mask for a CUDA tensor.
     if "index" not in operator.name() and not all(x.is_cuda for x in leaves(arguments) if isinstance(x, Tensor)):
         raise RuntimeError(f"Expected all tensors to be on the same device in {operator}")
     result = operator(*on_host(arguments), **{key: on_host(value) for key, value in keywords.items()})
@@ -124,9 +136,10 @@ def _on_cpu_alone(operator: Any, arguments: Any, keywords: dict[str, Any], devic
     return tree_map_only(Tensor, on_device, result)
 
 
-def _checked_then_computed(operator: Any, arguments: Any, keywords: dict[str, Any], device: torch.device) -> Any:
-    draws = torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in operator.name()
-    with _seeded_like(keywords.get("generator"), device) if draws else contextlib.nullcontext():
+def _check_then_compute(operator: Any, arguments: Any, keywords: dict[str, Any], device: torch.device) -> Any:
+    """Run an operator's CUDA code for its checks and allocations, then fill the outputs from the CPU kernel."""
+    is_random = torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in operator.name()
+    with _seeded_like(keywords.get("generator"), device) if is_random else contextlib.nullcontext():
         runtime.stub().simulated_set_checking(True)
         try:
             results = operator(*arguments, **keywords)
@@ -144,7 +157,7 @@ def _checked_then_computed(operator: Any, arguments: Any, keywords: dict[str, An
 
 @contextlib.contextmanager
 def _seeded_like(generator: Any, device: torch.device) -> Iterator[None]:
-    """Make the CPU's draws a function of the CUDA generator's state, which torch's CUDA code then advances."""
+    """Seed the CPU generator from the CUDA generator's state, which torch's CUDA code then advances as usual."""
     generator = generator or torch.cuda.default_generators[device.index or 0]
     state = (generator.initial_seed(), generator.get_offset()) if generator.device.type == "cuda" else ()
     with torch.random.fork_rng([]):

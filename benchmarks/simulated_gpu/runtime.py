@@ -1,4 +1,4 @@
-"""Builds and loads the stub that stands in for CUDA, and reads its counters. It imports no torch."""
+"""Build and load the stub that replaces CUDA, and access its settings and counters. This must not import torch."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ Variable = Literal["capacity", "device_count", "driver_version", "without_values
 
 _SOURCE = Path(__file__).with_name("stub.c")
 _PACKAGES = Path(sysconfig.get_path("purelib"))
-# torch's wheels bring CUDA's headers, except for the few that Triton's has.
+# torch's dependencies install most of the CUDA headers. The remaining few come with Triton.
 _HEADERS = (_PACKAGES / "nvidia/cu13/include", _PACKAGES / "triton/backends/nvidia/include")
-_OPEN_COUNTS: list[Counter[str]] = []
+_ACTIVE_COUNTERS: list[Counter[str]] = []
 
 
 def missing_part() -> str | None:
-    """Why this installation cannot simulate a GPU, or None if it can."""
+    """Return the reason why this installation cannot simulate a GPU, or None if it can."""
     if not (_HEADERS[0] / "driver_types.h").exists():
         return "the simulated GPU needs torch's build for CUDA 13 on Linux"
     return None
@@ -35,7 +35,7 @@ def missing_part() -> str | None:
 
 @cache
 def stub() -> ctypes.CDLL:
-    """Load the stub. From then on torch finds eight GPUs in this process."""
+    """Load the stub and return it. From then on, torch sees eight GPUs in this process."""
     if "torch" in sys.modules:
         raise RuntimeError("The simulated GPU must be loaded before torch is imported.")
     if reason := missing_part():
@@ -46,11 +46,12 @@ def stub() -> ctypes.CDLL:
 
 
 def _built() -> Path:
+    """Return the path of the compiled stub, compiling it first unless it is cached."""
     key = hashlib.sha256(_SOURCE.read_bytes() + (_HEADERS[0] / "driver_types.h").read_bytes()).hexdigest()[:16]
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "runner-simulated-gpu")
     if not (library := folder / f"{key}.so").exists():
         folder.mkdir(parents=True, exist_ok=True)
-        # Several processes may build at once.
+        # Build in a temporary folder and rename, because several processes may build at once.
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             options = ["-O1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *(f"-I{path}" for path in _HEADERS)]
             subprocess.run(["gcc", *options, _SOURCE, "-o", built := Path(scratch, "stub.so")], check=True)
@@ -59,22 +60,23 @@ def _built() -> Path:
 
 
 def variable(name: Variable) -> ctypes.c_long:
-    """One of the stub's settings or counters, to read or to set through `.value`."""
+    """Return one of the stub's settings or counters. Read or set it through `.value`."""
     return ctypes.c_long.in_dll(stub(), f"simulated_{name}")
 
 
 @contextlib.contextmanager
 def counting_waits() -> Iterator[Counter[str]]:
-    """Counts how often the host waits for the device, by the line of Python that made it wait."""
-    _OPEN_COUNTS.append(waits := Counter[str]())
+    """Count the host-device synchronizations in the block, by the line of Python that caused each."""
+    _ACTIVE_COUNTERS.append(waits := Counter[str]())
     try:
         yield waits
     finally:
-        _OPEN_COUNTS.pop()
+        _ACTIVE_COUNTERS.pop()
 
 
 def record_wait() -> None:
-    for waits in _OPEN_COUNTS:
+    """Count one host-device synchronization in every active `counting_waits` block."""
+    for waits in _ACTIVE_COUNTERS:
         waits[_caller()] += 1
 
 
@@ -82,7 +84,7 @@ _on_wait = ctypes.CFUNCTYPE(None)(record_wait)
 
 
 def _caller() -> str:
-    """The innermost line outside the simulator and torch's core. FSDP counts as a library of its own."""
+    """Return "file:line" of the innermost frame outside the simulator and torch. FSDP counts as outside torch."""
     frame: FrameType | None = sys._getframe()
     while frame:
         file = frame.f_code.co_filename

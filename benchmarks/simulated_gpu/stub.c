@@ -1,4 +1,4 @@
-/* Stands in for the CUDA runtime, the driver and cuBLAS: H100s whose memory is the host's and whose kernels do nothing.
+/* A stub of the CUDA runtime, the driver and cuBLAS. It reports H100s, backed by host memory, whose kernels do nothing.
  *
  * It is loaded before torch, so the dynamic linker finds these functions first. Arguments that a function ignores are
  * left undeclared, which the x86-64 and AArch64 calling conventions allow.
@@ -23,7 +23,8 @@ long simulated_launches;
 long simulated_stray_launches;
 void (*simulated_on_wait)(void);
 
-/* While `checking`, numerics.py runs an operation only for its checks and allocations, and computes it afterwards. */
+/* numerics.py sets `checking` while it runs an operation only for its argument checks and allocations. It computes the
+ * values on the CPU afterwards. */
 static __thread int checking, current_device, last_error;
 
 void simulated_set_checking(int on) { checking = on; }
@@ -32,20 +33,20 @@ static int skips_values(void) { return checking || simulated_without_values; }
 
 /* Memory */
 
-#define MOST_BLOCKS (1 << 16)
+#define MAX_BLOCKS (1 << 16)
 
 static struct block {
   char *start;
   size_t size;
   int on_host;
-} blocks[MOST_BLOCKS];
+} blocks[MAX_BLOCKS];
 static int block_count;
 static long device_bytes;
 static pthread_mutex_t blocks_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static int track(char *start, size_t size, int on_host) {
   pthread_mutex_lock(&blocks_lock);
-  if (block_count == MOST_BLOCKS) abort();
+  if (block_count == MAX_BLOCKS) abort();
   blocks[block_count++] = (struct block){start, size, on_host};
   if (!on_host) device_bytes += size;
   pthread_mutex_unlock(&blocks_lock);
@@ -101,7 +102,7 @@ int cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
   return cudaSuccess;
 }
 
-/* Waits, copies and kernels */
+/* Synchronization, copies and kernels */
 
 static int wait_for_device(void) {
   if (simulated_on_wait) simulated_on_wait();
@@ -127,12 +128,12 @@ int cudaMemset(void *to, int value, size_t size) { return cudaMemsetAsync(to, va
 
 static int launch(void) {
   simulated_launches++;
-  /* Nothing will compute this kernel's result. */
+  /* A launch that bypassed numerics.py leaves its output uncomputed. Tests check that there are none. */
   if (!skips_values()) simulated_stray_launches++;
   return cudaSuccess;
 }
 
-/* A grid that a real device would refuse fails here too. */
+/* Reject the launch configurations that a real device would reject. */
 int __cudaPushCallConfiguration(struct uint3 grid, struct uint3 block) {
   if (!grid.x || !grid.y || !grid.z || grid.y > 65535 || grid.z > 65535 || block.x * block.y * block.z > 1024)
     last_error = cudaErrorInvalidConfiguration;
@@ -231,7 +232,7 @@ ANSWERS_FOR_STREAM(cudaStreamGetPriority)
 ANSWERS_FOR_STREAM(cudaStreamIsCapturing)
 
 int cudaGetDeviceCount(int *count) {
-  /* A driver serves every runtime of its own major version, and none of a later one. */
+  /* A driver supports every runtime of its own major version, but none of a later major version. */
   if (simulated_driver_version / 1000 < CUDART_VERSION / 1000) return cudaErrorInsufficientDriver;
   *count = simulated_device_count;
   return *count ? cudaSuccess : cudaErrorNoDevice;
@@ -298,7 +299,7 @@ int cudaDeviceGetAttribute(int *value, int attribute) {
   return cudaSuccess;
 }
 
-/* The driver, whose soname this library has */
+/* The driver API. This library is built with the driver's soname, libcuda.so.1. */
 
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
   *flags = 0;

@@ -1,4 +1,4 @@
-"""Python runs this at its start. It turns the simulated GPU on when the process imports torch, if it ever does."""
+"""Python runs this at startup. It enables the simulated GPU if and when the process imports torch."""
 
 import importlib.util
 import os
@@ -8,6 +8,8 @@ from benchmarks.simulated_gpu import runtime
 
 
 class TorchFinder:
+    """An import hook that loads the CUDA stub just before torch, and starts the dispatch mode just after."""
+
     def find_spec(self, name, path=None, target=None):
         if name != "torch" or "torch" in sys.modules:
             return None
