@@ -1,4 +1,4 @@
-"""Memory and the time to resume, after 10,000 steps against after 1,000. Every step is logged."""
+"""Compares memory use and resume time after 10,000 steps with those after 1,000. Every step is logged."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ _STEPS = (1000, 10_000)
 
 
 def growth(folder: Path) -> Iterator[str]:
+    """Yield one result line for memory use and one for resume time."""
+
     def command(steps: int) -> racing.Command:
         settings = (*_SMALL, f"train.steps={steps}", "log.every=1", "checkpoint.every=500", "eval.every=500")
         return [*racing.launch(TTS, folder, *settings), "--run-id", steps]

@@ -1,4 +1,4 @@
-"""MinIO on the loopback address, and a relay in front of it that can be slow, fail or be away."""
+"""A MinIO server on the loopback address, and a proxy in front of it that injects latency, errors and outages."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _SLOW_DOWN = b"HTTP/1.1 503 Slow Down\r\nContent-Length: 0\r\nConnection: close\
 
 @contextlib.contextmanager
 def minio(folder: Path) -> Iterator[Location]:
-    """Gives an empty bucket. Meanwhile the environment has the server's address and keys."""
+    """Start MinIO and yield an empty bucket. While it runs, the environment holds its address and credentials."""
     import s3fs
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -39,7 +39,7 @@ def minio(folder: Path) -> Iterator[Location]:
         try:
             while not _is_ready(address):
                 if server.poll() is not None:
-                    raise RuntimeError(f"minio ended with code {server.returncode}.")
+                    raise RuntimeError(f"minio exited with code {server.returncode}.")
                 time.sleep(0.1)
             (bucket := Location.of("s3://bucket")).fs.mkdir("bucket")
             yield bucket
@@ -56,17 +56,18 @@ def _is_ready(address: str) -> bool:
 
 
 class Relay:
-    """Stands before the server that `minio` has started. Its three settings may change at any time."""
+    """A TCP proxy for the server that `minio` started. `delay`, `errors` and `away` can be changed at any time."""
 
     delay = 0.0
-    """Seconds added to each request."""
+    """The latency added to each request, in seconds."""
     errors = 0.0
-    """The share of requests that fail: half are refused, and half take effect but lose their answer."""
+    """The fraction of requests that fail. Half of those get a 503, and half take effect but lose their response."""
     away = False
+    """Whether to drop all connections, as in an outage."""
 
     def __init__(self) -> None:
         self._server = ("127.0.0.1", int(os.environ["AWS_ENDPOINT_URL"].rpartition(":")[2]))
-        self._listener, self._chance = socket.create_server(("127.0.0.1", 0), backlog=128), random.Random(0)
+        self._listener, self._rng = socket.create_server(("127.0.0.1", 0), backlog=128), random.Random(0)
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -77,27 +78,27 @@ class Relay:
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                threading.Thread(target=self._requests, args=(self._listener.accept()[0],), daemon=True).start()
+                threading.Thread(target=self._forward_requests, args=(self._listener.accept()[0],), daemon=True).start()
 
-    def _requests(self, client: socket.socket) -> None:
-        lose_answer = threading.Event()
+    def _forward_requests(self, client: socket.socket) -> None:
+        drop_response = threading.Event()
         with contextlib.suppress(OSError), client, socket.create_connection(self._server) as server:
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            threading.Thread(target=self._answers, args=(server, client, lose_answer), daemon=True).start()
+            threading.Thread(target=self._forward_responses, args=(server, client, drop_response), daemon=True).start()
             while (data := client.recv(1 << 20)) and not self.away:
                 if _REQUEST.match(data):
                     time.sleep(self.delay)
-                    if (luck := self._chance.random()) < self.errors / 2:
+                    if (draw := self._rng.random()) < self.errors / 2:
                         client.sendall(_SLOW_DOWN)
                         break
-                    if luck < self.errors:
-                        lose_answer.set()
+                    if draw < self.errors:
+                        drop_response.set()
                 server.sendall(data)
             server.shutdown(socket.SHUT_RDWR)
 
-    def _answers(self, server: socket.socket, client: socket.socket, lose: threading.Event) -> None:
+    def _forward_responses(self, server: socket.socket, client: socket.socket, drop_response: threading.Event) -> None:
         with contextlib.suppress(OSError):
-            while (data := server.recv(1 << 20)) and (not lose.is_set() or data.startswith(b"HTTP/1.1 100")):
+            while (data := server.recv(1 << 20)) and (not drop_response.is_set() or data.startswith(b"HTTP/1.1 100")):
                 client.sendall(data)
             client.shutdown(socket.SHUT_RDWR)

@@ -1,4 +1,8 @@
-"""Runs from Python. Like the command, it never imports torch, and raises `RunnerError` with a whole message."""
+"""Launch and manage runs from Python.
+
+Like the command line, this module never imports torch. Failures raise `RunnerError`, whose message is written to be
+shown to the user as it is.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +38,7 @@ Place = str | os.PathLike[str] | None
 
 @dataclass(frozen=True)
 class Handle:
-    """A run, which goes on whether or not this process does."""
+    """A reference to a run. The run continues even if this process exits."""
 
     _run: Run
 
@@ -44,24 +48,26 @@ class Handle:
 
     @property
     def uri(self) -> str:
+        """The location of the run's folder in the run store."""
         return self._run.folder.uri
 
     def status(self) -> dict[str, Any]:
-        """As `runner status --json` prints it."""
+        """Return the run's status, as `runner status --json` prints it."""
         return observe.status_of(self._run)
 
     def metrics(self) -> list[dict[str, Any]]:
+        """Return one record of metrics for each logged step, in step order."""
         return self._run.metrics()
 
     def wait(self) -> State:
-        """Until it has ended."""
-        return self._ended(stopping=False)
+        """Block until the run has ended, and return its final state."""
+        return self._wait_for_end(stopping=False)
 
     def stop(self) -> State:
-        """Have it finish its step and save, and wait for that."""
-        return self._ended(stopping=True)
+        """Make the run finish its current step, save a checkpoint and stop. Block until then, and return its state."""
+        return self._wait_for_end(stopping=True)
 
-    def _ended(self, *, stopping: bool) -> State:
+    def _wait_for_end(self, *, stopping: bool) -> State:
         observe.wait_for_end(self._run, stopping=stopping)
         state = observe.health_of(self._run.latest()).state
         observe.clean_up(self._run.latest(), entirely=False)
@@ -69,7 +75,10 @@ class Handle:
 
 
 def launch(spec: RunSpec, *, runs: Place = None, run_id: str | None = None) -> Handle:
-    """Returns once the run is submitted. `runs` is the run store."""
+    """Submit a new run, and return without waiting for it.
+
+    `spec` comes from `resolve`. `runs` is the run store, which defaults to `$RUNNER_RUNS` or `./runs`.
+    """
     return _submit(plan_launch(spec, Store(runs), run_id))
 
 
@@ -82,9 +91,11 @@ def resume(
     upgrade: bool = False,
     step: int | None = None,
 ) -> Handle:
-    """`run` is an id, a unique prefix or a URI, and `sets` are `KEY=VALUE`. `step` rolls the run back first.
+    """Resume a run from its latest valid checkpoint, and return without waiting for it.
 
-    A finished run with no more to do is left as it is.
+    `run` is an id, a unique id prefix or a URI. `sets` are `KEY=VALUE` overrides, and `allow_change` permits those that
+    affect the result. `upgrade` switches to a container image with the current code. `step` first rolls the run back to
+    that checkpoint. A finished run with no steps left is not changed.
     """
     found = Store(runs).find(run)
     spec = amended(found, sets)
@@ -101,12 +112,13 @@ def fork(
     run_id: str | None = None,
     upgrade: bool = False,
 ) -> Handle:
-    """A new run that goes on from a checkpoint of `run`, by default the newest."""
+    """Submit a new run that continues from a checkpoint of `run`, by default the latest."""
     parent = Store(runs).find(run)
     return _submit(plan_fork(parent, amended(parent, sets), Store(runs), run_id, step=step, upgrade=upgrade))
 
 
 def find(run: str, *, runs: Place = None) -> Handle:
+    """Return a handle to an existing run, given its id, a unique id prefix or its URI."""
     return Handle(Store(runs).find(run))
 
 

@@ -1,7 +1,8 @@
-"""Keeps the credentials in URLs out of whatever is stored or printed.
+"""Keeps credentials in URLs out of everything that is stored or printed.
 
-Each is replaced by the name of an environment variable, as in `https://RUNNER_SECRET_1A2B3C4D@host/data`. The name
-follows from the rest of the URL, so a renewed token changes no setting.
+Each credential is replaced by a placeholder, which is the name of an environment variable, as in
+`https://RUNNER_SECRET_1A2B3C4D@host/data`. The name is a hash of the rest of the URL, so renewing a token does not
+count as a changed setting.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from typing import Any
 
 PLACEHOLDER = re.compile(r"RUNNER_SECRET_[0-9A-F]{8}")
 _URL = re.compile(r"""[A-Za-z][\w+.-]{0,30}://[^\s"<>]+""")
-# Without a password, the user in other schemes is a name: abfs://container@account, ssh://git@host.
+# Outside HTTP, a user part without a password is a name, not a secret: abfs://container@account, ssh://git@host.
 _USER = re.compile(r"^(?P<before>(?:\w+\+)?https?://|[\w+.-]+://(?=[^/?#@]*:))(?P<value>[^/?#]+)(?=@)", re.IGNORECASE)
 _PARAMETER = re.compile(
     r"(?P<before>[?&;](?=[\w.-]*?(?:token|key|sig|secret|pass|pwd|auth|cred|sas|jwt|session|code=))[\w.-]{1,80}=)"
@@ -24,7 +25,10 @@ _PARAMETER = re.compile(
 
 
 def split(value: Any) -> tuple[Any, dict[str, str]]:
-    """Text or JSON data with placeholders for its URLs' credentials, and those credentials by variable."""
+    """Replace the URL credentials in text or JSON data with placeholders.
+
+    Return the redacted value, and a mapping from each placeholder to its credential.
+    """
     found: dict[str, str] = {}
 
     def in_url(url: re.Match[str]) -> str:
@@ -43,19 +47,21 @@ def split(value: Any) -> tuple[Any, dict[str, str]]:
 
 
 def redact(value: Any) -> Any:
-    """Text or JSON data with placeholders for its URLs' credentials."""
+    """Return text or JSON data with its URL credentials replaced by placeholders."""
     return split(value)[0]
 
 
 def conceal(url: str) -> str:
-    """As `redact`, and puts the credentials where this process and its children can `reveal` them."""
+    """Redact a URL, and export its credentials to the environment, where `reveal` finds them in this process and its
+    children.
+    """
     url, found = split(url)
     os.environ.update(found)
     return url
 
 
 def reveal(value: Any) -> Any:
-    """Text or JSON data with the placeholders filled in, as far as the environment has them."""
+    """Return text or JSON data with the placeholders replaced by their credentials, where the environment has them."""
 
     def filled(name: re.Match[str]) -> str:
         return os.environ.get(name[0], name[0])
@@ -64,6 +70,7 @@ def reveal(value: Any) -> Any:
 
 
 def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+    """Apply `change` to every string in nested lists and dict values."""
     if isinstance(value, dict):
         return {key: _map_text(entry, change) for key, entry in value.items()}
     if isinstance(value, list):

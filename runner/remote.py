@@ -1,6 +1,7 @@
-"""An object store's file system, which waits out an outage once the store has answered at all.
+"""fsspec file systems for object stores, with retries that outlast an outage.
 
-Each library retries for seconds only, and then raises errors of its own. Here they all become `StoreError`.
+The client libraries retry for a few seconds only, and each raises its own exception types. Here, once a store has
+answered at least one request, transient errors are retried for minutes and then raised as `StoreError`.
 """
 
 from __future__ import annotations
@@ -17,64 +18,70 @@ from runner.credentials import PLACEHOLDER, reveal
 from runner.errors import UserError
 
 PATIENCE_SECONDS = 300
-_ANSWERS = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
+"""How long a failing request is retried."""
+_DEFINITIVE_ERRORS = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
+"""Errors that are the store's answer to a request, so that retrying would not help."""
 _OPENED: dict[tuple[int, str], Any] = {}
-"""A forked loader process must not finalise these. That would take their sockets out of the epoll set that it shares
-with its rank, which would then wait for ever for the store's answers."""
+"""Keeps every opened file system alive, so that a forked data loader worker never finalizes one.
+
+Finalizing would remove its sockets from the epoll set that the worker shares with its parent rank, which would then
+wait forever for the store's responses.
+"""
 
 
 class StoreError(OSError):
-    pass
+    """An object store is unreachable, or has kept failing for longer than the retry period."""
 
 
 class _Bucket:
-    """Or container."""
+    """The retry state of one bucket or Azure container."""
 
     def __init__(self, root: str) -> None:
-        self._root, self._has_answered, self._away = root, False, False
+        self._root, self._has_answered, self._in_outage = root, False, False
 
     def call(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """Call a file system method, retrying transient errors with exponential backoff."""
         deadline, pause = None, 0.25
         while True:
             try:
                 result = _with_credentials(method, arguments, keywords)
-                self._has_answered, self._away = True, False
+                self._has_answered, self._in_outage = True, False
                 return result
             except Exception as error:
-                if (status := _status_of(error)) in (401, 403):
-                    said = _concealed(str(error), arguments).strip().splitlines()[0]
+                if (status := _http_status(error)) in (401, 403):
+                    detail = _redacted(str(error), arguments).strip().splitlines()[0]
                     raise PermissionError(
-                        f"{self._root} refuses access (HTTP {status}): {said}. Check your credentials."
+                        f"{self._root} refuses access (HTTP {status}): {detail}. Check your credentials."
                     ) from error
                 if isinstance(error, ValueError) and type(error).__module__.startswith("huggingface_hub"):
-                    said = str(error).strip().rstrip(".")
-                    raise UserError(f"{said}. A data set on the hub is hf://datasets/OWNER/NAME.") from error
-                if not _may_pass(error):
+                    detail = str(error).strip().rstrip(".")
+                    raise UserError(f"{detail}. The URI of a Hub dataset is hf://datasets/OWNER/NAME.") from error
+                if not _is_transient(error):
                     self._has_answered |= isinstance(error, FileNotFoundError)
                     raise
-                said = _concealed(str(error), arguments).rstrip(".") or type(error).__name__
-                reason = f"The store {self._root} fails: {said}."
+                detail = _redacted(str(error), arguments).rstrip(".") or type(error).__name__
+                reason = f"A request to the store {self._root} failed: {detail}."
                 deadline = deadline or time.monotonic() + PATIENCE_SECONDS
                 if not self._has_answered or time.monotonic() > deadline:
-                    # Each later call should not wait as long again.
+                    # Let later calls fail at once, instead of each waiting for the whole retry period.
                     self._has_answered = False
                     raise StoreError(reason) from error
-                if not self._away:
-                    self._away = True
-                    print(f"{reason} Trying again for {PATIENCE_SECONDS // 60} minutes.", file=sys.stderr)
+                if not self._in_outage:
+                    self._in_outage = True
+                    print(f"{reason} Retrying for up to {PATIENCE_SECONDS // 60} minutes.", file=sys.stderr)
             time.sleep(pause := min(2 * pause, 4))
 
 
 def _with_credentials(method: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """Only the request itself sees a URL's credentials. What comes back has the placeholders again."""
+    """Call `method` with the real credentials in its URLs, and redact them again in its result or error."""
     if not (names := _placeholders(arguments)):
         return method(*arguments, **keywords)
     if missing := [name for name in names if name not in os.environ]:
-        raise PermissionError(f"A URL needs the credential that it was given with. Export it as {missing[0]}.")
+        raise PermissionError(f"The credential of a URL is not stored with the run. Export it as {missing[0]}.")
     try:
-        return _concealed(method(*reveal([*arguments]), **keywords), arguments)
+        return _redacted(method(*reveal([*arguments]), **keywords), arguments)
     except OSError as error:
-        error.args = tuple(_concealed([*error.args], arguments))
+        error.args = tuple(_redacted([*error.args], arguments))
         raise
 
 
@@ -82,32 +89,37 @@ def _placeholders(arguments: tuple[Any, ...]) -> list[str]:
     return [name for argument in arguments if isinstance(argument, str) for name in PLACEHOLDER.findall(argument)]
 
 
-def _concealed(value: Any, arguments: tuple[Any, ...]) -> Any:
+def _redacted(value: Any, arguments: tuple[Any, ...]) -> Any:
+    """Return `value` with the credentials used by `arguments` replaced by their placeholders."""
     if isinstance(value, list):
-        return [_concealed(entry, arguments) for entry in value]
+        return [_redacted(entry, arguments) for entry in value]
     if isinstance(value, dict):
-        return {_concealed(key, arguments): _concealed(entry, arguments) for key, entry in value.items()}
+        return {_redacted(key, arguments): _redacted(entry, arguments) for key, entry in value.items()}
     for name in _placeholders(arguments) if isinstance(value, str) else ():
         secret = os.environ[name]
         value = value.replace(f"//{secret}@", f"//{name}@").replace(f"={secret}", f"={name}")
     return value
 
 
-def _status_of(error: BaseException) -> int | None:
-    """The HTTP status, as aiohttp and the hub's client give it. fsspec turns some of those into "not found"."""
+def _http_status(error: BaseException) -> int | None:
+    """Return the HTTP status of an aiohttp or huggingface_hub error, if it has one.
+
+    The error's causes are searched too, because fsspec wraps some HTTP errors in `FileNotFoundError`.
+    """
     status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
-    return status or (_status_of(error.__cause__) if error.__cause__ else None)
+    return status or (_http_status(error.__cause__) if error.__cause__ else None)
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
+    """Return whether retrying the failed request might succeed."""
     if isinstance(error, OSError):
-        # s3fs gives EINVAL for a request that the server refuses, such as the loser's of two creations.
-        return not isinstance(error, _ANSWERS) and error.errno != errno.EINVAL
+        # s3fs raises EINVAL when the server rejects a request, such as the losing one of two exclusive creations.
+        return not isinstance(error, _DEFINITIVE_ERRORS) and error.errno != errno.EINVAL
     return type(error).__module__ != "builtins"
 
 
-class Persistent:
-    """Stands for a file system or an open file, and makes its calls through the bucket."""
+class RetryingProxy:
+    """Wraps a file system or an open file, and routes its network calls through the bucket's retry loop."""
 
     def __init__(self, target: Any, bucket: _Bucket) -> None:
         self._target, self._bucket = target, bucket
@@ -115,25 +127,27 @@ class Persistent:
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._target, name)
         if name == "open":
-            return lambda *arguments: Persistent(self._bucket.call(found, *arguments), self._bucket)
-        return partial(self._bucket.call, found) if callable(found) and name in _REQUESTS else found
+            return lambda *arguments: RetryingProxy(self._bucket.call(found, *arguments), self._bucket)
+        return partial(self._bucket.call, found) if callable(found) and name in _NETWORK_METHODS else found
 
 
-_REQUESTS = frozenset(
+_NETWORK_METHODS = frozenset(
     ("exists", "ls", "find", "size", "modified", "cat_file", "get_file", "pipe_file", "put_file", "rm", "rm_file")
 ) | {"read", "readinto", "cp_file", "ukey", "info", "isfile", "isdir", "cat", "glob"}
 _bucket_at = cache(_Bucket)
 
 
 def file_system(uri: str) -> Any:
+    """Return the fsspec file system for a remote URI, wrapped with retries."""
     import fsspec
 
     root = "/".join(uri.split("/")[:3])
     try:
-        kind = fsspec.get_filesystem_class(uri.partition("://")[0])
-        # Azure's account is part of the root. Other processes write here too, so a remembered listing would be wrong.
-        opened = kind(**kind._get_kwargs_from_urls(root), use_listings_cache=False)
+        fs_class = fsspec.get_filesystem_class(uri.partition("://")[0])
+        # On Azure the root includes the account. The listings cache is off because other processes write to the store
+        # too, so a cached listing would be stale.
+        opened = fs_class(**fs_class._get_kwargs_from_urls(root), use_listings_cache=False)
     except (ImportError, ValueError) as error:
         raise UserError(f"Cannot open {uri}: {error}") from error
-    # One file system serves many buckets, and an outage is one bucket's.
-    return _OPENED.setdefault((id(opened), root), Persistent(opened, _bucket_at(root)))
+    # One file system object can serve many buckets, but outages are tracked per bucket.
+    return _OPENED.setdefault((id(opened), root), RetryingProxy(opened, _bucket_at(root)))

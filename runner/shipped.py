@@ -1,4 +1,4 @@
-"""Files that belong to the project but lie outside the package."""
+"""Access to project files that are outside the Python package, such as the Dockerfile."""
 
 from importlib import metadata
 from pathlib import Path
@@ -9,7 +9,7 @@ PACKAGE = Path(__file__).parent
 
 
 def shipped(path: str) -> str:
-    """By its path in a checkout. A wheel has them among its metadata."""
+    """Return the text of a project file, given its path in a checkout. In a wheel it is read from the metadata."""
     if (PACKAGE.parent / "docker/Dockerfile").exists():
         return (PACKAGE.parent / path).read_text("utf-8")
     if (text := metadata.distribution("runner").read_text(f"extra_metadata/{path}")) is None:

@@ -1,4 +1,8 @@
-"""Files at fsspec URIs, with what the run store relies on: whole writes, exclusive creation, fresh listings."""
+"""Files on a local disk or at any fsspec URI.
+
+`Location` provides the guarantees that the run store relies on: atomic writes, exclusive creation and uncached
+listings.
+"""
 
 from __future__ import annotations
 
@@ -25,28 +29,30 @@ _DEMO_FOLDER = Path(__file__).parent / "demo"
 
 
 def digest(value: Any) -> str:
-    """SHA-256 of a JSON value, whatever the order of its keys."""
+    """Return the SHA-256 of a JSON value, independent of the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
 class Location:
-    """An absolute local path or a remote URI. Names are literal: nothing is expanded as a pattern.
+    """A file or folder, given by an absolute local path or a remote URI.
 
-    It holds placeholders for a URL's credentials, so it may be stored and printed.
+    Names are literal, and are never expanded as glob patterns. Credentials in a URL are replaced by placeholders, so a
+    location is safe to store and to print.
     """
 
     uri: str
 
     @classmethod
     def of(cls, uri: str | os.PathLike[str]) -> Location:
+        """Create a location from a path or URI. Relative paths, `~`, `file://` and `demo://` are resolved."""
         text = os.fspath(uri).removeprefix("file://")
         if text.startswith(DEMO_SCHEME):
             return cls(str(_DEMO_FOLDER / text.removeprefix(DEMO_SCHEME)))
         if "://" not in text:
             return cls(os.path.abspath(os.path.expanduser(text)))
         if holds_credentials(text):
-            raise UserError("A URI holds a password. Give credentials through the environment instead.")
+            raise UserError("A URI contains a password. Pass credentials in environment variables instead.")
         return cls(conceal(text).rstrip("/"))
 
     def __str__(self) -> str:
@@ -73,6 +79,7 @@ class Location:
 
     @property
     def fs(self) -> Any:
+        """The fsspec file system. For a remote location, it retries transient errors."""
         if not self.is_local:
             return file_system(self.uri)
         import fsspec
@@ -83,55 +90,61 @@ class Location:
         return os.path.exists(self.uri) if self.is_local else self.fs.exists(self.uri)
 
     def entries(self) -> dict[str, dict[str, Any]]:
-        """fsspec's details of what this folder holds, by name. A missing folder holds nothing."""
+        """Return fsspec's details for each entry of this folder, by name. A missing folder counts as empty."""
         try:
             listed = self.fs.ls(self.uri, detail=True)
         except (FileNotFoundError, NotADirectoryError):
             return {}
-        own = self.fs._strip_protocol(self.uri)
-        return {entry["name"].rpartition("/")[2]: entry for entry in listed if entry["name"].rstrip("/") != own}
+        own_path = self.fs._strip_protocol(self.uri)
+        return {entry["name"].rpartition("/")[2]: entry for entry in listed if entry["name"].rstrip("/") != own_path}
 
     def names(self) -> list[str]:
+        """Return the sorted names of this folder's entries. A missing folder counts as empty."""
         if not self.is_local:
             return sorted(self.entries())
-        # Unlike a detailed listing, this cannot trip over a temporary file that vanishes meanwhile.
+        # Unlike a detailed listing, listdir does not fail if a temporary file disappears while it runs.
         try:
             return sorted(os.listdir(self.uri))
         except (FileNotFoundError, NotADirectoryError):
             return []
 
     def open(self) -> Any:
-        """For reading bytes."""
+        """Open the file for reading, as a seekable binary stream."""
         if self.is_web:
-            # A web server need not give a file's size, nor parts of it.
+            # Download the whole file, since a web server may not report sizes or support range requests.
             with tempfile.NamedTemporaryFile(prefix="runner-") as copy:
                 self.fs.get_file(self.uri, copy.name)
                 return Path(copy.name).open("rb")
         return Path(self.uri).open("rb") if self.is_local else io.BufferedReader(self.fs.open(self.uri, "rb"), 1 << 16)
 
     def read(self, most: int | None = None) -> bytes:
+        """Return the file's contents, or only its first `most` bytes."""
         if most is not None:
             with self.open() as file:
                 return file.read(most)
         return Path(self.uri).read_bytes() if self.is_local else self.fs.cat_file(self.uri)
 
     def read_json(self) -> Any:
-        """The parsed file, or None if there is none."""
+        """Return the parsed JSON file, or None if it does not exist."""
         try:
             return json.loads(self.read())
         except (FileNotFoundError, NotADirectoryError):
             return None
 
     def modified(self) -> float:
-        """By the store's clock."""
+        """Return the modification time as a Unix timestamp, according to the store's clock."""
         return os.path.getmtime(self.uri) if self.is_local else self.fs.modified(self.uri).timestamp()
 
     def checksum(self) -> str:
+        """Return the SHA-256 of the file's contents."""
         with self.open() as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     def write(self, data: bytes, *, durable: bool = False) -> None:
-        """Replace the file: a reader sees all of the old or all of the new. `durable` also survives a power cut."""
+        """Write the file atomically: a reader sees either the old or the new contents, never a part.
+
+        With `durable`, a local file is also synced to disk, so that it survives a power failure.
+        """
         if not self.is_local:
             self.fs.pipe_file(self.uri, data)
             return
@@ -140,9 +153,10 @@ class Location:
 
     @contextlib.contextmanager
     def writing(self, *, durable: bool = False, before: Callable[[], None] | None = None) -> Iterator[BinaryIO]:
-        """As `write`, for contents that are too large for memory. A remote file goes through the temporary folder.
+        """Yield a binary stream that atomically replaces the file on exit, for contents too large for memory.
 
-        `before` is called once all is written, just before the old file is replaced.
+        A remote file is staged in the local temporary folder. `before` is called after everything has been written,
+        just before the old file is replaced.
         """
 
         def publish(staged: str) -> None:
@@ -160,13 +174,16 @@ class Location:
                 publish(path)
 
     def copy_to(self, target: Location) -> None:
-        """Copy a file that is never altered in place: on one disk as a hard link, in one bucket without a download."""
+        """Copy a file that is never modified in place.
+
+        Within one file system the copy is a hard link, and within one bucket it is made on the server.
+        """
         if not self.is_local and self.uri.split("/")[:3] == target.uri.split("/")[:3]:
             self.fs.cp_file(self.uri, target.uri)
             return
         if self.is_local and target.is_local:
             os.makedirs(target.parent.uri, exist_ok=True)
-            # It fails between two file systems, and for another user's file.
+            # Linking fails across file systems and for another user's file. Fall back to copying the bytes.
             with contextlib.suppress(OSError):
                 os.link(os.path.realpath(self.uri), target.uri)
                 return
@@ -174,7 +191,7 @@ class Location:
             shutil.copyfileobj(source, file)
 
     def sizes(self) -> dict[str, int]:
-        """Bytes by relative path, of all files under this folder. Links are not followed."""
+        """Return the size in bytes of every file under this folder, by relative path. Symlinks are not followed."""
         if not self.is_local:
             prefix, listed = f"{self.fs._strip_protocol(self.uri)}/", self.fs.find(self.uri, detail=True)
             return {path.removeprefix(prefix): e["size"] for path, e in listed.items() if path.startswith(prefix)}
@@ -189,7 +206,10 @@ class Location:
         self.write(_encode(value), durable=durable)
 
     def create_json(self, value: Any) -> bool:
-        """Write the file only if there is none. Of several callers exactly one gets True."""
+        """Write the file only if it does not exist, and return whether this call created it.
+
+        Among concurrent callers, exactly one gets True.
+        """
         try:
             if self.is_local:
                 with self._staged(True, lambda staged: os.link(staged, self.uri)) as file:
@@ -197,7 +217,8 @@ class Location:
             else:
                 self.fs.pipe_file(self.uri, _encode(value), mode="create")
         except OSError:
-            # Some S3 servers report a lost race as a plain OSError, and a retried request loses to itself.
+            # Some S3 servers report a lost race as a plain OSError. A retried request can also fail because its own
+            # first try succeeded, so compare the contents.
             if not self.exists():
                 raise
             return not self.is_local and self.read() == _encode(value)
@@ -207,11 +228,11 @@ class Location:
         """Delete this file or folder, if it exists."""
         with contextlib.suppress(FileNotFoundError):
             if not self.is_local:
-                # rm() would read brackets in a name as a pattern.
+                # Delete file by file, because rm() would treat brackets in a name as a glob pattern.
                 for path in self.fs.find(self.uri):
                     with contextlib.suppress(FileNotFoundError):
                         self.fs.rm_file(path)
-                # On Azure and GCS a store may have real folders, which outlast their files.
+                # Azure and GCS stores can have real folders, which remain after their files are deleted.
                 if not set(self.uri) & set("*?[") and self.exists():
                     self.fs.rm(self.uri, recursive=True)
             elif os.path.isdir(self.uri) and not os.path.islink(self.uri):
@@ -221,6 +242,7 @@ class Location:
 
     @contextlib.contextmanager
     def _staged(self, durable: bool, publish: Callable[[str], None]) -> Iterator[BinaryIO]:
+        """Yield a temporary file in the target's folder, and pass its path to `publish` once it is written."""
         folder = Path(self.uri).parent
         folder.mkdir(parents=True, exist_ok=True)
         staged = folder / f".{secrets.token_hex(16)}.tmp"
@@ -243,6 +265,7 @@ class Location:
 
 
 def holds_credentials(uri: str) -> bool:
+    """Return whether the URI contains a password, as in `scheme://user:password@host`."""
     authority = uri.partition("://")[2].partition("/")[0]
     return ":" in authority.rpartition("@")[0]
 
@@ -252,9 +275,11 @@ def _encode(value: Any) -> bytes:
 
 
 def require_known_format(stored: dict[str, Any], newest: int, where: Location) -> None:
+    """Raise `UserError` if a stored record has a format version above `newest`."""
     if stored["format"] > newest:
         raise UserError(f"{where} has format {stored['format']}, and this runner reads up to {newest}. Upgrade runner.")
 
 
 def slug(name: str) -> str:
+    """Return `name` as at most 30 lowercase letters, digits and hyphens, for use in ids."""
     return re.sub(r"[^a-z0-9]+", "-", name.lower())[:30].strip("-") or "run"

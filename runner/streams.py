@@ -1,4 +1,4 @@
-"""Standard output and error that outlive their reader."""
+"""Standard output and error streams that tolerate a closed pipe or terminal."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from typing import Any
 
 
 class _Stream(io.FileIO):
+    """A raw output stream that drops writes once nobody is reading."""
+
     def __init__(self, descriptor: int) -> None:
         super().__init__(descriptor, "w", closefd=False)
-        # On a file, EIO is a real failure.
+        # EIO means that the reader is gone only on a terminal. On a file it is a real I/O error.
         self._reader_gone = (errno.EPIPE, errno.EIO) if self.isatty() else (errno.EPIPE,)
 
     def write(self, data: Any) -> int:
@@ -24,7 +26,7 @@ class _Stream(io.FileIO):
 
 
 def ignore_closed_output() -> None:
-    """Discard output once its pipe or terminal has closed, so that the exit code stays that of the work."""
+    """Discard output after its pipe or terminal closes, so that a failed print cannot change the exit code."""
     for name in ("stdout", "stderr"):
         if (stream := getattr(sys, name)) and stream is getattr(sys, f"__{name}__"):
             buffered = io.BufferedWriter(_Stream(stream.fileno()))

@@ -1,1 +1,1 @@
-"""Commands and their printing."""
+"""The `runner` command line: its commands, their options and their output."""

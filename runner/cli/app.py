@@ -1,4 +1,7 @@
-"""The `runner` command. Nothing that it imports may import torch."""
+"""Entry point of the `runner` command.
+
+To keep the commands fast, nothing that this module imports may import torch.
+"""
 
 import atexit
 import gc
@@ -27,8 +30,8 @@ for command in (
 app.command("eval")(weights.evaluate)
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(requested: bool) -> None:
+    if requested:
         from importlib.metadata import version
 
         print(f"runner {version('runner')}")
@@ -42,16 +45,18 @@ def root(
 ) -> None:
     """Train generative models from one TOML manifest.
 
-    Exit codes: 0 finished, 1 failed, 2 bad input, 75 stopped and resumable.
+    Exit codes: 0 finished, 1 failed, 2 invalid input, 75 stopped and resumable.
     """
     if store:
         os.environ.update({"RUNNER_RUNS": store, STORE_WAS_GIVEN: "1"})
 
 
 def main() -> None:
+    """Run the command line, and print expected errors as a message without a traceback."""
     ignore_closed_output()
-    # A command is mostly imports, whose objects all live on: collecting among them, also at the exit, is lost time.
-    usual = gc.get_threshold()
+    # A command spends most of its time on imports, whose objects live until exit. Garbage collection would find nothing
+    # to free among them, so make it rare, and skip it at exit.
+    default_threshold = gc.get_threshold()
     gc.set_threshold(500_000)
     atexit.register(gc.freeze)
     try:
@@ -60,4 +65,4 @@ def main() -> None:
         print(f"Error: {redact(str(error))}", file=sys.stderr)
         sys.exit(exit_code_of(error))
     finally:
-        gc.set_threshold(*usual)
+        gc.set_threshold(*default_threshold)

@@ -1,4 +1,4 @@
-"""`check`."""
+"""The `check` command."""
 
 import json
 import sys
@@ -21,29 +21,39 @@ def check(
     manifest: ManifestPath,
     sets: Set = None,
     set_all: SetAll = None,
-    data: Annotated[bool, typer.Option("--data", help="Also decode every row, and count the buckets.")] = False,
+    data: Annotated[bool, typer.Option("--data", help="Also decode every row and count rows per bucket.")] = False,
     model: Annotated[bool, typer.Option("--model", help="Also count parameters and estimate memory.")] = False,
     as_json: Json = False,
     store: Runs = None,
 ) -> None:
-    """Report every mistake at once, then the plan. --json prints the resolved manifest with all defaults."""
+    """Validate a manifest and print its training plan.
+
+    All errors are reported together. With --json, print the resolved manifest, including all defaults.
+    """
     specs = resolve_sweep(manifest, sets or [], set_all or [])
-    shaping = ("model", "data", "train", "lora", "precision", "parallel") if model or data else ()
-    lines = [line for spec in distinct(specs, shaping) for line in _described(spec, model=model, data=data)]
+    # The runs of a sweep need separate checks only if they differ in these tables.
+    relevant_tables = ("model", "data", "train", "lora", "precision", "parallel") if model or data else ()
+    lines = [
+        line for spec in distinct(specs, relevant_tables) for line in _plan_and_checks(spec, model=model, data=data)
+    ]
     if len(specs) > 1:
         lines.append(f"A sweep of {len(specs)} runs, over {', '.join(differing([s.manifest for s in specs]))}.")
 
-    unchecked = [*([] if data else ["the data (--data)"]), *([] if model else ["the networks and memory (--model)"])]
+    unchecked = [
+        *([] if data else ["the data (--data)"]),
+        *([] if model else ["the model and its memory use (--model)"]),
+    ]
     if specs[0].stages()[0].manifest.init:
         unchecked.append("the weights of init.from")
-    closing = f"No mistakes found. Not checked: {', '.join([*unchecked, 'devices'])}."
-    print(*lines, closing, sep="\n", file=sys.stderr if as_json else sys.stdout)
+    summary = f"No errors found. Not checked: {', '.join([*unchecked, 'devices'])}."
+    print(*lines, summary, sep="\n", file=sys.stderr if as_json else sys.stdout)
     if as_json:
         resolved = [redact(withhold(spec)[0].manifest.dump()) for spec in specs]
         print(json.dumps(resolved if len(specs) > 1 else resolved[0], indent=2))
 
 
-def _described(spec: RunSpec, *, model: bool, data: bool) -> list[str]:
+def _plan_and_checks(spec: RunSpec, *, model: bool, data: bool) -> list[str]:
+    """Return the plan of every stage, followed by the results of the requested model and data checks."""
     stages = [describe(stage.manifest) for stage in spec.stages()]
     reports = [run_task("check_model", spec=spec.dump())] if model else []
     reports += [run_task("prepare", spec=spec.dump(), cache=None, processes=None)] if data else []

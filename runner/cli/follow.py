@@ -1,4 +1,4 @@
-"""Shows a run as it goes: its log, and on a terminal a progress bar in place of the step lines."""
+"""Live output of a run: its log and, on a terminal, a progress bar that replaces the per-step lines."""
 
 from __future__ import annotations
 
@@ -15,15 +15,17 @@ from runner.processes import StopFlag
 from runner.runs.advice import divergence_advice
 from runner.runs.attempt import Attempt
 from runner.runs.journal import LogReader
-from runner.runs.progress import STEP_LINE, figures
+from runner.runs.progress import STEP_LINE, metrics_text
 from runner.runs.run import Run
 
-_MOST_NAME_COLUMNS, _LEAST_BAR_COLUMNS, _MOST_BAR_COLUMNS = 20, 8, 40
+_MAX_NAME_COLUMNS, _MIN_BAR_COLUMNS, _MAX_BAR_COLUMNS = 20, 8, 40
 
 
-class _PlainLines:
+class _PlainDisplay:
+    """Prints log lines unchanged, and shows no progress bar."""
+
     def line(self, text: str) -> None:
-        # Output that cannot be written must not end the run before it has saved.
+        # A failure to print must not end the run before it has saved a checkpoint.
         with contextlib.suppress(OSError):
             print(text, flush=True)
 
@@ -34,7 +36,9 @@ class _PlainLines:
         pass
 
 
-class _Bar(_PlainLines):
+class _ProgressDisplay(_PlainDisplay):
+    """Shows one progress bar per attempt, below the log lines."""
+
     def __init__(self) -> None:
         from rich.live import Live
 
@@ -61,35 +65,38 @@ class _Bar(_PlainLines):
 
 
 def progress_row(name: str, progress: dict[str, Any], width: int) -> Any:
-    """One line for rich. The steps are always whole: first the bar gives way, then some figures, then the name."""
+    """Return a one-line `rich` renderable with the run's name, progress bar, step count and metrics.
+
+    The step count is never truncated. In a narrow terminal the bar shrinks first, then the metrics, then the name.
+    """
     from rich.progress_bar import ProgressBar
     from rich.table import Table
     from rich.text import Text
 
     steps, label = f"{progress['step']}/{progress['steps']}", Text(name)
-    label.truncate(_MOST_NAME_COLUMNS, overflow="ellipsis")
-    room = width - len(steps) - 3
-    if len(details := figures(progress)) > room - label.cell_len - _LEAST_BAR_COLUMNS:
-        details = figures(progress, brief=True)
-    details = details[: max(0, room - 2)]
-    label.truncate(max(1, room - len(details) - 1), overflow="ellipsis")
-    bar_width = min(max(1, room - len(details) - label.cell_len), _MOST_BAR_COLUMNS)
+    label.truncate(_MAX_NAME_COLUMNS, overflow="ellipsis")
+    available = width - len(steps) - 3
+    if len(details := metrics_text(progress)) > available - label.cell_len - _MIN_BAR_COLUMNS:
+        details = metrics_text(progress, brief=True)
+    details = details[: max(0, available - 2)]
+    label.truncate(max(1, available - len(details) - 1), overflow="ellipsis")
+    bar_width = min(max(1, available - len(details) - label.cell_len), _MAX_BAR_COLUMNS)
     row = Table.grid(padding=(0, 1, 0, 0))
     row.add_row(label, ProgressBar(progress["steps"], progress["step"], width=bar_width), Text(steps), Text(details))
     return row
 
 
-class _Tail:
-    """An attempt's output, with that of the earlier stage that it is waiting for."""
+class _LogTail:
+    """Follows an attempt's log, and the log of the earlier stage that the attempt is waiting for."""
 
-    def __init__(self, attempt: Attempt, display: _PlainLines) -> None:
+    def __init__(self, attempt: Attempt, display: _PlainDisplay) -> None:
         self._attempt, self._display = attempt, display
         self._log = LogReader(attempt)
-        self._earlier: _Tail | None = None
+        self._earlier: _LogTail | None = None
         self._message = ""
 
     def show(self) -> bool:
-        """Show what is new. False once the job has ended."""
+        """Display any new output, and return False once the job has ended."""
         health = health_of(self._attempt)
         superseded = not self._attempt.owns_run()
         if self._earlier:
@@ -106,7 +113,7 @@ class _Tail:
         if not earlier:
             self._earlier = None
         elif self._earlier is None or self._earlier._attempt.run_folder != earlier.run_folder:
-            self._earlier = _Tail(earlier, self._display)
+            self._earlier = _LogTail(earlier, self._display)
         if superseded and (successor := Attempt(self._attempt.run_folder, self._attempt.number + 1)).exists():
             self._attempt, self._log = successor, LogReader(successor)
             return True
@@ -116,27 +123,30 @@ class _Tail:
 def follow(
     attempt: Attempt, *, bar: bool = True, stop: StopFlag | None = None, on_stop: Callable[[], None] | None = None
 ) -> None:
-    """Until the run ends, through any attempts that take over. Once `stop` is set, `on_stop` is called each turn."""
-    display = _Bar() if bar and sys.stdout.isatty() else _PlainLines()
-    tail, told = _Tail(attempt, display), False
+    """Display a run's output until it ends, switching to any later attempt that takes over.
+
+    Once `stop` has been requested, `on_stop` is called on every poll.
+    """
+    display = _ProgressDisplay() if bar and sys.stdout.isatty() else _PlainDisplay()
+    tail, announced = _LogTail(attempt, display), False
     with contextlib.closing(display):
         while tail.show():
             if stop and stop.requested and on_stop:
                 on_stop()
-                if not told:
-                    display.line("Stopping: the workers finish their step and save.")
-                told = True
+                if not announced:
+                    display.line("Stopping: the workers will finish the current step and save a checkpoint.")
+                announced = True
             time.sleep(poll_seconds(attempt))
 
 
 def conclude(run: Run) -> int:
-    """Say how the run ended. Gives the exit code."""
+    """Print how the run ended and what to do next, clean up its job, and return the exit code."""
     status = status_of(run)
     if note := clean_up(run.latest(), entirely=False):
         print(note, file=sys.stderr)
     state, saved = status["state"], status["checkpoints"]
     where = f"at step {status['step']}{f', with {skipped_text(status)} skipped' if status['skipped_steps'] else ''}."
-    for line in unsaid_advice(run, status):
+    for line in additional_advice(run, status):
         print(line, file=sys.stderr)
     if state == "finished":
         print(f"{run.id} finished {where}")
@@ -145,25 +155,26 @@ def conclude(run: Run) -> int:
                 entry["file"] for entry in (run.samples / run.samples.names()[-1] / "index.json").read_json() or []
             ]
             names = " ".join(files) if len(files) < 4 else f"{files[0]} ... {files[-1]}"
-            print(f"Samples: {shown(status['samples'])}/ ({names}; index.json gives their prompts)")
+            print(f"Samples: {shown(status['samples'])}/ ({names}; their prompts are in index.json)")
         return Exit.FINISHED
-    way_on = f"Go on{f' from step {saved[-1]}' if saved else ''} with: {run.command('resume')}"
+    resume_hint = f"Resume{f' from step {saved[-1]}' if saved else ''} with: {run.command('resume')}"
     if state == "stopped":
-        print(f"{run.id} stopped {where} {way_on}")
+        print(f"{run.id} stopped {where} {resume_hint}")
         return Exit.STOPPED
     if divergence_advice(run, status["blow_ups"]):
-        way_on = ""
+        resume_hint = ""
     elif not saved:
-        way_on = f"It has no checkpoint yet, so --set may change any setting. {way_on}"
+        resume_hint = f"It has no checkpoint yet, so --set may change any setting. {resume_hint}"
     verb = "was lost" if state == "lost" else "failed"
-    print(f"Error: {status['message']}\n{run.id} {verb} {where} {way_on}".rstrip(), file=sys.stderr)
+    print(f"Error: {status['message']}\n{run.id} {verb} {where} {resume_hint}".rstrip(), file=sys.stderr)
     return status["exit_code"] or Exit.FAILED
 
 
 def skipped_text(status: dict[str, Any]) -> str:
+    """Format the number of skipped steps, as in "2 steps"."""
     return f"{status['skipped_steps']} step{'s' * (status['skipped_steps'] != 1)}"
 
 
-def unsaid_advice(run: Run, status: dict[str, Any]) -> list[str]:
-    """What to do about a loss that has blown up, unless the run's own message says so already."""
+def additional_advice(run: Run, status: dict[str, Any]) -> list[str]:
+    """Return advice about a diverged loss, unless the run's status message already contains it."""
     return [] if "Roll back to it" in status["message"] else divergence_advice(run, status["blow_ups"])

@@ -1,4 +1,4 @@
-"""`ls`."""
+"""The `ls` command, and the formatting of status fields that other commands share."""
 
 import json
 import math
@@ -17,19 +17,25 @@ from runner.runs.progress import loss_text
 from runner.runs.run import Run
 from runner.runs.store import Store
 
-_MOST_SETTINGS = 6
+_MAX_SETTING_COLUMNS = 6
 
 
 def ls(
-    prefix: Annotated[str, typer.Argument(metavar="[PREFIX]", help="Only the runs whose ids begin so.")] = "",
+    prefix: Annotated[str, typer.Argument(metavar="[PREFIX]", help="List only runs whose ids start with this.")] = "",
     metric: Annotated[
-        str | None, typer.Option("--metric", metavar="KEY", help="Sort by its last value, and show what differs.")
+        str | None,
+        typer.Option(
+            "--metric", metavar="KEY", help="Sort by this metric's latest value, and show the settings that differ."
+        ),
     ] = None,
-    highest: Annotated[bool, typer.Option("--highest", help="Put the highest value first.")] = False,
+    highest: Annotated[bool, typer.Option("--highest", help="With --metric, sort in descending order.")] = False,
     as_json: Json = False,
     store: Runs = None,
 ) -> None:
-    """List the runs, oldest first, or compare them by a metric."""
+    """List runs, or compare them by a metric.
+
+    Without --metric, the oldest run comes first.
+    """
     if highest and not metric:
         raise UserError("--highest needs --metric.")
     found: list[tuple[Run, dict[str, Any]]] = []
@@ -52,7 +58,7 @@ def ls(
     columns["STEP"] = list(map(steps_of, statuses))
     if metric:
         columns[metric] = ["" if s["value"] is None else f"{s['value']:.5g}" for s in statuses]
-        columns |= dict([*differing([run.latest().spec.manifest for run, _ in found]).items()][:_MOST_SETTINGS])
+        columns |= dict([*differing([run.latest().spec.manifest for run, _ in found]).items()][:_MAX_SETTING_COLUMNS])
     else:
         columns |= {"LOSS": list(map(loss_of, statuses)), "CREATED": [s["created"] for s in statuses]}
         columns["SIZE"] = [size_text(s["size"]) for s in statuses]
@@ -64,6 +70,7 @@ def ls(
 
 
 def _add_metric(found: list[tuple[Run, dict[str, Any]]], metric: str) -> None:
+    """Set `status["value"]` of every run to its latest value of `metric`, or to None if it never logged one."""
     known: set[str] = set()
     for run, status in found:
         records = sorted([*run.metrics(), *map(as_metrics, status["evaluations"])], key=lambda record: record["step"])
@@ -74,25 +81,30 @@ def _add_metric(found: list[tuple[Run, dict[str, Any]]], metric: str) -> None:
 
 
 def steps_of(status: dict[str, Any]) -> str:
+    """Format a run's progress as "step/total"."""
     return f"{status['step']}/{status['steps'] or '?'}"
 
 
 def loss_of(status: dict[str, Any]) -> str:
+    """Format a run's latest loss, or return "" if it has none."""
     loss = status["metrics"].get("loss")
     return "" if loss is None else loss_text(loss)
 
 
 def state_of(status: dict[str, Any]) -> str:
+    """Return the state to display, which is "suspended" for a run whose processes are paused."""
     return "suspended" if status["suspended"] else status["state"]
 
 
 def evaluation_text(evaluation: Evaluation) -> str:
+    """Format an evaluation's loss, followed by its step, weights and overridden settings."""
     loss = "not finite" if evaluation["metrics"]["loss"] is None else loss_text(evaluation["metrics"]["loss"])
     changes = [shown(change) if change.startswith("/") else change for change in evaluation["changes"]]
     return f"{loss} (step {evaluation['step']}, {', '.join([evaluation['weights'], *changes])})"
 
 
 def size_text(size: float) -> str:
+    """Format a number of bytes with a binary unit, as in "1.5 MiB"."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if size < 1024:
             return f"{size:.{0 if unit == 'B' else 1}f} {unit}"

@@ -1,43 +1,45 @@
-"""A stage's settings in a few lines."""
+"""The summary of a stage's settings that `check` and `launch` print."""
 
 from runner.manifest.layers import shown
 from runner.plugin import Manifest
 
 
 def describe(manifest: Manifest) -> list[str]:
+    """Return a few lines on a stage's length, data, batch size, parallelism and optimizers, with any warnings."""
     train, parallel = manifest.train, manifest.parallel
     length = f"{train.steps} steps" if train.steps else f"{train.epochs:g} epochs"
     batch, accumulation, idle = f"batch {train.global_batch} in the largest micro-batches that fit", "", 0
     if not train.micro_batch_is_auto:
-        turns = -(-train.micro_batches // parallel.data_size)
+        accumulation_steps = -(-train.micro_batches // parallel.data_size)
         batch, accumulation = (
             f"batch {train.global_batch} = {train.micro_batches} x {train.micro_batch}",
-            f"accumulation {turns}, ",
+            f"accumulation {accumulation_steps}, ",
         )
-        idle = turns * parallel.data_size - train.micro_batches
+        idle = accumulation_steps * parallel.data_size - train.micro_batches
     start = (
         f", from {shown(manifest.init.source) if '/' in manifest.init.source else manifest.init.source}"
         if manifest.init
         else ""
     )
-    strategy = parallel.type + (f", {parallel.sequence} to a sequence" if parallel.sequence > 1 else "")
+    strategy = parallel.type + (f", {parallel.sequence} ranks per sequence" if parallel.sequence > 1 else "")
     lines = [
         f"{manifest.name}: {length} of {manifest.objective.type} on {shown(manifest.data.uri)}{start}",
         f"  {batch}, processes {parallel.world_size} "
         f"({strategy}, {manifest.launch.on}), {accumulation}restarts {manifest.launch.restarts}",
         *(
-            f"  {name}: {network.optimizer.type} at {network.optimizer.lr:g}, {network.schedule.type} schedule"
+            f"  {name}: {network.optimizer.type} with learning rate {network.optimizer.lr:g}, "
+            f"{network.schedule.type} schedule"
             for name, network in manifest.trained_networks().items()
         ),
     ]
     if idle:
         lines.append(
-            f"  Note: the micro-batches do not divide among the processes, so {idle} of every "
-            f"{train.micro_batches + idle} passes count for nothing. Another train.micro_batch may be faster."
+            f"  Note: the micro-batches do not divide evenly among the processes, so {idle} of every "
+            f"{train.micro_batches + idle} forward passes are padding. Another train.micro_batch may be faster."
         )
     if manifest.lora and manifest.init is None and not manifest.model.is_pretrained:
         lines.append(
             "  Warning: [lora] freezes a base model that has random weights, so it will learn little. "
-            "Name trained weights with init.from or the model's pretrained key, or remove [lora]."
+            "Load pretrained weights with init.from or the model's pretrained key, or remove [lora]."
         )
     return lines

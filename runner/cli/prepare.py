@@ -1,4 +1,4 @@
-"""`prepare`."""
+"""The `prepare` command."""
 
 from typing import Annotated
 
@@ -13,14 +13,21 @@ from runner.runs.probe import require_usable
 from runner.runs.store import Store
 
 Processes = Annotated[
-    int | None, typer.Option("--processes", min=1, max=256, help="Default: one for each GPU, or up to 8 on the CPU.")
+    int | None,
+    typer.Option(
+        "--processes", min=1, max=256, help="Number of encoding processes. Default: one per GPU, or up to 8 on the CPU."
+    ),
 ]
 
 
 def prepare(
     manifest: ManifestPath, sets: Set = None, set_all: SetAll = None, processes: Processes = None, store: Runs = None
 ) -> None:
-    """Index the data and encode what the cache lacks. It goes on where it was interrupted. A launch does this too."""
+    """Index the data and fill the feature cache.
+
+    Only missing features are encoded, so an interrupted command continues where it stopped. `runner launch` also does
+    this before it trains.
+    """
     cache, specs = Store(store).cache, resolve_sweep(manifest, sets or [], set_all or [])
     require_usable(cache.parent)
     for spec in distinct(specs, ("model", "data")):

@@ -1,4 +1,4 @@
-"""The commands that look at stored runs, or stop them."""
+"""The `status`, `logs`, `stop`, `wait` and `metrics` commands."""
 
 import json
 import sys
@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from runner.cli.follow import conclude, follow, skipped_text, unsaid_advice
+from runner.cli.follow import additional_advice, conclude, follow, skipped_text
 from runner.cli.listing import evaluation_text, loss_of, state_of, steps_of
 from runner.cli.options import Json, RunName, Runs
 from runner.errors import Exit
@@ -18,7 +18,10 @@ from runner.runs.store import Store
 
 
 def status(run: RunName, as_json: Json = False, store: Runs = None) -> None:
-    """Show a run's state, step and checkpoints, and why it ended."""
+    """Show a run's state, step and checkpoints.
+
+    For a run that has ended, also show why.
+    """
     stored = Store(store).find(run)
     found = observe.status_of(stored)
     if stored.latest().record["spec"]["manifest"]["checkpoint"].get("best"):
@@ -35,7 +38,7 @@ def status(run: RunName, as_json: Json = False, store: Runs = None) -> None:
         "step": steps_of(found),
         "loss": loss_of(found),
         "skipped": found["skipped_steps"] and skipped_text(found),
-        "diverged": "\n".join(unsaid_advice(stored, found)),
+        "diverged": "\n".join(additional_advice(stored, found)),
         "checkpoints": ", ".join(map(str, found["checkpoints"])),
         "best": found.get("best") and f"{found['best']}, with {found['best_metric']} {found['best_value']:.5g}",
         "evaluated": "\n".join(map(evaluation_text, found["evaluations"])),
@@ -52,10 +55,10 @@ def status(run: RunName, as_json: Json = False, store: Runs = None) -> None:
 
 def logs(
     run: RunName,
-    keep_following: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends.")] = False,
+    keep_following: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
     store: Runs = None,
 ) -> None:
-    """Print the output of all of a run's attempts."""
+    """Print the logs of all attempts of a run."""
     attempts = Store(store).find(run).attempts()
     for attempt in attempts:
         if len(attempts) > 1:
@@ -68,7 +71,10 @@ def logs(
 
 
 def stop(run: RunName, store: Runs = None) -> None:
-    """Have a run finish its step, save and stop, and wait for that. It stays stopped until `runner resume`."""
+    """Save a checkpoint and stop a run.
+
+    The run first finishes its current step, and this command waits for it. It stays stopped until `runner resume`.
+    """
     found = Store(store).find(run)
     if not (health := observe.health_of(found.latest())).live:
         print(f"{found.id} is not running: it is {health.state}.")
@@ -78,7 +84,10 @@ def stop(run: RunName, store: Runs = None) -> None:
 
 
 def wait(run: RunName, store: Runs = None) -> None:
-    """Wait until a run ends, and exit with its code. Ctrl-C leaves the run alone."""
+    """Wait for a run to end, and exit with its exit code.
+
+    Ctrl-C ends only the wait, not the run.
+    """
     found = Store(store).find(run)
     if sys.stdout.isatty() and observe.health_of(found.latest()).live:
         follow(found.latest())
@@ -87,6 +96,9 @@ def wait(run: RunName, store: Runs = None) -> None:
 
 
 def metrics(run: RunName, store: Runs = None) -> None:
-    """Print each logged step once, as JSON Lines."""
+    """Print a run's metrics as JSON Lines.
+
+    Each logged step appears once, even if it was repeated after a resume.
+    """
     for record in Store(store).find(run).metrics():
         print(json.dumps(record))

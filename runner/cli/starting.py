@@ -1,4 +1,4 @@
-"""Submits one run or a sweep's, and follows them."""
+"""Submits a run, or all runs of a sweep, and follows their output."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from runner.runs.store import Store
 
 
 def start(submission: Submission, detach: bool) -> int:
-    """Gives the exit code."""
+    """Submit a run, follow it to its end unless `detach` is set, and return the exit code."""
     _prepare(submission, detach)
     stop = StopFlag().listen()
     attempt = submission.submit(detach=detach)
@@ -28,18 +28,21 @@ def start(submission: Submission, detach: bool) -> int:
     return _follow(submission, attempt, stop)
 
 
-def show(submissions: list[Submission]) -> None:
-    """A dry run. Standard output gets only what would be submitted."""
+def print_dry_run(submissions: list[Submission]) -> None:
+    """Print what would be submitted to standard output, and the notes to standard error."""
     for note in dict.fromkeys(note for submission in submissions for note in submission.notes):
         print(note, file=sys.stderr)
     print(*(submission.render() for submission in submissions), sep="\n---\n")
 
 
 def start_sweep(specs: list[RunSpec], store: Store, run_id: str | None, *, detach: bool, dry_run: bool) -> int:
-    """This machine takes the runs in turn, and a scheduler all at once. Those that exist already are left alone."""
-    in_turn = specs[0].manifest.launch.on in ("local", "compose")
-    if in_turn and detach:
-        raise UserError("On one machine a sweep's runs take turns, so launch must stay. Use nohup or tmux.")
+    """Submit the runs of a sweep, skipping those that already exist, and return the exit code.
+
+    On this machine they run one after another. A cluster scheduler receives them all at once.
+    """
+    sequential = specs[0].manifest.launch.on in ("local", "compose")
+    if sequential and detach:
+        raise UserError("On one machine a sweep's runs are sequential, so --detach cannot be used. Use nohup or tmux.")
     prefix = run_id or store.new_run(specs[0].manifest.name).id
     settings, todo = differing([spec.manifest for spec in specs]), []
     for number, spec in enumerate(specs):
@@ -48,10 +51,10 @@ def start_sweep(specs: list[RunSpec], store: Store, run_id: str | None, *, detac
             print(f"{run.id} exists already, and is {observe.health_of(run.latest()).state}.", file=sys.stderr)
         else:
             todo.append(plan_launch(spec, store, run.id))
-            own = ", ".join(f"{key} = {values[number]}" for key, values in settings.items())
-            todo[-1].notes.append(f"Run {number + 1} of {len(specs)}: {own}")
+            swept_values = ", ".join(f"{key} = {values[number]}" for key, values in settings.items())
+            todo[-1].notes.append(f"Run {number + 1} of {len(specs)}: {swept_values}")
     if dry_run:
-        show(todo)
+        print_dry_run(todo)
         return Exit.FINISHED
 
     stop, codes, submitted = StopFlag().listen(), [], []
@@ -61,7 +64,7 @@ def start_sweep(specs: list[RunSpec], store: Store, run_id: str | None, *, detac
             attempt = submission.submit(detach=detach)
             if detach:
                 print(submission.run.id)
-            elif in_turn:
+            elif sequential:
                 codes.append(_follow(submission, attempt, stop))
             else:
                 submitted.append((submission, attempt))
@@ -81,9 +84,11 @@ def _prepare(submission: Submission, detach: bool) -> None:
 
 
 def _follow(submission: Submission, attempt: Attempt, stop: StopFlag) -> int:
-    def pass_on() -> None:
+    """Follow a submitted run to its end, forwarding a stop signal to it, and return the exit code."""
+
+    def forward_stop() -> None:
         if not submission.launcher.interrupt():
             observe.ask_to_stop(submission.run)
 
-    follow(attempt, stop=stop, on_stop=pass_on)
+    follow(attempt, stop=stop, on_stop=forward_stop)
     return conclude(submission.run)

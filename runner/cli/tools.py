@@ -1,4 +1,4 @@
-"""`report`, `schema` and `doctor`."""
+"""The `report`, `schema` and `doctor` commands."""
 
 import json
 import os
@@ -16,16 +16,21 @@ from runner.storage import Location
 
 
 def report(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Several are laid over each other.")],
-    out: Annotated[str, typer.Option("--out", metavar="FILE")],
+    runs: Annotated[
+        list[str], typer.Argument(metavar="RUN...", help="The runs to report on. Their curves are overlaid.")
+    ],
+    out: Annotated[str, typer.Option("--out", metavar="FILE", help="The HTML file to write.")],
     store: Runs = None,
 ) -> None:
-    """Write one HTML page, which needs no other file: curves, samples, attempts and settings."""
+    """Write a self-contained HTML report.
+
+    It shows the curves, samples, attempts and settings of one or more runs.
+    """
     from runner.report.page import MAX_RUNS, render
 
     found, file = {run.folder: run for run in map(Store(store).find, runs)}, Location.of(out)
     if len(found) > MAX_RUNS:
-        raise UserError(f"A report holds up to {MAX_RUNS} runs. Find the best with: runner ls --metric loss")
+        raise UserError(f"A report can show at most {MAX_RUNS} runs. Find the best with: runner ls --metric loss")
     if file.is_local and os.path.isdir(file.uri):
         raise UserError(f"{out} is a folder. Name a file such as report.html.")
     output = Output.at(out, next(iter(found.values())).cache)
@@ -34,7 +39,10 @@ def report(
 
 
 def schema() -> None:
-    """Print the manifests' JSON Schema, with the installed plugins, for completion in editors."""
+    """Print the JSON Schema for manifests.
+
+    It covers the installed plugins. Editors can use it for completion.
+    """
     from runner.manifest.reference import json_schema
 
     print(json.dumps(json_schema(), indent=1))
@@ -43,16 +51,19 @@ def schema() -> None:
 def doctor(
     store: Runs = None,
     train: Annotated[
-        bool, typer.Option("--train", help="Also train for a few minutes on all devices, and check the results.")
+        bool, typer.Option("--train", help="Also train for a few minutes on all devices and check the results.")
     ] = False,
 ) -> None:
-    """Check the devices, the run store and each launcher. Exits 1 if no run could work."""
+    """Check the devices, the run store and the launchers.
+
+    Exits with 1 if a problem would keep every run from working.
+    """
     from runner.launch.doctor import check_training, examine
 
     findings = examine(Store(store))
-    for topic, fine, text, needed_for in findings:
-        verdict = "ok" if fine else "absent" if needed_for else "BROKEN"
-        print(f"{verdict:7} {topic:11} {text}{f' Needed only for {needed_for}.' if needed_for and not fine else ''}")
+    for topic, passed, text, needed_for in findings:
+        label = "ok" if passed else "absent" if needed_for else "BROKEN"
+        print(f"{label:7} {topic:11} {text}{f' Needed only for {needed_for}.' if needed_for and not passed else ''}")
     usable = all(found.fine or found.needed_for for found in findings)
     if train and next(found.fine for found in findings if found.topic == "devices"):
         usable &= check_training()

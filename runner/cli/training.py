@@ -1,4 +1,4 @@
-"""`launch`, `resume`, `fork`, `job` and `image`."""
+"""The `launch`, `resume`, `fork`, `job` and `image` commands."""
 
 import os
 import secrets
@@ -11,7 +11,7 @@ from runner.agent.join import enter
 from runner.agent.node import Node
 from runner.cli.options import Detach, ManifestPath, On, RunName, Runs, Set, SetAll, Step
 from runner.cli.plan import describe
-from runner.cli.starting import show, start, start_sweep
+from runner.cli.starting import print_dry_run, start, start_sweep
 from runner.errors import UserError
 from runner.launch.image import in_engine, in_registry, wanted_image
 from runner.launch.resuming import length_key
@@ -20,8 +20,15 @@ from runner.manifest.resolve import resolve, resolve_launch, resolve_sweep
 from runner.processes import StopFlag
 from runner.runs.store import Store
 
-RunId = Annotated[str | None, typer.Option("--run-id", metavar="ID", help="Default: name and time.")]
-Upgrade = Annotated[bool, typer.Option("--upgrade", help="Leave the run's image for one of today's code.")]
+RunId = Annotated[
+    str | None,
+    typer.Option(
+        "--run-id", metavar="ID", help="The new run's id. Default: the manifest's name, the time and a random suffix."
+    ),
+]
+Upgrade = Annotated[
+    bool, typer.Option("--upgrade", help="Switch from the run's original container image to one with the current code.")
+]
 
 
 def launch(
@@ -31,16 +38,20 @@ def launch(
     on: On = None,
     run_id: RunId = None,
     detach: Detach = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print what would be submitted.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the job without submitting it.")] = False,
     store: Runs = None,
 ) -> None:
-    """Resolve, check, start and follow a run, or the runs of a sweep. Ctrl-C saves and stops it."""
+    """Start a run, or a sweep, from a manifest.
+
+    The manifest is validated first, and the run's output is shown until it ends. Ctrl-C saves a checkpoint and stops
+    the run.
+    """
     spec, *others = specs = resolve_sweep(manifest, _with_launcher(sets, on), set_all or [])
     if others:
         raise typer.Exit(start_sweep(specs, Store(store), run_id, detach=detach, dry_run=dry_run))
     submission = plan_launch(spec, Store(store), run_id)
     if dry_run:
-        show([submission])
+        print_dry_run([submission])
         return
     submission.notes += [line for stage in spec.stages() for line in describe(stage.manifest)]
     raise typer.Exit(start(submission, detach))
@@ -53,19 +64,25 @@ def resume(
     on: On = None,
     detach: Detach = False,
     allow_change: Annotated[
-        bool, typer.Option("--allow-change", help="Accept changes to what the run learns: rate, batch, data.")
+        bool,
+        typer.Option(
+            "--allow-change", help="Allow changes that affect the result, such as learning rate, batch size or data."
+        ),
     ] = False,
     upgrade: Upgrade = False,
-    step: Annotated[int | None, typer.Option("--step", help="Roll back to this checkpoint first.")] = None,
+    step: Annotated[int | None, typer.Option("--step", help="Roll back to the checkpoint of this step first.")] = None,
     store: Runs = None,
 ) -> None:
-    """Go on from the newest valid checkpoint, or roll back to an earlier one. The manifest is not needed."""
+    """Resume a run from its latest valid checkpoint.
+
+    With --step, roll back to an earlier checkpoint. The run stores its settings, so the manifest is not needed.
+    """
     found = Store(store).find(run)
     spec = amended(found, _with_launcher(sets, on), set_all or [])
     submission = plan_resume(found, spec, allow_change=allow_change, upgrade=upgrade, step=step)
     if submission:
         raise typer.Exit(start(submission, detach))
-    print(f"{found.id} has finished. To train on, raise its length: --set {length_key(found)}=N", file=sys.stderr)
+    print(f"{found.id} has finished. To train longer, add: --set {length_key(found)}=N", file=sys.stderr)
     if detach:
         print(found.id)
 
@@ -80,7 +97,10 @@ def fork(
     upgrade: Upgrade = False,
     store: Runs = None,
 ) -> None:
-    """Start a new run from a checkpoint, with its optimizer state and step. The parent is untouched."""
+    """Start a new run from another run's checkpoint.
+
+    The new run keeps the optimizer state and the step count. The parent run is not modified.
+    """
     parent = Store(store).find(run)
     parent.checkpoint(step)
     spec = amended(parent, _with_launcher(sets, on))
@@ -89,27 +109,35 @@ def fork(
 
 def job(
     manifest: ManifestPath,
-    run_id: Annotated[str, typer.Option("--run-id", metavar="ID")],
+    run_id: Annotated[str, typer.Option("--run-id", metavar="ID", help="The run to create or resume.")],
     sets: Set = None,
     set_all: SetAll = None,
     store: Runs = None,
 ) -> None:
-    """Be one node of a run, in a container that you have started yourself. Creates the run, or goes on with it."""
+    """Run one node inside a container that you started.
+
+    Creates the run if it does not exist, and resumes it otherwise.
+    """
     stop, node = StopFlag().listen(), Node.from_environment()
     spec = resolve(manifest, _with_launcher(sets, "external"), set_all or [])
     job_id = os.environ.get("RUNNER_JOB_ID")
-    several = node.replaced or any(stage.manifest.parallel.nodes > 1 for stage in spec.stages())
-    if several and not (job_id and os.environ.get("RUNNER_MASTER_ADDR")):
+    needs_rendezvous = node.replaced or any(stage.manifest.parallel.nodes > 1 for stage in spec.stages())
+    if needs_rendezvous and not (job_id and os.environ.get("RUNNER_MASTER_ADDR")):
         raise UserError("Nodes need RUNNER_JOB_ID and RUNNER_MASTER_ADDR to find each other. See k8s/example.yaml.")
     raise typer.Exit(enter(spec, Store(store), run_id, job_id or secrets.token_hex(8), node, stop))
 
 
 def image(
-    manifest: Annotated[str | None, typer.Argument(metavar="[MANIFEST]", help="Whose [launch] table to use.")] = None,
+    manifest: Annotated[
+        str | None, typer.Argument(metavar="[MANIFEST]", help="A manifest whose [launch] table configures the image.")
+    ] = None,
     sets: Set = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the name, and build nothing.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the image's name without building it.")] = False,
 ) -> None:
-    """Build the image unless it exists, push it if launch.registry is set, and print its name."""
+    """Build the container image and print its name.
+
+    An image that already exists is not rebuilt. If launch.registry is set, the image is pushed there.
+    """
     settings = resolve_sweep(manifest, sets or [])[0].manifest.launch if manifest else resolve_launch(sets or [])
     if dry_run:
         print(wanted_image(settings).name)
@@ -118,4 +146,5 @@ def image(
 
 
 def _with_launcher(sets: list[str] | None, on: str | None) -> list[str]:
+    """Return the `--set` options, with `--on` appended as `launch.on`."""
     return [*(sets or []), *([f"launch.on={on}"] if on else [])]

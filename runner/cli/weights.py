@@ -1,4 +1,4 @@
-"""`sample`, `export` and `eval`."""
+"""The `sample`, `export` and `eval` commands, which use a run's weights without training."""
 
 import json
 import os
@@ -25,50 +25,66 @@ from runner.storage import Location
 _DTYPES = {"fp32": "fp32", "float32": "fp32", "bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16"}
 
 
-class Which(StrEnum):
+class WeightsKind(StrEnum):
+    """The values of `--weights`: the exponential moving average, or the weights that the optimizer updates."""
+
     EMA = "ema"
     LIVE = "live"
 
 
-Weights = Annotated[Which | None, typer.Option("--weights", help="Default: the EMA, where the run has one.")]
-Best = Annotated[bool, typer.Option("--best", help="Use the checkpoint that checkpoint.best chose.")]
+Weights = Annotated[
+    WeightsKind | None,
+    typer.Option("--weights", help="Use the EMA or the live (trained) weights. Default: ema, if the run has an EMA."),
+]
+Best = Annotated[bool, typer.Option("--best", help="Use the best checkpoint, as ranked by checkpoint.best.")]
 
 
-def _checkpoint(run: Run, step: int | None, best: bool) -> Checkpoint:
+def _select_checkpoint(run: Run, step: int | None, best: bool) -> Checkpoint:
+    """Return the checkpoint that `--step` or `--best` selects, or the latest one."""
     if best and step is not None:
         raise UserError("Give --step or --best, not both.")
     if best and (step := run.best().step) is None:
-        raise UserError(f"{run.id} has no best checkpoint. That takes checkpoint.best, and an evaluation.")
+        raise UserError(f"{run.id} has no best checkpoint. That requires checkpoint.best and an evaluation.")
     return run.checkpoint(step)
 
 
-def _folder(out: str) -> Location:
+def _output_folder(out: str) -> Location:
     if (folder := Location.of(out)).is_local and os.path.exists(folder.uri) and not os.path.isdir(folder.uri):
         raise UserError(f"--out names a folder, but {out} is a file.")
     return folder
 
 
 def _is_manifest(name: str, store: Store) -> bool:
-    """A run's id may end in .toml too."""
+    """Return whether `name` is a manifest rather than a run, whose id may also end in ".toml"."""
     return name.endswith(".toml") and not Run(Location.of(name) if "/" in name else store.folder / name).attempts()
 
 
 def sample(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run, or a manifest to sample its starting weights.")],
-    prompts: Annotated[list[str], typer.Option("--prompt", metavar="TEXT", help="Once for each sample.")],
-    out: Annotated[str, typer.Option("--out", metavar="DIR", help="Gets 0.wav, 1.wav, ... or .mp4 or .png.")],
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run, or a manifest to sample from its initial weights.")],
+    prompts: Annotated[
+        list[str], typer.Option("--prompt", metavar="TEXT", help="A prompt. Repeat it for more samples.")
+    ],
+    out: Annotated[
+        str, typer.Option("--out", metavar="DIR", help="Output folder for 0.wav, 1.wav, ... (or .mp4, .png).")
+    ],
     inputs: Annotated[
-        list[str] | None, typer.Option("--input", metavar="KEY=VALUE", help="The recipe's, such as speaker=theo.")
+        list[str] | None,
+        typer.Option("--input", metavar="KEY=VALUE", help="A setting of the recipe's sampler, such as speaker=theo."),
     ] = None,
-    seed: Annotated[int, typer.Option("--seed", min=0, max=2**63 - 1)] = 0,
+    seed: Annotated[int, typer.Option("--seed", min=0, max=2**63 - 1, help="Random seed for sampling.")] = 0,
     step: Step = None,
     weights: Weights = None,
     store: Runs = None,
     best: Best = False,
-    sets: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="For a manifest.")] = None,
+    sets: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, if RUN is a manifest.")
+    ] = None,
 ) -> None:
-    """Write one sample for each prompt, from a run or from the published weights that a manifest names."""
-    folder = _folder(out)
+    """Generate one sample for each prompt.
+
+    The weights come from a run's checkpoint, or are the pretrained weights that a manifest names.
+    """
+    folder = _output_folder(out)
 
     def sampler(manifest: Manifest) -> dict[str, Any]:
         return resolve_sampler(manifest, inputs or [], prompts).dump() | {"seed": seed, "weights": weights or "auto"}
@@ -78,12 +94,12 @@ def sample(
             raise UserError("--step, --best and --weights choose among a run's checkpoints, but this is a manifest.")
         manifest = resolve(run, sets or []).manifest
         result = sampling.from_manifest(manifest, Store(store), sampler(manifest), folder)
-        print(f"From the weights that {manifest.name} starts from:")
+        print(f"From the initial weights of {manifest.name}:")
     else:
         found = Store(store).find(run)
         if sets:
             raise UserError("--set changes a manifest, but this is a run. Give the sampler's settings with --input.")
-        step, settings = _checkpoint(found, step, best).step, sampler(found.latest().spec.manifest)
+        step, settings = _select_checkpoint(found, step, best).step, sampler(found.latest().spec.manifest)
         result = run_task("sample", run=found.folder.uri, step=step, sampler=settings, out=folder.uri)
         print(f"From the {result['weights']} weights of step {step}:")
     for entry in result["files"]:
@@ -93,27 +109,28 @@ def sample(
 
 def export(
     run: RunName,
-    out: Annotated[str, typer.Option("--out", metavar="PATH")],
-    exporter: Annotated[str, typer.Option("--format", metavar="FORMAT")] = "safetensors",
+    out: Annotated[str, typer.Option("--out", metavar="PATH", help="Where to write the weights.")],
+    exporter: Annotated[str, typer.Option("--format", metavar="FORMAT", help="The exporter to use.")] = "safetensors",
     weights: Weights = None,
     step: Step = None,
     store: Runs = None,
     best: Best = False,
     dtype: Annotated[
-        str | None, typer.Option("--dtype", metavar="fp32|bf16|fp16", help="Default: fp32, and bf16 for kohya.")
+        str | None,
+        typer.Option("--dtype", metavar="fp32|bf16|fp16", help="The dtype to write. Default: fp32, or bf16 for kohya."),
     ] = None,
 ) -> None:
-    """Write the model's weights for other tools."""
+    """Export the model's weights for other tools."""
     ExporterSpec.concrete({"type": exporter})
     if dtype is not None and dtype.lower() not in _DTYPES:
         raise UserError(f'--dtype: found "{dtype}". Choose from: fp32, bf16, fp16.')
     found = Store(store).find(run)
     ExporterSpec.of(exporter).require_fit(found.latest().spec.manifest)
-    checkpoint, output = _checkpoint(found, step, best), Output.at(out, found.cache)
+    checkpoint, output = _select_checkpoint(found, step, best), Output.at(out, found.cache)
     arguments: dict[str, Any] = {"run": found.folder.uri, "step": checkpoint.step, "exporter": exporter}
     arguments |= {"weights": weights or "auto", "dtype": dtype and _DTYPES[dtype.lower()]}
     if output.is_stream:
-        # /dev/stdout and /dev/fd/N would mean something else in the worker.
+        # In the worker process, /dev/stdout and /dev/fd/N would refer to other files, so pass it an open descriptor.
         with output.writing() as stream:
             result = run_task("export", descriptors=[stream.fileno()], out=f"/dev/fd/{stream.fileno()}", **arguments)
     else:
@@ -125,26 +142,35 @@ def export(
 def evaluate(
     run: RunName,
     step: Step = None,
-    data: Annotated[str | None, typer.Option("--data", metavar="URI", help="Score all of its rows instead.")] = None,
+    data: Annotated[
+        str | None, typer.Option("--data", metavar="URI", help="Evaluate on all rows of this dataset instead.")
+    ] = None,
     weights: Weights = None,
     best: Best = False,
-    sets: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="For this score alone.")] = None,
+    sets: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Override a setting for this evaluation only."),
+    ] = None,
     as_json: Json = False,
     store: Runs = None,
     loss_only: Annotated[
-        bool, typer.Option("--loss-only", help="Generate no samples, and so skip their metrics.")
+        bool, typer.Option("--loss-only", help="Compute only the loss. Skip generation and the sample metrics.")
     ] = False,
     out: Annotated[
-        str | None, typer.Option("--out", metavar="DIR", help="Gets the generated samples and their scores.")
+        str | None,
+        typer.Option("--out", metavar="DIR", help="Output folder for the generated samples and their scores."),
     ] = None,
 ) -> None:
-    """Score a checkpoint on the held-out rows or other data, without training. The result is stored with the run."""
+    """Evaluate a checkpoint without training.
+
+    By default it uses the run's held-out rows. The result is stored with the run.
+    """
     found = Store(store).find(run)
-    step, folder = _checkpoint(found, step, best).step, None if out is None else _folder(out)
+    step, folder = _select_checkpoint(found, step, best).step, None if out is None else _output_folder(out)
     result = scoring.evaluate(found, step, data=data, sets=sets or [], weights=weights, loss_only=loss_only, out=folder)
     if as_json:
-        facts = {key: result[key] for key in ("step", "weights", "rows", "samples") if key in result}
-        print(json.dumps(facts | result["metrics"], indent=2))
+        summary = {key: result[key] for key in ("step", "weights", "rows", "samples") if key in result}
+        print(json.dumps(summary | result["metrics"], indent=2))
         return
     generated = f" and {result['samples']} generated samples" if "samples" in result else ""
     print(f"The {result['weights']} weights of step {result['step']}, on {result['rows']} rows{generated}:")

@@ -1,1 +1,1 @@
-"""From TOML to a fully specified run."""
+"""Turns TOML manifests and command-line overrides into a validated `RunSpec`."""

@@ -1,4 +1,4 @@
-"""Which settings may change on resume, and when two runs count as the same stage."""
+"""Compares manifests, to decide which changes a resume allows and when two runs are the same stage."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ from runner.errors import UserError, listing
 from runner.plugin import Manifest
 from runner.plugin.config.spec import Change, Key, settings
 
-_LENGTHS = ("train.steps", "train.epochs")
+_LENGTH_KEYS = ("train.steps", "train.epochs")
 _MAY_HOLD_SECRETS = ("launch.env.", "launch.kubernetes.pod_patch.", "launch.slurm.options")
-_PLACES = re.compile(r"init\.from|data(\.mix\..+)?\.(uri|root|validation|beside\..+\.folder)")
+_LOCATION_KEYS = re.compile(r"init\.from|data(\.mix\..+)?\.(uri|root|validation|beside\..+\.folder)")
 
 
 @dataclass(frozen=True)
 class Difference:
+    """A setting that differs between two manifests. `change` says what that means for a resume."""
+
     key: str
     old: Any
     new: Any
@@ -30,56 +32,72 @@ class Difference:
 
 
 def shown_value(key: str, text: str) -> str:
-    """A setting's value for a message or a report. No list of names could tell which variables are secret."""
+    """Return a setting's value for display, hidden or redacted if it may be secret.
+
+    All environment variables are hidden, because their names do not reliably show which ones are secret.
+    """
     return "(not shown)" if key.startswith(_MAY_HOLD_SECRETS) and text not in ("", "[]") else redact(text)
 
 
 def differences(old: Manifest, new: Manifest) -> list[Difference]:
+    """Return every setting that differs between two manifests."""
     before, after = ({".".join(key): (redact(v), change) for key, v, change in settings(m)} for m in (old, new))
     found = []
     for key in before | after:
-        was, now = (side[key][0] if key in side else None for side in (before, after))
-        if was != now:
+        old_value, new_value = (side[key][0] if key in side else None for side in (before, after))
+        if old_value != new_value:
             change = (after.get(key) or before[key])[1]
-            if key in _LENGTHS and was and now and now > was:
+            if key in _LENGTH_KEYS and old_value and new_value and new_value > old_value:
                 change = Change.OPERATIONAL
-            # Data counts by its contents, which a resume compares.
-            if key.startswith("data.") and _PLACES.fullmatch(key) and (key.endswith(".root") or (was and now)):
+            # Data is identified by its contents, which a resume compares separately, so it may move.
+            if (
+                key.startswith("data.")
+                and _LOCATION_KEYS.fullmatch(key)
+                and (key.endswith(".root") or (old_value and new_value))
+            ):
                 change = Change.OPERATIONAL
-            # The checkpoint holds an EMA or it does not, and its optimiser state is of one type.
+            # Adding or removing the EMA, or changing the optimizer type, changes which tensors a checkpoint has.
             if (key.startswith("ema.") and None in (old.ema, new.ema)) or key.endswith("optimizer.type"):
                 change = Change.STRUCTURAL
-            found.append(Difference(key, was, now, change))
+            found.append(Difference(key, old_value, new_value, change))
     return found
 
 
 def refuse_unless_allowed(found: list[Difference], run_id: str, *, allow_change: bool) -> None:
+    """Raise `UserError` for structural changes, and for changes to the result unless `allow_change` is set."""
     structural = [str(d) for d in found if d.change is Change.STRUCTURAL]
-    bending = [str(d) for d in found if d.change is Change.TRAJECTORY and not allow_change]
+    trajectory = [str(d) for d in found if d.change is Change.TRAJECTORY and not allow_change]
     messages = []
     if structural:
         messages.append(
-            f"These settings shape what the checkpoint holds, so they cannot change on resume:\n{listing(structural)}\n"
-            f'Launch a new run with them. Where these weights fit its model, init.from = "{run_id}" starts from them.'
+            "These settings determine the structure of the checkpoint, so they cannot change on resume:\n"
+            f"{listing(structural)}\n"
+            f'Launch a new run instead. If the weights fit the new model, start from them with init.from = "{run_id}".'
         )
-    if bending:
-        messages.append(f"These settings change what the run learns:\n{listing(bending)}\nAdd --allow-change to go on.")
+    if trajectory:
+        messages.append(
+            f"These changes affect the result of training:\n{listing(trajectory)}\nAdd --allow-change to accept them."
+        )
     if messages:
         raise UserError("\n".join(messages))
 
 
 def defining_settings(manifest: Manifest) -> dict[str, Any]:
-    """What decides a run's result, apart from its data and parent, which count by content and not by place."""
+    """Return the settings that determine a run's result, by dotted key.
+
+    The locations of the data and of the parent are excluded, because those are identified by their contents.
+    """
     stored, found = manifest.dump(stored=True), {}
     for key, value, change in settings(manifest):
-        # A key that a later release adds must not make a finished stage look different.
-        if change is not Change.OPERATIONAL and value is not None and _holds(stored, key):
+        # Use only the keys of the stored form, so that a key added in a later release does not make a finished stage
+        # look different.
+        if change is not Change.OPERATIONAL and value is not None and _has_key(stored, key):
             found[".".join(key)] = redact(value)
     found.pop("data.reader_version", None)
     for name in manifest.data.mix:
         found.pop(f"data.mix.{name}.reader_version", None)
-    return {key: value for key, value in found.items() if not _PLACES.fullmatch(key)}
+    return {key: value for key, value in found.items() if not _LOCATION_KEYS.fullmatch(key)}
 
 
-def _holds(table: dict[str, Any], key: Key) -> bool:
-    return not key or (key[0] in table and _holds(table[key[0]], key[1:]))
+def _has_key(table: dict[str, Any], key: Key) -> bool:
+    return not key or (key[0] in table and _has_key(table[key[0]], key[1:]))

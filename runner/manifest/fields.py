@@ -1,4 +1,4 @@
-"""TODO(docstring)."""
+"""Introspection of config classes: which fields hold nested tables, and which name files or Hub repositories."""
 
 from __future__ import annotations
 
@@ -14,16 +14,17 @@ from runner.plugin.config.spec import Key, _absolute, _absolute_if_path
 
 @dataclass(frozen=True)
 class NamedTables:
-    """The shape of a table whose keys the user chooses, such as `[networks.NAME]`."""
+    """The type of a table whose keys the user chooses, such as `[networks.NAME]`."""
 
     entry: Shape
 
 
 Shape = type[Spec] | NamedTables | None
+"""What a manifest key holds: a table with a config class, a table with user-chosen keys, or (None) a plain value."""
 
 
 def shape_of(annotation: Any) -> Shape:
-    """Which kind of table a field holds; None for a plain value."""
+    """Return the table type for a field's annotation, or None if the field holds a plain value."""
     if isinstance(annotation, type) and issubclass(annotation, Spec):
         return annotation
     if typing.get_origin(annotation) is list:
@@ -33,54 +34,56 @@ def shape_of(annotation: Any) -> Shape:
     return next(filter(None, map(shape_of, typing.get_args(annotation))), None)
 
 
-def described_by(shape: type[Spec], table: dict[str, Any]) -> type[Spec]:
-    """The table's class, or only its kind's where the `type` is wrong."""
+def described_by(table_type: type[Spec], table: dict[str, Any]) -> type[Spec]:
+    """Return the config class that the table's `type` selects, or the base class if that `type` is invalid."""
     try:
-        return shape.concrete(table)
+        return table_type.concrete(table)
     except UserError:
-        return shape
+        return table_type
 
 
-def shape_under(shape: Shape, table: dict[str, Any], key: str) -> Shape:
-    if shape is None:
+def shape_under(table_type: Shape, table: dict[str, Any], key: str) -> Shape:
+    """Return the table type of `table[key]`, given the type of `table`."""
+    if table_type is None:
         return None
-    if isinstance(shape, NamedTables):
-        return shape.entry
-    spec = described_by(shape, table)
+    if isinstance(table_type, NamedTables):
+        return table_type.entry
+    spec = described_by(table_type, table)
     name = spec.keys_to_fields().get(key)
     return shape_of(spec.model_fields[name].annotation) if name else None
 
 
 def places(value: Any, key: Key = ()) -> Iterator[tuple[Key, str]]:
-    """Every setting under a spec that names a file or folder."""
-    return ((own, name) for own, name in _names(value, key) if _is_uri(name))
+    """Yield the key and value of every setting in a config that names a file or folder."""
+    return ((full_key, name) for full_key, name in _location_settings(value, key) if _is_uri(name))
 
 
 def hub_names(value: Any) -> Iterator[str]:
-    """The hub repositories that a manifest names. What `init.from` names in that way is a run."""
-    return (name for key, name in _names(value, ()) if key[0] != "init" and not _is_uri(name))
+    """Yield the Hugging Face repositories that a manifest names. A bare name in `init.from` is a run id instead."""
+    return (name for key, name in _location_settings(value, ()) if key[0] != "init" and not _is_uri(name))
 
 
 def _is_uri(name: str) -> bool:
     return name.startswith("/") or "://" in name
 
 
-def _names(value: Any, key: Key) -> Iterator[tuple[Key, str]]:
+def _location_settings(value: Any, key: Key) -> Iterator[tuple[Key, str]]:
+    """Yield the key and value of every setting that is declared as `Uri` or `NameOrUri`."""
     if isinstance(value, Spec):
         for child, name in value.keys_to_fields().items():
             field, entry = type(value).model_fields[name], getattr(value, name)
-            if isinstance(entry, str) and _is_place((field.annotation, *field.metadata)):
+            if isinstance(entry, str) and _is_location((field.annotation, *field.metadata)):
                 yield (*key, child), entry
-            elif isinstance(entry, list) and _is_place((field.annotation, *field.metadata)):
-                yield from (((*key, child), place) for place in entry if isinstance(place, str))
+            elif isinstance(entry, list) and _is_location((field.annotation, *field.metadata)):
+                yield from (((*key, child), location) for location in entry if isinstance(location, str))
             else:
-                yield from _names(entry, (*key, child))
+                yield from _location_settings(entry, (*key, child))
     elif isinstance(value, dict):
         for child, entry in value.items():
-            yield from _names(entry, (*key, child))
+            yield from _location_settings(entry, (*key, child))
 
 
-def _is_place(annotations: tuple[Any, ...]) -> bool:
+def _is_location(annotations: tuple[Any, ...]) -> bool:
     validators = (getattr(annotation, "func", None) for annotation in annotations)
-    nested = (_is_place(typing.get_args(annotation)) for annotation in annotations)
+    nested = (_is_location(typing.get_args(annotation)) for annotation in annotations)
     return any(validator in (_absolute, _absolute_if_path) for validator in validators) or any(nested)

@@ -1,4 +1,4 @@
-"""Reads manifests and `--set` options as layers, and merges them while remembering who stated each key."""
+"""Reads manifest files and `--set` options as layers, and merges them while tracking which layer set each key."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ Table = dict[str, Any]
 
 @dataclass(frozen=True)
 class Problem:
+    """One error in the settings. `source` is the file or option that set `key`."""
+
     source: str
     key: str
     message: str
@@ -35,30 +37,34 @@ class Problem:
 
 
 class ManifestError(UserError):
+    """Reports all errors in the settings together."""
+
     def __init__(self, problems: Sequence[Problem]) -> None:
         self.problems = list(dict.fromkeys(problems))
-        count = f"{len(self.problems)} mistake{'s' if len(self.problems) > 1 else ''}"
+        count = f"{len(self.problems)} error{'s' if len(self.problems) > 1 else ''}"
         super().__init__("\n".join([f"{count} in the settings:", *(f"  {problem}" for problem in self.problems)]))
 
 
 @dataclass(frozen=True)
 class Layer:
+    """The settings from one file or one kind of option. Relative paths in them are resolved against `folder`."""
+
     source: str
     folder: str
     table: Table
-    typed: dict[Key, str] = field(default_factory=dict)
-    """For options: each value as it was typed, since `name=007` is text although it reads as a number."""
+    raw_text: dict[Key, str] = field(default_factory=dict)
+    """For options, the raw text of each value. It is needed because `name=007` is a string that parses as a number."""
 
 
 def shown(path: str) -> str:
-    """A path as the user would type it."""
+    """Return a path for display: relative to the working directory if it is nearby, or a URI without credentials."""
     if "://" in path:
         return redact(path)
     return path if (relative := os.path.relpath(path)).startswith("../..") else relative
 
 
 def read_layers(path: str) -> list[Layer]:
-    """The file's ancestors, earliest first, then the file."""
+    """Return the layers of a manifest: the files that it `extends`, in merge order, and then the file itself."""
     layers: list[Layer] = []
 
     def visit(file: Location, children: tuple[Location, ...]) -> None:
@@ -94,10 +100,12 @@ def _parse(file: Location) -> Table:
             data = stream.read(MAX_BYTES + 1)
         if len(data) <= MAX_BYTES:
             return tomli.loads(data.decode("utf-8-sig"))
-        reason = "is larger than 1 MiB, so it is no manifest"
+        reason = "is larger than 1 MiB, which is too large for a manifest"
     except FileNotFoundError:
         manifests = [name for name in file.parent.names() if name.endswith(".toml")]
-        reason = f"does not exist. {suggest(file.name, manifests, 'Beside it') if manifests else ''}".strip()
+        reason = (
+            f"does not exist. {suggest(file.name, manifests, 'Manifests in that folder') if manifests else ''}".strip()
+        )
     except OSError as error:
         reason = f"cannot be read: {error.strerror}"
     except UnicodeDecodeError:
@@ -112,7 +120,10 @@ def _parse(file: Location) -> Table:
 
 
 def option_layer(flag: str, options: Sequence[str], problems: list[Problem]) -> Layer:
-    """One layer for all `KEY=VALUE` options, so that their order matters only where they name the same key."""
+    """Parse `KEY=VALUE` options into a layer, and append any syntax errors to `problems`.
+
+    All options share one layer, so their order matters only when they set the same key.
+    """
     layer = Layer(flag, os.getcwd(), {})
     for option in options:
         name, equals, text = (part.strip() for part in option.partition("="))
@@ -124,7 +135,7 @@ def option_layer(flag: str, options: Sequence[str], problems: list[Problem]) -> 
             (value,) = tomli.loads(f"value = {text}").values()
         except (ValueError, RecursionError):
             value = {"true": True, "false": False}.get(text.lower(), _number_or_text(text))
-        # TOML would read the rest of `a #1` as a comment.
+        # TOML would treat the end of `a #1` as a comment, so take such a value literally.
         if "#" in text and not text.startswith(('"', "'", "[", "{")):
             value = text
         table = layer.table
@@ -135,12 +146,12 @@ def option_layer(flag: str, options: Sequence[str], problems: list[Problem]) -> 
         if key == ("unset",):
             value = [*table.get("unset", []), *(value if isinstance(value, list) else [value])]
         table[key[-1]] = value
-        layer.typed[key] = text
+        layer.raw_text[key] = text
     return layer
 
 
 def _number_or_text(text: str) -> float | str:
-    """People type .5 and 1., which TOML does not allow."""
+    """Parse floats that TOML rejects, such as `.5` and `1.`, and return any other text unchanged."""
     try:
         return float(text) if "." in text else text
     except ValueError:
@@ -148,10 +159,10 @@ def _number_or_text(text: str) -> float | str:
 
 
 class Merged:
-    """Layers laid over each other. Tables merge, all else replaces."""
+    """The result of merging layers in order. Tables are merged key by key, and all other values are replaced."""
 
-    def __init__(self, shape: Shape, layers: Sequence[Layer]) -> None:
-        self.shape = shape
+    def __init__(self, table_type: Shape, layers: Sequence[Layer]) -> None:
+        self.table_type = table_type
         self.table: Table = {}
         self.problems: list[Problem] = []
         self._origins: dict[Key, Layer] = {}
@@ -162,35 +173,37 @@ class Merged:
             if not (layer.source.startswith("--") or layer.source.endswith("[sweep]")):
                 self._default_origin = layer
             self._unset(layer)
-            stated = {key: value for key, value in layer.table.items() if key != "unset"}
-            self._merge(self.table, stated, shape, (), layer)
+            overrides = {key: value for key, value in layer.table.items() if key != "unset"}
+            self._merge(self.table, overrides, table_type, (), layer)
 
     def origin(self, key: Key) -> Layer:
-        """Who stated this key. For a key that nobody stated, the manifest."""
+        """Return the layer that set this key, or the manifest's own layer if none did."""
         return self._origins.get(key, self._default_origin)
 
     def problem(self, key: Key, message: str) -> Problem:
+        """Return a `Problem` that is attributed to the layer that set this key."""
         return Problem(self.origin(key).source, ".".join(key), message)
 
     def tables_along(self, key: Key) -> Iterator[tuple[Table, Shape]]:
-        """The tables that lead to a key, from the top, as far as they exist."""
-        table, shape = self.table, self.shape
+        """Yield each table on the path from the root to `key`, with its type, stopping where the path ends."""
+        table, table_type = self.table, self.table_type
         for part in key:
-            yield table, shape
+            yield table, table_type
             if not isinstance(table.get(part), dict):
                 return
-            table, shape = table[part], shape_under(shape, table, part)
+            table, table_type = table[part], shape_under(table_type, table, part)
 
-    def read_as_typed(self, key: Key) -> bool:
-        """Take an option's value as the text that was typed. False if no option gave it."""
+    def use_raw_text(self, key: Key) -> bool:
+        """Replace an option's parsed value with its raw text. Return False if the key did not come from an option."""
         layer = self.origin(key)
-        if key not in layer.typed:
+        if key not in layer.raw_text:
             return False
         *_, (table, _) = self.tables_along(key)
-        table[key[-1]] = ManifestString(layer.typed[key], layer.folder)
+        table[key[-1]] = ManifestString(layer.raw_text[key], layer.folder)
         return True
 
     def _unset(self, layer: Layer) -> None:
+        """Delete the inherited keys that the layer lists in `unset`."""
         names = layer.table.get("unset", [])
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             self.problems.append(Problem(layer.source, "unset", f'found {names!r}; expected a list such as ["a.b"]'))
@@ -203,30 +216,32 @@ class Merged:
                 del tables[-1][part]
                 self._origins.pop(key, None)
             else:
-                hint = suggest(part, tables[-1], "Set there")
+                hint = suggest(part, tables[-1], "Keys that are set")
                 self.problems.append(Problem(layer.source, "unset", f'"{name}" is not set. {hint}'))
 
-    def _merge(self, base: Table, stated: Table, shape: Shape, key: Key, layer: Layer) -> None:
-        if isinstance(shape, type) and issubclass(shape, Component) and "type" in stated:
-            inherited = base.get("type", shape.default_type)
-            if inherited is not None and inherited != stated["type"]:
-                for name in base.keys() - shape.keys_to_fields().keys():
+    def _merge(self, base: Table, overrides: Table, table_type: Shape, key: Key, layer: Layer) -> None:
+        # When a component's type changes, drop the inherited keys that were specific to the previous type.
+        if isinstance(table_type, type) and issubclass(table_type, Component) and "type" in overrides:
+            inherited = base.get("type", table_type.default_type)
+            if inherited is not None and inherited != overrides["type"]:
+                for name in base.keys() - table_type.keys_to_fields().keys():
                     del base[name]
-            base["type"] = stated["type"]
-        for name, value in stated.items():
+            base["type"] = overrides["type"]
+        for name, value in overrides.items():
             self._origins[(*key, name)] = layer
             if isinstance(value, dict):
                 if not isinstance(base.get(name), dict):
                     base[name] = {}
-                self._merge(base[name], value, shape_under(shape, base, name), (*key, name), layer)
+                self._merge(base[name], value, shape_under(table_type, base, name), (*key, name), layer)
             else:
-                base[name] = _stated(value, layer.folder)
+                base[name] = _with_folder(value, layer.folder)
 
 
-def _stated(value: Any, folder: str) -> Any:
+def _with_folder(value: Any, folder: str) -> Any:
+    """Attach `folder` to the strings in a value, so that relative paths can be resolved during validation."""
     if isinstance(value, list):
-        return [_stated(entry, folder) for entry in value]
-    # A stored run has no folder: its paths are resolved already.
+        return [_with_folder(entry, folder) for entry in value]
+    # The layer of a stored run has no folder, because its paths are already absolute.
     return ManifestString(value, folder) if isinstance(value, str) and folder else value
 
 

@@ -1,4 +1,4 @@
-"""From a manifest file and options to a `RunSpec`, earlier stages included."""
+"""Resolves a manifest file and its overrides into a `RunSpec`, including any earlier stages."""
 
 from __future__ import annotations
 
@@ -24,24 +24,32 @@ MAX_STAGES = 16
 
 
 def resolve(path: str | os.PathLike[str], sets: Sequence[str] = (), set_all: Sequence[str] = ()) -> RunSpec:
-    """`sets` reach the last stage, except for `launch.*`; `set_all` reach every stage. Both are `KEY=VALUE`."""
+    """Load and validate a manifest that describes a single run.
+
+    `sets` and `set_all` are `KEY=VALUE` overrides. `set_all` applies to every stage. `sets` applies only to the last
+    stage, except for `launch.*` keys, which apply to every stage. Invalid settings raise one `UserError` that lists
+    them all.
+    """
     spec, *others = resolve_sweep(path, sets, set_all)
     if others:
-        raise UserError(f"{shown(os.fspath(path))} has a [sweep], and this takes one run. Add --set unset=sweep.")
+        raise UserError(f"{shown(os.fspath(path))} has a [sweep], but a single run is needed. Add --set unset=sweep.")
     return spec
 
 
 def resolve_sweep(path: str | os.PathLike[str], sets: Sequence[str] = (), set_all: Sequence[str] = ()) -> list[RunSpec]:
-    """One for each combination of the `[sweep]`, which reaches the last stage. Without one there is one run."""
+    """Like `resolve`, but return one spec per combination in `[sweep]`, or a single spec if there is no sweep.
+
+    A sweep applies only to the last stage.
+    """
     problems: list[Problem] = []
-    everywhere = option_layer("--set-all", set_all, problems)
+    all_stages = option_layer("--set-all", set_all, problems)
     last = option_layer("--set", sets, problems)
-    earlier, read = [everywhere, _launch_only(last)], functools.cache(read_layers)
+    earlier, read = [all_stages, _launch_only(last)], functools.cache(read_layers)
 
     def stage(file: str, options: list[Layer], later: tuple[str, ...]) -> RunSpec:
         merged = Merged(Manifest, [*read(file), *options])
         if merged.table.pop("sweep", None) is not None and later:
-            problems.append(merged.problem(("sweep",), "an earlier stage is one run. Sweep the last."))
+            problems.append(merged.problem(("sweep",), "only the last stage can be swept."))
         merged.table.setdefault("name", Path(file).stem)
         manifest = _validated(merged, problems)
         init = vars(manifest).get("init")
@@ -51,7 +59,7 @@ def resolve_sweep(path: str | os.PathLike[str], sets: Sequence[str] = (), set_al
         chain = (*later, os.path.realpath(file))
         if os.path.realpath(init.source) in chain or len(chain) >= MAX_STAGES:
             names = " -> ".join(map(shown, (*chain, init.source)))
-            problems.append(merged.problem(("init", "from"), f"the stages loop or exceed {MAX_STAGES}: {names}"))
+            problems.append(merged.problem(("init", "from"), f"stages form a cycle or exceed {MAX_STAGES}: {names}"))
             return RunSpec(manifest)
         if not os.path.exists(init.source):
             problems.append(merged.problem(("init", "from"), f"{shown(init.source)} does not exist"))
@@ -65,9 +73,12 @@ def resolve_sweep(path: str | os.PathLike[str], sets: Sequence[str] = (), set_al
         return RunSpec(manifest, parent)
 
     try:
-        options = [everywhere, last]
+        options = [all_stages, last]
         swept = sweep_layers(Merged(Manifest, [*read(os.fspath(path)), *options]), options)
-        specs = [stage(os.fspath(path), own, ()) for own in [[*options, layer] for layer in swept] or [options]]
+        specs = [
+            stage(os.fspath(path), run_options, ())
+            for run_options in [[*options, layer] for layer in swept] or [options]
+        ]
     except ManifestError as error:
         raise ManifestError([*problems, *error.problems]) from None
     if problems:
@@ -76,9 +87,9 @@ def resolve_sweep(path: str | os.PathLike[str], sets: Sequence[str] = (), set_al
 
 
 def amend(spec: RunSpec, sets: Sequence[str], set_all: Sequence[str] = (), *, stages: bool = False) -> RunSpec:
-    """A stored run's spec with options laid over it, and with `stages` over the earlier stages that are yet to run."""
+    """Apply overrides to a stored run's spec. With `stages`, also apply them to earlier stages that have yet to run."""
     problems: list[Problem] = []
-    everywhere, last = option_layer("--set-all", set_all, problems), option_layer("--set", sets, problems)
+    all_stages, last = option_layer("--set-all", set_all, problems), option_layer("--set", sets, problems)
 
     def amended(stage: RunSpec, options: list[Layer]) -> RunSpec:
         stored = Layer(f"the settings of {stage.manifest.name}", "", stage.manifest.dump())
@@ -88,39 +99,39 @@ def amend(spec: RunSpec, sets: Sequence[str], set_all: Sequence[str] = (), *, st
         if not (manifest.init and manifest.init.is_stage):
             parent = None
         elif stage.parent and stage.manifest.init and stage.manifest.init.source == manifest.init.source:
-            parent = amended(stage.parent, [everywhere, _launch_only(last)])
+            parent = amended(stage.parent, [all_stages, _launch_only(last)])
         else:
             parent = resolve(manifest.init.source, [s for s in sets if s.strip().startswith("launch")], set_all)
         return replace(stage, manifest=manifest, parent=parent)
 
-    result = amended(spec, [everywhere, last])
+    result = amended(spec, [all_stages, last])
     if problems:
         raise ManifestError(problems)
     return result
 
 
-class _LaunchAlone(Spec):
+class _LaunchOnly(Spec):
     launch: Launch = Field(default_factory=Launch)
 
 
 def resolve_launch(sets: Sequence[str]) -> Launch:
-    """A `[launch]` table from options alone, for building an image without a manifest."""
+    """Build a `[launch]` table from `--set` options only, for building an image without a manifest."""
     problems: list[Problem] = []
-    alone, found = validate(_LaunchAlone, Merged(_LaunchAlone, [option_layer("--set", sets, problems)]))
+    parsed, found = validate(_LaunchOnly, Merged(_LaunchOnly, [option_layer("--set", sets, problems)]))
     if problems or found:
         raise ManifestError([*problems, *found])
-    return alone.launch
+    return parsed.launch
 
 
 def _launch_only(options: Layer) -> Layer:
     table = {key: table for key, table in options.table.items() if key == "launch"}
-    return Layer(options.source, options.folder, table, options.typed)
+    return Layer(options.source, options.folder, table, options.raw_text)
 
 
 def resolve_sampler(manifest: Manifest, inputs: Sequence[str], prompts: Sequence[str] = ()) -> SamplerSpec:
-    """The run's sampler with `--input` options laid over it. An empty value puts an input back to its default.
+    """Return the run's sampler config with the `--input` options applied. An empty value restores a default.
 
-    `prompts` replace the run's own, and then the inputs that were given for each of those are dropped.
+    `prompts` replace the manifest's prompts, in which case the manifest's per-prompt inputs are dropped too.
     """
     if manifest.sample is None and manifest.model.default_sampler is None:
         raise UserError(f'The model "{manifest.model.type}" has no sampler.')
@@ -132,7 +143,7 @@ def resolve_sampler(manifest: Manifest, inputs: Sequence[str], prompts: Sequence
     given = option_layer("--input", inputs, problems)
     for key, value in list(given.table.items()):
         if key in SamplerSpec.model_fields:
-            problems.append(Problem("--input", key, "is no input. See runner sample --help."))
+            problems.append(Problem("--input", key, "cannot be set with --input. See runner sample --help."))
         elif value == "" and key in SamplerSpec.concrete(stored).model_fields:
             del given.table[key]
             stored.pop(key, None)
@@ -145,12 +156,13 @@ def resolve_sampler(manifest: Manifest, inputs: Sequence[str], prompts: Sequence
 
 
 def _validated(merged: Merged, problems: list[Problem]) -> Manifest:
+    """Validate merged layers as a manifest, with the model's default sampler, and append any errors to `problems`."""
     sample, model = merged.table.get("sample"), merged.table.get("model")
     if isinstance(sample, dict) and "type" not in sample:
         try:
             sample["type"] = ModelSpec.concrete(model if isinstance(model, dict) else {}).default_sampler
         except UserError:
-            # The model's own mistake is reported, and without a model there is no telling what its sampler takes.
+            # The error in [model] is reported anyway, and without a model the sampler's valid keys are unknown.
             del merged.table["sample"]
     manifest, found = validate(Manifest, merged)
     problems.extend(found)

@@ -1,4 +1,4 @@
-"""The fully specified run: all that passes from the control half to the workers."""
+"""`RunSpec`, the resolved settings that the command line passes to the workers through the run store."""
 
 from __future__ import annotations
 
@@ -15,38 +15,48 @@ from runner.plugin.config.spec import Key
 
 @dataclass(frozen=True)
 class RunSpec:
+    """A validated manifest with all defaults filled in, and the chain of stages that precede it."""
+
     manifest: Manifest
     parent: RunSpec | None = None
-    """The earlier stage, where `init.from` names a manifest."""
+    """The previous stage, if `init.from` names a manifest."""
     file: str | None = field(default=None, compare=False)
-    """The manifest's path, where a resume looks for the secrets that are not stored."""
+    """The manifest's path. A resume reads it for the secrets that are not stored with the run."""
 
     def stages(self) -> list[RunSpec]:
-        """The earliest stage first, this one last."""
+        """Return all stages in training order, ending with this one."""
         return [*(self.parent.stages() if self.parent else []), self]
 
     def dump(self) -> dict[str, Any]:
+        """Return the JSON data that is stored with a run."""
         return {"manifest": self.manifest.dump(stored=True), "parent": self.parent and self.parent.dump()}
 
     @classmethod
     def load(cls, stored: dict[str, Any]) -> RunSpec:
+        """Rebuild a spec from the result of `dump`, which may come from an earlier release."""
         try:
-            manifest = Manifest.model_validate(_as_it_was(Manifest, stored["manifest"], ()))
+            manifest = Manifest.model_validate(_with_legacy_defaults(Manifest, stored["manifest"], ()))
         except (UserError, ValidationError) as error:
-            raise UserError(f"The run's stored settings do not fit the installed components: {error}") from error
+            raise UserError(f"The run's stored settings do not match the installed components: {error}") from error
         return cls(manifest, stored["parent"] and cls.load(stored["parent"]))
 
 
-def _as_it_was(shape: Shape, table: Any, key: Key) -> Any:
-    """A stored table with the keys added since, at the values that keep its behaviour. Defaults never apply."""
-    if shape is None or not isinstance(table, dict):
+def _with_legacy_defaults(table_type: Shape, table: Any, key: Key) -> Any:
+    """Return a stored table with each key that was added in a later release set to its `LegacyDefault`.
+
+    Ordinary defaults are never applied, because they could change how a stored run behaves.
+    """
+    if table_type is None or not isinstance(table, dict):
         return table
     table = dict(table)
-    if not isinstance(shape, NamedTables):
-        spec = shape.concrete(table)
+    if not isinstance(table_type, NamedTables):
+        spec = table_type.concrete(table)
         for child, name in spec.keys_to_fields().items():
             if child not in table:
-                if (former := spec.formerly(name)) is None:
-                    raise UserError(f"they lack {'.'.join((*key, child))}, which is not marked with `Formerly`.")
-                table[child] = former.value
-    return {child: _as_it_was(shape_under(shape, table, child), value, (*key, child)) for child, value in table.items()}
+                if (legacy := spec.formerly(name)) is None:
+                    raise UserError(f"they lack {'.'.join((*key, child))}, which has no `LegacyDefault`.")
+                table[child] = legacy.value
+    return {
+        child: _with_legacy_defaults(shape_under(table_type, table, child), value, (*key, child))
+        for child, value in table.items()
+    }

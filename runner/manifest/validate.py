@@ -1,4 +1,4 @@
-"""Turns merged layers into a spec, or into every mistake at once, each with its file, key and a way out."""
+"""Validates merged layers against a config class, and reports every error with its file, key and a suggested fix."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ from runner.plugin.config.launch import looks_secret
 from runner.plugin.config.spec import Key
 
 _EXPECTED = {
-    "int_type": "a whole number",
+    "int_type": "an integer",
     "float_type": "a number",
     "bool_type": "true or false",
-    "string_type": "text in quotes",
+    "string_type": "a string in quotes",
     "list_type": "a list such as [a, b]",
     "dict_type": "a table",
     "model_type": "a table",
@@ -41,46 +41,62 @@ _EXPECTED = {
 
 
 def validate(spec: type[Spec], merged: Merged, manifest: Spec | None = None) -> tuple[Any, list[Problem]]:
-    """The spec and its mistakes. With mistakes it is partial: reading a wrong key raises AttributeError.
+    """Return the validated config and a list of errors.
 
-    Rules see `manifest`, where the spec is only one table of it.
+    If there are errors, the config is partial: reading an invalid key raises `AttributeError`. When `spec` is only one
+    table of a manifest, pass the whole `manifest`, which the `check_*` rules receive.
     """
-    value, errors = _try(spec, merged)
-    wants_text = [_key_of(error, merged) for error in errors if error["type"] == "string_type"]
-    if sum(merged.read_as_typed(key) for key in wants_text):
-        value, errors = _try(spec, merged)
+    value, errors = _try_validate(spec, merged)
+    string_keys = [_key_of(error, merged) for error in errors if error["type"] == "string_type"]
+    if sum(merged.use_raw_text(key) for key in string_keys):
+        value, errors = _try_validate(spec, merged)
     if errors:
-        value = _salvage(spec, merged.table)
+        value = _partial_config(spec, merged.table)
 
-    conflicts = min((list(_conflicts(each, manifest, partial=bool(errors))) for each in _as_rules_see(value)), key=len)
+    rule_errors = min(
+        (list(_rule_errors(each, manifest, partial=bool(errors))) for each in _micro_batch_candidates(value)), key=len
+    )
     if _has_auto_micro_batch(value) and "model" in vars(value) and not value.model.has_largest_sample:
-        message = 'found "auto", but this model gives no largest sample to estimate its memory from. Give a number.'
-        conflicts.append((("train", "micro_batch"), message))
-    return value, [*merged.problems, *_explain(errors, merged), *(merged.problem(*conflict) for conflict in conflicts)]
+        message = 'found "auto", but this model defines no largest sample to estimate memory from. Set a number.'
+        rule_errors.append((("train", "micro_batch"), message))
+    return value, [
+        *merged.problems,
+        *_explain(errors, merged),
+        *(merged.problem(*rule_error) for rule_error in rule_errors),
+    ]
 
 
 def micro_batch_sizes(manifest: Manifest) -> list[int]:
-    """What "auto" may choose, in rising order: the sizes that all rules allow and that leave the fewest ranks idle."""
+    """Return the sizes that `micro_batch = "auto"` may choose from, in ascending order.
+
+    These are the sizes that pass all `check_*` rules and that waste the least computation on idle ranks.
+    """
     train, ranks = manifest.train, manifest.parallel.data_size
     allowed = [
-        each.train.micro_batch for each in _as_rules_see(manifest) if not any(_conflicts(each, None, partial=False))
+        each.train.micro_batch
+        for each in _micro_batch_candidates(manifest)
+        if not any(_rule_errors(each, None, partial=False))
     ]
-    computed = {size: math.ceil(train.global_batch / size / ranks) * size for size in allowed}
-    return [size for size in allowed if computed[size] == min(computed.values())]
+    rows_per_rank = {size: math.ceil(train.global_batch / size / ranks) * size for size in allowed}
+    return [size for size in allowed if rows_per_rank[size] == min(rows_per_rank.values())]
 
 
 def _has_auto_micro_batch(value: Any) -> bool:
     return isinstance(value, Manifest) and getattr(vars(value).get("train"), "micro_batch", None) == "auto"
 
 
-def _as_rules_see(value: Any) -> list[Any]:
-    """Rules need a number, so "auto" stands for each micro-batch that it might be. One of them must pass."""
+def _micro_batch_candidates(value: Any) -> list[Any]:
+    """Return one config for each size that `micro_batch = "auto"` could take, or else just `value`.
+
+    The `check_*` rules need a number. The config is valid if any of the candidates passes them.
+    """
     if not _has_auto_micro_batch(value):
         return [value]
     return [value.with_values("train", micro_batch=size) for size in getattr(value.train, "divisors", [1])]
 
 
-def _conflicts(value: Any, manifest: Spec | None, *, partial: bool) -> Iterator[tuple[Key, str]]:
+def _rule_errors(value: Any, manifest: Spec | None, *, partial: bool) -> Iterator[tuple[Key, str]]:
+    """Yield the errors from all `check_*` rules. With `partial`, skip any rule that reads an invalid key."""
     for table_key, table in _tables(value, ()):
         for rule in [getattr(table, name) for name in dir(type(table)) if name.startswith("check_")]:
             with contextlib.suppress(*([AttributeError] if partial else [])):
@@ -89,7 +105,7 @@ def _conflicts(value: Any, manifest: Spec | None, *, partial: bool) -> Iterator[
                     yield (*start, *key.lstrip("/").split(".")), message
 
 
-def _try(spec: type[Spec], merged: Merged) -> tuple[Any, list[ErrorDetails]]:
+def _try_validate(spec: type[Spec], merged: Merged) -> tuple[Any, list[ErrorDetails]]:
     try:
         return spec.model_validate(merged.table), []
     except ValidationError as error:
@@ -97,6 +113,7 @@ def _try(spec: type[Spec], merged: Merged) -> tuple[Any, list[ErrorDetails]]:
 
 
 def _tables(value: Any, key: Key) -> Iterator[tuple[Key, Spec]]:
+    """Yield every nested config, with its key."""
     if isinstance(value, Spec):
         yield key, value
         for child, name in value.keys_to_fields().items():
@@ -106,16 +123,19 @@ def _tables(value: Any, key: Key) -> Iterator[tuple[Key, Spec]]:
             yield from _tables(entry, (*key, child))
 
 
-def _salvage(shape: Shape, table: Any) -> Any:
-    """As much of a wrong table as is right, so that the rules over those keys can still run."""
+def _partial_config(table_type: Shape, table: Any) -> Any:
+    """Build a partial config from the valid keys of an invalid table, so that the rules on those keys can still run."""
     if not isinstance(table, dict):
         raise UserError
-    if isinstance(shape, NamedTables):
-        return {name: _salvage(shape.entry, entry) if shape.entry else str(entry) for name, entry in table.items()}
-    assert shape is not None
-    spec = shape.concrete(table)
-    if issubclass(shape, Component):
-        table = {"type": shape.default_type, **table}
+    if isinstance(table_type, NamedTables):
+        return {
+            name: _partial_config(table_type.entry, entry) if table_type.entry else str(entry)
+            for name, entry in table.items()
+        }
+    assert table_type is not None
+    spec = table_type.concrete(table)
+    if issubclass(table_type, Component):
+        table = {"type": table_type.default_type, **table}
     partial = spec.model_construct()
     for key, name in spec.keys_to_fields().items():
         if key in table:
@@ -123,7 +143,7 @@ def _salvage(shape: Shape, table: Any) -> Any:
             vars(partial).pop(name, None)
             with contextlib.suppress(UserError, ValidationError):
                 if (inner := shape_of(field.annotation)) is not None:
-                    vars(partial)[name] = _salvage(inner, table[key])
+                    vars(partial)[name] = _partial_config(inner, table[key])
                 else:
                     annotation: Any = Annotated[field.annotation, *field.metadata, None]
                     adapter = TypeAdapter(annotation, config=ConfigDict(strict=True, allow_inf_nan=False))
@@ -132,17 +152,18 @@ def _salvage(shape: Shape, table: Any) -> Any:
 
 
 def _key_of(error: ErrorDetails, merged: Merged) -> Key:
-    """The error's place, without the list positions and union branches that pydantic appends."""
-    place = tuple(map(str, error["loc"]))
-    key = place[: len(list(merged.tables_along(place)))]
+    """Return the manifest key of a pydantic error, without the list indices and union branches in its location."""
+    location = tuple(map(str, error["loc"]))
+    key = location[: len(list(merged.tables_along(location)))]
     if error["type"] == "component_type":
-        return (*place, "type")
-    # A table where a plain value belongs is itself the mistake.
-    shapes = [shape for _, shape in merged.tables_along(key)]
-    return key[: shapes.index(None)] if None in shapes else key
+        return (*location, "type")
+    # If a table was given where a plain value belongs, report the table's key rather than a key inside it.
+    table_types = [table_type for _, table_type in merged.tables_along(key)]
+    return key[: table_types.index(None)] if None in table_types else key
 
 
 def _explain(errors: list[ErrorDetails], merged: Merged) -> Iterator[Problem]:
+    """Convert pydantic's errors into one `Problem` per key."""
     by_key: dict[Key, list[ErrorDetails]] = defaultdict(list)
     for error in errors:
         by_key[_key_of(error, merged)].append(error)
@@ -151,22 +172,27 @@ def _explain(errors: list[ErrorDetails], merged: Merged) -> Iterator[Problem]:
 
 
 def _message(key: Key, errors: list[ErrorDetails], merged: Merged) -> str:
+    """Return the message for one key: what was found, what was expected, and a hint if there is one."""
     first = errors[0]
     if first["type"] == "component_type":
         return first["msg"]
-    *_, (table, shape) = merged.tables_along(key)
+    *_, (table, table_type) = merged.tables_along(key)
     inner = first["loc"][len(key) :]
     if inner and first["type"] in ("missing", "extra_forbidden"):
         fault = "lacks the" if first["type"] == "missing" else "has the unknown"
         return f'entry {int(inner[0]) + 1} {fault} key "{inner[-1]}".'
     if first["type"] == "missing":
-        return f"is missing. Add the table [{'.'.join(key)}]." if shape_under(shape, table, key[-1]) else "is missing."
+        return (
+            f"is missing. Add the table [{'.'.join(key)}]."
+            if shape_under(table_type, table, key[-1])
+            else "is missing."
+        )
     if first["type"] == "extra_forbidden":
-        assert isinstance(shape, type)
-        return f"unknown key. {_unknown_key_hint(key[-1], described_by(shape, table), merged)}"
+        assert isinstance(table_type, type)
+        return f"unknown key. {_unknown_key_hint(key[-1], described_by(table_type, table), merged)}"
 
     value = first["input"]
-    # Of a union's branches, one that got past the type says the most.
+    # Among the branches of a union, one whose type matched has the most specific error.
     errors = [error for error in errors if not error["type"].endswith("_type")] or errors
     wanted = [_EXPECTED[e["type"]].format(**e.get("ctx", {})) for e in errors if e["type"] in _EXPECTED]
     if not wanted:
@@ -186,24 +212,25 @@ def _message(key: Key, errors: list[ErrorDetails], merged: Merged) -> str:
 def _unknown_key_hint(name: str, spec: type[Spec], merged: Merged) -> str:
     if name in spec.key_hints:
         return spec.key_hints[name]
-    hint = suggest(name, spec.keys_to_fields(), "The keys here")
+    hint = suggest(name, spec.keys_to_fields(), "Valid keys")
     if hint.startswith("Did"):
         return hint
     if name in ("extends", "unset"):
         return f'"{name}" belongs at the top of a manifest, above its first table.'
-    places = [".".join(key) for key in _known_keys(merged.shape, merged.table, ()) if key[-1] == name]
-    return f'Did you mean "{min(places, key=len)}"?' if places else hint
+    candidates = [".".join(key) for key in _known_keys(merged.table_type, merged.table, ()) if key[-1] == name]
+    return f'Did you mean "{min(candidates, key=len)}"?' if candidates else hint
 
 
-def _known_keys(shape: Shape, table: Any, key: Key) -> Iterator[Key]:
-    if isinstance(shape, type):
+def _known_keys(table_type: Shape, table: Any, key: Key) -> Iterator[Key]:
+    if isinstance(table_type, type):
         table = table if isinstance(table, dict) else {}
-        for child in described_by(shape, table).keys_to_fields():
+        for child in described_by(table_type, table).keys_to_fields():
             yield (*key, child)
-            yield from _known_keys(shape_under(shape, table, child), table.get(child), (*key, child))
+            yield from _known_keys(shape_under(table_type, table, child), table.get(child), (*key, child))
 
 
 def _quoted(key: Key, value: Any) -> str:
+    """Format a value for an error message, shortened, and hidden if it may be secret."""
     if isinstance(value, dict):
         return "a table"
     text = json.dumps(value, default=str, ensure_ascii=False)

@@ -1,1 +1,1 @@
-"""One HTML page about some runs. It has no script, and fetches nothing."""
+"""The HTML report on one or more runs: a single page, with no scripts and no external resources."""

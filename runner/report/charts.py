@@ -1,4 +1,4 @@
-"""The geometry of a line chart. The template draws it."""
+"""Computes the coordinates of line charts, which page.html draws as SVG."""
 
 from __future__ import annotations
 
@@ -7,22 +7,24 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 360, 190, 52, 14, 8, 22
-MOST_POINTS = 400
+MAX_POINTS = 400
 
 Point = tuple[float, float]
 
 
 class Chart(NamedTuple):
+    """A line chart in SVG coordinates. Each tick is a position and a label."""
+
     title: str
     lines: dict[int, list[Point]]
-    """By the run's number, in the picture's coordinates."""
-    across: list[tuple[float, str]]
-    up: list[tuple[float, str]]
+    """The points of each run's line, by the run's index."""
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
 
 
 def chart(title: str, series: dict[int, list[Point]]) -> Chart:
-    """A curve of losses or norms that spans a wide range gets a logarithmic axis."""
-    series = {number: _thinned(points) for number, points in series.items() if points}
+    """Lay out one (step, value) series per run. Losses and norms that span a wide range get a log scale."""
+    series = {number: _downsample(points) for number, points in series.items() if points}
     steps, values = zip(*(point for points in series.values() for point in points), strict=True)
     logarithmic = ("loss" in title or "norm" in title) and 0 < 30 * min(values) < max(values)
     scaled = math.log10 if logarithmic else float
@@ -35,26 +37,27 @@ def chart(title: str, series: dict[int, list[Point]]) -> Chart:
     def y(value: float) -> float:
         return round(TOP + (HEIGHT - TOP - BOTTOM) * (high + margin - value) / (high - low + 2 * margin), 1)
 
-    marks = _round_numbers(low - margin, high + margin, 1 if logarithmic else 0)
+    ticks = _tick_values(low - margin, high + margin, 1 if logarithmic else 0)
     return Chart(
         f"{title} (log scale)" if logarithmic else title,
         {number: [(x(step), y(scaled(value))) for step, value in points] for number, points in series.items()},
-        [(x(step), _label(step)) for step in _round_numbers(0, max(steps), 1)],
-        [(y(mark), _label(10**mark if logarithmic else mark)) for mark in marks],
+        [(x(step), _label(step)) for step in _tick_values(0, max(steps), 1)],
+        [(y(tick), _label(10**tick if logarithmic else tick)) for tick in ticks],
     )
 
 
-def _thinned(points: Sequence[Point]) -> list[Point]:
-    """Each stretch gives its lowest and its highest point, so that no spike is lost."""
-    size = math.ceil(2 * len(points) / MOST_POINTS)
-    stretches = (sorted(points[at : at + size], key=lambda point: point[1]) for at in range(0, len(points), size))
-    return [point for stretch in stretches for point in sorted({stretch[0], stretch[-1]})]
+def _downsample(points: Sequence[Point]) -> list[Point]:
+    """Downsample a curve, keeping the minimum and maximum of each bin so that no spike is lost."""
+    size = math.ceil(2 * len(points) / MAX_POINTS)
+    bins = (sorted(points[at : at + size], key=lambda point: point[1]) for at in range(0, len(points), size))
+    return [point for by_value in bins for point in sorted({by_value[0], by_value[-1]})]
 
 
-def _round_numbers(low: float, high: float, finest: float) -> list[float]:
+def _tick_values(low: float, high: float, min_spacing: float) -> list[float]:
+    """Return about five round values between `low` and `high`, at least `min_spacing` apart."""
     rough = (high - low) / 5
     unit = 10 ** math.floor(math.log10(rough))
-    spacing = max(finest, next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough))
+    spacing = max(min_spacing, next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough))
     return [spacing * n for n in range(math.ceil(low / spacing), math.floor(high / spacing) + 1)]
 
 

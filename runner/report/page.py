@@ -1,4 +1,4 @@
-"""Gathers what the page shows."""
+"""Collects the metrics, samples, attempts and settings of runs, and renders the report from them."""
 
 from __future__ import annotations
 
@@ -22,35 +22,38 @@ from runner.storage import Location
 
 MAX_RUNS = 10
 MAX_SAMPLE_BYTES = 100 << 20
-_SHORTEST_SECRET = 6
+_MIN_SECRET_LENGTH = 6
 _THROUGHPUT = ("samples_per_second", "tokens_per_second", "mfu", "data_wait", "memory_gib")
-_NOT_DRAWN = ("step", "epoch", "samples", "tokens", "steps_per_second")
+_NOT_PLOTTED = ("step", "epoch", "samples", "tokens", "steps_per_second")
 
 
-class Shown(NamedTuple):
+class DisplayedSample(NamedTuple):
+    """A generated sample, as the template displays it."""
+
     prompt: str
     note: str
     kind: str
     source: str
-    """A data URI, a text sample's text, or for what no browser shows the file's name."""
+    """A data URI for media, the text of a text sample, or the file name if browsers cannot display the type."""
 
 
 def render(runs: Sequence[Run]) -> str:
+    """Return the report on these runs as HTML."""
     manifests, metrics = [run.latest().spec.manifest for run in runs], [run.metrics() for run in runs]
     curves = _curves(metrics)
-    samples, left_out = _samples(runs)
+    samples, omitted = _samples(runs)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("runner.report", ""), autoescape=True, undefined=jinja2.StrictUndefined
     )
     return environment.get_template("page.html").render(
         runs=[observe.status_of(run) for run in runs],
         sections={
-            "Curves": [curves[key] for key in sorted(curves, key=_prominence) if key not in _THROUGHPUT],
+            "Curves": [curves[key] for key in sorted(curves, key=_chart_order) if key not in _THROUGHPUT],
             "Throughput": [curves[key] for key in _THROUGHPUT if key in curves],
         },
         evaluations=[stored_evaluations(run) for run in runs],
         samples=samples,
-        left_out=left_out,
+        omitted=omitted,
         attempts=[_attempts(run) for run in runs],
         differing=differing(manifests),
         settings=flat_settings(manifests[0]),
@@ -58,16 +61,18 @@ def render(runs: Sequence[Run]) -> str:
     )
 
 
-def _prominence(key: str) -> tuple[bool, bool]:
+def _chart_order(key: str) -> tuple[bool, bool]:
+    """Return a sort key that puts the total losses first, and training metrics before evaluation metrics."""
     return key not in ("loss", "eval/loss"), key.startswith("eval/")
 
 
 def _curves(metrics: Sequence[list[dict[str, Any]]]) -> dict[str, charts.Chart]:
+    """Return one chart per metric, omitting skipped steps if there are none and a loss term that equals the total."""
     series: dict[str, dict[int, list[charts.Point]]] = {}
     for number, records in enumerate(metrics):
         for record in records:
             for key, value in record.items():
-                if value is not None and key not in _NOT_DRAWN:
+                if value is not None and key not in _NOT_PLOTTED:
                     series.setdefault(key, {}).setdefault(number, []).append((record["step"], value))
     if not any(count for points in series.get("skipped_steps", {}).values() for _, count in points):
         series.pop("skipped_steps", None)
@@ -76,47 +81,50 @@ def _curves(metrics: Sequence[list[dict[str, Any]]]) -> dict[str, charts.Chart]:
             total
         ):
             del series[terms[0]]
-    return {key: charts.chart(key, own) for key, own in series.items()}
+    return {key: charts.chart(key, by_run) for key, by_run in series.items()}
 
 
-def _samples(runs: Sequence[Run]) -> tuple[list[dict[str, list[Shown]]], int]:
-    """For each run its folders, the newest first, while there is room. Also how many were left out."""
-    found: list[dict[str, list[Shown]]] = [{} for _ in runs]
-    room, left_out = MAX_SAMPLE_BYTES, 0
+def _samples(runs: Sequence[Run]) -> tuple[list[dict[str, list[DisplayedSample]]], int]:
+    """Return each run's samples by title, newest first, and the number of sample folders that exceed the size limit."""
+    found: list[dict[str, list[DisplayedSample]]] = [{} for _ in runs]
+    remaining_bytes, omitted = MAX_SAMPLE_BYTES, 0
     for names in itertools.zip_longest(*(reversed(run.samples.names()) for run in runs)):
-        for own, run, name in zip(found, runs, names, strict=True):
+        for by_title, run, name in zip(found, runs, names, strict=True):
             if name is None:
                 continue
             files = (run.samples / name).entries()
-            if (size := sum(file["size"] for file in files.values())) > room:
-                left_out += 1
+            if (size := sum(file["size"] for file in files.values())) > remaining_bytes:
+                omitted += 1
                 continue
-            room -= size
+            remaining_bytes -= size
             title = f"step {int(name[5:])}" if name[5:].isdecimal() else name.replace("-", " ")
             index = (run.samples / name / "index.json").read_json() or []
             title += f", {index[0]['weights']} weights" if index and "weights" in index[0] else ""
-            own[title] = [_shown(run.samples / name, entry) for entry in index if entry["file"] in files]
-    return found, left_out
+            by_title[title] = [
+                _displayed_sample(run.samples / name, entry) for entry in index if entry["file"] in files
+            ]
+    return found, omitted
 
 
-def _shown(folder: Location, entry: dict[str, str]) -> Shown:
+def _displayed_sample(folder: Location, entry: dict[str, str]) -> DisplayedSample:
     source, kind = entry["file"], kind_of(entry["file"])
     if kind == "text":
         source = (folder / source).read().decode(errors="replace")
     elif kind != "file":
         data = base64.b64encode((folder / source).read()).decode()
         source = f"data:{MEDIA_TYPES[source.rpartition('.')[2]]};base64,{data}"
-    return Shown(entry["prompt"], entry["note"], kind, source)
+    return DisplayedSample(entry["prompt"], entry["note"], kind, source)
 
 
 def _without_secrets(message: str, attempt: Attempt) -> str:
-    """An error may quote a variable or a URL, and earlier releases stored it so."""
+    """Redact environment values and URL credentials from a message. Earlier releases stored them unredacted."""
     for value in attempt.record["spec"]["manifest"]["launch"]["env"].values():
-        message = message.replace(value, "(not shown)") if len(value) >= _SHORTEST_SECRET else message
+        message = message.replace(value, "(not shown)") if len(value) >= _MIN_SECRET_LENGTH else message
     return redact(message)
 
 
 def _attempts(run: Run) -> list[dict[str, Any]]:
+    """Return one row of the attempts table for each attempt."""
     rows, attempts = [], run.attempts()
     for attempt in attempts:
         superseded = attempt is not attempts[-1]
@@ -125,7 +133,9 @@ def _attempts(run: Run) -> list[dict[str, Any]]:
         if superseded and not attempt.has_concluded():
             evicted = attempt.read("status").get("interrupted")
             state, message = (
-                ("stopped", "Its scheduler told it to.") if evicted else ("lost", "It ended without a word.")
+                ("stopped", "The scheduler stopped it.")
+                if evicted
+                else ("lost", "It ended without reporting a status.")
             )
         started = datetime.fromtimestamp(attempt.record["created"], UTC).strftime("%Y-%m-%d %H:%M UTC")
         layout = [choices["choices"][key] for key in ("processes", "device", "strategy", "compute")] if choices else []

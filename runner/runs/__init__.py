@@ -1,1 +1,1 @@
-"""The run store: runs, attempts, state, metrics, logs and the list of checkpoints."""
+"""The run store: runs and their attempts, with their state, metrics, logs and checkpoint files."""

@@ -1,17 +1,21 @@
-"""One start of a run: the folder `attempts/N`. Each file in it has one writer.
+"""An attempt is one launch or resume of a run, stored in the folder `attempts/N`.
 
-attempt.json   the submitter, once: format version, spec, package versions, the job and its image
-status.json    the supervisor: state and heartbeat
-inputs.json    the supervisor: the data's fingerprint, the parent's weights, the stage's key
-index.json     the supervisor: which file in the store's cache lists the rows, and their sources
-choices.json   rank 0: what each "auto" chose, and the workers' package versions
-cache.json     rank 0: which of the cache's features and plans it reads, for `runner gc`
-progress.json  rank 0: the last finished step and its metrics
-stop.json      `runner stop`
-reserve        the supervisor, while it runs: room for saying that the disk is full
-round.json     the supervisor, and node-K.json each other node: see launch/rounds.py
-logs/K/        node K's journal
-metrics/       rank 0's journal
+Each file in that folder has exactly one writer:
+
+File           Writer         Contents
+attempt.json   submitter      Format version, spec, package versions, job and container image. Written once.
+status.json    supervisor     State and heartbeat.
+inputs.json    supervisor     Fingerprint of the data, the parent's weights, and the stage key.
+index.json     supervisor     Which file in the store's cache lists the dataset's rows, and their sources.
+choices.json   rank 0         What each "auto" setting resolved to, and the workers' package versions.
+cache.json     rank 0         The cached features and plans in use, for `runner gc`.
+progress.json  rank 0         The last completed step and its metrics.
+stop.json      `runner stop`  Its existence requests a stop.
+reserve        supervisor     Disk space held while it runs, so that it can still report a full disk.
+round.json     supervisor     Rendezvous state. See `runner.agent.rendezvous`.
+node-K.json    node K         Rendezvous state of each other node.
+logs/K/        node K         Its log, as a `Journal`.
+metrics/       rank 0         The logged metrics, as a `Journal`.
 """
 
 from __future__ import annotations
@@ -32,10 +36,11 @@ from runner.storage import Location, require_known_format
 
 FORMAT = 1
 CACHE = ".cache"
-"""The store's folder for what can be computed again: fingerprints and features."""
+"""The store's folder for data that can be recomputed, such as fingerprints and encoded features."""
 HEARTBEAT_SECONDS = 5
 STALE_SECONDS = 60
-_RECORDED = (
+"""An attempt that has sent no heartbeat for this long counts as lost."""
+_RECORDED_PACKAGES = (
     *("runner", "torch", "numpy", "safetensors", "soundfile", "soxr"),
     *("torchao", "transformers", "peft", "bitsandbytes", "deepspeed"),
 )
@@ -44,21 +49,23 @@ State = Literal["pending", "running", "stopped", "failed", "lost", "finished"]
 
 
 class Superseded(RunnerError):
-    """A later attempt owns the run now."""
+    """Raised when an attempt tries to write after a later attempt has taken over the run."""
 
 
 @dataclass(frozen=True)
 class Health:
+    """An attempt's state and the reason for it, as stored in status.json."""
+
     state: State
     message: str = ""
     exit_code: int | None = None
     earlier_stage: str | None = None
-    """The run that this one is waiting for."""
+    """The id of the earlier stage's run that this one is waiting for."""
     restarts: int = 0
     interrupted: bool = False
-    """Node 0 has saved and left on a scheduler's signal, so its successor costs no restart."""
+    """Whether node 0 saved and exited on a scheduler's signal. If so, the next attempt does not count as a restart."""
     suspended: bool = False
-    """Its processes are on this machine and stopped, as by SIGSTOP. They still hold the steps since the last save."""
+    """Whether its processes are paused on this machine, as by SIGSTOP. The unsaved steps are still in their memory."""
 
     @property
     def live(self) -> bool:
@@ -66,8 +73,9 @@ class Health:
 
 
 def package_versions() -> dict[str, str]:
+    """Return the versions of Python and of the installed packages that can affect a result."""
     versions = {"python": platform.python_version()}
-    for name in _RECORDED:
+    for name in _RECORDED_PACKAGES:
         for distribution in metadata.distributions(name=name):
             versions.setdefault(name, distribution.version)
     return versions
@@ -78,6 +86,8 @@ def _status(health: Health) -> dict[str, Any]:
 
 
 class Attempt:
+    """Reads and writes the files of one attempt. Only the attempt with the highest number owns the run."""
+
     def __init__(self, run_folder: Location, number: int) -> None:
         self.run_folder, self.number = run_folder, number
         self.folder = run_folder / "attempts" / str(number)
@@ -92,9 +102,10 @@ class Attempt:
         fork: dict[str, Any] | None = None,
         plain_urls: bool = False,
     ) -> bool:
-        """False if someone else created this attempt first.
+        """Write attempt.json exclusively, and return False if another process created the attempt first.
 
-        `fork` is the run and step that a fork begins from. `plain_urls` is for an image that cannot read placeholders.
+        For a forked run, `fork` holds the parent run and step. `plain_urls` stores URLs unredacted, for a container
+        image whose code is too old to read credential placeholders.
         """
         record = {"format": FORMAT, "created": time.time(), "submitter": this_process(), "packages": package_versions()}
         record |= {"job": job, "image": image, "allow_change": allow_change, "fork": fork, "file": spec.file}
@@ -102,12 +113,13 @@ class Attempt:
         return (self.folder / "attempt.json").create_json(record)
 
     def hand_on(self) -> Attempt | None:
-        """Create the next attempt, in the same job. None if someone else created it first."""
+        """Create and return the next attempt within the same job, or None if another process created it first."""
         successor = Attempt(self.run_folder, self.number + 1)
-        kept = {key: self.record[key] for key in ("job", "image", "allow_change")}
-        return successor if successor.create(self.spec, **kept) else None
+        inherited = {key: self.record[key] for key in ("job", "image", "allow_change")}
+        return successor if successor.create(self.spec, **inherited) else None
 
     def in_job_of(self, other: Attempt) -> bool:
+        """Return whether both attempts belong to the same launcher job."""
         return self.record["job"] is not None and self.record["job"] == other.record["job"]
 
     def log_folder(self, node: int) -> Location:
@@ -118,76 +130,92 @@ class Attempt:
 
     @cached_property
     def record(self) -> dict[str, Any]:
+        """The contents of attempt.json."""
         record = self.read("attempt")
         if "format" not in record:
-            raise UserError(f"{self.folder}/attempt.json is missing or is not one of ours.")
+            raise UserError(f"{self.folder}/attempt.json is missing or was not written by runner.")
         require_known_format(record, FORMAT, self.run_folder)
         return record
 
     @cached_property
     def spec(self) -> RunSpec:
+        """The settings of this attempt, with URL credentials restored from the environment."""
         return replace(RunSpec.load(reveal(self.record["spec"])), file=self.record.get("file"))
 
     def read(self, name: str) -> dict[str, Any]:
+        """Return the contents of `NAME.json`, or an empty dict if it does not exist."""
         file = self.folder / f"{name}.json"
         try:
             return file.read_json() or {}
         except ValueError as error:
-            # These two are rewritten all the time without a sync, so a power cut may leave them empty.
+            # These two files are rewritten often and without fsync, so a power failure can leave them empty.
             if name in ("status", "progress"):
                 return {}
-            raise UserError(f"{file} is damaged: {error}") from error
+            raise UserError(f"{file} is corrupt: {error}") from error
 
     def write(self, name: str, value: dict[str, Any], *, durable: bool = True) -> None:
+        """Replace `NAME.json` atomically."""
         (self.folder / f"{name}.json").write_json(value, durable=durable)
 
     def owns_run(self) -> bool:
+        """Return whether this is the run's latest attempt."""
         return self.exists() and not Attempt(self.run_folder, self.number + 1).exists()
 
     def require_ownership(self) -> None:
+        """Raise `Superseded` unless this is the run's latest attempt."""
         if not self.owns_run():
-            raise Superseded(f"Attempt {self.number} no longer owns the run, so it saves nothing more.")
+            raise Superseded(f"Attempt {self.number} has been superseded by a later one, and cannot save anymore.")
 
     def claim(self) -> bool:
-        """Write the first status. False if this attempt has had a supervisor before, or was given up."""
+        """Create status.json to become the supervisor. Return False if the attempt was already claimed or abandoned."""
         return (self.folder / "status.json").create_json(_status(Health("pending")))
 
     def report(self, health: Health) -> None:
+        """Write `health` to status.json, with a fresh heartbeat."""
         self.write("status", _status(health), durable=not health.live)
 
     def has_concluded(self) -> bool:
+        """Return whether a final state has been recorded."""
         return self.read("status").get("state", "pending") not in ("pending", "running")
 
     def health(self) -> Health:
+        """Return the recorded state, or "lost" if the supervisor has died or stopped sending heartbeats."""
         health, reason_lost = self._health()
         if reason_lost:
-            # It may have ended properly between our reading its status and our looking for its process.
+            # Check again: it may have exited normally between reading its status and looking for its process.
             health, reason_lost = self._health()
         return Health("lost", reason_lost, Exit.FAILED) if reason_lost else health
 
     def _health(self) -> tuple[Health, str | None]:
+        """Return the recorded health and, if the attempt appears to be lost, the reason."""
         if status := self.read("status"):
             health = Health(**{field.name: status[field.name] for field in fields(Health) if field.name in status})
             process, heartbeat = status["supervisor"], status["heartbeat"]
         else:
             health, process, heartbeat = Health("pending"), self.record["submitter"], self.record["created"]
-        # Neither the submitter of a container nor a node that has left in order is expected to live on.
+        # A dead process is expected in two cases: the submitter of a container job, and a node that exited cleanly on a
+        # scheduler's signal.
         if health.live and known_dead(process) and not health.interrupted and (status or not self.record["image"]):
-            return health, "Its process ended without a word, as after kill -9."
-        if health.live and status and (family := " ".join(map(str, suspended_family(process)))):
+            return health, "Its process exited without reporting a status, as after kill -9."
+        if health.live and status and (pids := " ".join(map(str, suspended_family(process)))):
             return replace(
-                health, message=f"It is suspended. Continue it with: kill -CONT {family}", suspended=True
+                health, message=f"It is suspended. Continue it with: kill -CONT {pids}", suspended=True
             ), None
-        # One that is seen to run may only be cut off from the store.
-        unseen = health.live and not (status and known_running(process))
-        if unseen and (seconds := self._age("status" if status else "attempt", heartbeat)) > STALE_SECONDS:
+        # A process that is known to be running is not lost, even without heartbeats: it may be unable to reach the
+        # store.
+        needs_heartbeat = health.live and not (status and known_running(process))
+        if needs_heartbeat and (seconds := self._age("status" if status else "attempt", heartbeat)) > STALE_SECONDS:
             return health, f"It has sent no heartbeat for {seconds:.0f} seconds."
         return health, None
 
     def _age(self, name: str, written_at: float) -> float:
-        """The writer's clock and ours may disagree. So unless it looks fresh, the store's own clock decides."""
+        """Return how many seconds ago `NAME.json` was written.
+
+        The writer's clock may differ from ours, so unless the timestamp looks recent, the age is measured with the
+        store's clock, by writing a probe file.
+        """
         if not -HEARTBEAT_SECONDS < (seconds := time.time() - written_at) <= STALE_SECONDS:
-            # A reader without the right to write has only its own clock.
+            # A reader without write permission has to rely on its own clock.
             with contextlib.suppress(OSError):
                 (probe := self.run_folder.parent / CACHE / "clock").write(b"")
                 seconds = probe.modified() - (self.folder / f"{name}.json").modified()

@@ -1,4 +1,4 @@
-"""Copies checkpoints between timelines: into a fork, or out of the way of a rollback."""
+"""File operations for forking a run and for rolling one back to an earlier checkpoint."""
 
 from __future__ import annotations
 
@@ -11,50 +11,54 @@ from runner.runs.journal import Journal
 from runner.runs.run import ROLLED_BACK, START_MARK, Run
 from runner.storage import Location
 
-_SHARED = ("frozen", "encoders")
-"""The folders that every checkpoint of a run needs."""
+_SHARED_FOLDERS = ("frozen", "encoders")
+"""The folders that all checkpoints of a run depend on."""
 
 
 def copy_into_fork(parent: Run, step: int, attempt: Attempt) -> None:
-    """Give a new run's first attempt the parent's checkpoint and history, so that it never needs the parent again."""
+    """Copy the parent's checkpoint and metrics up to `step` into a new run, which then no longer needs the parent."""
     fork, checkpoint = Run(attempt.run_folder), parent.checkpoint(step)
-    for name in _SHARED:
+    for name in _SHARED_FOLDERS:
         _copy_folder(parent.folder / name, fork.folder / name)
-    # A fork equals no run that a manifest would give, so it is never reused as a stage.
+    # No manifest reproduces a fork, so clear the stage key: it must never be reused as an earlier stage.
     attempt.write("inputs", parent.last_written("inputs") | {"stage": None})
     for name in ("index", "choices"):
         attempt.write(name, parent.last_written(name))
     _start_at(attempt, parent, step, [{START_MARK: 0}, *(r for r in parent.metrics() if r["step"] <= step)])
     copy, files = fork.checkpoints.at(step), {}
     for name, entry in checkpoint.files.items():
-        files[own := f"attempt{attempt.number}-{name.partition('-')[2]}"] = entry
-        (checkpoint.folder / name).copy_to(copy.folder / own)
+        files[new_name := f"attempt{attempt.number}-{name.partition('-')[2]}"] = entry
+        (checkpoint.folder / name).copy_to(copy.folder / new_name)
     copy.commit(attempt, files)
 
 
 def later_checkpoints(run: Run, step: int) -> list[Checkpoint]:
-    """Oldest first."""
+    """Return the checkpoints after `step`, oldest first."""
     return [checkpoint for checkpoint in reversed(run.checkpoints.committed()) if checkpoint.step > step]
 
 
 def rolled_back_folder(attempt: Attempt) -> Location:
-    """Where the rollback that follows this attempt keeps what it abandons."""
+    """Return the folder in which a rollback after this attempt keeps the discarded checkpoints."""
     return attempt.run_folder / ROLLED_BACK / f"attempt-{attempt.number}"
 
 
 def set_aside(run: Run, step: int, previous: Attempt) -> None:
-    """Copy what lies after this step. The copy is laid out as a run, so `fork`, `sample` and `export` take its URI."""
+    """Back up the checkpoints, samples and evaluations after `step`, ahead of a rollback.
+
+    The backup has the layout of a run, so `fork`, `sample` and `export` accept its URI.
+    """
     later, copy = later_checkpoints(run, step), rolled_back_folder(previous)
     if later:
         paths = [f"checkpoints/{checkpoint.folder.name}" for checkpoint in later]
-        for path in (*_SHARED, *paths, *_later_results(run, step), "attempts"):
+        for path in (*_SHARED_FOLDERS, *paths, *_later_results(run, step), "attempts"):
             _copy_folder(run.folder / path, copy / path)
 
 
 def roll_back(run: Run, step: int, attempt: Attempt) -> None:
-    """Remove what lies after this step, once `attempt` owns the run.
+    """Delete the checkpoints, samples and evaluations after `step`. `attempt` must already own the run.
 
-    The newest checkpoint goes last: a rollback that is interrupted before has not happened.
+    The latest checkpoint is deleted last, so a rollback that is interrupted before then does not change where the run
+    resumes.
     """
     for checkpoint in later_checkpoints(run, step):
         attempt.require_ownership()
@@ -65,6 +69,7 @@ def roll_back(run: Run, step: int, attempt: Attempt) -> None:
 
 
 def _later_results(run: Run, step: int) -> list[str]:
+    """Return the sample and evaluation folders after `step`, relative to the run's folder."""
     return [
         f"{folder.name}/{name}"
         for folder in (run.samples, run.evaluations)
@@ -74,7 +79,7 @@ def _later_results(run: Run, step: int) -> list[str]:
 
 
 def _start_at(attempt: Attempt, source: Run, step: int, records: Iterable[dict[str, object]]) -> None:
-    """Write the progress and metrics that an attempt has before its workers start."""
+    """Write an attempt's initial progress and metrics, before its workers start."""
     steps = attempt.spec.manifest.train.steps or source.last_written("progress").get("steps", step)
     attempt.write("progress", {"step": step, "steps": steps, "checkpoint": step, "metrics": source.last_logged(step)})
     journal = Journal(attempt.folder / "metrics", ".jsonl")
@@ -84,6 +89,7 @@ def _start_at(attempt: Attempt, source: Run, step: int, records: Iterable[dict[s
 
 
 def _copy_folder(source: Location, target: Location) -> None:
+    """Copy a folder, with the commit files last, so that a partial copy never looks like a complete checkpoint."""
     for path in sorted(source.sizes(), key=lambda path: path.endswith(COMMIT)):
         if not path.endswith(".tmp"):
             (source / path).copy_to(target / path)

@@ -1,8 +1,8 @@
-"""Checkpoints as files: committing, verifying, listing and pruning. Tensors are the worker half's business.
+"""The files of a checkpoint: committing, verifying, listing and pruning. `runner.checkpoint` handles the tensors.
 
-A checkpoint is the folder `checkpoints/step-N`. It exists once commit.json does, which is written last and gives
-each file's size and SHA-256. Files carry their attempt's number, so a superseded attempt that is still writing
-cannot overwrite those of the owner.
+A checkpoint is the folder `checkpoints/step-N`. It counts as complete once commit.json exists, which is written last
+and lists each file's size and SHA-256. File names include the number of the attempt that wrote them, so a superseded
+attempt that is still writing cannot overwrite the files of the current one.
 """
 
 from __future__ import annotations
@@ -23,29 +23,33 @@ from runner.storage import Location, digest, require_known_format
 FORMAT = 1
 COMMIT = "commit.json"
 _FOLDER = re.compile(r"step-(\d+)")
-_WRITER = re.compile(r"attempt(\d+)-")
+_ATTEMPT_PREFIX = re.compile(r"attempt(\d+)-")
 
 
 class CorruptCheckpoint(RunnerError):
-    """A committed checkpoint is no longer what was written."""
+    """Raised when a file of a committed checkpoint is missing or does not match its recorded size or checksum."""
 
 
 def step_folder(step: int) -> str:
+    """Return the folder name for a step, zero-padded so that names sort in step order."""
     return f"step-{step:08d}"
 
 
 def writer_of(file_name: str) -> int | None:
-    """The number of the attempt that wrote a checkpoint's file."""
-    return int(match[1]) if (match := _WRITER.match(file_name)) else None
+    """Return the number of the attempt that wrote a checkpoint file, or None if the name contains none."""
+    return int(match[1]) if (match := _ATTEMPT_PREFIX.match(file_name)) else None
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The folder of one checkpoint, which may not be committed yet."""
+
     folder: Location
     step: int
 
     @cached_property
     def files(self) -> dict[str, dict[str, Any]]:
+        """The part, size and SHA-256 of each file, by name, as listed in commit.json."""
         try:
             commit = json.loads((self.folder / COMMIT).read())
             require_known_format(commit, FORMAT, self.folder)
@@ -55,32 +59,35 @@ class Checkpoint:
             raise CorruptCheckpoint(f"{self.folder / COMMIT} is missing") from None
         except (ValueError, KeyError, TypeError):
             pass
-        raise CorruptCheckpoint(f"{self.folder / COMMIT} is damaged")
+        raise CorruptCheckpoint(f"{self.folder / COMMIT} is corrupt")
 
     @property
     def identity(self) -> str:
+        """A hash of the checkpoint's contents, independent of its location and file names."""
         return digest([entry["sha256"] for entry in self.files.values()])
 
     @cached_property
     def index(self) -> dict[str, Any]:
+        """The JSON part that describes the stored tensors."""
         return self.read_json("index")
 
     @property
     def attempt_number(self) -> int:
-        """Of the attempt that wrote it."""
+        """The number of the attempt that wrote this checkpoint."""
         return max(writer_of(name) or 0 for name in self.files)
 
     def has(self, part: str) -> bool:
+        """Return whether the checkpoint includes a part, such as "ema" or "optimizer"."""
         return any(entry["part"] == part for entry in self.files.values())
 
     def check_sizes(self) -> None:
-        """The check that costs no reading."""
+        """Raise `CorruptCheckpoint` if a file is missing or has the wrong size. The contents are not read."""
         present = self.folder.entries()
         for name, entry in self.files.items():
             self._require_size(name, entry, present[name]["size"] if name in present else None)
 
     def read(self, name: str) -> bytes:
-        """A file's verified contents."""
+        """Return a file's contents, after verifying its size and checksum."""
         try:
             data = (self.folder / name).read()
         except FileNotFoundError:
@@ -95,19 +102,22 @@ class Checkpoint:
         return json.loads(self.read(name))
 
     def state(self) -> dict[str, Any]:
+        """Return the training state that is stored as JSON rather than as tensors."""
         return self.read_json("state")
 
     def write(self, owner: Attempt, part: str, suffix: str, data: bytes) -> tuple[str, dict[str, Any]]:
-        """Gives the file's name and its entry for `commit`."""
+        """Write one file durably, and return its name and the entry to pass to `commit`."""
         name = f"attempt{owner.number}-{part}{suffix}"
         (self.folder / name).write(data, durable=True)
         return name, {"part": part, "size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
 
     def commit(self, owner: Attempt, files: dict[str, dict[str, Any]]) -> None:
+        """Write commit.json, which makes the checkpoint complete, and delete leftovers of earlier tries."""
         file = self.folder / COMMIT
         commit = {"format": FORMAT, "step": self.step, "files": files, "checksum": digest(files)}
         owner.require_ownership()
-        # An attempt that was suspended just here, and has been superseded since, must not undo its successor's work.
+        # Create the file exclusively. An attempt that was suspended at this point and has since been superseded must
+        # not overwrite its successor's commit.
         if not file.create_json(commit):
             owner.require_ownership()
             file.write_json(commit, durable=True)
@@ -116,14 +126,14 @@ class Checkpoint:
                 (self.folder / leftover).remove()
 
     def abandon(self, owner: Attempt) -> None:
-        """Remove what this attempt has written, unless it is committed."""
+        """Delete the files that `owner` wrote here, unless the checkpoint is committed."""
         if COMMIT not in (names := self.folder.names()):
             for name in names:
                 if name.startswith(f"attempt{owner.number}-"):
                     (self.folder / name).remove()
 
     def remove(self) -> None:
-        # The commit goes first, so that a half-deleted folder is no checkpoint.
+        # Delete commit.json first, so that a partly deleted folder is not mistaken for a checkpoint.
         (self.folder / COMMIT).remove()
         self.folder.remove()
 
@@ -134,33 +144,39 @@ class Checkpoint:
 
 
 class Checkpoints:
+    """All checkpoints of one run."""
+
     def __init__(self, run_folder: Location) -> None:
         self.folder = run_folder / "checkpoints"
         self.frozen = Checkpoint(run_folder / "frozen", 0)
-        """The weights that do not train. They are written once, before the first step."""
+        """The frozen weights, which are written once, before the first step, and shared by all checkpoints."""
 
     def at(self, step: int) -> Checkpoint:
         return Checkpoint(self.folder / step_folder(step), step)
 
     def _started(self) -> list[Checkpoint]:
+        """Return all checkpoint folders, committed or not, newest first."""
         steps = sorted({int(match[1]) for name in self.folder.names() if (match := _FOLDER.fullmatch(name))})
         return [self.at(step) for step in reversed(steps)]
 
     def committed(self) -> list[Checkpoint]:
-        """Newest first."""
+        """Return the complete checkpoints, newest first."""
         return [checkpoint for checkpoint in self._started() if (checkpoint.folder / COMMIT).exists()]
 
     def prune(
-        self, owner: Attempt, newest: int, keep: int, damaged: Collection[int], spared: Collection[int] = ()
+        self, owner: Attempt, newest: int, keep: int, corrupt: Collection[int], protected: Collection[int] = ()
     ) -> None:
-        """Keep `keep` valid checkpoints up to the one just committed, and the spared ones. Later steps stay too."""
+        """Delete old checkpoints, keeping `keep` valid ones up to and including step `newest`.
+
+        Steps in `corrupt` do not count toward `keep`. Steps in `protected` and steps after `newest` are never deleted.
+        """
         kept = 1
         for checkpoint in (checkpoint for checkpoint in self._started() if checkpoint.step < newest):
-            if kept < keep and checkpoint.step not in damaged:
+            if kept < keep and checkpoint.step not in corrupt:
                 with contextlib.suppress(CorruptCheckpoint):
                     checkpoint.check_sizes()
                     kept += 1
                     continue
-            if checkpoint.step not in spared:
+            if checkpoint.step not in protected:
                 owner.require_ownership()
                 checkpoint.remove()

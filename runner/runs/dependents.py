@@ -1,4 +1,4 @@
-"""Which runs still need another as their parent. A run needs its parent until it has a checkpoint of its own."""
+"""Finds the runs that depend on a parent run. A run needs its parent until it has a checkpoint of its own."""
 
 from __future__ import annotations
 
@@ -13,10 +13,13 @@ from runner.storage import Location
 
 
 def dependents(parent: Run, store: Store) -> list[Run]:
-    """Among this store's runs. One that needs a file or a rolled-back checkpoint in the parent's folder counts too."""
+    """Return the runs in `store` that still need `parent`.
+
+    This includes runs that start from a file or a rolled-back checkpoint inside the parent's folder.
+    """
     found = []
     for run in store.runs():
-        # One unreadable run must not stop all others from being removed.
+        # One unreadable run must not block the removal of all others.
         with contextlib.suppress(UserError):
             if run.folder != parent.folder and not run.checkpoints.committed() and _needs(run, parent, store):
                 found.append(run)
@@ -37,6 +40,6 @@ def _needs(run: Run, parent: Run, store: Store) -> bool:
     return _is_within(source, parent.folder)
 
 
-def _is_within(place: Location, folder: Location) -> bool:
-    inner, outer = (os.path.realpath(each.uri) if each.is_local else each.uri for each in (place, folder))
+def _is_within(location: Location, folder: Location) -> bool:
+    inner, outer = (os.path.realpath(each.uri) if each.is_local else each.uri for each in (location, folder))
     return f"{inner}/".startswith(f"{outer}/")

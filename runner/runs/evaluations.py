@@ -1,4 +1,4 @@
-"""The results of `runner eval`, kept in the run's `evaluations/step-N/`."""
+"""Stores and loads the results of `runner eval`, under the run's `evaluations/step-N/`."""
 
 from __future__ import annotations
 
@@ -12,11 +12,14 @@ from runner.runs.run import Run
 from runner.storage import digest
 
 Evaluation = dict[str, Any]
-"""`step`, `weights`, `rows`, `metrics`, `time`, and `changes`: how it differs from the run's own evaluation, if so."""
+"""A result, with the keys `step`, `weights`, `rows`, `metrics`, `time` and `changes`.
+
+`changes` lists how its data or settings differ from the run's own evaluation.
+"""
 
 
 def store_evaluation(run: Run, evaluation: Evaluation) -> None:
-    """It replaces one of the same step, weights and changes, but keeps the metrics that only that one has."""
+    """Store a result, merged over any earlier one with the same step, weights and changes."""
     name = digest([evaluation["weights"], evaluation["changes"]])[:16]
     file = run.evaluations / step_folder(evaluation["step"]) / f"{name}.json"
     with contextlib.suppress(ValueError):
@@ -26,7 +29,7 @@ def store_evaluation(run: Run, evaluation: Evaluation) -> None:
 
 
 def stored_evaluations(run: Run) -> list[Evaluation]:
-    """By step, and within a step the latest last."""
+    """Return a run's stored results, sorted by step and then by time."""
     found = []
     for path in run.evaluations.sizes():
         with contextlib.suppress(ValueError):
@@ -35,6 +38,10 @@ def stored_evaluations(run: Run) -> list[Evaluation]:
 
 
 def as_metrics(evaluation: Evaluation) -> dict[str, Any]:
-    """As a logged step. A score that is not comparable with the run's own has "@" and its changes after its name."""
+    """Convert a result to the format of a logged step.
+
+    A result with changes is not comparable with the run's own evaluation, so its metric names get the suffix
+    `@CHANGES`.
+    """
     suffix = f"@{','.join(evaluation['changes'])}" if evaluation["changes"] else ""
     return {"step": evaluation["step"], **{f"eval/{key}{suffix}": v for key, v in evaluation["metrics"].items()}}

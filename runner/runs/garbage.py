@@ -1,7 +1,7 @@
-"""Finds and frees what no run in the store needs: cache entries, and what interrupted work has left in runs.
+"""Garbage collection for the run store: deletes unused cache entries and the leftovers of interrupted work.
 
-Files are listed before the runs are asked what they need. So whatever a live run writes meanwhile is never a candidate.
-Only files with names of ours are touched.
+Files are listed before the runs' needs are read, so a file that a live run writes in the meantime is never a candidate.
+Only files whose names match runner's own patterns are deleted.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from runner.errors import UserError
 from runner.processes import known_dead
 from runner.runs import leases
 from runner.runs.attempt import Attempt
-from runner.runs.cache_needs import CacheNeeds, InUse
+from runner.runs.cache_needs import CacheInUse, CacheNeeds
 from runner.runs.checkpoints import COMMIT, step_folder, writer_of
 from runner.runs.dependents import dependents
 from runner.runs.run import ROLLED_BACK, Run
@@ -33,23 +33,28 @@ _CACHE_KINDS = {
 }
 
 
-class Item(NamedTuple):
+class GarbageFile(NamedTuple):
+    """A file that can be deleted. `kind` is the category that `runner gc` reports it under."""
+
     kind: str
     file: Location
     size: int
 
 
 @dataclass
-class Collection:
-    items: list[Item] = field(default_factory=list)
+class CollectionResult:
+    """The files that were deleted, or that would be in a dry run."""
+
+    items: list[GarbageFile] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    """What was left alone, and why."""
+    """Messages that say what was kept, and why."""
 
 
-def collect(store: Store, *, dry_run: bool) -> Collection:
-    found = Collection()
+def collect(store: Store, *, dry_run: bool) -> CollectionResult:
+    """Find the files that no run needs, and delete them unless `dry_run` is set."""
+    found = CollectionResult()
     for run in store.runs():
-        # An unreadable run is named where the cache is left for its sake.
+        # Skip an unreadable run here. It is reported below, as the reason for keeping the cache.
         with contextlib.suppress(UserError):
             found.items += _leftovers(run, store)
     if not dry_run:
@@ -59,10 +64,10 @@ def collect(store: Store, *, dry_run: bool) -> Collection:
     with contextlib.nullcontext(False) if dry_run else leases.collecting(store.cache) as is_used:
         try:
             if is_used:
-                raise InUse("another command is preparing data")
+                raise CacheInUse("another command is preparing data")
             unneeded = _cache_entries(store, found.notes)
-        except InUse as reason:
-            found.notes.append(f"The cache is left as it is, since {reason}.")
+        except CacheInUse as reason:
+            found.notes.append(f"The cache was not cleaned, because {reason}.")
         else:
             found.items += unneeded
             if not dry_run:
@@ -70,7 +75,8 @@ def collect(store: Store, *, dry_run: bool) -> Collection:
     return found
 
 
-def _cache_entries(store: Store, notes: list[str]) -> list[Item]:
+def _cache_entries(store: Store, notes: list[str]) -> list[GarbageFile]:
+    """Return the cache files that no run needs, and append any remarks to `notes`."""
     listed = [
         (kind, path, size)
         for path, size in store.cache.sizes().items()
@@ -79,14 +85,15 @@ def _cache_entries(store: Store, notes: list[str]) -> list[Item]:
     ]
     needs = CacheNeeds(store, [path for _, path, _ in listed])
     notes += needs.notes
-    return [Item(kind, store.cache / path, size) for kind, path, size in listed if not needs.holds(path)]
+    return [GarbageFile(kind, store.cache / path, size) for kind, path, size in listed if not needs.is_needed(path)]
 
 
-def _leftovers(run: Run, store: Store) -> Iterator[Item]:
+def _leftovers(run: Run, store: Store) -> Iterator[GarbageFile]:
+    """Yield the temporary files, uncommitted checkpoints and unneeded rollback backups of a run that has ended."""
     files = run.folder.sizes()
     if not _has_ended(latest := run.latest()):
         return
-    # A checkpoint that has lost only its commit may still be restored.
+    # Keep the last saved step even without its commit.json, because the user may still restore that file.
     kept = {checkpoint.folder.name for checkpoint in run.checkpoints.committed()} | {step_folder(run.last_saved() or 0)}
     needed = {
         name for name in (run.folder / ROLLED_BACK).names() if dependents(Run(run.folder / ROLLED_BACK / name), store)
@@ -95,22 +102,25 @@ def _leftovers(run: Run, store: Store) -> Iterator[Item]:
         top, _, rest = path.partition("/")
         folder, name = rest.partition("/")[0], path.rpartition("/")[2]
         if top == ROLLED_BACK and folder not in needed:
-            yield Item(f"rolled-back checkpoints of {run.id}", run.folder / path, size)
+            yield GarbageFile(f"rolled-back checkpoints of {run.id}", run.folder / path, size)
         elif top in ("checkpoints", "frozen", "attempts", "samples") and (
             re.fullmatch(_TEMPORARY, name)
             or (top == "checkpoints" and folder not in kept and 0 < (writer_of(name) or 0) <= latest.number)
         ):
-            yield Item(f"unfinished files of {run.id}", run.folder / path, size)
+            yield GarbageFile(f"unfinished files of {run.id}", run.folder / path, size)
 
 
 def _has_ended(attempt: Attempt) -> bool:
-    """For certain. A run that is lost for lack of a heartbeat may only be cut off, and may yet commit its files."""
+    """Return whether the attempt has certainly ended.
+
+    A missing heartbeat is not enough: the attempt may only be disconnected, and could still commit its files.
+    """
     status = attempt.read("status")
     return attempt.has_concluded() or bool(status and known_dead(status["supervisor"]) and not attempt.record["image"])
 
 
-def _remove(items: list[Item], store: Store) -> None:
-    # What makes the rest count goes first: a commit, a segment's table, a memo.
+def _remove(items: list[GarbageFile], store: Store) -> None:
+    # Delete the files that refer to other files first: commit.json, a cache segment's table, and JSON records.
     for item in sorted(items, key=lambda item: not item.file.name.endswith((COMMIT, ".npy", ".json"))):
         if item.file.is_local:
             item.file.remove()
@@ -118,7 +128,7 @@ def _remove(items: list[Item], store: Store) -> None:
             with contextlib.suppress(FileNotFoundError):
                 item.file.fs.rm_file(item.file.uri)
     for folder in {item.file.parent for item in items if item.file.is_local}:
-        # A live run may be about to write into any of the folders above these.
+        # Remove only deeply nested empty folders, because a live run may be about to write into the upper ones.
         while len(folder.uri.removeprefix(store.folder.uri).split("/")) > 3 or folder.name == ROLLED_BACK:
             try:
                 os.rmdir(folder.uri)

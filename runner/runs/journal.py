@@ -1,4 +1,7 @@
-"""Text that grows, on stores that cannot append: numbered parts, of which only the last is ever rewritten."""
+"""Append-only text logs for stores that cannot append to a file.
+
+A journal is a folder of numbered parts. Only the last part is ever rewritten, and a new one starts when it is full.
+"""
 
 import threading
 from collections.abc import Iterator
@@ -14,7 +17,7 @@ def _parts(folder: Location) -> list[str]:
 
 
 class Journal:
-    """One writer. It goes on after the parts that earlier writers left."""
+    """The writer of a journal. There may be only one at a time, and it starts a new part after any existing ones."""
 
     def __init__(self, folder: Location, suffix: str) -> None:
         self._folder, self._suffix = folder, suffix
@@ -24,10 +27,12 @@ class Journal:
         self._appending, self._flushing = threading.Lock(), threading.Lock()
 
     def append(self, line: str) -> None:
+        """Buffer a line until the next `flush`. This is thread-safe."""
         with self._appending:
             self._text += line.encode(errors="replace") + b"\n"
 
     def flush(self, *, durable: bool = False) -> None:
+        """Write the buffered lines to the store."""
         with self._flushing:
             with self._appending:
                 text = bytes(self._text)
@@ -43,12 +48,14 @@ class Journal:
 
 
 class JournalReader:
+    """Reads a journal incrementally."""
+
     def __init__(self, folder: Location) -> None:
         self._folder = folder
         self._part, self._offset = "", 0
 
     def new_lines(self) -> list[str]:
-        """What was written since the last call."""
+        """Return the lines that were written since the last call."""
         lines: list[str] = []
         for part in _parts(self._folder):
             if part >= self._part:
@@ -59,18 +66,20 @@ class JournalReader:
 
 
 def lines_backwards(folder: Location) -> Iterator[str]:
+    """Yield a journal's lines from last to first, reading parts only as needed."""
     for part in reversed(_parts(folder)):
         yield from reversed((folder / part).read().decode(errors="replace").split("\n")[:-1])
 
 
 class LogReader:
-    """The output of all of an attempt's nodes."""
+    """Reads the logs of all nodes of an attempt incrementally."""
 
     def __init__(self, attempt: Attempt) -> None:
         self._folder = attempt.folder / "logs"
         self._nodes: dict[int, JournalReader] = {}
 
     def new_lines(self) -> list[str]:
+        """Return the lines written since the last call. Lines of nodes other than node 0 get a `[node K]` prefix."""
         for node in filter(str.isdecimal, self._folder.names()):
             self._nodes.setdefault(int(node), JournalReader(self._folder / node))
         readers = sorted(self._nodes.items())

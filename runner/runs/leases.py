@@ -1,7 +1,7 @@
-"""Keeps `runner gc` and the cache's other users apart.
+"""Lease files that keep `runner gc` from running while another command uses the cache.
 
-Each side writes its lease before it looks for the other's, so at least one of them sees the other. A user then waits,
-and `gc` leaves the cache alone.
+Each side writes its own lease before it looks for the other's, so at least one of them sees the conflict. A user of the
+cache then waits, whereas `gc` skips the cache.
 """
 
 from __future__ import annotations
@@ -20,9 +20,9 @@ _FOLDER = "leases"
 
 @contextlib.contextmanager
 def using(cache: Location) -> Iterator[None]:
-    """Around work on the cache that no run has recorded."""
+    """Hold a lease during cache work that no run has recorded. First wait for any running `gc` to finish."""
     with contextlib.ExitStack() as stack:
-        # Who may not write can still read what is cached.
+        # Without write permission there is no lease, but the cache can still be read.
         with contextlib.suppress(OSError):
             is_held = stack.enter_context(_lease(cache, "use"))
             while is_held("gc"):
@@ -32,13 +32,14 @@ def using(cache: Location) -> Iterator[None]:
 
 @contextlib.contextmanager
 def collecting(cache: Location) -> Iterator[bool]:
-    """Gives whether anyone is `using` the cache."""
+    """Hold the `gc` lease, and yield whether another command is `using` the cache."""
     with _lease(cache, "gc") as is_held:
         yield is_held("use")
 
 
 @contextlib.contextmanager
 def _lease(cache: Location, kind: str) -> Iterator[Callable[[str], bool]]:
+    """Hold and renew a lease, and yield a function that tells whether a lease of a given kind is held."""
     own = cache / _FOLDER / f"{kind}-{secrets.token_hex(8)}"
 
     def renew() -> None:
@@ -58,7 +59,10 @@ def _lease(cache: Location, kind: str) -> Iterator[Callable[[str], bool]]:
 
 
 def _is_live(lease: Location, own: Location) -> bool:
-    """By the store's clock. One that has lapsed is removed."""
+    """Return whether a lease is still held, and delete it if not.
+
+    Its age is measured against our own lease, so that only the store's clock matters.
+    """
     with contextlib.suppress(FileNotFoundError, ValueError):
         holder = lease.read_json()
         if holder and not known_dead(holder) and own.modified() - lease.modified() <= STALE_SECONDS:

@@ -1,7 +1,7 @@
-"""Writes to a path that the user named with `--out`, without destroying what is there.
+"""Writes to a path given with `--out`, without destroying the user's files.
 
-The store remembers each file that runner wrote, by its size and time. Such a file, or an empty one, is overwritten.
-Any other is renamed to a backup first.
+The store records the size and modification time of each output that runner writes. An output that still matches its
+record, or an empty file, is overwritten. Any other file is first renamed to a backup.
 """
 
 from __future__ import annotations
@@ -25,10 +25,13 @@ _DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(dev|proc/\w+)/fd/\d+")
 
 @dataclass(frozen=True)
 class Output(Location):
+    """A `Location` that backs up an existing file before replacing or deleting it, unless runner wrote that file."""
+
     cache: Location
 
     @classmethod
     def at(cls, uri: str, cache: Location) -> Output:
+        """Create an output at `uri`, whose records are kept in the store's `cache`."""
         return cls(Location.of(uri).uri, cache)
 
     def __truediv__(self, name: str) -> Output:
@@ -36,7 +39,7 @@ class Output(Location):
 
     @property
     def is_stream(self) -> bool:
-        """Whether it is a pipe, a device or an open descriptor, which is written into and never replaced."""
+        """Whether this is a pipe, a device or an open file descriptor, which is written to and never replaced."""
         if not self.is_local or _DESCRIPTOR.fullmatch(self.uri):
             return self.is_local
         return os.path.exists(self.uri) and stat.S_IFMT(os.stat(self.uri).st_mode) not in (stat.S_IFREG, stat.S_IFDIR)
@@ -53,27 +56,29 @@ class Output(Location):
             return
         target = Location(os.path.realpath(self.uri) if self.is_local else self.uri)
         if target.is_local and os.path.isdir(target.uri):
-            raise UserError(f"{self} is a folder, where a file is to be written. Choose another --out.")
+            raise UserError(f"{self} is a folder, but the output is a file. Choose another --out.")
         with target.writing(durable=durable, before=lambda: self._back_up(target)) as file:
             yield file
-        # With a read-only store, the next write makes a backup.
+        # If the store is read-only, nothing is recorded, so the next write makes a backup.
         with contextlib.suppress(OSError):
-            self._record(target).write(_stamp(target).encode())
+            self._record(target).write(_fingerprint(target).encode())
 
     def remove(self) -> None:
-        """Take a file out of the way. A link goes, and what it points to stays."""
+        """Delete the file, backing it up if runner did not write it. For a symlink, only the link is removed."""
         if self.exists():
             self._back_up(Location(self.uri))
         super().remove()
 
     def _record(self, file: Location) -> Location:
+        """Return where the fingerprint of `file` is recorded."""
         return self.cache / FOLDER / digest(os.path.realpath(file.uri) if file.is_local else file.uri)[:32]
 
     def _back_up(self, file: Location) -> None:
+        """Keep `file` under a free `.bak` name, unless it is empty or unchanged since runner wrote it."""
         if not file.exists() or not (os.path.getsize(file.uri) if file.is_local else file.fs.size(file.uri)):
             return
         with contextlib.suppress(OSError):
-            if self._record(file).read().decode() == _stamp(file):
+            if self._record(file).read().decode() == _fingerprint(file):
                 return
         names = (Location(f"{file}.bak{number if number > 1 else ''}") for number in itertools.count(1))
         backup = next(name for name in names if not (name.exists() or os.path.islink(name.uri)))
@@ -84,7 +89,8 @@ class Output(Location):
         print(f"Note: {file} was not written by runner, or has changed since. It is kept as {backup}", file=sys.stderr)
 
 
-def _stamp(file: Location) -> str:
+def _fingerprint(file: Location) -> str:
+    """Return a string that changes whenever the file is modified."""
     if not file.is_local:
         return str(file.fs.ukey(file.uri))
     status = os.stat(file.uri)

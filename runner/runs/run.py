@@ -1,4 +1,4 @@
-"""One run in the store."""
+"""A run in the store: its attempts, checkpoints, metrics and status."""
 
 from __future__ import annotations
 
@@ -24,23 +24,29 @@ T = TypeVar("T")
 
 
 START_MARK = "starts_after"
-"""Key of the record that opens each start's metrics. It supersedes what was logged for later steps."""
+"""The key of the metrics record that is written whenever training starts or resumes.
+
+Its value is a step. Anything that was logged earlier for later steps is discarded on reading.
+"""
 ROLLED_BACK = "rolled-back"
 IDS = ".ids"
-"""The store's folder with an empty file for every id that it has ever held."""
+"""The store's folder that has an empty marker file for every run id that has ever existed."""
 STORE_WAS_GIVEN = "RUNNER_RUNS_GIVEN"
-"""Set where RUNNER_RUNS comes from `runner --runs`, and not from the user's shell."""
+"""An environment variable that is set when RUNNER_RUNS comes from `runner --runs` rather than the user's shell."""
 
 
 def default_store() -> Location:
+    """Return the store that is used without `--runs`: `$RUNNER_RUNS`, or else `./runs`."""
     return Location.of(os.environ.get("RUNNER_RUNS") or "runs")
 
 
 class RunIsLive(UserError):
-    """Only one attempt runs at a time."""
+    """Raised for an operation that is not allowed while an attempt is pending or running."""
 
 
 class Run:
+    """A run's folder in the store. Creating this object neither reads nor writes anything."""
+
     def __init__(self, folder: Location) -> None:
         self.folder, self.id = folder, folder.name
         self.checkpoints = Checkpoints(folder)
@@ -51,95 +57,103 @@ class Run:
 
     @property
     def store_option(self) -> list[str]:
-        """What the user's next command needs in order to find this run's store."""
+        """The `--runs` arguments that the user's next command needs to find this run, if any."""
         is_found = STORE_WAS_GIVEN not in os.environ and self._store == default_store()
         return [] if is_found else ["--runs", self._store.uri]
 
     @property
     def reference(self) -> str:
-        """What names it in a manifest: its id, or its URI if the id would need `--runs`."""
+        """How a manifest refers to this run: by its id, or by its URI if the id alone would not find it."""
         return self.folder.uri if self.store_option or self.folder.parent != self._store else self.id
 
     def command(self, verb: str, *arguments: object) -> str:
-        """For a message. It works as printed."""
+        """Return a `runner` command line for this run, which the user can paste into a shell."""
         name = self.id if self.folder.parent == self._store else self.folder.uri
         return shlex.join(["runner", verb, name, *map(str, arguments), *self.store_option])
 
     def attempts(self) -> list[Attempt]:
-        """Earliest first."""
+        """Return the run's attempts, oldest first."""
         numbers = sorted(int(name) for name in (self.folder / "attempts").names() if name.isdecimal())
         attempts = [Attempt(self.folder, number) for number in numbers]
-        # On a disk, an attempt's folder appears a moment before the file that creates it.
+        # On a local disk, an attempt's folder appears shortly before its attempt.json.
         return attempts if not attempts or attempts[-1].exists() else attempts[:-1]
 
     def latest(self) -> Attempt:
+        """Return the latest attempt, or raise `UserError` if the run does not exist."""
         if not (attempts := self.attempts()):
             raise UserError(f"There is no run at {self.folder}.")
         return attempts[-1]
 
     def last_written(self, name: str) -> dict[str, Any]:
-        """A file of the latest attempt that got far enough to write it."""
+        """Return `NAME.json` from the latest attempt that wrote it, or an empty dict."""
         return next(filter(None, (attempt.read(name) for attempt in reversed(self.attempts()))), {})
 
     def require_not_live(self, health: Health) -> None:
+        """Raise `RunIsLive` if `health` is pending, running or suspended."""
         if health.suspended:
             raise RunIsLive(
-                f"{self.id} may hold unsaved steps. {health.message}\nOr have it save and stop: {self.command('stop')}"
+                f"{self.id} may have unsaved steps. {health.message}\nOr save and stop it with: {self.command('stop')}"
             )
         if health.live:
             raise RunIsLive(f"{self.id} is {health.state}. Stop it first: {self.command('stop')}")
 
     def attempt_after(self, previous: Attempt | None) -> Attempt:
+        """Return the attempt that follows `previous`, without creating it."""
         return Attempt(self.folder, previous.number + 1 if previous else 1)
 
     def start_after(self, previous: Attempt | None, spec: RunSpec, **record: Any) -> Attempt:
-        """Take the run over from `previous`; with None, create it."""
+        """Create the attempt that follows `previous`, or the run's first attempt if `previous` is None.
+
+        Raise `RunIsLive` if `previous` is still live or another process creates the attempt first.
+        """
         if previous:
             self.require_not_live(previous.health())
         attempt = self.attempt_after(previous)
         if not attempt.create(spec, **record):
-            raise RunIsLive(f"Someone else has just started {self.id}.")
+            raise RunIsLive(f"Another process has just started {self.id}.")
         if previous is None:
             self.id_mark.write(b"")
         return attempt
 
     @property
     def id_mark(self) -> Location:
+        """The marker file that records that this id has been used. It remains after the run is removed."""
         return self.folder.parent / IDS / self.id
 
     def last_saved(self) -> int | None:
-        """The step of the last checkpoint that the run is known to have had, whether or not its files are there."""
+        """Return the step of the last checkpoint on record, whether or not its files still exist."""
         fork = Attempt(self.folder, 1).read("attempt").get("fork") or {}
         return self.last_written("progress").get("checkpoint") or fork.get("step")
 
     def newest_valid(self, load: Callable[[Checkpoint], T]) -> tuple[T | None, dict[int, str]]:
-        """Load the newest checkpoint that `load` finds undamaged, and say what was wrong with the later ones.
+        """Call `load` on the checkpoints, newest first, until one does not raise `CorruptCheckpoint`.
 
-        Gives None only for a run that never had a checkpoint.
+        Return its result, and the error message for each corrupt checkpoint by step. The result is None only if the run
+        never had a checkpoint. If every checkpoint is corrupt, raise `UserError`.
         """
         candidates = self.checkpoints.committed()
         last_saved = self.last_saved()
         if last_saved is not None and all(checkpoint.step < last_saved for checkpoint in candidates):
             candidates.insert(0, self.checkpoints.at(last_saved))
-        damaged: dict[int, str] = {}
+        corrupt: dict[int, str] = {}
         for checkpoint in candidates:
             try:
-                return load(checkpoint), damaged
+                return load(checkpoint), corrupt
             except CorruptCheckpoint as error:
-                damaged[checkpoint.step] = str(error)
-        if damaged:
+                corrupt[checkpoint.step] = str(error)
+        if corrupt:
             raise UserError(
-                f"{self.id} has no sound checkpoint:\n{listing(list(damaged.values()))}\n"
-                "Restore the files, or launch a new run. A run never starts over by itself."
+                f"{self.id} has no valid checkpoint:\n{listing(list(corrupt.values()))}\n"
+                "Restore the files, or launch a new run. A run never restarts from step 0 automatically."
             )
-        return None, damaged
+        return None, corrupt
 
     def checkpoint(self, step: int | None = None) -> Checkpoint:
-        """The one at this step, or the newest."""
+        """Return the committed checkpoint at `step`, or the latest one."""
         committed = self.checkpoints.committed()
         if not committed:
-            way_on = self.command("wait" if self.latest().health().live else "status")
-            raise UserError(f"{self.id} has no checkpoint. It has to train first; see: {way_on}")
+            next_command = self.command("wait" if self.latest().health().live else "status")
+            raise UserError(f"{self.id} has no checkpoint. It has to train first; see: {next_command}")
         for checkpoint in committed:
             if step in (None, checkpoint.step):
                 return checkpoint
@@ -147,7 +161,7 @@ class Run:
         raise UserError(f"{self.id} has no checkpoint at step {step}. It has: {steps}.")
 
     def best(self, up_to: float = math.inf) -> Best:
-        """Among the steps that have a checkpoint."""
+        """Return the best evaluation among the steps up to `up_to` that have a checkpoint."""
         best = Best(self.latest().spec.manifest.checkpoint)
         if best.spec.best:
             saved = {checkpoint.step for checkpoint in self.checkpoints.committed() if checkpoint.step <= up_to}
@@ -157,7 +171,7 @@ class Run:
         return best
 
     def metrics(self) -> list[dict[str, Any]]:
-        """Each logged step once, in order."""
+        """Return one record per logged step, in order. For a step that was repeated, the latest record is used."""
         steps: list[dict[str, Any]] = []
         for attempt in self.attempts():
             for record in map(json.loads, JournalReader(attempt.folder / "metrics").new_lines()):
@@ -171,12 +185,15 @@ class Run:
         return steps
 
     def last_logged(self, up_to: int) -> dict[str, Any]:
-        """The newest record of a step up to this one. It reads no more than it must."""
+        """Return the latest metrics record at or before step `up_to`, reading the journals backward."""
         lines = (line for attempt in reversed(self.attempts()) for line in lines_backwards(attempt.folder / "metrics"))
         return next((r for r in map(json.loads, lines if up_to else ()) if "loss" in r and r["step"] <= up_to), {})
 
     def status(self, attempt: Attempt | None = None, health: Health | None = None) -> dict[str, Any]:
-        """By default, of the latest attempt as the store alone knows it."""
+        """Return the run's status as JSON data.
+
+        By default it describes the latest attempt from the store's files alone, without asking the launcher.
+        """
         attempt = attempt or self.latest()
         health = health or attempt.health()
         progress = self.last_written("progress")
@@ -210,11 +227,12 @@ class Run:
         }
 
     def remove(self) -> None:
+        """Delete the run's folder. Raise `RunIsLive` if the run is live."""
         self.require_not_live(self.latest().health())
-        # A full disk must not stop the command that frees it.
+        # A full disk must not block the command that frees space.
         with contextlib.suppress(OSError):
             self.id_mark.write(b"")
-        # The attempts go last: until they do this is still a run, which `rm` can finish removing.
+        # Delete the attempts last: as long as they exist this is still a run, so an interrupted `rm` can be repeated.
         for name in sorted(self.folder.names(), key=lambda name: name == "attempts"):
             (self.folder / name).remove()
         self.folder.remove()

@@ -1,4 +1,4 @@
-"""Reads an attempt's metrics and samples, and passes them on. Each tracker has a thread, so none can hold a run up."""
+"""Forwards an attempt's metrics and samples from the run store to the trackers."""
 
 from __future__ import annotations
 
@@ -19,28 +19,38 @@ CLOSING_SECONDS = 20
 
 
 class Relay:
+    """Polls the run store on one thread per tracker, so that a slow or failing tracker never blocks training.
+
+    `say` writes a line to the run's log.
+    """
+
     def __init__(self, attempt: Attempt, say: Callable[[str], None]) -> None:
-        self._attempt, self._say, self._ended, self._state = attempt, say, threading.Event(), ""
+        self._attempt, self._log, self._ended, self._state = attempt, say, threading.Event(), ""
         names = dict.fromkeys(attempt.spec.manifest.log.trackers)
         self._threads = {name: threading.Thread(target=self._follow, args=(name,), daemon=True) for name in names}
         for thread in self._threads.values():
             thread.start()
 
     def close(self, state: str) -> None:
+        """Send the remaining data and the run's final state, waiting at most `CLOSING_SECONDS` for the trackers."""
         self._state, deadline = state, time.monotonic() + CLOSING_SECONDS
         self._ended.set()
         for name, thread in self._threads.items():
             thread.join(max(0, deadline - time.monotonic()))
             if thread.is_alive():
-                self._say(f"The tracker {name} does not answer, and may lack the last steps. runner metrics has all.")
+                self._log(
+                    f"The tracker {name} is not responding, and may lack the last steps. "
+                    "`runner metrics` prints all of them."
+                )
 
     def _follow(self, name: str) -> None:
+        """Feed one tracker until the relay is closed, retrying errors with exponential backoff."""
         attempt, reader = self._attempt, JournalReader(self._attempt.folder / "metrics")
         run = Run(attempt.run_folder)
         tracker: Tracker | None = None
         pending: list[dict[str, float | None]] = []
         first_unsent = 0
-        pause, complained, last = POLL_SECONDS, False, False
+        pause, warned, last = POLL_SECONDS, False, False
         while not last:
             last = self._ended.wait(pause)
             try:
@@ -57,19 +67,20 @@ class Relay:
                     tracker.close(self._state) if last else tracker.flush()
                 pause = POLL_SECONDS
             except Exception as error:
-                if not complained:
+                if not warned:
                     reason = f"{type(error).__name__}: {str(error).strip()[:300]}"
-                    self._say(f"The tracker {name} failed, and is tried again while the run goes on. {reason}")
-                pause, complained = min(2 * pause, 300), True
+                    self._log(f"The tracker {name} failed. It will be retried while the run continues. {reason}")
+                pause, warned = min(2 * pause, 300), True
 
 
 def _sampled_steps(run: Run, first: int, last: int) -> list[int]:
+    """Return the steps from `first` to `last`, inclusive, that have samples."""
     names = run.samples.names() if first <= last else []
     return [step for name in names if name[5:].isdecimal() and first <= (step := int(name[5:])) <= last]
 
 
 def _send(tracker: Tracker, records: list[dict[str, float | None]]) -> None:
-    """Leaves in `records` what could not be sent."""
+    """Send `records` in order and remove them from the list. After an error, the unsent ones remain in it."""
     sent = 0
     try:
         for record in records:

@@ -1,4 +1,4 @@
-"""Weights & Biases and MLflow. Their addresses and keys come from their own environment variables."""
+"""Trackers for Weights & Biases and MLflow. Each library reads its server and API key from the environment."""
 
 from __future__ import annotations
 
@@ -16,11 +16,16 @@ from runner.storage import digest
 
 
 def _identity(run: StoredRun) -> str:
-    """The same for all attempts, wherever the store is moved, and new for a new run under an old id."""
+    """Return the run's id in the tracking service.
+
+    It is the same for all attempts and survives moving the store, but differs for a new run that reuses an old run id.
+    """
     return digest([run.id, run.attempts()[0].record["created"]])[:16]
 
 
 class WeightsAndBiases(Tracker):
+    """Logs all attempts of a run to one Weights & Biases run."""
+
     library = "wandb"
 
     def __init__(self, run: StoredRun, manifest: Manifest) -> None:
@@ -30,7 +35,7 @@ class WeightsAndBiases(Tracker):
         names: dict[str, Any] = {"project": manifest.log.project, "id": _identity(run), "name": run.id}
         self._run = wandb.init(**names, resume="allow", reinit="create_new", settings=settings)
         self._run.config.update(defining_settings(manifest), allow_val_change=True)
-        # Its own step may not go back, as ours does after a crash.
+        # Plot against our own step metric: wandb's step cannot decrease, but ours does on a resume after a crash.
         self._run.define_metric("*", step_metric="step")
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -53,6 +58,8 @@ class WeightsAndBiases(Tracker):
 
 
 class MLflow(Tracker):
+    """Logs all attempts of a run to one MLflow run, in the experiment that `log.project` names."""
+
     library = "mlflow"
 
     def __init__(self, run: StoredRun, manifest: Manifest) -> None:
@@ -73,7 +80,7 @@ class MLflow(Tracker):
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         now = round(1000 * time.time())
-        # Its file store makes a path of each name, and "loss" cannot be both a file and a folder.
+        # MLflow's file store turns metric names into paths, where "loss" cannot be both a file and a folder.
         named = {key.replace("/", "."): value for key, value in metrics.items()}
         self._pending += [self._entities.Metric(key, value, now, step) for key, value in named.items()]
 

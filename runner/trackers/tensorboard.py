@@ -1,4 +1,4 @@
-"""Event files in the run's `tensorboard/` folder."""
+"""The TensorBoard tracker."""
 
 from __future__ import annotations
 
@@ -11,10 +11,13 @@ from typing import Any
 
 from runner.plugin import Manifest, StoredRun, TrackedSample, Tracker
 
-_REMOTE_SECONDS = 60
+_REMOTE_FLUSH_SECONDS = 60
+"""The minimum time between writes to an object store, where each write creates a new event file."""
 
 
 class TensorBoard(Tracker):
+    """Writes event files to the run's `tensorboard/` folder."""
+
     library = "tensorboard"
 
     def __init__(self, run: StoredRun, manifest: Manifest) -> None:
@@ -35,7 +38,7 @@ class TensorBoard(Tracker):
         self._add(step=step, summary={"value": [_summary_value(sample) for sample in samples if sample.kind != "file"]})
 
     def flush(self) -> None:
-        if self._run.folder.is_local or time.time_ns() - self._opened > _REMOTE_SECONDS * 1e9:
+        if self._run.folder.is_local or time.time_ns() - self._opened > _REMOTE_FLUSH_SECONDS * 1e9:
             self._write()
 
     def close(self, state: str) -> None:
@@ -53,7 +56,7 @@ class TensorBoard(Tracker):
             with open(file.uri, "ab") as stream:
                 stream.write(data)
         else:
-            # Such a store cannot append.
+            # Object stores cannot append, so the next write starts a new file.
             file.write(data)
             self._opened = time.time_ns()
         self._pending.seek(0)
@@ -61,7 +64,7 @@ class TensorBoard(Tracker):
 
 
 def _summary_value(sample: TrackedSample) -> dict[str, Any]:
-    # TensorBoard reads descriptions and text as Markdown.
+    # TensorBoard renders descriptions and text as Markdown, so they have to be escaped.
     value: dict[str, Any] = {"tag": sample.name, "metadata": {"summary_description": _verbatim(sample.prompt)}}
     if sample.kind == "audio":
         return value | {"audio": {"encoded_audio_string": sample.contents, "content_type": "audio/wav"}}

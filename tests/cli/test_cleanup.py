@@ -1,4 +1,4 @@
-"""`rm` and `gc` free what they are asked to, and nothing that a run needs."""
+"""`rm` and `gc` delete what they are asked to, and nothing that a run needs."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ from runner.manifest.resolve import resolve
 
 
 def pending(store, manifest, run_id, *sets):
-    """A run that is submitted, and whose job has yet to start."""
+    """Create a run that has been submitted, but whose job has not started."""
     run = store.run(run_id)
     run.start_after(None, plan_launch(resolve(manifest, sets), store, run_id).spec)
     return run
@@ -65,13 +65,13 @@ def test_a_parent_stays_while_an_unstarted_run_needs_it(store, toy, tmp_path, so
     assert cli("rm", "parent", "--force").code == 0
 
 
-def test_a_parent_is_free_once_its_child_has_a_checkpoint(store, toy):
+def test_a_parent_can_be_removed_once_its_child_has_a_checkpoint(store, toy):
     train(store, toy, run_id="parent")
     child = train(store, toy, "init.from=parent", stop_after=2)
     assert cli("rm", "parent").code == 0 and resume(child).status()["step"] == 10
 
 
-def test_ls_gives_sizes(store, toy):
+def test_ls_shows_sizes(store, toy):
     size = sum(map(len, files_in(train(store, toy).folder).values()))
     assert json.loads(cli("ls", "--json").out)[0]["size"] == size and f"{size / 1024:.1f} KiB" in cli("ls").out
 
@@ -89,7 +89,7 @@ def nothing_is_encoded():
 
 
 def test_gc_frees_what_only_removed_runs_needed(store, toy, other_data):
-    unbroken, kept = results(train(store, toy)), train(store, toy, stop_after=4)
+    uninterrupted, kept = results(train(store, toy)), train(store, toy, stop_after=4)
     needed = files_in(store.cache)
     gone = train(store, toy, other_data)
     everything = files_in(store.folder)
@@ -101,7 +101,7 @@ def test_gc_frees_what_only_removed_runs_needed(store, toy, other_data):
     assert "cached features" in dry.out and files_in(store.folder) == before
     assert cli("gc").out == dry.out.replace("Would free", "Freed")
     assert files_in(store.cache) == needed | {"notes.txt": b"mine"}
-    assert results(resume(kept, around=nothing_is_encoded)) == unbroken
+    assert results(resume(kept, around=nothing_is_encoded)) == uninterrupted
 
     cli("rm", *ids(store))
     assert cli("gc").code == 0 and [*files_in(store.cache)] == ["notes.txt"]
@@ -113,18 +113,18 @@ def test_gc_frees_leftovers_and_rolled_back_checkpoints_and_leaves_the_users_fil
     unfinished.write(run.latest(), "weights", ".safetensors", b"half")
     for name in ("notes.txt", "checkpoints/step-00000011/mine.bin"):
         (run.folder / name).write(b"mine")
-    before, said = files_in(run.folder), cli("gc").out
+    before, output = files_in(run.folder), cli("gc").out
     freed = {path.split("/attempt")[0] for path in before.keys() - files_in(run.folder).keys()}
     assert freed == {"rolled-back", "checkpoints/step-00000012"} and not unfinished.folder.exists()
-    assert "rolled-back checkpoints" in said and "unfinished files" in said
+    assert "rolled-back checkpoints" in output and "unfinished files" in output
 
 
-def test_gc_at_every_write_of_a_live_run_takes_nothing_from_it(store, toy, other_data):
+def test_gc_after_every_write_of_a_live_run_deletes_none_of_its_files(store, toy, other_data):
     from runner.runs.garbage import collect
     from runner.storage import Location
 
-    # The new run finds entries that no run needs, and that the first gc is free to take.
-    unbroken = results(first := train(store, toy))
+    # The new run finds cache entries that no run needs, which the first gc is allowed to delete.
+    uninterrupted = results(first := train(store, toy))
     first.remove()
     write, busy, freed = Location.write, threading.Lock(), []
 
@@ -137,7 +137,7 @@ def test_gc_at_every_write_of_a_live_run_takes_nothing_from_it(store, toy, other
     for _ in ("with a full cache", "with none"):
         with mock.patch.object(Location, "write", write_then_collect):
             run = train(store, toy)
-        assert results(run) == unbroken and "rebuil" not in log_of(run)
+        assert results(run) == uninterrupted and "rebuil" not in log_of(run)
         run.remove()
         store.cache.remove()
     assert len(freed) > 30 and not any(freed)
@@ -164,7 +164,7 @@ def test_gc_and_prepare_wait_for_each_other(store, toy):
 
 
 def test_gc_keeps_the_cache_for_a_run_that_does_not_say_what_it_needs(store, toy):
-    """As one from an earlier release, or one that cannot be read."""
+    """This covers a run from an earlier release, and a run that cannot be read."""
     run = train(store, toy)
     (run.latest().folder / "cache.json").remove()
     before = files_in(store.cache)

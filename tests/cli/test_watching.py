@@ -25,7 +25,7 @@ from runner.train.callbacks import Callbacks
 
 
 def crashed_and_resumed(store, toy, *settings, **keywords):
-    """Steps 5 and 6 are logged twice."""
+    """Crash a run at step 7 and resume it from step 4, so that steps 5 and 6 are logged twice."""
     run = train(store, toy, "objective.crash_step=7", *settings, expect=Exit.FAILED, **keywords)
     return resume(run, "unset=objective.crash_step")
 
@@ -53,13 +53,15 @@ def test_mlflow_gets_one_run_for_all_attempts(store, toy, tmp_path, monkeypatch)
     run = resume(train(store, toy, 'log.trackers=["mlflow"]', "log.project=my voices", stop_after=4))
     from mlflow import MlflowClient
 
-    (theirs,) = (client := MlflowClient()).search_runs([client.get_experiment_by_name("my voices").experiment_id])
-    assert (theirs.info.run_name, theirs.info.status, theirs.data.params["optimizer.lr"]) == (
+    (mlflow_run,) = (client := MlflowClient()).search_runs([client.get_experiment_by_name("my voices").experiment_id])
+    assert (mlflow_run.info.run_name, mlflow_run.info.status, mlflow_run.data.params["optimizer.lr"]) == (
         run.id,
         "FINISHED",
         "0.01",
     )
-    history = sorted((metric.step, metric.value) for metric in client.get_metric_history(theirs.info.run_id, "loss"))
+    history = sorted(
+        (metric.step, metric.value) for metric in client.get_metric_history(mlflow_run.info.run_id, "loss")
+    )
     assert history == list(enumerate(column(run, "loss"), 1))
 
 
@@ -81,7 +83,7 @@ TEXT = "<b>to be</b>\n    or not"
 
 @pytest.fixture
 def one_sample_of_each_kind():
-    """Stands in for the toy's sampler, which has none."""
+    """Give the toy recipe, which has no sampler, one that generates a text, an image, an audio clip and a video."""
     from runner.plugin import GeneratedOutput
     from runner.train.sampling import Request
 
@@ -115,8 +117,8 @@ def test_every_tracker_gets_the_samples_and_a_report_shows_text(
     wandb.teardown()
     assert "tracker" not in log_of(run)
     events = EventAccumulator(f"{run.folder}/tensorboard").Reload()
-    images, videos, sounds = events.Images("samples/1"), events.Images("samples/3"), events.Audio("samples/2")
-    assert [[event.step for event in kind] for kind in (events.Tensors("samples/0"), images, videos, sounds)] == [
+    images, videos, audio = events.Images("samples/1"), events.Images("samples/3"), events.Audio("samples/2")
+    assert [[event.step for event in kind] for kind in (events.Tensors("samples/0"), images, videos, audio)] == [
         [5, 10]
     ] * 4
     assert images[0].encoded_image_string == one_sample_of_each_kind[".png"]
@@ -128,7 +130,7 @@ def test_every_tracker_gets_the_samples_and_a_report_shows_text(
     assert Page(tmp_path / "r.html").texts.count(TEXT) == 2
 
 
-def test_a_tracker_that_fails_catches_up_and_one_that_hangs_is_left(store, toy, monkeypatch):
+def test_a_failing_tracker_catches_up_and_a_hanging_one_is_abandoned(store, toy, monkeypatch):
     monkeypatch.setattr(relay, "POLL_SECONDS", 0.05)
     failures, log = iter([ConnectionError("away")] * 2), TensorBoard.log
 
@@ -145,7 +147,7 @@ def test_a_tracker_that_fails_catches_up_and_one_that_hangs_is_left(store, toy, 
     monkeypatch.setattr(relay, "CLOSING_SECONDS", 0.2)
     released = threading.Event()
     with mock.patch.object(TensorBoard, "log", lambda *_: released.wait()):
-        assert "does not answer" in log_of(train(store, toy))
+        assert "is not responding" in log_of(train(store, toy))
         released.set()
 
 
@@ -155,7 +157,7 @@ def test_a_tracker_that_is_unknown_or_not_in_the_image_is_refused(store, toy):
     assert result.code == 2 and 'Add "mlflow-skinny" to launch.packages' in result.err
 
 
-def test_throughput_mfu_and_the_profiler_count_rightly_and_change_nothing(store, toy):
+def test_throughput_mfu_and_the_profiler_are_correct_and_do_not_change_results(store, toy):
     plain = train(store, toy, "model.dropout=0.5")
     settings = ("model.dropout=0.5", "resources.peak_tflops=1e-9", "log.profile=[6, 7]", "objective.pause=0.02")
     run = resume(train(store, toy, *settings, stop_after=5))
@@ -163,7 +165,7 @@ def test_throughput_mfu_and_the_profiler_count_rightly_and_change_nothing(store,
     last = run.metrics()[-1]
     assert (last["samples"], last["tokens"]) == (120, 240) and 0 < last["steps_per_second"] < 12.5
     assert last["tokens_per_second"] == pytest.approx(24 * last["steps_per_second"]) and last["data_wait"] < 0.5
-    # Two products of 8 multiplications and additions, three times over, against 1,000 operations a second.
+    # Two matmuls of 8 multiply-adds each, times 3 for forward and backward, against a peak of 1,000 FLOP/s.
     assert last["mfu"] == pytest.approx(3 * 32 * last["samples_per_second"] / 1000)
     trace = json.loads(gzip.decompress((run.folder / "profiles/steps-6-7.json.gz").read()))
     assert sum(event["name"] == "aten::tanh" for event in trace["traceEvents"]) == 2 * 4
@@ -177,7 +179,7 @@ def test_waiting_for_data_is_measured(store, toy):
         assert train(store, toy, "train.steps=4").metrics()[2]["data_wait"] > 0.5
 
 
-def test_evaluating_does_not_lower_the_next_line_s_throughput(store, toy, monkeypatch):
+def test_evaluation_time_does_not_count_against_throughput(store, toy, monkeypatch):
     hours, evaluate = [], callbacks.evaluate
     monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 3600 * len(hours)))
     monkeypatch.setattr(callbacks, "evaluate", lambda *a, **k: hours.append(1) or evaluate(*a, **k))
@@ -198,7 +200,7 @@ class Page(HTMLParser):
         self.texts.append(text.strip())
 
 
-def test_a_report_lays_runs_over_each_other_and_says_why_attempts_ended(store, toy, tmp_path):
+def test_a_report_overlays_runs_and_says_why_attempts_ended(store, toy, tmp_path):
     first = crashed_and_resumed(store, toy, "name=<b>&amp;", run_id="first")
     train(store, toy, "optimizer.lr=0.5", "objective.nonfinite_steps=[2]", run_id="second", stop_after=3)
     assert cli("report", "first", "sec", first.folder, "--out", tmp_path / "r.html").code == 0
@@ -210,7 +212,7 @@ def test_a_report_lays_runs_over_each_other_and_says_why_attempts_ended(store, t
     assert cli("report", "first", "--out", tmp_path).code == 2
 
 
-def test_a_report_embeds_its_samples_and_keeps_captions_text(store, tmp_path, monkeypatch):
+def test_a_report_embeds_its_samples_and_escapes_captions(store, tmp_path, monkeypatch):
     caption = '<img src=x onerror="a()">{{ 7 }}'
     settings = (f"data.uri={few_clips(tmp_path / 'data')}", "data.held_out=0.2", f"sample.prompts=['{caption}']")
     run = train(store, STAGE1, *SHORT, *settings, "sample.every=1")
@@ -231,5 +233,10 @@ def test_a_report_embeds_its_samples_and_keeps_captions_text(store, tmp_path, mo
 def test_any_curve_fits_its_chart_and_keeps_its_spike(values):
     chart = charts.chart("loss", {0: list(enumerate(values, 1))})
     heights = {y for _, y in chart.lines[0]}
-    assert len(chart.lines[0]) <= charts.MOST_POINTS and len(heights) == len(set(values)) and chart.up and chart.across
+    assert (
+        len(chart.lines[0]) <= charts.MAX_POINTS
+        and len(heights) == len(set(values))
+        and chart.y_ticks
+        and chart.x_ticks
+    )
     assert all(charts.TOP <= y <= charts.HEIGHT - charts.BOTTOM for y in heights)

@@ -1,4 +1,4 @@
-"""Exit codes that are true, and advice that works when it is followed."""
+"""Exit codes are accurate, and the commands that error messages suggest work."""
 
 import errno
 import io
@@ -18,21 +18,21 @@ from runner.runs import attempt as attempts
 
 
 @pytest.mark.parametrize(
-    ("call", "code", "said"),
+    ("call", "code", "phrases"),
     [
         ("os.link", errno.EPERM, ("cannot make hard links", "s3://")),
         ("os.replace", errno.ENOSYS, ("cannot rename", "s3://")),
         ("os.mkdir", errno.EROFS, ("Read-only", "--runs")),
     ],
 )
-def test_a_store_that_cannot_hold_runs_is_refused_at_launch_and_in_doctor(store, toy, call, code, said):
+def test_a_store_that_cannot_hold_runs_is_refused_at_launch_and_in_doctor(store, toy, call, code, phrases):
     from runner.launch import doctor
 
     with mock.patch(call, side_effect=OSError(code, os.strerror(code))):
         result = cli("launch", toy, "--detach")
         with pytest.raises(UserError) as refusal:
             doctor._store(store)
-    assert result.code == 2 and all(text in result.err and text in str(refusal.value) for text in said)
+    assert result.code == 2 and all(text in result.err and text in str(refusal.value) for text in phrases)
     assert store.folder.names() == []
 
 
@@ -89,13 +89,13 @@ def test_a_wrong_structural_setting_at_step_0_is_fixed_by_the_resume_that_is_adv
 
 
 @pytest.mark.parametrize("columns", [40, 60, 80, 200])
-def test_the_progress_bar_shows_the_steps_whole(store, toy, columns, monkeypatch):
+def test_the_progress_bar_never_truncates_the_step_count(store, toy, columns, monkeypatch):
     from runner.cli import follow
 
     attempt = train(store, toy, "name=a-name-of-the-usual-length", "train.steps=1").latest()
     attempt.write("progress", attempt.read("progress") | {"step": 1200, "steps": 120000})
     monkeypatch.setattr("rich._console", Console(file=(shown := io.StringIO()), width=columns))
-    bar = follow._Bar()
+    bar = follow._ProgressDisplay()
     bar.progress(attempt)
     bar.close()
     (line,) = shown.getvalue().splitlines()

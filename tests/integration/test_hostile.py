@@ -1,4 +1,4 @@
-"""Hostile input is refused by a real command that has little time and memory, and odd text stays text."""
+"""Hostile input is rejected within tight CPU and memory limits, and shell or YAML metacharacters stay literal."""
 
 import io
 import json
@@ -24,6 +24,8 @@ SECONDS, BYTES = 20, 1 << 30
 
 
 class Payload:
+    """Creates the folder `mark` if it is ever unpickled."""
+
     def __init__(self, mark):
         self.mark = str(mark)
 
@@ -32,6 +34,8 @@ class Payload:
 
 
 def capped(*command, more_bytes=0):
+    """Run a command under CPU time and memory limits, and assert that it prints no traceback."""
+
     def cap():
         resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS))
         resource.setrlimit(resource.RLIMIT_DATA, (BYTES + more_bytes,) * 2)
@@ -48,7 +52,7 @@ def doubling(depth):
     return table
 
 
-def holding_itself():
+def self_referential():
     table = {}
     table["self"] = table
     return table
@@ -58,10 +62,10 @@ CHAIN = {f"{n}.toml": f'extends = ["{n + 1}.toml", "{n + 1}.toml"]' for n in ran
 MANIFESTS = {
     "extend each other": {"m.toml": 'extends = "b.toml"', "b.toml": 'extends = "m.toml"'},
     "more than 100 files": {"m.toml": 'extends = "0.toml"', **CHAIN},
-    "stages loop": {"m.toml": f'init.from = "b.toml"\n{TOY}', "b.toml": f'init.from = "m.toml"\n{TOY}'},
+    "stages form a cycle": {"m.toml": f'init.from = "b.toml"\n{TOY}', "b.toml": f'init.from = "m.toml"\n{TOY}'},
     "nested": {"m.toml": "a = " + "[" * 400_000},
     "larger than 1 MiB": {"m.toml": 'extends = "/dev/zero"'},
-    "the most is 256": {"m.toml": f"{TOY}[sweep]\n" + "".join(f"k{n} = [1, 2]\n" for n in range(99))},
+    "the maximum is 256": {"m.toml": f"{TOY}[sweep]\n" + "".join(f"k{n} = [1, 2]\n" for n in range(99))},
     "at most 4096": {"m.toml": f'extends = "{STAGE1}"\nmodel.blocks = 1_000_000_000'},
     "is outside": {"m.toml": TOY.replace('"numbers"', '"list.txt"'), "list.txt": "../../secret.json"},
     "nested too deeply": {"m.toml": TOY.replace('"numbers"', '"d.jsonl"'), "d.jsonl": '{"x":' * 300 + "1" + "}" * 300},
@@ -93,12 +97,12 @@ def zip_bomb():
 
 READ_ALL = """
 import sys
-from runner.data.interfaces import Unreadable
-from runner.data.media import arrays, pictures
 from runner.data.sources import lmdb_files
+from runner.errors import Unreadable
+from runner.media import arrays, images
 from runner.storage import Location
 folder = Location.of(sys.argv[1])
-for name, read in {"a.png": pictures.read_picture, "a.npz": arrays.read_arrays, "a.pt": arrays.read_arrays}.items():
+for name, read in {"a.png": images.read_image, "a.npz": arrays.read_arrays, "a.pt": arrays.read_arrays}.items():
     try:
         read(folder / name)
     except Unreadable as reason:
@@ -112,7 +116,7 @@ def test_bombs_and_pickles_in_data_are_refused_under_the_caps(tmp_path):
     (tmp_path / "a.png").write_bytes(png_bomb())
     (tmp_path / "a.npz").write_bytes(zip_bomb())
     torch.save(Payload(tmp_path / "ran"), tmp_path / "a.pt")
-    values = [pickle.dumps(doubling(60)), pickle.dumps(holding_itself()), b"\x80\x04]r\xff\xff\xff\x7f."]
+    values = [pickle.dumps(doubling(60)), pickle.dumps(self_referential()), b"\x80\x04]r\xff\xff\xff\x7f."]
     write_lmdb(tmp_path / "db", [(b"%d" % n, value) for n, value in enumerate(values)], subdir=True)
     reasons = capped(sys.executable, "-c", READ_ALL, tmp_path, more_bytes=BYTES).stdout.splitlines()
     causes = ["pixels", "would unpack", "plain arrays", "many times over", "nested too deeply", "more objects"]
@@ -124,7 +128,7 @@ def test_a_pickle_in_a_checkpoint_or_in_weights_runs_nothing(store, toy, tmp_pat
     run = train(store, toy, stop_after=2)
     checkpoint, payload = run.checkpoint(), pickle.dumps(Payload(tmp_path / "ran"))
     name = next(name for name, entry in checkpoint.files.items() if entry["part"] == "weights")
-    # With its checksum in order, as anyone who can write the store could make it.
+    # Commit it with a matching checksum, as anyone with write access to the store could.
     checkpoint.commit(
         run.latest(), checkpoint.files | dict([checkpoint.write(run.latest(), "weights", name[16:], payload)])
     )
@@ -161,7 +165,8 @@ def test_metacharacters_reach_a_container_as_text(toy, tmp_path, launcher):
     else:
         (container,) = first["spec"]["template"]["spec"]["containers"]
         found, run = {entry["name"]: entry["value"] for entry in container["env"]}, container["args"][0]
-    # Both engines read $$ as one $. Their YAML, unlike Python's, takes the last ones for numbers and truths.
+    # Compose and Kubernetes both read $$ as $. Unlike PyYAML, they parse the last values as numbers or booleans unless
+    # those are quoted.
     assert {name: found[name] for name in variables} == {k: text.replace("$", "$$") for k, text in variables.items()}
     assert run.startswith(str(store).replace("$", "$$")) and all(f"'{text}'" in result.out for text in ODD[2:])
 

@@ -102,10 +102,10 @@ def test_the_same_speech_on_s3_trains_to_identical_losses_in_every_layout(bucket
 def test_rollback_fork_gc_and_out_work_in_a_bucket(bucket, store, toy, tmp_path):
     remote = Store(f"{bucket}/branches")
     run, there = train(remote, toy, run_id="r"), ("--runs", remote.folder)
-    unbroken = results(run)
+    uninterrupted = results(run)
     assert cli_with_workers("fork", "r", "--step=4", "--run-id=f", *there).code == 0
     assert cli_with_workers("fork", run.folder, "--step=8", "--run-id=here").code == 0
-    assert results(resume(run, step=4)) == results(remote.find("f")) == results(store.find("here")) == unbroken
+    assert results(resume(run, step=4)) == results(remote.find("f")) == results(store.find("here")) == uninterrupted
     assert "rolled-back checkpoints" in cli("gc", *there).out and "rolled-back" not in run.folder.names()
 
     (out := bucket / "exports/weights").write(b"mine")
@@ -129,7 +129,7 @@ def test_the_shards_of_later_steps_are_fetched_before_they_are_read(bucket, tmp_
     assert files.read_range(f"{bucket}/y.bin", 0, 1) == b"y"
 
 
-def test_remote_shards_are_fetched_once_and_make_room_for_each_other(bucket, tmp_path, monkeypatch):
+def test_remote_shards_are_fetched_once_and_evicted_when_the_local_cache_is_full(bucket, tmp_path, monkeypatch):
     for name in "abc":
         (bucket / name).write(name.encode() * 100)
     fetched, get_file = [], bucket.fs.get_file

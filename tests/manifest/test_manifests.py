@@ -1,3 +1,5 @@
+"""Loading, merging and validating manifests, and the messages for invalid ones."""
+
 import json
 import subprocess
 import sys
@@ -53,7 +55,7 @@ def test_unset(toy, tmp_path):
     assert 'Did you mean "steps"' in problems(toy, 'unset=["train.step"]')["unset"].message
 
 
-def test_a_path_is_relative_to_whoever_states_it(toy, tmp_path, monkeypatch):
+def test_a_path_is_relative_to_the_file_or_option_that_sets_it(toy, tmp_path, monkeypatch):
     child = write(tmp_path, "deep/er/child.toml", 'extends = "../../toy.toml"')
     monkeypatch.chdir(tmp_path / "deep")
     assert resolve(child).manifest.data.uri == str(tmp_path / "numbers")
@@ -81,7 +83,7 @@ def test_a_manifest_saved_on_windows_reads_the_same(toy, tmp_path):
         (b"extends = 3", "expected a path"),
         (b"a = " + b"[" * 5000 + b"]" * 5000, "nested"),
         (b"#" * (2 << 20), "larger than 1 MiB"),
-        (TOY.encode() + b'[init]\nfrom = "bad.toml"', "the stages loop"),
+        (TOY.encode() + b'[init]\nfrom = "bad.toml"', "stages form a cycle"),
         (TOY.encode() + b'[init]\nfrom = "gone.toml"', "gone.toml does not exist"),
         (b"", "Add the table [model]"),
     ],
@@ -93,7 +95,7 @@ def test_a_broken_file_is_named_with_the_cause(tmp_path, contents, message):
     assert result.code == 2 and message in result.err and "bad.toml" in result.err
 
 
-def test_all_mistakes_come_at_once_each_with_its_file(tmp_path):
+def test_all_errors_are_reported_together_each_with_its_file(tmp_path):
     write(tmp_path, "base.toml", f'extends = "{STAGE1}"\n[optimizer]\nlr = "1e-3"\n[model]\nheads = 5')
     path = write(
         tmp_path,
@@ -195,7 +197,7 @@ def test_numbers_as_people_type_them(toy):
     )
 
 
-def test_set_reaches_the_last_stage_except_for_launch():
+def test_set_applies_only_to_the_last_stage_except_for_launch():
     spec = resolve(STAGE2, ["train.steps=5", "launch.max_restarts=4"], ["seed=9"])
     first, second = (stage.manifest for stage in spec.stages())
     assert (first.train.steps, second.train.steps) == (resolve(STAGE1).manifest.train.steps, 5)
@@ -222,7 +224,7 @@ def test_a_stored_spec_never_gains_a_new_default(toy, monkeypatch):
 
 
 @pytest.mark.parametrize("command", [["check", STAGE2], ["launch", STAGE2, "--dry-run"], ["ls"]])
-def test_the_control_half_imports_no_torch(command, store):
+def test_the_command_line_does_not_import_torch(command, store):
     python = [sys.executable, "-X", "importtime", "-m", "runner"]
     imports = subprocess.run([*python, *command], capture_output=True, text=True, check=True).stderr
     modules = {line.rpartition("|")[2].strip() for line in imports.splitlines()}

@@ -1,4 +1,4 @@
-"""Merging and `--set`, over generated manifests. The examples are seeded, so every run sees the same."""
+"""Property tests of merging and `--set`. The examples are seeded, so they are the same on every run."""
 
 import json
 
@@ -45,12 +45,12 @@ def value_of(spec, key):
 
 @seeded
 @given(st.lists(layers, min_size=5, max_size=5))
-def test_each_key_has_the_value_of_the_last_layer_that_states_it(tmp_path, stack):
-    first, second, own, everywhere, last = stack
+def test_each_key_has_the_value_of_the_last_layer_that_sets_it(tmp_path, stack):
+    first, second, own, all_stages, last = stack
     manifest(tmp_path, "a.toml", first), manifest(tmp_path, "b.toml", second)
     file = manifest(tmp_path, "own.toml", own, 'extends = ["toy.toml", "a.toml", "b.toml"]')
-    spec, plain = resolve(file, assignments(last), assignments(everywhere)), resolve(tmp_path / "toy.toml")
-    stated = first | second | own | everywhere | last
+    spec, plain = resolve(file, assignments(last), assignments(all_stages)), resolve(tmp_path / "toy.toml")
+    stated = first | second | own | all_stages | last
     assert {key: value_of(spec, key) for key in VALUES} == {
         key: stated.get(key, value_of(plain, key)) for key in VALUES
     }
@@ -59,15 +59,15 @@ def test_each_key_has_the_value_of_the_last_layer_that_states_it(tmp_path, stack
 
 @seeded
 @given(layers, st.randoms(use_true_random=False))
-def test_set_equals_the_same_lines_in_a_file_in_any_order_and_on_resume(tmp_path, layer, chance):
+def test_set_equals_the_same_lines_in_a_file_in_any_order_and_on_resume(tmp_path, layer, rng):
     in_file = resolve(manifest(tmp_path, "own.toml", layer, 'extends = "toy.toml"', 'name = "toy"'))
-    options = chance.sample(assignments(layer), len(layer))
+    options = rng.sample(assignments(layer), len(layer))
     assert resolve(tmp_path / "toy.toml", options) == in_file == amend(resolve(tmp_path / "toy.toml"), options)
 
 
 @seeded
 @given(layers.filter(lambda layer: layer.keys() - {"train.steps", "optimizer.lr"}))
-def test_unset_takes_back_what_a_parent_stated(tmp_path, layer):
+def test_unset_removes_what_a_parent_set(tmp_path, layer):
     layer = {key: value for key, value in layer.items() if key not in ("train.steps", "optimizer.lr")}
     manifest(tmp_path, "a.toml", layer, 'extends = "toy.toml"')
     file = manifest(tmp_path, "own.toml", {"unset": [*layer], "name": "toy"}, 'extends = "a.toml"')

@@ -1,3 +1,5 @@
+"""Expanding, validating, launching and comparing the runs of a `[sweep]`."""
+
 import json
 
 import pytest
@@ -23,7 +25,7 @@ def test_every_combination_is_a_run_with_the_same_earlier_stage(toy, monkeypatch
     assert all(spec.parent == resolve(toy) and spec.manifest.optimizer.betas == [0.5, 0.6] for spec in specs)
     assert "A sweep of 4 runs, over data.uri, optimizer.lr." in cli("check", manifest).out
     assert resolve(manifest, ["unset=sweep"]).manifest.optimizer.lr == 0.01
-    with pytest.raises(UserError, match="this takes one run"):
+    with pytest.raises(UserError, match="a single run is needed"):
         resolve(manifest)
 
 
@@ -35,19 +37,19 @@ def test_every_combination_is_a_run_with_the_same_earlier_stage(toy, monkeypatch
         ("", [], "expected keys with lists"),
         ("optimizer.rl = [1, 2]", [], "sweep.toml [sweep]: optimizer.rl: unknown key"),
         ("train.micro_batch = [3, 5]", [], "found 5, which does not divide"),
-        ("seed = [1, 2]", ["--set", "seed=3"], "is set by an option too"),
-        ("\n".join(f"model.k{n} = [1, 2]" for n in range(40)), [], "the most is 256"),
-        ("seed = [1, 2]", ["--detach"], "take turns"),
-        ("seed = [1, 2]", ["--set-all", "sweep.model.width=[4, 8]"], "an earlier stage is one run"),
+        ("seed = [1, 2]", ["--set", "seed=3"], "is also set by an option"),
+        ("\n".join(f"model.k{n} = [1, 2]" for n in range(40)), [], "the maximum is 256"),
+        ("seed = [1, 2]", ["--detach"], "--detach cannot be used"),
+        ("seed = [1, 2]", ["--set-all", "sweep.model.width=[4, 8]"], "only the last stage can be swept"),
     ],
 )
-def test_a_wrong_sweep_starts_nothing(store, toy, sweep, options, message):
+def test_an_invalid_sweep_starts_nothing(store, toy, sweep, options, message):
     result = cli("launch", swept(toy, sweep), *options)
     assert result.code == 2 and message in result.err and not store.runs()
 
 
 @pytest.mark.long
-def test_a_sweep_shares_its_stage_goes_on_and_is_compared(store, toy):
+def test_a_sweep_shares_its_earlier_stage_skips_existing_runs_and_can_be_compared(store, toy):
     toy.write_text(TOY.replace("steps = 10", "steps = 4"))
     finish(spawn("launch", swept(toy, "optimizer.lr = [0.0, 0.05]"), "--run-id", "s"))
     assert (

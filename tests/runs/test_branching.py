@@ -15,8 +15,8 @@ ALL = ("model.dropout=0.2", "checkpoint.every=2", "checkpoint.keep=5")
 
 def test_a_rollback_repeats_the_run_bit_for_bit(store, toy):
     run = train(store, toy, *ALL)
-    unbroken, result = results(run), cli_with_workers("resume", run.id, "--step", 4)
-    assert result.code == 0 and "Resuming from step 4." in result.out and results(run) == unbroken
+    uninterrupted, result = results(run), cli_with_workers("resume", run.id, "--step", 4)
+    assert result.code == 0 and "Resuming from step 4." in result.out and results(run) == uninterrupted
 
 
 def test_a_rollback_supersedes_later_steps_and_its_advice_gets_them_back(store, toy):
@@ -30,7 +30,7 @@ def test_a_rollback_supersedes_later_steps_and_its_advice_gets_them_back(store, 
     assert results(store.find("back")) == before
 
 
-def test_a_resume_after_an_interrupted_rollback_goes_on_from_the_earlier_step(store, toy):
+def test_a_resume_after_an_interrupted_rollback_continues_from_the_earlier_step(store, toy):
     run = train(store, toy, *ALL)
     resume(run, "optimizer.lr=0.02", step=4, allow_change=True, stop_after=5)
     assert run.status()["checkpoints"] == [2, 4, 5] and run.status()["step"] == 5
@@ -52,16 +52,16 @@ def test_a_step_that_is_missing_or_corrupt_is_refused_and_nothing_is_lost(store,
 
 def test_a_fork_repeats_its_parent_bit_for_bit_and_never_touches_or_needs_it(store, toy):
     parent = train(store, toy, *ALL, "objective.teacher=true", run_id="parent")
-    before, unbroken = files_in(parent.folder), results(parent)
+    before, uninterrupted = files_in(parent.folder), results(parent)
     assert cli_with_workers("fork", "parent", "--step", 4, "--run-id", "same").code == 0
     assert cli_with_workers("fork", "parent", "--step", 4, "--run-id", "other", "--set", "optimizer.lr=0.1").code == 0
     same, other = store.find("same"), store.find("other")
-    assert results(same) == unbroken and files_in(parent.folder) == before
+    assert results(same) == uninterrupted and files_in(parent.folder) == before
     assert column(other, "loss")[:5] == column(same, "loss")[:5] and column(other, "loss")[5] != column(same, "loss")[5]
     assert "parent, step 4" in cli("status", "same").out
 
     assert cli("rm", "parent").code == 0 and cli("gc").code == 0
-    assert results(resume(same, step=4)) == unbroken
+    assert results(resume(same, step=4)) == uninterrupted
 
 
 def test_a_fork_goes_to_another_store_and_refuses_another_model(store, toy, tmp_path):
@@ -81,14 +81,14 @@ def test_a_run_of_format_1_is_forked_rolled_back_and_survives_gc(store):
 
 
 def test_init_step_picks_the_parents_checkpoint(store, toy, tmp_path):
-    parent, still = train(store, toy, run_id="parent"), ("optimizer.lr=1e-30", "train.steps=1")
-    child = train(store, toy, "init.from=parent", "init.step=4", *still)
+    parent, no_training = train(store, toy, run_id="parent"), ("optimizer.lr=1e-30", "train.steps=1")
+    child = train(store, toy, "init.from=parent", "init.step=4", *no_training)
     torch.testing.assert_close(tensors(child), tensors(parent, step=4))
     missing = cli("launch", toy, "--set", "init.from=parent", "--set", "init.step=5")
     assert missing.code == 2 and "init.step" in missing.err and "4, 8, 10" in missing.err
 
     (later := tmp_path / "later.toml").write_text('extends = "toy.toml"\ninit = {from = "toy.toml", step = 8}')
-    torch.testing.assert_close(tensors(train(store, later, *still)), tensors(parent, step=8))
+    torch.testing.assert_close(tensors(train(store, later, *no_training)), tensors(parent, step=8))
     assert "checkpoint.keep_every = 7" in cli("check", later, "--set", "init.step=7").err
 
 
@@ -102,10 +102,10 @@ def test_changed_data_is_reported_even_when_it_is_allowed(store, toy, tmp_path):
 
 
 def test_an_identical_copy_of_the_data_needs_no_flag_and_an_altered_one_does(store, toy, tmp_path):
-    unbroken, run = train(store, toy), train(store, toy, stop_after=4)
+    uninterrupted, run = train(store, toy), train(store, toy, stop_after=4)
     (tmp_path / "numbers").rename(tmp_path / "moved")
     shutil.copytree(tmp_path / "moved", tmp_path / "altered")
     (tmp_path / "altered/metadata.csv").write_text((tmp_path / "moved/metadata.csv").read_text().replace("-2", "-3"))
     refused = cli("resume", run.id, "--set", f"data.uri={tmp_path}/altered")
     assert refused.code == Exit.BAD_INPUT and "--allow-change" in refused.err
-    assert results(resume(run, f"data.uri={tmp_path}/moved")) == results(unbroken)
+    assert results(resume(run, f"data.uri={tmp_path}/moved")) == results(uninterrupted)

@@ -68,7 +68,7 @@ def test_a_run_is_found_by_id_prefix_or_uri(store, toy, tmp_path):
 
 
 @pytest.mark.parametrize("run_id", ["../out", "a/b", "", ".cache", "taken", "mine"])
-def test_a_run_id_cannot_reach_what_is_not_its_own(store, toy, run_id):
+def test_an_invalid_or_taken_run_id_is_refused(store, toy, run_id):
     train(store, toy, run_id="taken")
     (store.folder / "mine/thesis.txt").write(b"work")
     assert cli("launch", toy, "--run-id", run_id).code == 2
@@ -104,7 +104,7 @@ def test_a_live_run_refuses_resume_and_rm_until_its_heartbeat_is_stale(store, to
     for command in ("resume", "rm"):
         result = cli(command, run.id)
         assert result.code == 2 and "is running" in result.err
-    # By the store's clock it is fresh, whatever its writer's says.
+    # The heartbeat is fresh by the store's clock, whatever the writer's clock says.
     edit_status(run.latest(), heartbeat=time.time() - 3600)
     assert run.status()["state"] == "running"
     edit_status(run.latest(), heartbeat=time.time() + 3600)
@@ -125,13 +125,13 @@ def test_a_superseded_attempt_can_neither_commit_nor_prune(store, toy):
     with pytest.raises(Superseded):
         checkpoint.commit(old, dict(files))
     with pytest.raises(Superseded):
-        run.checkpoints.prune(old, 10, keep=1, damaged=())
+        run.checkpoints.prune(old, 10, keep=1, corrupt=())
     assert run.status()["checkpoints"] == [4, 5, 8, 10]
     assert results(run) == results(train(store, toy))
 
 
 @pytest.mark.parametrize(
-    ("pattern", "damage"),
+    ("pattern", "corrupt"),
     [
         ("weights*", alter),
         ("index*", alter),
@@ -142,22 +142,22 @@ def test_a_superseded_attempt_can_neither_commit_nor_prune(store, toy):
         ("commit.json", Path.unlink),
     ],
 )
-def test_resume_names_a_damaged_file_and_falls_back(store, toy, pattern, damage):
+def test_resume_names_a_corrupt_file_and_falls_back(store, toy, pattern, corrupt):
     run = train(store, toy, stop_after=6)
     (file,) = files_of(run, 6, pattern)
-    damage(file)
+    corrupt(file)
     log = log_of(resume(run))
     assert file.name in log and "Resuming from step 4" in log
     assert results(run) == results(train(store, toy))
 
 
-def test_with_no_sound_checkpoint_resume_refuses(store, toy):
+def test_resume_fails_if_every_checkpoint_is_corrupt(store, toy):
     run = train(store, toy, stop_after=3)
     alter(*files_of(run, 3, "weights*"))
-    assert "no sound checkpoint" in resume(run, expect=Exit.BAD_INPUT).status()["message"]
+    assert "no valid checkpoint" in resume(run, expect=Exit.BAD_INPUT).status()["message"]
     shutil.rmtree(run.checkpoints.folder.uri)
     result = cli("resume", run.id)
-    assert result.code == 2 and "no sound checkpoint" in result.err
+    assert result.code == 2 and "no valid checkpoint" in result.err
 
 
 def test_a_failed_save_fails_the_run_and_prunes_nothing(store, toy, monkeypatch):
@@ -176,8 +176,8 @@ def test_a_failed_save_fails_the_run_and_prunes_nothing(store, toy, monkeypatch)
     assert run.checkpoints.folder.names() == ["step-00000010"]
 
 
-def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_alter_it(store, toy, monkeypatch):
-    unhurried, write = train(store, toy), Checkpoint.write
+def test_training_continues_while_a_checkpoint_is_written_and_does_not_alter_it(store, toy, monkeypatch):
+    reference, write = train(store, toy), Checkpoint.write
 
     def late_write(self, owner, *arguments):
         if self.step == 4:
@@ -189,7 +189,7 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_alter_it(st
     run = train(store, toy)
     assert len(files_of(run, 4, "weights*")) > 1
     for part in ("weights", "ema", "optimizer"):
-        torch.testing.assert_close(tensors(run, part, 4), tensors(unhurried, part, 4), atol=0, rtol=0)
+        torch.testing.assert_close(tensors(run, part, 4), tensors(reference, part, 4), atol=0, rtol=0)
 
 
 def test_a_newer_format_is_refused(store, toy):
@@ -302,8 +302,8 @@ def test_init_takes_weights_and_starts_at_step_0(store, toy, second, choice, wei
     first = train(store, toy)
     run = train(store, second, f"init.from={first.id}", f"init.weights={choice}")
     torch.testing.assert_close(tensors(run), tensors(first, weights), atol=0, rtol=0)
-    ema_was = tensors(first, "weights" if choice == "live" else "ema")
-    torch.testing.assert_close(tensors(run, "ema"), {k: v.lerp(tensors(run)[k], 0.9) for k, v in ema_was.items()})
+    initial_ema = tensors(first, "weights" if choice == "live" else "ema")
+    torch.testing.assert_close(tensors(run, "ema"), {k: v.lerp(tensors(run)[k], 0.9) for k, v in initial_ema.items()})
     assert tensors(run, "optimizer")["model/head.bias/step"] == 1
 
 
