@@ -1,8 +1,8 @@
-"""Each recipe with its frozen encoders, on random weights and data of mixed lengths and shapes.
+"""Each recipe scaled down, with its frozen encoders, on random weights and data of mixed lengths and shapes.
 
-Trained and frozen networks are shrunk alike from the published ones: to about a sixteenth of the width and an eighth
-of the depth. Pictures have about a quarter of their sides. Each function writes encoders and data into a folder, and
-gives a manifest with the settings for them.
+The trained and the frozen networks are scaled down alike, to about a sixteenth of the published width and an eighth of
+the depth. Images have about a quarter of the published side length. Each function writes the encoders and the data into
+a folder, and returns a manifest with the settings that point to them.
 """
 
 from __future__ import annotations
@@ -38,15 +38,15 @@ def _layers(width: int, count: int, factor: float = 4) -> dict[str, int]:
     return {**sizes, "num_attention_heads": max(1, width // 64)}
 
 
-def _clip_text(folder: Path, ending: str, width: int, count: int) -> None:
+def _clip_text(folder: Path, suffix: str, width: int, count: int) -> None:
     tokens = {"vocab_size": len(VOCABULARY), "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     config = transformers.CLIPTextConfig(**_layers(width, count), **tokens)
-    transformers.CLIPTextModel(config).save_pretrained(folder / f"text_encoder{ending}")
-    tokenizer("<s> $A </s>", 77).save_pretrained(folder / f"tokenizer{ending}")
+    transformers.CLIPTextModel(config).save_pretrained(folder / f"text_encoder{suffix}")
+    tokenizer("<s> $A </s>", 77).save_pretrained(folder / f"tokenizer{suffix}")
 
 
-def _caption(most: int) -> str:
-    return " ".join(random.choices(WORDS.split(), k=random.randint(5, most)))
+def _caption(max_words: int) -> str:
+    return " ".join(random.choices(WORDS.split(), k=random.randint(5, max_words)))
 
 
 def _table(folder: Path, columns: str, rows: Sequence[Sequence[Any]]) -> str:
@@ -55,7 +55,7 @@ def _table(folder: Path, columns: str, rows: Sequence[Sequence[Any]]) -> str:
     return f"data.uri={folder / 'metadata.csv'}"
 
 
-def _stored_latents(folder: Path, column: str, shapes: Sequence[tuple[int, int, int]], words: int) -> str:
+def _precomputed_latents(folder: Path, column: str, shapes: Sequence[tuple[int, int, int]], words: int) -> str:
     for row in range(_ROWS):
         np.save(folder / f"{row}.npy", torch.randn(16, *shapes[row % len(shapes)]).numpy())
     return _table(folder, f"{column} text", [(f"{row}.npy", _caption(words)) for row in range(_ROWS)])
@@ -100,7 +100,7 @@ def hunyuan(folder: Path) -> Case:
     settings += _model(
         "text.width=256", "text.pooled_width=48", f"vae.pretrained={folder}", f"text.pretrained={folder}"
     )
-    data = _stored_latents(folder, "npy_save_path", [(5, 16, 16), (5, 12, 20), (3, 20, 12)], 120)
+    data = _precomputed_latents(folder, "npy_save_path", [(5, 16, 16), (5, 12, 20), (3, 20, 12)], 120)
     settings += [data, "data.buckets.sizes=[[128, 128]]", "unset=init", "lora.rank=4"]
     return _MANIFESTS / "hunyuan_i2v_lora.toml", [*settings, "train.global_batch=1", "train.micro_batch=1"]
 
@@ -114,10 +114,13 @@ def pyramid(folder: Path) -> Case:
     settings = _model("heads=2", "head_size=64", "rotary=[16,24,24]", "pixel_frames=33", "reads=latent")
     settings += _model("vae.type=pyramid", f"vae.pretrained={folder}", "text.type=t5_clip", f"text.pretrained={folder}")
     settings += _model("text.width=256", "text.pooled_width=48", "text.max_tokens=128")
-    # Stored latents need no more of the VAE than that it is there.
+    # With precomputed latents the VAE is never loaded, but its folder must exist.
     (folder / "causal_video_vae").mkdir()
     (folder / "causal_video_vae/config.json").write_text("{}")
-    settings += [_stored_latents(folder, "latent", [(5, 16, 24), (3, 16, 24)], 80), "data.buckets.sizes=[[192, 128]]"]
+    settings += [
+        _precomputed_latents(folder, "latent", [(5, 16, 24), (3, 16, 24)], 80),
+        "data.buckets.sizes=[[192, 128]]",
+    ]
     return _MANIFESTS / "pyramid_flow.toml", [*settings, "unset=ema", "train.global_batch=4", "train.micro_batch=4"]
 
 

@@ -1,6 +1,18 @@
-"""What the picture and video recipes share: VAEs, prompt encoders, attention, and diffusers' folder layout."""
+"""Building blocks that the recipes share. Third-party recipes may import them too.
+
+flow_matching.py   interpolation, timestep sampling and shift, schedules, Euler integration
+config.py          the `[model]` and `[sample]` keys of text-conditioned video transformers
+data.py            base classes for the data module and dataset of captioned images and videos
+latents.py         base classes for the encoders that cache VAE latents
+captions.py        the encoder that caches text embeddings
+clips.py           reading clips into their buckets, and writing generated ones
+sampler.py         the base class for samplers that need frozen encoders
+attention.py       joint attention over text and video tokens
+initializer.py     weight initialization for diffusers' transformers
+encoders/          the frozen VAEs and prompt encoders
+"""
 
 import logging
 
-# diffusers looks for classes that torchao has dropped. They matter only to its own quantised pickles.
+# diffusers warns about classes that torchao has removed. It needs them only to unpickle its own quantized weights.
 logging.getLogger("diffusers.quantizers.torchao.torchao_quantizer").setLevel(logging.ERROR)

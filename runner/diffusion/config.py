@@ -1,4 +1,4 @@
-"""The keys and rules that every text-conditioned video transformer has."""
+"""Base classes for the `[model]` and `[sample]` tables of text-conditioned video transformers."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from runner.plugin import (
     Pixels,
     PositiveInt,
     SamplerSpec,
+    Spec,
     Trajectory,
     Uri,
     heads_conflict,
@@ -30,58 +31,84 @@ if TYPE_CHECKING:
     from runner.plugin import Buckets, Location, Manifest, PinnedRevisions, SequenceGroup, WeightSource
 
 
-Frames = Annotated[int, Field(ge=1, le=4097)]
-Rotary = Annotated[list[Annotated[int, Field(ge=2, multiple_of=2)]], Field(min_length=3, max_length=3)]
-"""How many of a head's values turn with time, with the row and with the column."""
+FrameCount = Annotated[int, Field(ge=1, le=4097)]
+SamplingSteps = Annotated[int, Field(ge=2, le=1000)]
+RotaryDims = Annotated[list[Annotated[int, Field(ge=2, multiple_of=2)]], Field(min_length=3, max_length=3)]
+"""How many of a head's dimensions the rotary embedding gives to time, height and width."""
 
-ORIGINS = ("pretrained", "revision", "subfolder", "dtype")
-"""Where weights come from may change between stages."""
-_FREE_BETWEEN_STAGES = (
-    *(*ORIGINS, "pixel_frames", "reads", "stored_text", "causal", "max_tokens"),
+WEIGHT_SOURCE_KEYS = ("pretrained", "revision", "subfolder", "dtype")
+"""The keys that say where weights are loaded from. They may differ between a stage and its `init.from`."""
+_MAY_CHANGE_BETWEEN_STAGES = (
+    *(*WEIGHT_SOURCE_KEYS, "pixel_frames", "reads", "stored_text", "causal", "max_tokens"),
     *("file", "chunked", "tiled", "encode_window", "decode_window", "encode_tile", "decode_tile"),
 )
 
 
-class VideoModel(ModelSpec):
+class OptionalPretrained(Spec):
+    """Mixin for a network, or a part of one, that may start from published weights. List it before `ModelSpec`."""
+
+    pretrained: NameOrUri | None = None
+    """A Hugging Face Hub name or a local folder. Without it, the weights are randomly initialized."""
+    revision: str | None = None
+    """A branch, tag or commit of `pretrained`. By default, the newest commit when the run first starts."""
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.pretrained is not None
+
+    def check_revision(self, manifest: Manifest) -> ConfigErrors:
+        if self.revision and not self.pretrained:
+            yield "revision", "would do nothing without pretrained."
+
+
+class VideoModel(OptionalPretrained, ModelSpec):
+    """A diffusion transformer over VAE latents, whose weights are loaded and exported in diffusers' folder layout."""
+
     buckets_by = ("size", "frames")
     blocks_use_autocast = True
     class_name: ClassVar[str]
-    """In the published config.json."""
-    renamed: ClassVar[dict[str, str]] = {}
-    """Parts of our tensors' names, with what the published files have in their place."""
+    """The `_class_name` of the published config.json."""
+    published_names: ClassVar[dict[str, str]] = {}
+    """Maps components of our parameter names to those of the published files, where they differ."""
 
     heads: PositiveInt
+    """The number of attention heads."""
     head_size: PositiveInt
+    """The dimension of each attention head."""
     blocks: Depth
-    pretrained: NameOrUri | None = None
-    """A hub name or a local folder. Without one the weights start fresh."""
-    revision: str | None = None
+    """The number of dual-stream blocks, which have separate weights for text and video tokens."""
     subfolder: Subfolder
-    pixel_frames: Trajectory[Frames]
-    """Longer clips are cut to this."""
+    """The folder within `pretrained` that holds the transformer."""
+    pixel_frames: Trajectory[FrameCount]
+    """The maximum clip length, in video frames before the VAE. Longer clips are truncated."""
     vae: VaeSpec
     text: PromptEncoderSpec
 
     @property
     def latent_frames(self) -> int:
-        return (self.pixel_frames - 1) // self.vae.geometry[2] + 1
+        """The maximum clip length after the VAE."""
+        return self.vae.latent_frames(self.pixel_frames)
 
     @abstractmethod
     def config(self) -> dict[str, Any]:
-        """The sizes, by their names in config.json."""
+        """Return the network's sizes under the keys of diffusers' config.json."""
 
     @abstractmethod
-    def usual_buckets(self) -> Buckets:
-        """For a manifest that gives no sizes."""
+    def default_buckets(self) -> Buckets:
+        """Return the buckets to use if `[data.buckets]` gives no sizes."""
 
-    def buckets(self, stated: Buckets) -> Buckets:
-        return stated if stated.all_sizes() else self.usual_buckets().model_copy(update={"frames": stated.frames})
+    def buckets(self, configured: Buckets) -> Buckets:
+        """Return the manifest's buckets, with the model's default sizes if they have none."""
+        if configured.all_sizes():
+            return configured
+        return self.default_buckets().model_copy(update={"frames": configured.frames})
 
-    def largest_latent(self, stated: Buckets) -> tuple[int, int, int, int]:
-        channels, space, time = self.vae.geometry
-        width, height = max(self.buckets(stated).all_sizes(), key=lambda size: size[0] * size[1])
-        frames = max(stated.frames, default=self.pixel_frames)
-        return channels, (frames - 1) // time + 1, height // space, width // space
+    def largest_latent(self, configured: Buckets) -> tuple[int, int, int, int]:
+        """Return the shape [C, T, h, w] of the latents of the largest bucket."""
+        channels, spatial_factor, _ = self.vae.geometry
+        width, height = max(self.buckets(configured).all_sizes(), key=lambda size: size[0] * size[1])
+        frames = max(configured.frames, default=self.pixel_frames)
+        return channels, self.vae.latent_frames(frames), height // spatial_factor, width // spatial_factor
 
     def repeated_blocks(self, network: Any) -> list[torch.nn.Module]:
         return [*network.transformer_blocks, *getattr(network, "single_transformer_blocks", ())]
@@ -108,75 +135,83 @@ class VideoModel(ModelSpec):
 
         folder = revisions.folder(self.pretrained, self.revision, self.subfolder)
         require_config(folder, self.config(), "[model]")
-        return read_folder(folder, self.renamed)
-
-    @property
-    def is_pretrained(self) -> bool:
-        return self.pretrained is not None
+        return read_folder(folder, self.published_names)
 
     def exported_config(self) -> dict[str, Any]:
+        """Return the contents of an export's config.json."""
         return {"_class_name": self.class_name, **self.config()}
 
     def export(self, layout: str, weights: WeightSource, manifest: Manifest, out: Location) -> None:
         from runner.hub.folders import write_folder
 
-        write_folder(out / self.subfolder if self.subfolder else out, self.exported_config(), weights, self.renamed)
+        folder = out / self.subfolder if self.subfolder else out
+        write_folder(folder, self.exported_config(), weights, self.published_names)
 
     def conflicts_with_parent(self, parent: ModelSpec) -> ConfigErrors:
-        yield from stage_conflicts(self, parent, _FREE_BETWEEN_STAGES)
-
-    def check_revision(self, manifest: Manifest) -> ConfigErrors:
-        if self.revision and not self.pretrained:
-            yield "revision", "would do nothing without model.pretrained."
+        yield from stage_conflicts(self, parent, _MAY_CHANGE_BETWEEN_STAGES)
 
     def check_frames(self, manifest: Manifest) -> ConfigErrors:
         counts = [("/data.buckets.frames", count) for count in manifest.data.buckets.frames]
         for key, count in [("pixel_frames", self.pixel_frames), *counts]:
-            yield from self.frame_conflicts(key, count)
+            yield from self.frame_errors(key, count)
             if count > self.pixel_frames:
-                yield key, f"found {count}, but clips are cut to model.pixel_frames = {self.pixel_frames}."
+                yield key, f"found {count}, but clips are truncated to model.pixel_frames = {self.pixel_frames}."
 
-    def frame_conflicts(self, key: str, count: int) -> ConfigErrors:
-        if extra := (count - 1) % (time := self.vae.geometry[2]):
-            nearest = f"{count - extra} or {count - extra + time}"
-            yield key, f"found {count}; this VAE takes one frame and then {time} at a time, such as {nearest}."
+    def frame_errors(self, key: str, count: int) -> ConfigErrors:
+        """Report a frame count that the VAE cannot encode."""
+        temporal_factor = self.vae.temporal_factor
+        if extra := (count - 1) % temporal_factor:
+            nearest = f"{count - extra} or {count - extra + temporal_factor}"
+            yield (
+                key,
+                f"found {count}; this VAE takes one frame plus a multiple of {temporal_factor}, such as {nearest}.",
+            )
 
-    def size_conflicts(self, key: str, size: tuple[int, ...], cells: int) -> ConfigErrors:
-        """The latent's sides must be multiples of `cells`."""
-        if any(side % (unit := cells * self.vae.geometry[1]) for side in size):
-            yield key, f"gives {' by '.join(map(str, size))} pixels; this model takes multiples of {unit}."
+    def size_errors(self, key: str, size: tuple[int, ...], latent_multiple: int) -> ConfigErrors:
+        """Report a size in pixels whose latent height or width is not a multiple of `latent_multiple`."""
+        multiple = latent_multiple * self.vae.spatial_factor
+        if any(side % multiple for side in size):
+            yield key, f"gives {' by '.join(map(str, size))} pixels; this model takes multiples of {multiple}."
 
-    def bucket_conflicts(self, stated: Buckets, cells: int) -> ConfigErrors:
-        key = "/data.buckets.base" if stated.base else "/data.buckets.sizes"
-        yield from [c for size in self.buckets(stated).all_sizes() for c in self.size_conflicts(key, size, cells)][:1]
+    def bucket_errors(self, configured: Buckets, latent_multiple: int) -> ConfigErrors:
+        """Report the first bucket whose size the model cannot take."""
+        key = "/data.buckets.base" if configured.base else "/data.buckets.sizes"
+        sizes = self.buckets(configured).all_sizes()
+        yield from [error for size in sizes for error in self.size_errors(key, size, latent_multiple)][:1]
 
 
-def rotary_conflicts(rotary: list[int], head_size: int) -> ConfigErrors:
+def rotary_errors(rotary: list[int], head_size: int) -> ConfigErrors:
+    """Report rotary dimensions that do not cover a head exactly."""
     if sum(rotary) != head_size:
         yield "rotary", f"found {rotary}, which does not add up to model.head_size = {head_size}."
 
 
-Steps = Annotated[int, Field(ge=2, le=1000)]
-
-
 class VideoSampler(SamplerSpec):
+    """The `[sample]` keys of every `VideoModel`."""
+
     image: Uri | None = None
-    """The first frame."""
-    frames: Frames | None = None
-    """In pixel frames. By default as many as in training."""
+    """An image to use as the first frame."""
+    frames: FrameCount | None = None
+    """The number of video frames to generate. By default, as many as in training."""
     width: Pixels | None = None
+    """The output's width in pixels. Give it together with `height`."""
     height: Pixels | None = None
+    """The output's height in pixels."""
     negative_prompt: str = ""
+    """The prompt of the unconditional branch of classifier-free guidance."""
     fps: Annotated[float, Field(ge=0.1, le=240)] = 24.0
+    """The frame rate of the written video."""
 
     @property
     def size(self) -> tuple[int, int] | None:
+        """(width, height), if both are given."""
         return (self.width, self.height) if self.width and self.height else None
 
-    def shape_conflicts(self, model: VideoModel, cells: int) -> ConfigErrors:
+    def shape_errors(self, model: VideoModel, latent_multiple: int) -> ConfigErrors:
+        """Report a frame count or size that the model cannot generate."""
         if self.frames:
-            yield from model.frame_conflicts("frames", self.frames)
+            yield from model.frame_errors("frames", self.frames)
         if self.size:
-            yield from model.size_conflicts("width", self.size, cells)
+            yield from model.size_errors("width", self.size, latent_multiple)
         elif self.width or self.height:
             yield "height" if self.width else "width", "is missing. Give width and height together."

@@ -1,4 +1,4 @@
-"""Tiny random models, saved by their own libraries in the folders of the published ones."""
+"""Tiny randomly initialized models, saved by their own libraries in the folder layouts of the published ones."""
 
 import json
 
@@ -21,7 +21,7 @@ def clip(kind, **sizes):
 
 
 def hunyuan(folder, conditioning="token_replace"):
-    """The pipeline, and the settings that point a manifest at it."""
+    """Save a pipeline. Return it, and the settings that point a manifest at it."""
     torch.manual_seed(0)
     llava = transformers.LlavaConfig(
         vision_config=transformers.CLIPVisionConfig(**LAYERS, num_hidden_layers=2, image_size=48, patch_size=2),
@@ -55,7 +55,7 @@ def hunyuan(folder, conditioning="token_replace"):
 
 
 def pyramid(folder, variant):
-    """The settings that point a manifest at it."""
+    """Save the "flux" or "sd3" variant, and return the settings that point a manifest at it."""
     torch.manual_seed(0)
     recorded = Recorded("pyramid_flow_networks")
     vae = fill_weights(CausalVae(recorded["vae"]["config"]), recorded["vae"], gains=True)
@@ -70,15 +70,15 @@ def pyramid(folder, variant):
     else:
         config = recorded["mmdit"]["config"]
         network = diffusers.SD3Transformer2DModel(**config, out_channels=4)
-        # A fresh table would differ from this one.
+        # Make the table differ from a newly initialized one, so that a test notices if it is not loaded.
         network.pos_embed.pos_embed.mul_(0.5)
         clips = [clip(transformers.CLIPTextModelWithProjection, projection_dim=size) for size in (3, 5)]
         sizes = ("type=pyramid_mmdit", "heads=2", "head_size=16", "blocks=2", "sample_size=16", "table_size=12")
         sizes += ("text.type=t5_two_clips", "text.width=16", "text.pooled_width=8")
-    for ending, encoder in zip(("", "_2", "_3"), [*clips, transformers.T5EncoderModel(t5)], strict=False):
-        encoder.save_pretrained(folder / f"text_encoder{ending}")
+    for suffix, encoder in zip(("", "_2", "_3"), [*clips, transformers.T5EncoderModel(t5)], strict=False):
+        encoder.save_pretrained(folder / f"text_encoder{suffix}")
         words = tokenizer("<s> $A </s>", 77) if encoder in clips else tokenizer("$A </s>", 512)
-        words.save_pretrained(folder / f"tokenizer{ending}")
+        words.save_pretrained(folder / f"tokenizer{suffix}")
     _save(folder / "diffusion_transformer_384p", config | {"use_temporal_causal": True})
     weights = {
         key.replace("norm_added", "norm_add") if variant == "sd3" else key: values
@@ -89,11 +89,11 @@ def pyramid(folder, variant):
 
 
 def multiview(folder):
-    """diffusers' own union of the three parts, and the settings that point a manifest at them."""
+    """Save a UNet, motion modules and an IP-Adapter. Return diffusers' merge of them, and the manifest's settings."""
     torch.manual_seed(0)
     sizes = Recorded("multiview_video")["tiny_unet"]["inputs"]
     unet, motion = diffusers.UNet2DConditionModel(**sizes["unet"]), diffusers.MotionAdapter(**sizes["motion_adapter"])
-    union = diffusers.UNetMotionModel.from_unet2d(unet, motion)
+    merged = diffusers.UNetMotionModel.from_unet2d(unet, motion)
     unet.camera_embedding = diffusers.models.embeddings.TimestepEmbedding(16, 64)
     unet.save_pretrained(folder / "base/unet")
     motion.save_pretrained(folder / "motion")
@@ -114,8 +114,8 @@ def multiview(folder):
         },
     }
     torch.save(adapter, folder / "ip/models/ip-adapter_sd15.bin")
-    union._load_ip_adapter_weights([adapter])
-    union.camera_embedding = unet.camera_embedding
+    merged._load_ip_adapter_weights([adapter])
+    merged.camera_embedding = unet.camera_embedding
     keys = ["widths=[16,32]", "layers=2", "prediction=epsilon", "vae.type=image", "vae.channels=4", "picture.width=12"]
     keys += [
         "text.type=clip_padded",
@@ -124,9 +124,9 @@ def multiview(folder):
         "text.max_tokens=77",
         "picture.type=clip",
     ]
-    places = {"": "base", "vae.": "base", "text.": "base", "motion.": "motion", "ip_adapter.": "ip", "picture.": "ip"}
-    keys += [f"{part}pretrained={folder / place}" for part, place in places.items()]
-    return union, [f"model.{key}" for key in keys]
+    folders = {"": "base", "vae.": "base", "text.": "base", "motion.": "motion", "ip_adapter.": "ip", "picture.": "ip"}
+    keys += [f"{part}pretrained={folder / subfolder}" for part, subfolder in folders.items()]
+    return merged, [f"model.{key}" for key in keys]
 
 
 def stable_diffusion_text(folder):

@@ -7,7 +7,7 @@ BRIEF += ("data.take=0.5", "data.held_out=0.1", "eval.every=6")
 SHARED = (*BRIEF, "model.heads=6", "model.head_size=8", "sample.steps=2")
 VIEWS = ("model.widths=[8,16]", "model.frames=2", "model.size=[16,16]", "sample.steps=1", "train.global_batch=3")
 VIEWS += ("train.micro_batch=1", 'train.only=["*i2v.*", "*motion_modules.*"]', "model.motion.view_code=learned")
-PICTURES = (*BRIEF, "train.global_batch=6", "train.micro_batch=2", "optimizer.lr=1e-3")
+IMAGES = (*BRIEF, "train.global_batch=6", "train.micro_batch=2", "optimizer.lr=1e-3")
 STAGED = ("train.global_batch=16", "train.micro_batch=4", "data.repeat=2", "model.pixel_frames=4", "ema.every=2")
 STAGED += ("sample.later_steps=2",)
 ROTARY = ("model.rotary=[4,2,2]", "model.single_blocks=1")
@@ -24,8 +24,8 @@ RECIPES = {
     "flux": (PYRAMID, (*SHARED, *STAGED, *ROTARY)),
     "sd3": (PYRAMID, (*SD3, *SHARED, *STAGED)),
     "multiview": (MULTIVIEW, (*BRIEF, *VIEWS)),
-    "tokenizer": (TOKENIZER, (*PICTURES, "optimizer.type=sgd")),
-    "next_scale": (NEXT_SCALE, PICTURES),
+    "tokenizer": (TOKENIZER, (*IMAGES, "optimizer.type=sgd")),
+    "next_scale": (NEXT_SCALE, IMAGES),
 }
 LAST_STAGE = {
     "next_scale": ("objective.progressive={until=0.9, first_scale=0}", "objective.keep_tokens=80", "sample.top_k=1")

@@ -1,1 +1,1 @@
-"""TODO(docstring)."""
+"""The frozen VAEs (`[model.vae]`) and prompt encoders (`[model.text]`) that any recipe can use."""

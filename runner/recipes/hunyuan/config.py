@@ -1,4 +1,4 @@
-"""`[model]`, `[objective]` and `[sample]`. The defaults are the published settings."""
+"""HunyuanVideo-I2V's `[model]`, `[objective]` and `[sample]` tables. The defaults are the published settings."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from runner.diffusion.config import Frames, Rotary, Steps, VideoModel, VideoSampler, rotary_conflicts
+from runner.diffusion.config import FrameCount, RotaryDims, SamplingSteps, VideoModel, VideoSampler, rotary_errors
 from runner.diffusion.encoders.config import Subfolder
 from runner.plugin import (
     WEIGHT_FILES,
@@ -36,9 +36,12 @@ if TYPE_CHECKING:
     from runner.plugin import Assets, DataModule, Manifest, Objective, PinnedRevisions, Sampler, WeightSource
 
 PATCH = 2
+"""Each token covers this many latent positions in height and in width."""
 
 
 class HunyuanModel(VideoModel):
+    """HunyuanVideo-I2V, an image-to-video diffusion transformer."""
+
     default_sampler = "hunyuan_euler"
     default_attention = "cudnn"
     export_formats = ("diffusers", "kohya", "original")
@@ -46,29 +49,36 @@ class HunyuanModel(VideoModel):
     class_name = "HunyuanVideoTransformer3DModel"
 
     conditioning: Literal["token_replace", "latent_concat"] = "token_replace"
+    """How the first frame is given: in place of the first frame's tokens, or as extra input channels."""
     heads: PositiveInt = 24
     head_size: PositiveInt = 128
     blocks: Depth = 20
     single_blocks: Annotated[int, Field(ge=0, le=4096)] = 40
+    """The number of single-stream blocks, which share their weights between text and video tokens."""
     refiner_blocks: Depth = 2
-    rotary: Rotary = Field(default_factory=lambda: [16, 56, 56])
+    """The number of blocks in the token refiner, which processes the text embeddings."""
+    rotary: RotaryDims = Field(default_factory=lambda: [16, 56, 56])
+    """How many of a head's dimensions the rotary embedding gives to time, height and width."""
     rotary_base: PositiveFloat = 256.0
+    """The base frequency (theta) of the rotary embedding."""
     subfolder: Subfolder = "transformer"
     file: Annotated[Subfolder | None, LegacyDefault(None)] = None
-    """The original's mp_rank_00_model_states.pt within `pretrained`, in place of a folder in diffusers' layout."""
-    pixel_frames: Trajectory[Frames] = 129
+    """Load this file within `pretrained`, the original's mp_rank_00_model_states.pt, instead of `subfolder`."""
+    pixel_frames: Trajectory[FrameCount] = 129
     reads: Trajectory[Literal["video", "latents"]] = "video"
+    """Whether the data's rows hold videos or precomputed VAE latents."""
 
     @property
     def replaces_tokens(self) -> bool:
         return self.conditioning == "token_replace"
 
     @property
-    def picture_stride(self) -> int:
+    def image_token_stride(self) -> int:
+        """Of LLaVA's image tokens, every n-th is given to the transformer."""
         return 4 if self.replaces_tokens else 2
 
     def config(self) -> dict[str, Any]:
-        channels = self.vae.geometry[0]
+        channels = self.vae.num_latent_channels
         return {
             "in_channels": channels if self.replaces_tokens else 2 * channels + 1,
             "out_channels": channels,
@@ -92,7 +102,7 @@ class HunyuanModel(VideoModel):
 
         return Transformer(self.config())
 
-    def usual_buckets(self) -> Buckets:
+    def default_buckets(self) -> Buckets:
         return Buckets(base=480)
 
     def columns(self) -> dict[str, Column]:
@@ -102,14 +112,14 @@ class HunyuanModel(VideoModel):
         return {"video": Column("file_name", "video", other_names=("video_path",)), "text": text}
 
     def data_module(self, data: DataSource, assets: Assets, device: torch.device) -> DataModule:
-        from runner.recipes.hunyuan.data import ClipEncoder
+        from runner.recipes.hunyuan.data import HunyuanDataModule
 
-        return ClipEncoder(self, data.buckets, assets, device)
+        return HunyuanDataModule(self, data.buckets, assets, device)
 
     def largest_sample(self, data: DataSource) -> Any:
-        from runner.recipes.hunyuan.data import blank_clip
+        from runner.recipes.hunyuan.data import dummy_clip
 
-        return blank_clip(self, self.largest_latent(data.buckets))
+        return dummy_clip(self, self.largest_latent(data.buckets))
 
     def adapter_of(self, layer: str) -> str | None:
         return original_layer(layer)
@@ -148,54 +158,65 @@ class HunyuanModel(VideoModel):
             yield "file", "would do nothing without model.pretrained."
 
     def check_rotary(self, manifest: Manifest) -> ConfigErrors:
-        yield from rotary_conflicts(self.rotary, self.head_size)
+        yield from rotary_errors(self.rotary, self.head_size)
 
     def check_shapes(self, manifest: Manifest) -> ConfigErrors:
-        yield from self.bucket_conflicts(manifest.data.buckets, PATCH)
+        yield from self.bucket_errors(manifest.data.buckets, PATCH)
         if self.replaces_tokens and self.pixel_frames == 1:
             yield "pixel_frames", 'found 1, but "token_replace" scores only the frames after the first.'
 
 
 class RectifiedFlow(ObjectiveSpec):
+    """Flow matching on a clip, conditioned on its first frame and its caption."""
+
     shift: PositiveFloat = 7.0
+    """The timestep shift. Higher values train more on high noise levels."""
     density: Literal["logit_normal", "uniform"] = "logit_normal"
+    """The distribution of the training timesteps, before the shift."""
     guidance: NonNegativeFloat = 6.0
-    """The constant that the distilled network is told."""
+    """The guidance scale that the guidance-distilled network is conditioned on."""
     drop_text: Proportion = 0.1
+    """The probability of replacing a sample's caption with the empty one."""
     drop_image: Proportion = 0.1
+    """The probability of giving the prompt encoder a black image instead of the first frame."""
 
     def build(self, manifest: Manifest) -> Objective[Any]:
-        from runner.recipes.hunyuan.objective import ImageToVideo
+        from runner.recipes.hunyuan.objective import ImageToVideoObjective
 
-        return ImageToVideo(self, hunyuan_model(manifest).replaces_tokens)
+        return ImageToVideoObjective(self, hunyuan_model(manifest).replaces_tokens)
 
     def check_model(self, manifest: Manifest) -> ConfigErrors:
         yield from wrong_model(self, manifest, HunyuanModel, '"hunyuan_i2v"')
 
 
 class EulerSampler(VideoSampler):
+    """Euler sampling from a first frame and a prompt."""
+
     per_prompt: ClassVar[dict[str, str]] = {"images": "image"}
 
     images: Annotated[list[Uri], LegacyDefault([])] = Field(default_factory=list)
-    """A first frame for each prompt, in place of one `image` for all."""
+    """One first frame for each prompt, instead of one `image` for all."""
     lora_scale: Annotated[float, LegacyDefault(1.0)] = 1.0
-    """Multiplies what the LoRA adds. With 0 the base model is sampled."""
-    steps: Steps = 50
+    """Scales the LoRA's contribution. With 0, the base model is sampled."""
+    steps: SamplingSteps = 50
+    """The number of Euler steps."""
     shift: PositiveFloat = 7.0
+    """The timestep shift. Higher values spend more steps at high noise levels."""
     guidance: NonNegativeFloat = 6.0
+    """The guidance scale that the guidance-distilled network is conditioned on."""
     true_guidance: NonNegativeFloat = 1.0
-    """Other than 1, each step also runs on the negative prompt and a black picture."""
+    """The classifier-free guidance scale. Unless 1, each step also runs on the negative prompt and a black image."""
     stability: bool = True
-    """Start from 0.999 parts of noise and 0.001 of the picture."""
+    """Start from 0.999 times the noise plus 0.001 times the first frame, instead of pure noise."""
 
     def build(self, manifest: Manifest, assets: Assets, device: torch.device) -> Sampler:
-        from runner.recipes.hunyuan.sampler import Animator
+        from runner.recipes.hunyuan.sampler import ImageToVideoSampler
 
-        return Animator(self, manifest, assets, device)
+        return ImageToVideoSampler(self, manifest, assets, device)
 
     def check_model(self, manifest: Manifest) -> ConfigErrors:
         if isinstance(manifest.model, HunyuanModel):
-            yield from self.shape_conflicts(manifest.model, PATCH)
+            yield from self.shape_errors(manifest.model, PATCH)
         yield from wrong_model(self, manifest, HunyuanModel, '"hunyuan_i2v"')
 
     def check_inputs(self, manifest: Manifest) -> ConfigErrors:
@@ -208,4 +229,5 @@ class EulerSampler(VideoSampler):
 
 
 def hunyuan_model(manifest: Manifest) -> HunyuanModel:
+    """Return the manifest's `[model]`, with its precise type."""
     return model_of(manifest, HunyuanModel)

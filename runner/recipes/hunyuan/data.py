@@ -1,6 +1,7 @@
-"""From rows to clips. The cache holds all that dropout may ask for, so no frozen encoder runs during training.
+"""HunyuanVideo-I2V's encoders and dataset.
 
-The data has no separate still. It is latent frame 0, decoded by itself to 8-bit RGB.
+The data has no separate conditioning image: it is latent frame 0, decoded by itself to 8-bit RGB. The cache holds the
+embeddings for every combination of caption and image dropout, so no frozen encoder runs during training.
 """
 
 from __future__ import annotations
@@ -14,15 +15,16 @@ from PIL import Image
 from torch import Tensor
 
 from runner.diffusion.attention import Prompt
-from runner.diffusion.clips import Shapes, as_pixels, first_image, image_pixels
-from runner.diffusion.data import CaptionedRows, CaptionFeatures, text_cut_at
-from runner.diffusion.encoders.batching import BatchedPromptEncoder, batched
-from runner.diffusion.encoders.vae import Posterior, encode_all
+from runner.diffusion.captions import CaptionEncoder, dummy_prompt, truncation_message
+from runner.diffusion.clips import ClipReader, first_image, image_pixels
+from runner.diffusion.data import CaptionedDataModule, CaptionedDataset
+from runner.diffusion.encoders.prompt_encoder import BatchedPromptEncoder
+from runner.diffusion.encoders.vae import Posterior, encode_clips
+from runner.diffusion.latents import BucketedLatentEncoder
 from runner.plugin import (
     Assets,
     BatchEncoder,
     Buckets,
-    DataModule,
     DatasetStats,
     Features,
     File,
@@ -34,145 +36,151 @@ from runner.plugin import (
 )
 from runner.recipes.hunyuan.config import PATCH, HunyuanModel
 
-BLACK = Image.new("RGB", (336, 336))
-"""The encoder resizes every picture, so a black one has no size."""
-_HALVED_FROM_FPS = 50
-_LLAVA_PICTURE_TOKENS = 576
+BLACK_IMAGE = Image.new("RGB", (336, 336))
+"""Stands in for a dropped image. Its size does not matter, because the prompt encoder resizes every image."""
+_MIN_FPS_TO_HALVE = 50
+_LLAVA_IMAGE_TOKENS = 576
 
 
 class HunyuanClip(NamedTuple):
+    """One training sample. Its latents are multiplied by the VAE's scaling factor."""
+
     latents: Tensor
-    """Scaled, as is the still."""
-    still: Posterior
-    prompts: Mapping[tuple[bool, ...], Prompt]
-    """By whether the caption is dropped, and whether the picture is."""
+    first_frame: Posterior
+    """Of the conditioning image."""
+    prompts: Mapping[tuple[bool, bool], Prompt]
+    """Keyed by (caption dropped, image dropped)."""
 
 
-def blank_clip(model: HunyuanModel, shape: tuple[int, int, int, int]) -> HunyuanClip:
-    latents, text = torch.zeros(shape), model.text
-    tokens = text.max_tokens + text.needs_picture * _LLAVA_PICTURE_TOKENS // model.picture_stride
-    prompt = Prompt(torch.zeros(tokens, text.width), torch.zeros(text.pooled_width))
-    prompts = {(no_text, no_image): prompt for no_text in (False, True) for no_image in (False, True)}
-    return HunyuanClip(latents, Posterior(latents[:, :1], latents[:, :1]), prompts)  # type: ignore[arg-type]
+def dummy_clip(model: HunyuanModel, shape: tuple[int, int, int, int]) -> HunyuanClip:
+    """Return an all-zero sample with latents of this shape and the longest prompt."""
+    latents = torch.zeros(shape)
+    prompt = dummy_prompt(model.text, model.text.needs_image * _LLAVA_IMAGE_TOKENS // model.image_token_stride)
+    prompts = {(drop_text, drop_image): prompt for drop_text in (False, True) for drop_image in (False, True)}
+    return HunyuanClip(latents, Posterior(latents[:, :1], latents[:, :1]), prompts)
 
 
 @dataclass
-class DecodedClip:
-    """What both the latents and the context are made of. The VAE runs on it once."""
+class LoadedClip:
+    """A clip that the latent and the context encoder share. It keeps the VAE's results, so that the VAE runs once."""
 
     frames: Tensor | None
     latents: Tensor | None = None
-    """The posterior's mode."""
-    still: Image.Image | None = None
+    """The posterior's mode, unscaled."""
+    image: Image.Image | None = None
+    """The conditioning image."""
 
 
-class Latents(BatchEncoder[DecodedClip]):
+class HunyuanLatentEncoder(BucketedLatentEncoder[LoadedClip]):
+    """Caches the clip's latents, and the posterior of its conditioning image."""
+
     def __init__(self, model: HunyuanModel, buckets: Buckets, revisions: PinnedRevisions, device: torch.device) -> None:
-        self.codec = model.vae.build(revisions, device)
-        self.shapes = Shapes(model, buckets, 1 + model.replaces_tokens, Image.Resampling.BILINEAR)
-        self.reads, self.identity = (model.reads,), ["hunyuan 1", self.codec.identity, self.shapes.identity]
-        self.batch_size, self.truncations = self.shapes.batch_size(video=True), self.shapes.truncations
-        self.fixed_shape = None if model.reads == "latents" else self.shapes.fixed(video=True)
-        self._last: tuple[File, LoadedRow[DecodedClip]] | None = None
+        # "token_replace" does not score frame 0, so it needs a second one.
+        reader = ClipReader(model, buckets, Image.Resampling.BILINEAR, min_latent_frames=1 + model.replaces_tokens)
+        super().__init__(model.vae, reader, revisions, device, precomputed=model.reads == "latents")
+        self.reads, self.identity = (model.reads,), ["hunyuan 1", self.codec.identity, reader.identity]
+        self._last_loaded: tuple[File, LoadedRow[LoadedClip]] | None = None
 
-    def load(self, row: Row) -> LoadedRow[DecodedClip]:
-        """The context asks for the same row next, so the last is kept."""
+    def load(self, row: Row) -> LoadedRow[LoadedClip]:
         file = row[self.reads[0]]
-        if self._last is None or self._last[0] is not file:
-            if self.reads == ("latents",):
-                latents, sample_shape = self.shapes.stored_latents(file, PATCH)
-                clip = DecodedClip(None, latents)
+        # The context encoder asks for the same row next.
+        if self._last_loaded is None or self._last_loaded[0] is not file:
+            if self.precomputed:
+                latents, shape = self.reader.read_latents(file, PATCH)
+                clip = LoadedClip(None, latents)
             else:
-                frames, sample_shape = self.shapes.frames(
-                    file, lambda rate: rate / 2 if rate >= _HALVED_FROM_FPS else rate
-                )
-                clip = DecodedClip(frames)
-            self._last = file, LoadedRow(clip, sample_shape)
-        return self._last[1]
+                frames, shape = self.reader.read_frames(file, _target_fps)
+                clip = LoadedClip(frames)
+            self._last_loaded = file, LoadedRow(clip, shape)
+        return self._last_loaded[1]
 
-    def encode_batch(self, batch: Sequence[LoadedRow[DecodedClip]]) -> list[tuple[Features, SampleShape]]:
-        latents, pictures = zip(*self.latents_and_stills([clip for clip, _ in batch]), strict=True)
-        stills, scale = encode_all(self.codec, [*map(image_pixels, pictures)]), self.codec.scale
+    def encode_batch(self, batch: Sequence[LoadedRow[LoadedClip]]) -> list[tuple[Features, SampleShape]]:
+        all_latents, images = zip(*self.latents_and_images([clip for clip, _ in batch]), strict=True)
+        first_frames, scale = encode_clips(self.codec, [*map(image_pixels, images)]), self.codec.scale
         return [
-            ({"latents": own * scale, "still": mean * scale, "deviation": deviation * scale}, sample_shape)
-            for own, (mean, deviation), (_, sample_shape) in zip(latents, stills, batch, strict=True)
+            ({"latents": latents * scale, "still": mean * scale, "deviation": std * scale}, shape)
+            for latents, (mean, std), (_, shape) in zip(all_latents, first_frames, batch, strict=True)
         ]
 
-    def still(self, picture: Image.Image) -> Posterior:
-        return Posterior(*(part * self.codec.scale for part in self.codec.encode(image_pixels(picture))))
+    def still(self, image: Image.Image) -> Posterior:
+        """Return the scaled posterior of a conditioning image."""
+        return self.codec.encode(image_pixels(image)).scaled(self.codec.scale)
 
-    def latents_and_stills(self, clips: Sequence[DecodedClip]) -> list[tuple[Tensor, Image.Image]]:
-        new = [(clip, as_pixels(clip.frames)) for clip in clips if clip.frames is not None]
-        for (clip, _), posterior in zip(new, encode_all(self.codec, [pixels for _, pixels in new]), strict=True):
+    def latents_and_images(self, clips: Sequence[LoadedClip]) -> list[tuple[Tensor, Image.Image]]:
+        """Return each clip's unscaled latents and conditioning image, computing those that it does not hold yet."""
+        pending = [(clip, clip.frames) for clip in clips if clip.frames is not None]
+        for (clip, _), posterior in zip(pending, self.posteriors([frames for _, frames in pending]), strict=True):
             clip.frames, clip.latents = None, posterior.mean
-        found = []
+        results = []
         for clip in clips:
             assert clip.latents is not None
-            clip.still = clip.still or first_image(self.codec.decode(clip.latents[:, :1]))
-            found.append((clip.latents, clip.still))
-        return found
+            clip.image = clip.image or first_image(self.codec.decode(clip.latents[:, :1]))
+            results.append((clip.latents, clip.image))
+        return results
 
 
-class Context(BatchEncoder[tuple[str, DecodedClip]]):
+def _target_fps(fps: float) -> float:
+    return fps / 2 if fps >= _MIN_FPS_TO_HALVE else fps
+
+
+class MultimodalContextEncoder(BatchEncoder[tuple[str, LoadedClip]]):
+    """Caches the token embeddings of the caption and the image together, and with either or both dropped."""
+
     fixed_shape = SampleShape()
 
-    def __init__(self, model: HunyuanModel, latents: Latents, text: BatchedPromptEncoder) -> None:
-        self._latents, self._text, self._stride = latents, text, model.picture_stride
+    def __init__(self, model: HunyuanModel, latents: HunyuanLatentEncoder, text: BatchedPromptEncoder) -> None:
+        self._latents, self._text, self._stride = latents, text, model.image_token_stride
         self.reads, self.identity = (model.reads, "text"), [latents.identity, text.context_identity, self._stride]
-        self.batch_size, self.truncations = latents.batch_size, (text_cut_at(text.context_limit),)
+        self.batch_size, self.truncations = latents.batch_size, (truncation_message(text.context_limit),)
 
-    def load(self, row: Row) -> LoadedRow[tuple[str, DecodedClip]]:
+    def load(self, row: Row) -> LoadedRow[tuple[str, LoadedClip]]:
         return LoadedRow((row["text"], self._latents.load(row).value))
 
-    def encode_batch(self, batch: Sequence[LoadedRow[tuple[str, DecodedClip]]]) -> list[tuple[Features, SampleShape]]:
+    def encode_batch(self, batch: Sequence[LoadedRow[tuple[str, LoadedClip]]]) -> list[tuple[Features, SampleShape]]:
         captions = [caption for (caption, _), _ in batch]
-        stills = [still for _, still in self._latents.latents_and_stills([clip for (_, clip), _ in batch])]
-        given = {
-            "both": (captions, stills),
-            "text": (captions, [BLACK] * len(batch)),
-            "picture": ([""] * len(batch), stills),
+        images = [image for _, image in self._latents.latents_and_images([clip for (_, clip), _ in batch])]
+        inputs = {
+            "both": (captions, images),
+            "text": (captions, [BLACK_IMAGE] * len(batch)),
+            "picture": ([""] * len(batch), images),
         }
-        contexts = {name: self._text.context_batch(*pair, self._stride) for name, pair in given.items()}
+        contexts = {name: self._text.context_batch(*pair, self._stride) for name, pair in inputs.items()}
         return [
-            ({name: own[number] for name, own in contexts.items()}, SampleShape(truncated=is_cut))
-            for number, is_cut in enumerate(self._text.cuts_context(captions))
+            ({name: per_row[index] for name, per_row in contexts.items()}, SampleShape(truncated=truncated))
+            for index, truncated in enumerate(self._text.truncates_context(captions))
         ]
 
     def variants(self, sizes: Collection[tuple[int, int]]) -> Mapping[str, Callable[[], Features]]:
-        return {"empty": lambda: {"neither": self._text.context("", BLACK, self._stride)}}
+        return {"empty": lambda: {"neither": self._text.context("", BLACK_IMAGE, self._stride)}}
 
 
-class ClipEncoder(DataModule):
+class HunyuanDataModule(CaptionedDataModule):
+    """Caches each row's latents, multimodal token embeddings and pooled caption embedding."""
+
     def __init__(self, model: HunyuanModel, buckets: Buckets, assets: Assets, device: torch.device) -> None:
-        revisions = PinnedRevisions.of(assets)
-        self.latents, self.text = (
-            Latents(model, buckets, revisions, device),
-            batched(model.text.build(revisions, device)),
-        )
+        super().__init__(model.text, assets, device)
+        self.latents = HunyuanLatentEncoder(model, buckets, self.revisions, device)
         self.encoders = {
             "latents": self.latents,
-            "context": Context(model, self.latents, self.text),
-            "pooled": CaptionFeatures(self.text, ["pooled", self.text.pooled_identity], pooled=True),
+            "context": MultimodalContextEncoder(model, self.latents, self.text),
+            "pooled": CaptionEncoder(self.text, pooled=True),
         }
-        self._assets = revisions.added_to(assets)
 
-    def dataset(self, samples: PreparedData, stats: DatasetStats) -> Clips:
-        return Clips(samples, self._assets)
+    def dataset(self, data: PreparedData, stats: DatasetStats) -> HunyuanDataset:
+        # The sampler's default length is that of the longest training clips.
+        return HunyuanDataset(data, {**self.assets, "frames": max(group.bucket[2] for group in data.groups)})
 
 
-class Clips(CaptionedRows):
-    def __init__(self, samples: PreparedData, assets: Assets) -> None:
-        super().__init__(samples, {**assets, "frames": max(group.bucket[2] for group in samples.groups)})
+class HunyuanDataset(CaptionedDataset):
+    """Assembles a `HunyuanClip` from a row's cached features."""
 
     def __getitem__(self, row: int) -> HunyuanClip:
-        samples = self._samples
-        latents, pooled = samples.features("latents", row), samples.features("pooled", row)["values"]
-        context = samples.features("context", row) | samples.variant("context", "empty")
-        empty = samples.variant("pooled", "empty")["values"]
-        prompts: dict[tuple[bool, ...], Prompt] = {
+        latents, (pooled, empty_pooled) = self._data.features("latents", row), self.caption_features("pooled", row)
+        context = self._data.features("context", row) | self._data.variant("context", "empty")
+        prompts = {
             (False, False): Prompt(context["both"], pooled),
             (False, True): Prompt(context["text"], pooled),
-            (True, False): Prompt(context["picture"], empty),
-            (True, True): Prompt(context["neither"], empty),
+            (True, False): Prompt(context["picture"], empty_pooled),
+            (True, True): Prompt(context["neither"], empty_pooled),
         }
         return HunyuanClip(latents["latents"], Posterior(latents["still"], latents["deviation"]), prompts)

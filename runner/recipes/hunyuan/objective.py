@@ -1,4 +1,4 @@
-"""The mean squared error of the predicted velocity, over the frames that the network is not simply shown."""
+"""HunyuanVideo-I2V's flow-matching loss, in the `sigma` convention (0 is data, 1 is noise)."""
 
 from __future__ import annotations
 
@@ -8,23 +8,28 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from runner.diffusion import flow_matching
 from runner.diffusion.attention import Prompts
 from runner.plugin import MAIN, TOKENS, Draws, LossTerm, MicroBatch, Networks, Objective, PreparedBatch
-from runner.recipes.hunyuan import flow
+from runner.recipes.hunyuan.conditioning import TIMESTEP_SCALE, with_first_frame
 from runner.recipes.hunyuan.config import PATCH, RectifiedFlow
 from runner.recipes.hunyuan.data import HunyuanClip
 
 
-class Inputs(NamedTuple):
+class HunyuanInputs(NamedTuple):
+    """A collated micro-batch. Latents are [B, C, T, h, w]."""
+
     clean: Tensor
     noise: Tensor
-    still: Tensor
-    level: Tensor
+    first_frame: Tensor
+    sigma: Tensor
     prompts: Prompts
-    lengths: list[int] | None
+    text_lengths: list[int] | None
 
 
-class ImageToVideo(Objective[Inputs]):
+class ImageToVideoObjective(Objective[HunyuanInputs]):
+    """The mean squared error of the predicted velocity. With `replace`, frame 0 is given clean and is not scored."""
+
     def __init__(self, spec: RectifiedFlow, replace: bool) -> None:
         self._spec, self._replace = spec, replace
         self.phases: Mapping[str, tuple[str, ...]] = {"flow": (MAIN,)}
@@ -32,31 +37,34 @@ class ImageToVideo(Objective[Inputs]):
     def calls(self, phase: str) -> set[str]:
         return {MAIN}
 
-    def prepare(self, batch: Sequence[HunyuanClip], micro_batch: MicroBatch, draws: Draws) -> PreparedBatch[Inputs]:
+    def prepare(
+        self, batch: Sequence[HunyuanClip], micro_batch: MicroBatch, draws: Draws
+    ) -> PreparedBatch[HunyuanInputs]:
         spec = self._spec
-        if spec.density == "uniform":
-            level = draws.uniform("level")
-        else:
-            level = torch.stack(draws.normal("level", [()] * len(batch))).sigmoid()
-        no_text = (draws.uniform("text dropout") < spec.drop_text).tolist()
-        no_image = (draws.uniform("image dropout") < spec.drop_image).tolist()
-        spreads = draws.normal("still", [clip.still.mean.shape for clip in batch])
-        prompts = Prompts.of(
-            [clip.prompts[tuple(drops)] for clip, *drops in zip(batch, no_text, no_image, strict=True)]
-        )
-        inputs = Inputs(
-            torch.stack([clip.latents for clip in batch]),
-            torch.stack(draws.normal("noise", [clip.latents.shape for clip in batch])),
-            torch.stack([c.still.mean + c.still.deviation * z for c, z in zip(batch, spreads, strict=True)]),
-            flow.shifted(level, spec.shift),
-            prompts,
-            prompts.lengths(),
+        sigma = flow_matching.sample_times(draws, "level", len(batch), spec.density)
+        drop_text = (draws.uniform("text dropout") < spec.drop_text).tolist()
+        drop_image = (draws.uniform("image dropout") < spec.drop_image).tolist()
+        first_frame_eps = draws.normal("still", [clip.first_frame.mean.shape for clip in batch])
+        first_frames = [clip.first_frame.sample(eps) for clip, eps in zip(batch, first_frame_eps, strict=True)]
+        drops = zip(drop_text, drop_image, strict=True)
+        prompts = Prompts.of([clip.prompts[dropped] for clip, dropped in zip(batch, drops, strict=True)])
+        inputs = HunyuanInputs(
+            clean=torch.stack([clip.latents for clip in batch]),
+            noise=torch.stack(draws.normal("noise", [clip.latents.shape for clip in batch])),
+            first_frame=torch.stack(first_frames),
+            sigma=flow_matching.shift_sigma(sigma, spec.shift),
+            prompts=prompts,
+            text_lengths=prompts.lengths(),
         )
         return PreparedBatch(inputs, {"flow": len(batch), TOKENS: inputs.clean[:, 0].numel() / PATCH**2})
 
-    def loss(self, phase: str, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> dict[str, LossTerm]:
-        clean, noise, still, level, prompts, lengths = inputs
-        x = flow.network_input(clean.lerp(noise, level.view(-1, 1, 1, 1, 1)), still, replace=self._replace)
-        guidance = torch.full_like(level, flow.TIME_SCALE * self._spec.guidance)
-        error = networks[MAIN](x, flow.TIME_SCALE * level, prompts, guidance, lengths).float() - (noise - clean)
-        return {"flow": LossTerm(error[:, :, 1 if self._replace else 0 :].square().flatten(1).mean(1).sum())}
+    def loss(
+        self, phase: str, networks: Networks, inputs: HunyuanInputs, carry: dict[str, Tensor]
+    ) -> dict[str, LossTerm]:
+        clean, noise, first_frame, sigma, prompts, text_lengths = inputs
+        x = with_first_frame(flow_matching.interpolate(clean, noise, sigma), first_frame, replace=self._replace)
+        guidance = torch.full_like(sigma, TIMESTEP_SCALE * self._spec.guidance)
+        velocity = networks[MAIN](x, TIMESTEP_SCALE * sigma, prompts, guidance, text_lengths).float()
+        error = velocity - flow_matching.velocity_target(clean, noise)
+        first_scored = 1 if self._replace else 0
+        return {"flow": LossTerm(error[:, :, first_scored:].square().flatten(1).mean(1).sum())}

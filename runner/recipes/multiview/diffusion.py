@@ -1,19 +1,25 @@
-"""Cameras, the noise schedule, DDIM and FreeInit. Clips are [B, N views, C, F frames, h, w], and frame 0 is clean."""
+"""The math of the multi-view recipe: cameras, the DDPM noise schedule, DDIM and FreeInit.
+
+Clips are [B, N views, C, F frames, h, w]. Frame 0 is the condition, and is never noised.
+"""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-TIMESTEPS = 1000
-SIGNAL = (1 - torch.linspace(0.00085, 0.012, TIMESTEPS)).cumprod(0)
-"""The share of the variance that is left of the data at each timestep."""
+TRAIN_TIMESTEPS = 1000
+ALPHA_BAR = (1 - torch.linspace(0.00085, 0.012, TRAIN_TIMESTEPS)).cumprod(0)
+"""The cumulative product of 1 - beta at each timestep, for a linear beta schedule."""
 
-_CUTOFF, _ORDER = 0.25, 4
+_BUTTERWORTH_CUTOFF, _BUTTERWORTH_ORDER = 0.25, 4
 
 
 def cameras(views: int, elevation: float, azimuth: float) -> Tensor:
-    """[N, 16]: camera-to-world matrices on the unit sphere, looking at the origin, with z up. Angles are degrees."""
+    """Return flattened camera-to-world matrices [N, 16], evenly spaced in azimuth. The angles are in degrees.
+
+    The cameras lie on the unit sphere and look at the origin, with z up.
+    """
     a = (azimuth + torch.arange(views, dtype=torch.float64) * 360 / views).deg2rad()
     e, zero = torch.full_like(a, elevation).deg2rad(), torch.zeros_like(a)
     right = torch.stack([-a.sin(), a.cos(), zero, zero], 1)
@@ -22,33 +28,39 @@ def cameras(views: int, elevation: float, azimuth: float) -> Tensor:
     return torch.stack([right, up, back, back + torch.eye(4)[3]], 2).flatten(1).float()
 
 
-def mixed(clean: Tensor, noise: Tensor, signal: Tensor) -> Tensor:
-    return signal.sqrt() * clean + (1 - signal).sqrt() * noise
+def add_noise(clean: Tensor, noise: Tensor, alpha_bar: Tensor) -> Tensor:
+    """Return sqrt(alpha_bar) * clean + sqrt(1 - alpha_bar) * noise."""
+    return alpha_bar.sqrt() * clean + (1 - alpha_bar).sqrt() * noise
 
 
-def after_first(first: Tensor, later: Tensor) -> Tensor:
-    return torch.cat([first[..., :1, :, :], later], -3)
+def prepend_first_frame(clip: Tensor, later_frames: Tensor) -> Tensor:
+    """Return frame 0 of `clip`, followed by `later_frames`."""
+    return torch.cat([clip[..., :1, :, :], later_frames], -3)
 
 
-def target(clean: Tensor, noise: Tensor, signal: Tensor, prediction: str) -> Tensor:
-    return noise if prediction == "epsilon" else mixed(noise, -clean, signal)
+def target(clean: Tensor, noise: Tensor, alpha_bar: Tensor, prediction: str) -> Tensor:
+    """Return the regression target: the noise, or v = sqrt(alpha_bar) * noise - sqrt(1 - alpha_bar) * clean."""
+    return noise if prediction == "epsilon" else add_noise(noise, -clean, alpha_bar)
 
 
 def sampling_timesteps(steps: int) -> list[int]:
-    return [1 + number * (TIMESTEPS // steps) for number in reversed(range(steps))]
+    """Return DDIM's timesteps in descending order, as diffusers' "leading" spacing with `steps_offset=1` does."""
+    return [1 + step * (TRAIN_TIMESTEPS // steps) for step in reversed(range(steps))]
 
 
 def ddim_step(x: Tensor, output: Tensor, timestep: int, steps: int, prediction: str) -> Tensor:
-    signal, earlier = SIGNAL[timestep], timestep - TIMESTEPS // steps
-    noise = output if prediction == "epsilon" else mixed(output, x, signal)
-    clean = (x - (1 - signal).sqrt() * noise) / signal.sqrt()
-    return mixed(clean, noise, SIGNAL[earlier]) if earlier >= 0 else clean
+    """Take one deterministic DDIM step from `x`, given the network's `output` at `timestep`."""
+    alpha_bar, next_timestep = ALPHA_BAR[timestep], timestep - TRAIN_TIMESTEPS // steps
+    # From a v-prediction, eps = sqrt(alpha_bar) * v + sqrt(1 - alpha_bar) * x.
+    eps = output if prediction == "epsilon" else add_noise(output, x, alpha_bar)
+    clean = (x - (1 - alpha_bar).sqrt() * eps) / alpha_bar.sqrt()
+    return add_noise(clean, eps, ALPHA_BAR[next_timestep]) if next_timestep >= 0 else clean
 
 
-def free_init(result: Tensor, first_noise: Tensor, new_noise: Tensor) -> Tensor:
-    """The start of a later pass: the low frequencies of the result, noised again, and the high ones of new noise."""
+def free_init(result: Tensor, initial_noise: Tensor, new_noise: Tensor) -> Tensor:
+    """Return the start of FreeInit's next pass: low frequencies from the renoised result, high ones from new noise."""
     axes = (-3, -2, -1)
     t, y, x = ((2 * torch.arange(size, device=result.device) / size - 1).square() for size in result.shape[-3:])
-    low_pass = 1 / (1 + ((t[:, None, None] + y[:, None] + x) / _CUTOFF**2) ** _ORDER)
-    difference = torch.fft.fftn(mixed(result, first_noise, SIGNAL[-1]) - new_noise, dim=axes)
+    low_pass = 1 / (1 + ((t[:, None, None] + y[:, None] + x) / _BUTTERWORTH_CUTOFF**2) ** _BUTTERWORTH_ORDER)
+    difference = torch.fft.fftn(add_noise(result, initial_noise, ALPHA_BAR[-1]) - new_noise, dim=axes)
     return new_noise + torch.fft.ifftn(difference * torch.fft.ifftshift(low_pass), dim=axes).real

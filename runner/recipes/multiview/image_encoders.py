@@ -1,4 +1,4 @@
-"""From a view's first frame to the vector that the IP-Adapter reads. Weights are loaded on first use."""
+"""The image encoders that give the IP-Adapter an embedding of each view's first frame. Weights load on first use."""
 
 from __future__ import annotations
 
@@ -17,26 +17,37 @@ from runner.recipes.multiview.config import CLIPVision, Colours
 
 
 class ImageEncoder(Protocol):
+    """What `ImageEncoderSpec.build` returns."""
+
     identity: Any
+    """JSON that changes whenever `embed` would return something else. It is part of the cache key."""
 
-    def embed(self, picture: Image.Image) -> Tensor: ...
-
-
-def embed_all(encoder: ImageEncoder, pictures: Sequence[Image.Image]) -> Tensor:
-    if type(encoder) is ClipEmbedding:
-        return encoder.embed_batch(pictures)
-    return torch.stack([encoder.embed(picture) for picture in pictures])
+    def embed(self, image: Image.Image) -> Tensor: ...
 
 
-class MeanColours:
+def embed_images(encoder: ImageEncoder, images: Sequence[Image.Image]) -> Tensor:
+    """Return the embeddings [N, width].
+
+    Only `CLIPImageEncoder` itself is batched, as a subclass may override `embed`.
+    """
+    if type(encoder) is CLIPImageEncoder:
+        return encoder.embed_batch(images)
+    return torch.stack([encoder.embed(image) for image in images])
+
+
+class MeanColorEncoder:
+    """Average-pools the image to a small grid of colors, without any weights."""
+
     def __init__(self, spec: Colours) -> None:
         self._detail, self.identity = spec.detail, spec.dump()
 
-    def embed(self, picture: Image.Image) -> Tensor:
-        return F.adaptive_avg_pool2d(as_tensor(picture) / 127.5 - 1, self._detail).flatten()
+    def embed(self, image: Image.Image) -> Tensor:
+        return F.adaptive_avg_pool2d(as_tensor(image) / 127.5 - 1, self._detail).flatten()
 
 
-class ClipEmbedding:
+class CLIPImageEncoder:
+    """CLIP's projected image embedding."""
+
     def __init__(self, spec: CLIPVision, revisions: PinnedRevisions, device: torch.device) -> None:
         self._spec, self._device = spec, device
         self._folder = revisions.folder(spec.pretrained, spec.revision, spec.subfolder)
@@ -51,13 +62,13 @@ class ClipEmbedding:
             raise UserError(f"model.picture.width is {self._spec.width}, but {self._folder} gives {found} values.")
         return model
 
-    def embed(self, picture: Image.Image) -> Tensor:
-        return self.embed_batch([picture])[0]
+    def embed(self, image: Image.Image) -> Tensor:
+        return self.embed_batch([image])[0]
 
-    def embed_batch(self, pictures: Sequence[Image.Image]) -> Tensor:
+    def embed_batch(self, images: Sequence[Image.Image]) -> Tensor:
         from transformers import CLIPImageProcessorPil
 
         side = self._model.config.image_size
         processor = CLIPImageProcessorPil(size={"shortest_edge": side}, crop_size=side)
-        pixels = processor(list(pictures), return_tensors="pt")
+        pixels = processor(list(images), return_tensors="pt")
         return self._model(pixels.pixel_values.to(self._device, self._model.dtype)).image_embeds.float().cpu()

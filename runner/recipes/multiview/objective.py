@@ -1,4 +1,4 @@
-"""The mean squared error of the prediction in frames 1 and later. A clip's views share one timestep."""
+"""The DDPM loss of the multi-view recipe."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from runner.diffusion.encoders.vae import Posterior
 from runner.plugin import MAIN, TOKENS, Draws, LossTerm, LossTerms, MicroBatch, Networks, Objective, PreparedBatch
 from runner.recipes.multiview import diffusion
 from runner.recipes.multiview.config import Diffusion, MultiViewModel
@@ -15,16 +16,20 @@ from runner.recipes.multiview.data import MultiViewClip
 from runner.recipes.multiview.model import Conditions
 
 
-class Inputs(NamedTuple):
+class MultiViewInputs(NamedTuple):
+    """A collated micro-batch. Latents are [B, N, C, F, h, w]."""
+
     latents: Tensor
     noise: Tensor
     """For frames 1 and later."""
     timesteps: Tensor
-    signal: Tensor
-    given: Conditions
+    alpha_bar: Tensor
+    conditions: Conditions
 
 
-class Denoising(Objective[Inputs]):
+class MultiViewObjective(Objective[MultiViewInputs]):
+    """The mean squared error of the prediction in frames 1 and later. All views of a clip share one timestep."""
+
     def __init__(self, spec: Diffusion, model: MultiViewModel) -> None:
         self._spec, self._model = spec, model
         self.phases: Mapping[str, tuple[str, ...]] = {"denoising": (MAIN,)}
@@ -32,31 +37,39 @@ class Denoising(Objective[Inputs]):
     def calls(self, phase: str) -> set[str]:
         return {MAIN}
 
-    def prepare(self, batch: Sequence[MultiViewClip], micro_batch: MicroBatch, draws: Draws) -> PreparedBatch[Inputs]:
-        model, size = self._model, len(batch)
-        starts = list(zip(batch, _whole_numbers(draws.uniform("start"), model.stride).tolist(), strict=True))
-        mean = torch.stack([clip.mean[:, :, start :: model.stride] for clip, start in starts])
-        deviation = torch.stack([clip.deviation[:, :, start :: model.stride] for clip, start in starts])
-        spread, noise = (torch.stack(draws.normal(name, [mean.shape[1:]] * size)) for name in ("posterior", "noise"))
-        dropped = (draws.uniform("text dropout") < self._spec.drop_text) & micro_batch.training
-        given = Conditions(
-            torch.stack([clip.empty if drop else clip.text for clip, drop in zip(batch, dropped, strict=True)]),
-            torch.stack([clip.pictures[:, start] for clip, start in starts]),
-            torch.stack([diffusion.cameras(model.views, *clip.angles) for clip in batch]),
+    def prepare(
+        self, batch: Sequence[MultiViewClip], micro_batch: MicroBatch, draws: Draws
+    ) -> PreparedBatch[MultiViewInputs]:
+        stride = self._model.stride
+        # Each sample takes every `stride`-th frame, from a random start.
+        starts = list(zip(batch, _random_integers(draws, "start", stride).tolist(), strict=True))
+        mean = torch.stack([clip.mean[:, :, start::stride] for clip, start in starts])
+        std = torch.stack([clip.std[:, :, start::stride] for clip, start in starts])
+        eps, noise = (torch.stack(draws.normal(name, [mean.shape[1:]] * len(batch))) for name in ("posterior", "noise"))
+        drop_text = (draws.uniform("text dropout") < self._spec.drop_text) & micro_batch.training
+        conditions = Conditions(
+            torch.stack([clip.empty_text if drop else clip.text for clip, drop in zip(batch, drop_text, strict=True)]),
+            torch.stack([clip.image_embeddings[:, start] for clip, start in starts]),
+            torch.stack([diffusion.cameras(self._model.views, *clip.angles) for clip in batch]),
         )
-        times = _whole_numbers(draws.uniform("timestep"), diffusion.TIMESTEPS)
-        inputs = Inputs(
-            mean + deviation * spread, noise[:, :, :, 1:].contiguous(), times, diffusion.SIGNAL[times], given
+        timesteps = _random_integers(draws, "timestep", diffusion.TRAIN_TIMESTEPS)
+        inputs = MultiViewInputs(
+            latents=Posterior(mean, std).sample(eps),
+            noise=noise[:, :, :, 1:].contiguous(),
+            timesteps=timesteps,
+            alpha_bar=diffusion.ALPHA_BAR[timesteps],
+            conditions=conditions,
         )
-        return PreparedBatch(inputs, {"denoising": size, TOKENS: mean[:, :, 0].numel()})
+        return PreparedBatch(inputs, {"denoising": len(batch), TOKENS: mean[:, :, 0].numel()})
 
-    def loss(self, phase: str, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> LossTerms:
-        later, signal = inputs.latents[:, :, :, 1:], inputs.signal.view(-1, 1, 1, 1, 1, 1)
-        noisy = diffusion.after_first(inputs.latents, diffusion.mixed(later, inputs.noise, signal))
-        output = networks[MAIN](noisy, inputs.timesteps, inputs.given)[:, :, :, 1:].float()
-        error = output - diffusion.target(later, inputs.noise, signal, self._model.prediction)
+    def loss(self, phase: str, networks: Networks, inputs: MultiViewInputs, carry: dict[str, Tensor]) -> LossTerms:
+        clean, alpha_bar = inputs.latents[:, :, :, 1:], inputs.alpha_bar.view(-1, 1, 1, 1, 1, 1)
+        noisy = diffusion.prepend_first_frame(inputs.latents, diffusion.add_noise(clean, inputs.noise, alpha_bar))
+        output = networks[MAIN](noisy, inputs.timesteps, inputs.conditions)[:, :, :, 1:].float()
+        error = output - diffusion.target(clean, inputs.noise, alpha_bar, self._model.prediction)
         return {"denoising": LossTerm(error.square().flatten(1).mean(1).sum())}
 
 
-def _whole_numbers(uniform: Tensor, below: int) -> Tensor:
-    return (uniform.double() * below).long()
+def _random_integers(draws: Draws, name: str, high: int) -> Tensor:
+    """Draw one integer in [0, high) for each sample."""
+    return (draws.uniform(name).double() * high).long()

@@ -1,24 +1,27 @@
-"""From rows to tokens and prompts. The tokenizer is a published one, or the one that an earlier stage trained."""
+"""The next-scale transformer's encoders and dataset.
+
+Images are tokenized by a published tokenizer, or by the one that an earlier stage trained.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from runner.diffusion.attention import Prompt
-from runner.diffusion.clips import clips_in_a_batch
-from runner.diffusion.data import CAPTIONS_IN_A_BATCH, CaptionedRows, stored_text, text_cut_at
-from runner.diffusion.encoders.batching import batched
+from runner.diffusion.captions import CAPTION_BATCH_SIZE, dummy_prompt, precomputed_embedding, truncation_message
+from runner.diffusion.clips import encoding_batch_size
+from runner.diffusion.data import CaptionedDataModule, CaptionedDataset
+from runner.diffusion.encoders.prompt_encoder import BatchedPromptEncoder
 from runner.hub.weights import mismatches
 from runner.plugin import (
     Assets,
     BatchEncoder,
-    DataModule,
     DatasetStats,
     Features,
     FrozenEncoderCopy,
@@ -44,135 +47,157 @@ from runner.recipes.next_scale.tokenizer.quantizer import CONVOLUTIONS, Codes
 
 
 class TokenizedImage(NamedTuple):
+    """One training sample."""
+
     tokens: Tensor
+    """The tokens of all scales, coarsest first."""
     prompts: list[Prompt]
-    """One for each of its captions."""
-    empty: Prompt
+    """One for each of the image's captions."""
+    empty_prompt: Prompt
     codes: Codes
+    """The quantizer's weights, which teacher forcing needs. All samples share them."""
 
 
-def blank_image(model: NextScaleModel) -> TokenizedImage:
-    prompt = Prompt(torch.zeros(model.text.max_tokens, model.text.width), torch.zeros(model.text.pooled_width))
-    width, vocabulary = model.tokenizer.code_width, model.tokenizer.vocabulary
+def dummy_image(model: NextScaleModel) -> TokenizedImage:
+    """Return an all-zero sample with the longest prompt."""
+    prompt, width, vocabulary = dummy_prompt(model.text), model.tokenizer.code_width, model.tokenizer.vocabulary
     shapes = ((vocabulary, width), (CONVOLUTIONS, width, width, 3, 3), (CONVOLUTIONS, width))
-    return TokenizedImage(
-        torch.zeros(model.ends[-1], dtype=torch.int32), [prompt], prompt, Codes(*map(torch.zeros, shapes))
-    )
+    tokens = torch.zeros(model.ends[-1], dtype=torch.int32)
+    return TokenizedImage(tokens, [prompt], prompt, Codes(*map(torch.zeros, shapes)))
 
 
-class Tokens(BatchEncoder[Tensor]):
-    """Before its tokenizer's stage has run, it only checks the files."""
+class ImageTokenEncoder(BatchEncoder[Tensor]):
+    """Caches an image's tokens. If the stage that trains the tokenizer has not run yet, it only validates the files."""
 
     def __init__(self, model: NextScaleModel, assets: Assets, revisions: PinnedRevisions, device: torch.device) -> None:
         self._model, self._device, self.reads = model, device, (model.reads,)
-        self._kept = FrozenEncoderCopy.all_of(assets).get(TOKENIZER)
+        self._trained = FrozenEncoderCopy.all_of(assets).get(TOKENIZER)
         self._published: WeightSource | None = None
-        self.weights_identity = self._kept.checksum if self._kept else None
+        self._weights_identity = self._trained.checksum if self._trained else None
         if model.tokenizer.pretrained:
-            self._published, self.weights_identity = read_tokenizer(model.tokenizer, revisions)
-        sizes = [
-            value for key, value in model.tokenizer.dump().items() if key not in ("pretrained", "revision", "file")
-        ]
-        self.identity = ["tokens 1", self.weights_identity, sizes, model.scales, model.zoom, model.resample]
-        self.fixed_shape, self.batch_size = SampleShape(model.pixels, model.pixels), clips_in_a_batch(model.pixels**2)
+            self._published, self._weights_identity = read_tokenizer(model.tokenizer, revisions)
+        source_keys = ("pretrained", "revision", "file")
+        sizes = [value for key, value in model.tokenizer.dump().items() if key not in source_keys]
+        self.identity = ["tokens 1", self._weights_identity, sizes, model.scales, model.zoom, model.resample]
+        self.fixed_shape, self.batch_size = (
+            SampleShape(model.pixels, model.pixels),
+            encoding_batch_size(model.pixels**2),
+        )
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        weights = InMemoryWeights(safetensors.torch.load(self._kept.read())) if self._kept else self._published
+        """The frozen tokenizer, loaded on first use."""
+        weights = InMemoryWeights(safetensors.torch.load(self._trained.read())) if self._trained else self._published
         assert weights
         with torch.device("meta"):
             tokenizer = Tokenizer(self._model.tokenizer, self._model.scales)
-        if mistakes := mismatches(tokenizer.state_dict(), weights.meta_tensors):
-            raise UserError(
-                f"The weights of {self._model.tokenizer.pretrained} do not fit [model.tokenizer]:\n{mistakes}"
-            )
+        if problems := mismatches(tokenizer.state_dict(), weights.meta_tensors):
+            source = self._model.tokenizer.pretrained
+            raise UserError(f"The weights of {source} do not match [model.tokenizer]:\n{problems}")
         tokenizer.load_state_dict(read_tensors(weights, weights.meta_tensors), assign=True)
         return tokenizer.to(self._device).requires_grad_(False)
 
     def load(self, row: Row) -> LoadedRow[Tensor]:
-        given = centre_square(read_image(row["image"]), self._model) if "image" in row else self._stored(row)
-        return LoadedRow(given, SampleShape(self._model.pixels, self._model.pixels))
+        """Return the image's pixels, or the precomputed output of the tokenizer's encoder."""
+        value = centre_square(read_image(row["image"]), self._model) if "image" in row else self._read_features(row)
+        return LoadedRow(value, SampleShape(self._model.pixels, self._model.pixels))
 
     def encode_batch(self, batch: Sequence[LoadedRow[Tensor]]) -> list[tuple[Features, SampleShape]]:
-        if self.weights_identity is None:
-            return [({}, sample_shape) for _, sample_shape in batch]
-        given = (torch.stack([value for value, _ in batch]) if len(batch) > 1 else batch[0].value[None]).to(
-            self._device
-        )
-        features = self.tokenizer.features(given) if self.reads == ("image",) else given
-        tokens = self.tokenizer.quantizer().tokens(features).int().cpu()
-        return [({"tokens": own}, sample_shape) for own, (_, sample_shape) in zip(tokens, batch, strict=True)]
+        if self._weights_identity is None:
+            return [({}, shape) for _, shape in batch]
+        stacked = torch.stack([value for value, _ in batch]) if len(batch) > 1 else batch[0].value[None]
+        stacked = stacked.to(self._device)
+        features = self.tokenizer.features(stacked) if self.reads == ("image",) else stacked
+        all_tokens = self.tokenizer.quantizer().tokens(features).int().cpu()
+        return [({"tokens": tokens}, shape) for tokens, (_, shape) in zip(all_tokens, batch, strict=True)]
 
-    def _stored(self, row: Row) -> Tensor:
+    def variants(self, sizes: Collection[tuple[int, int]]) -> Mapping[str, Callable[[], Features]]:
+        return {"codes": lambda: self.tokenizer.codes()._asdict()} if self._weights_identity else {}
+
+    def _read_features(self, row: Row) -> Tensor:
         features, side = read_array(row["features"]), self._model.scales[-1]
-        if list(features.shape) not in ((expected := [self._model.tokenizer.code_width, side, side]), [1, *expected]):
+        expected = [self._model.tokenizer.code_width, side, side]
+        if list(features.shape) not in (expected, [1, *expected]):
             raise Unreadable(f"holds features of {list(features.shape)}, not of {expected}")
         return features.view(expected)
 
-    def variants(self, sizes: Collection[tuple[int, int]]) -> Mapping[str, Callable[[], Features]]:
-        return {"codes": lambda: self.tokenizer.codes()._asdict()} if self.weights_identity else {}
 
+class MultiCaptionEncoder(BatchEncoder[list[str] | Prompt]):
+    """Caches the embeddings of a row's N-th caption as the features `context N` and `pooled N`.
 
-class Captions(BatchEncoder[list[str] | Prompt]):
-    """Each of a row's captions gives `context N` and `pooled N`. Stored features stand for all of them."""
+    If the row has precomputed embeddings, they replace all its captions.
+    """
 
-    fixed_shape, batch_size = SampleShape(), CAPTIONS_IN_A_BATCH
+    fixed_shape, batch_size = SampleShape(), CAPTION_BATCH_SIZE
 
-    def __init__(self, model: NextScaleModel, revisions: PinnedRevisions, device: torch.device) -> None:
-        self._spec, self.text = model.text, batched(model.text.build(revisions, device))
+    def __init__(self, model: NextScaleModel, text: BatchedPromptEncoder) -> None:
+        self._spec, self.text = model.text, text
         self.reads = ("text", "text_features") if model.stored_text else ("text",)
-        self.identity = ["captions 1", self.text.context_identity, self.text.pooled_identity]
-        self.truncations = (text_cut_at(self.text.context_limit), text_cut_at(self.text.pooled_limit))
+        self.identity = ["captions 1", text.context_identity, text.pooled_identity]
+        self.truncations = (truncation_message(text.context_limit), truncation_message(text.pooled_limit))
 
-    def prompt(self, caption: str) -> Prompt:
-        return Prompt(*self.text.both_batch([caption])[0])
+    def embed(self, caption: str) -> Prompt:
+        """Return both embeddings of one caption."""
+        return Prompt(*self.text.context_and_pooled_batch([caption])[0])
 
     def load(self, row: Row) -> LoadedRow[list[str] | Prompt]:
         if "text_features" not in row:
             return LoadedRow([*dict.fromkeys(row["text"])])
         arrays = read_arrays(row["text_features"])
-        context = stored_text(arrays, "encoder_hidden_states", "attn_mask", self._spec.width)
-        return LoadedRow(Prompt(context, stored_text(arrays, "pooled_embed", None, self._spec.pooled_width)))
+        context = precomputed_embedding(arrays, "encoder_hidden_states", "attn_mask", self._spec.width)
+        return LoadedRow(Prompt(context, precomputed_embedding(arrays, "pooled_embed", None, self._spec.pooled_width)))
 
     def encode_batch(self, batch: Sequence[LoadedRow[list[str] | Prompt]]) -> list[tuple[Features, SampleShape]]:
-        prompts, cuts = {}, {}
-        if captions := [*dict.fromkeys(text for value, _ in batch if isinstance(value, list) for text in value)]:
-            each = (self.text.both_batch(captions), self.text.cuts_context(captions), self.text.cuts_pooled(captions))
-            for caption, both, in_context, in_pooled in zip(captions, *each, strict=True):
-                prompts[caption], cuts[caption] = Prompt(*both), 1 if in_context else 2 * in_pooled
-        found = []
+        prompt_of, truncation_of, text = {}, {}, self.text
+        if captions := [*dict.fromkeys(caption for value, _ in batch if isinstance(value, list) for caption in value)]:
+            embeddings = text.context_and_pooled_batch(captions)
+            truncated = zip(text.truncates_context(captions), text.truncates_pooled(captions), strict=True)
+            for caption, pair, (in_context, in_pooled) in zip(captions, embeddings, truncated, strict=True):
+                prompt_of[caption] = Prompt(*pair)
+                # The number of the message in `truncations`, or 0 for none.
+                truncation_of[caption] = 1 if in_context else 2 * in_pooled
+        results = []
         for value, _ in batch:
-            own, texts = ([prompts[text] for text in value], value) if isinstance(value, list) else ([value], [])
+            if isinstance(value, list):
+                prompts = [prompt_of[caption] for caption in value]
+                truncation = min(filter(None, (truncation_of[caption] for caption in value)), default=0)
+            else:
+                prompts, truncation = [value], 0
             features = {
-                f"{key} {n}": values for n, prompt in enumerate(own) for key, values in prompt._asdict().items()
+                f"{key} {n}": tensor for n, prompt in enumerate(prompts) for key, tensor in prompt._asdict().items()
             }
-            found.append((features, SampleShape(truncated=min(filter(None, map(cuts.get, texts)), default=0))))
-        return found
+            results.append((features, SampleShape(truncated=truncation)))
+        return results
 
     def variants(self, sizes: Collection[tuple[int, int]]) -> Mapping[str, Callable[[], Features]]:
-        return {"empty": lambda: self.prompt("")._asdict()}
+        return {"empty": lambda: self.embed("")._asdict()}
 
 
-class NextScaleDataModule(DataModule):
+class NextScaleDataModule(CaptionedDataModule):
+    """Caches each row's image tokens and caption embeddings."""
+
     def __init__(self, model: NextScaleModel, assets: Assets, device: torch.device) -> None:
-        revisions = PinnedRevisions.of(assets)
-        self.tokens, self.captions = Tokens(model, assets, revisions, device), Captions(model, revisions, device)
+        super().__init__(model.text, assets, device)
+        self.tokens = ImageTokenEncoder(model, assets, self.revisions, device)
+        self.captions = MultiCaptionEncoder(model, self.text)
         self.encoders = {"tokens": self.tokens, "captions": self.captions}
-        self._assets = revisions.added_to(assets)
 
-    def dataset(self, samples: PreparedData, stats: DatasetStats) -> NextScaleDataset:
-        return NextScaleDataset(samples, self._assets)
+    def dataset(self, data: PreparedData, stats: DatasetStats) -> NextScaleDataset:
+        return NextScaleDataset(data, self.assets)
 
 
-class NextScaleDataset(CaptionedRows):
-    def __init__(self, samples: PreparedData, assets: Assets) -> None:
-        super().__init__(samples, assets)
-        self._constants = (Prompt(**samples.variant("captions", "empty")), Codes(**samples.variant("tokens", "codes")))
+class NextScaleDataset(CaptionedDataset):
+    """Assembles a `TokenizedImage` from a row's cached features."""
+
+    def __init__(self, data: PreparedData, assets: Assets) -> None:
+        super().__init__(data, assets)
+        self._empty_prompt = Prompt(**data.variant("captions", "empty"))
+        self._codes = Codes(**data.variant("tokens", "codes"))
 
     def __getitem__(self, row: int) -> TokenizedImage:
-        text = self._samples.features("captions", row)
+        text = self._data.features("captions", row)
         prompts = [Prompt(text[f"context {n}"], text[f"pooled {n}"]) for n in range(len(text) // 2)]
-        return TokenizedImage(self._samples.features("tokens", row)["tokens"], prompts, *self._constants)
+        return TokenizedImage(self._data.features("tokens", row)["tokens"], prompts, self._empty_prompt, self._codes)
 
-    def for_sampler(self, row: int) -> Any:
-        return self[row].prompts[0], self._constants[0]
+    def sampler_input(self, row: int) -> tuple[Prompt, Prompt]:
+        return self[row].prompts[0], self._empty_prompt

@@ -1,4 +1,7 @@
-"""Cross-entropy of every token, given the true coarser scales. Held-out rows get no dropping of any kind."""
+"""Next-scale prediction: the cross-entropy of every token, with the true coarser scales as input (teacher forcing).
+
+Evaluation drops nothing: it uses every caption, scale and token.
+"""
 
 from __future__ import annotations
 
@@ -25,23 +28,28 @@ from runner.plugin import (
 )
 from runner.recipes.next_scale.config import NextScale, NextScaleModel
 from runner.recipes.next_scale.data import TokenizedImage
-from runner.recipes.next_scale.tokenizer.images import codes_in_use
+from runner.recipes.next_scale.tokenizer.images import codebook_usage
 from runner.recipes.next_scale.tokenizer.quantizer import Codes
 
 
-class Inputs(NamedTuple):
+class NextScaleInputs(NamedTuple):
+    """A collated micro-batch."""
+
     tokens: Tensor
+    """[B, tokens of all scales]."""
     prompts: Prompts
     codes: Codes
-    scales: int
-    """How many train."""
-    places: Tensor
-    """The tokens that train, ascending."""
+    scale_count: int
+    """How many scales are trained, from the coarsest."""
+    positions: Tensor
+    """The positions of the tokens that are trained, in ascending order."""
     weights: Tensor
-    """Of each place."""
+    """The loss weight of each of those positions."""
 
 
-class NextScalePrediction(Objective[Inputs]):
+class NextScaleObjective(Objective[NextScaleInputs]):
+    """The weighted cross-entropy. It also logs the unsmoothed loss (`L_*`) and the accuracy (`acc_*`) of each scale."""
+
     def __init__(self, spec: NextScale, model: NextScaleModel) -> None:
         self._spec, self._model = spec, model
         self.phases: Mapping[str, tuple[str, ...]] = {"prediction": (MAIN,)}
@@ -49,47 +57,55 @@ class NextScalePrediction(Objective[Inputs]):
     def calls(self, phase: str) -> set[str]:
         return {MAIN}
 
-    def prepare(self, batch: Sequence[TokenizedImage], micro_batch: MicroBatch, draws: Draws) -> PreparedBatch[Inputs]:
-        dropped = ((draws.uniform("text dropout") < self._spec.drop_text) & micro_batch.training).tolist()
+    def prepare(
+        self, batch: Sequence[TokenizedImage], micro_batch: MicroBatch, draws: Draws
+    ) -> PreparedBatch[NextScaleInputs]:
+        drop_text = ((draws.uniform("text dropout") < self._spec.drop_text) & micro_batch.training).tolist()
         prompts = [
-            picture.empty if drop else picture.prompts[int(choice * len(picture.prompts))]
-            for picture, drop, choice in zip(batch, dropped, draws.uniform("caption").tolist(), strict=True)
+            image.empty_prompt if drop else image.prompts[int(choice * len(image.prompts))]
+            for image, drop, choice in zip(batch, drop_text, draws.uniform("caption").tolist(), strict=True)
         ]
-        tokens = torch.stack([picture.tokens for picture in batch]).long()
-        inputs = Inputs(tokens, Prompts.of(prompts), batch[0].codes, *self._scored(micro_batch, draws))
-        sample_shape = [f"{kind}_{part}" for part in self._parts(inputs.scales) for kind in ("L", "acc")]
-        counts = dict.fromkeys(("cross_entropy", "codes_used", *sample_shape), float(len(batch)))
-        return PreparedBatch(inputs, {**counts, TOKENS: len(batch) * len(inputs.places)})
+        tokens = torch.stack([image.tokens for image in batch]).long()
+        scale_count, positions, weights = self._select_tokens(micro_batch, draws)
+        inputs = NextScaleInputs(tokens, Prompts.of(prompts), batch[0].codes, scale_count, positions, weights)
+        metric_names = [f"{kind}_{name}" for name in self._metric_spans(scale_count) for kind in ("L", "acc")]
+        counts = dict.fromkeys(("cross_entropy", "codes_used", *metric_names), float(len(batch)))
+        return PreparedBatch(inputs, {**counts, TOKENS: len(batch) * len(positions)})
 
-    def loss(self, phase: str, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> LossTerms:
-        places, smoothing = inputs.places, self._spec.label_smoothing
-        teacher = inputs.codes.quantizer(self._model.scales).teacher_input(inputs.tokens, inputs.scales)
-        logits, targets = networks[MAIN](teacher[:, places[1:] - 1], inputs.prompts, places), inputs.tokens[:, places]
-        surprise = -F.log_softmax(logits, 2)
-        plain = surprise.gather(2, targets[..., None])[..., 0]
-        smoothed = plain.lerp(surprise.mean(2), smoothing) if smoothing else plain
-        guesses = logits.argmax(2)
-        scores = torch.stack([plain.detach(), 100.0 * (guesses == targets)]).sum(1)
+    def loss(self, phase: str, networks: Networks, inputs: NextScaleInputs, carry: dict[str, Tensor]) -> LossTerms:
+        positions, smoothing = inputs.positions, self._spec.label_smoothing
+        teacher = inputs.codes.quantizer(self._model.scales).teacher_input(inputs.tokens, inputs.scale_count)
+        # Position 0 is predicted from the prompt alone, so the teacher input starts at position 1.
+        logits = networks[MAIN](teacher[:, positions[1:] - 1], inputs.prompts, positions)
+        targets = inputs.tokens[:, positions]
+        negative_log_probs = -F.log_softmax(logits, 2)
+        nll = negative_log_probs.gather(2, targets[..., None])[..., 0]
+        smoothed = nll.lerp(negative_log_probs.mean(2), smoothing) if smoothing else nll
+        predictions = logits.argmax(2)
+        nll_and_accuracy = torch.stack([nll.detach(), 100.0 * (predictions == targets)]).sum(1)
         terms: dict[str, LossTerm | Metric] = {"cross_entropy": LossTerm((smoothed * inputs.weights).sum())}
-        for part, span in self._parts(inputs.scales).items():
-            terms[f"L_{part}"], terms[f"acc_{part}"] = map(Metric, scores[:, span].mean(1))
-        return {**terms, "codes_used": codes_in_use(guesses, logits.shape[2])}
+        for name, span in self._metric_spans(inputs.scale_count).items():
+            terms[f"L_{name}"], terms[f"acc_{name}"] = map(Metric, nll_and_accuracy[:, span].mean(1))
+        return {**terms, "codes_used": codebook_usage(predictions, logits.shape[2])}
 
-    def _scored(self, micro_batch: MicroBatch, draws: Draws) -> tuple[int, Tensor, Tensor]:
-        spec, ends, newest = self._spec, self._model.ends, 1.0
-        scales = len(ends)
+    def _select_tokens(self, micro_batch: MicroBatch, draws: Draws) -> tuple[int, Tensor, Tensor]:
+        """Apply `progressive` and `keep_tokens`. Return the number of scales, the positions and their loss weights."""
+        spec, ends, newest_weight = self._spec, self._model.ends, 1.0
+        scale_count = len(ends)
         if micro_batch.training and spec.progressive:
-            newest = spec.progressive.newest_weight(micro_batch.step, micro_batch.steps, scales)
-            scales = spec.progressive.last_scale(micro_batch.step, micro_batch.steps, scales) + 1
-        places, total = torch.arange(ends[scales - 1]), ends[-1]
-        if micro_batch.training and spec.keep_tokens and scales == len(ends):
+            newest_weight = spec.progressive.newest_weight(micro_batch.step, micro_batch.steps, scale_count)
+            scale_count = spec.progressive.last_scale(micro_batch.step, micro_batch.steps, scale_count) + 1
+        positions, total = torch.arange(ends[scale_count - 1]), ends[-1]
+        if micro_batch.training and spec.keep_tokens and scale_count == len(ends):
             shuffled = normal((total - ends[-2],), draws.joint_uniform("kept tokens")).argsort()
             total = spec.keep_tokens
-            places = torch.cat([places[: ends[-2]], ends[-2] + shuffled[: total - ends[-2]].sort().values])
-        return scales, places, torch.where(places >= [0, *ends][scales - 1], newest, 1.0) / total
+            positions = torch.cat([positions[: ends[-2]], ends[-2] + shuffled[: total - ends[-2]].sort().values])
+        in_newest_scale = positions >= [0, *ends][scale_count - 1]
+        return scale_count, positions, torch.where(in_newest_scale, newest_weight, 1.0) / total
 
-    def _parts(self, scales: int) -> dict[str, slice]:
-        """What is measured: all places, the last scale's, and each scale's under its side."""
-        sides, ends = self._model.scales, [0, *self._model.ends]
-        each = {str(sides[scale]): slice(ends[scale], ends[scale + 1]) for scale in range(scales)}
-        return {"mean": slice(None), **({"tail": each[str(sides[-1])]} if scales == len(sides) else {}), **each}
+    def _metric_spans(self, scale_count: int) -> dict[str, slice]:
+        """Return the positions of each metric: "mean" (all), "tail" (the last scale), and each scale by its side."""
+        sides, bounds = self._model.scales, [0, *self._model.ends]
+        per_scale = {str(sides[scale]): slice(bounds[scale], bounds[scale + 1]) for scale in range(scale_count)}
+        tail = {"tail": per_scale[str(sides[-1])]} if scale_count == len(sides) else {}
+        return {"mean": slice(None), **tail, **per_scale}

@@ -1,6 +1,7 @@
-"""Each sample trains one stage: the network sees a point between that stage's start and end, and predicts start - end.
+"""Pyramidal flow matching.
 
-The loss is each sample's mean squared error, so a coarse one counts as much as a fine one.
+Each sample trains one stage: the network is given a point between that stage's noisy start and its end, and predicts
+start - end. The loss is the mean squared error per sample, so a coarse sample weighs as much as a fine one.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from runner.diffusion.attention import Prompts
+from runner.diffusion.flow_matching import interpolate, velocity_target
 from runner.plugin import (
     MAIN,
     TOKENS,
@@ -25,95 +27,123 @@ from runner.plugin import (
     UserError,
 )
 from runner.recipes.pyramid.config import PATCH, PyramidObjective, pyramid_model
-from runner.recipes.pyramid.data import PyramidClip, normalized
-from runner.recipes.pyramid.stages import TABLE, down, down_noise, history, ratio, stages, unit_frames, up
+from runner.recipes.pyramid.data import PyramidClip, normalize_latents
+from runner.recipes.pyramid.stages import (
+    TRAIN_TIMESTEPS,
+    build_stages,
+    downsample,
+    downsample_noise,
+    history,
+    local_sigma,
+    unit_slice,
+    upsample,
+)
 
 
-class Call(NamedTuple):
-    """The samples of one stage."""
+class StageBatch(NamedTuple):
+    """The samples of a micro-batch that train one stage. They make one forward pass."""
 
     clips: list[Tensor]
+    """The history, oldest first, followed by the noisy latents."""
     timestep: Tensor
     prompts: Prompts
     target: Tensor
     weight: float
-    lengths: list[int] | None
+    """0 for a placeholder batch, otherwise 1."""
+    text_lengths: list[int] | None
 
 
-class StagedFlow(Objective[list[Call]]):
+class PyramidFlowObjective(Objective[list[StageBatch]]):
+    """Splits each micro-batch among the stages, in the proportions of `objective.shares`."""
+
     def __init__(self, spec: PyramidObjective, manifest: Manifest) -> None:
-        self._spec, self._model, self._stages = spec, pyramid_model(manifest), stages(spec)
-        self._group = manifest.data.repeat
-        self._copy_size = manifest.train.global_batch // self._group
-        self._stage_at = [stage for stage, share in enumerate(spec.shares) for _ in range(share)]
+        self._spec, self._model, self._stages = spec, pyramid_model(manifest), build_stages(spec)
+        self._group_size = manifest.data.repeat
+        self._samples_per_copy = manifest.train.global_batch // self._group_size
+        self._stage_cycle = [stage for stage, share in enumerate(spec.shares) for _ in range(share)]
         self.phases: Mapping[str, tuple[str, ...]] = {"flow": (MAIN,)}
 
-    def unit_counts(self, micro_batch: MicroBatch) -> tuple[int, ...]:
-        """A copy of the step's samples stands for a rank of a sync group. Held-out rows take the middle."""
+    def units_to_train(self, micro_batch: MicroBatch) -> tuple[int, ...]:
+        """Return the unit that each stage trains in this micro-batch. Evaluation always takes the middle one.
+
+        In the original, the ranks of a "sync group" train different units of the same clips. Here a step holds
+        `data.repeat` copies of its samples, and each copy plays one of those ranks.
+        """
         temporal = self._spec.temporal
         assert temporal
         units = temporal.units(self._model.latent_frames)
         if not micro_batch.training:
             return (units // 2 + 1,) * len(self._stages)
-        member, place = divmod(micro_batch.positions.start, self._copy_size)
-        turn = 1 + micro_batch.step * temporal.rounds + place * temporal.rounds // self._copy_size
-        return temporal.unit_counts(units, self._group, member, turn)
+        copy, offset = divmod(micro_batch.positions.start, self._samples_per_copy)
+        iteration = 1 + micro_batch.step * temporal.rounds + offset * temporal.rounds // self._samples_per_copy
+        return temporal.scheduled_units(units, self._group_size, copy, iteration)
 
     def calls(self, phase: str) -> set[str]:
         return {MAIN}
 
-    def prepare(self, batch: Sequence[PyramidClip], micro_batch: MicroBatch, draws: Draws) -> PreparedBatch[list[Call]]:
-        if any(side % self._spec.cells for side in batch[0].size):
-            found = " by ".join(map(str, batch[0].size))
-            raise UserError(f"Latents of {found} cannot be used: the stages need multiples of {self._spec.cells}.")
-        latents = torch.stack([self._drawn(clip, number, draws) for number, clip in enumerate(batch)])
-        index, corruption = (TABLE * draws.uniform("time").double()).floor().float(), draws.uniform("corruption")
-        dropped = (draws.uniform("text dropout") < self._spec.drop_text).tolist()
-        calls = []
+    def prepare(
+        self, batch: Sequence[PyramidClip], micro_batch: MicroBatch, draws: Draws
+    ) -> PreparedBatch[list[StageBatch]]:
+        spec = self._spec
+        if any(side % spec.latent_multiple for side in batch[0].size):
+            size = " by ".join(map(str, batch[0].size))
+            raise UserError(f"Latents of {size} cannot be used: the stages need multiples of {spec.latent_multiple}.")
+        latents = torch.stack([self._sample_latents(clip, row, draws) for row, clip in enumerate(batch)])
+        time_index = (TRAIN_TIMESTEPS * draws.uniform("time").double()).floor().float()
+        corruption = draws.uniform("corruption")
+        drop_text = (draws.uniform("text dropout") < spec.drop_text).tolist()
+        stage_of_row = [self._stage_cycle[position % len(self._stage_cycle)] for position in micro_batch.positions]
+
+        stage_batches = []
         for k, stage in enumerate(self._stages):
-            own = [
-                n
-                for n, position in enumerate(micro_batch.positions)
-                if self._stage_at[position % len(self._stage_at)] == k
-            ]
-            # The last held-out slot may lack a stage, but all ranks must make the same calls.
-            rows, weight = own or [0], float(bool(own))
+            rows = [row for row, assigned in enumerate(stage_of_row) if assigned == k]
+            # The last micro-batch of an evaluation may have no sample for a stage. All ranks must still run the same
+            # forward passes, so a sample with weight 0 stands in.
+            rows, weight = rows or [0], float(bool(rows))
             x, clips = latents[rows], []
-            if temporal := self._spec.temporal:
-                unit = min(self.unit_counts(micro_batch)[k], temporal.units(x.shape[2]))
-                share = (temporal.corruption * corruption[rows]).view(-1, 1, 1, 1, 1)
+            if temporal := spec.temporal:
+                unit = min(self.units_to_train(micro_batch)[k], temporal.units(x.shape[2]))
+                history_sigma = temporal.corruption * corruption[rows]
                 for number, clip in enumerate(history(x, unit, temporal.unit_frames, k, len(self._stages))):
-                    clips.append(clip.lerp(_noise(draws, f"history {number}", rows, clip), share))
-                x = x[:, :, unit_frames(unit, temporal.unit_frames)]
-            start, end = self._ends(k, x, _noise(draws, "noise", rows, x))
-            clips.append(end.lerp(start, ratio(index[rows]).view(-1, 1, 1, 1, 1)))
-            prompts = Prompts.of([batch[row].empty if dropped[row] else batch[row].prompt for row in rows])
-            calls.append(Call(clips, stage.timestep(index[rows]), prompts, start - end, weight, prompts.lengths()))
-        cells = sum(clip[:, 0].numel() for call in calls for clip in call.clips)
-        return PreparedBatch(calls, {"flow": len(batch), TOKENS: cells / PATCH**2})
+                    clips.append(interpolate(clip, _noise_like(clip, draws, f"history {number}", rows), history_sigma))
+                x = x[:, :, unit_slice(unit, temporal.unit_frames)]
+            start, end = self._endpoints(k, x, _noise_like(x, draws, "noise", rows))
+            # As with sigma, the less noisy endpoint lies at time 0.
+            clips.append(interpolate(end, start, local_sigma(time_index[rows])))
+            prompts = Prompts.of([batch[row].empty_prompt if drop_text[row] else batch[row].prompt for row in rows])
+            timestep, target = stage.timestep(time_index[rows]), velocity_target(end, start)
+            stage_batches.append(StageBatch(clips, timestep, prompts, target, weight, prompts.lengths()))
+        positions = sum(clip[:, 0].numel() for stage_batch in stage_batches for clip in stage_batch.clips)
+        return PreparedBatch(stage_batches, {"flow": len(batch), TOKENS: positions / PATCH**2})
 
-    def loss(self, phase: str, networks: Networks, inputs: list[Call], carry: dict[str, Tensor]) -> dict[str, LossTerm]:
-        sums = []
-        for call in inputs:
-            error = networks[MAIN](call.clips, call.timestep, call.prompts, call.lengths).float() - call.target
-            sums.append(call.weight * error.square().flatten(1).mean(1).sum())
-        return {"flow": LossTerm(torch.stack(sums).sum())}
+    def loss(
+        self, phase: str, networks: Networks, inputs: list[StageBatch], carry: dict[str, Tensor]
+    ) -> dict[str, LossTerm]:
+        losses = []
+        for batch in inputs:
+            error = (
+                networks[MAIN](batch.clips, batch.timestep, batch.prompts, batch.text_lengths).float() - batch.target
+            )
+            losses.append(batch.weight * error.square().flatten(1).mean(1).sum())
+        return {"flow": LossTerm(torch.stack(losses).sum())}
 
-    def _drawn(self, clip: PyramidClip, number: int, draws: Draws) -> Tensor:
-        """A sample of the posterior. A picture is cached uncropped, and is cropped here."""
-        latents, deviation = clip.latents
-        if deviation.ndim:
-            latents = latents + deviation * draws.normal_for("posterior", number, latents.shape)
+    def _sample_latents(self, clip: PyramidClip, row: int, draws: Draws) -> Tensor:
+        """Sample the posterior and normalize it. Images are cached uncropped, and get a random crop here."""
+        latents = clip.latents.mean
+        if clip.latents.std.ndim:
+            latents = clip.latents.sample(draws.normal_for("posterior", row, latents.shape))
         for axis, side in zip((2, 3), clip.size, strict=True):
-            if spare := latents.shape[axis] - side:
-                latents = latents.narrow(axis, int(draws.uniform(f"crop {axis}")[number] * (spare + 1)), side)
-        return normalized(latents, self._model)
+            if excess := latents.shape[axis] - side:
+                latents = latents.narrow(axis, int(draws.uniform(f"crop {axis}")[row] * (excess + 1)), side)
+        return normalize_latents(latents, self._model)
 
-    def _ends(self, k: int, x: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def _endpoints(self, k: int, x: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the start and the end of stage k's path. The start holds only the previous stage's detail."""
         stage, halvings = self._stages[k], len(self._stages) - 1 - k
-        x, noise = down(x, halvings), down_noise(noise, halvings)
-        return up(down(x)).lerp(noise, stage.start) if k else noise, x.lerp(noise, stage.end)
+        x, noise = downsample(x, halvings), downsample_noise(noise, halvings)
+        start = upsample(downsample(x)).lerp(noise, stage.start_sigma) if k else noise
+        return start, x.lerp(noise, stage.end_sigma)
 
 
-def _noise(draws: Draws, name: str, rows: list[int], like: Tensor) -> Tensor:
-    return torch.stack([draws.normal_for(name, row, like.shape[1:]) for row in rows])
+def _noise_like(batch: Tensor, draws: Draws, name: str, rows: list[int]) -> Tensor:
+    return torch.stack([draws.normal_for(name, row, batch.shape[1:]) for row in rows])

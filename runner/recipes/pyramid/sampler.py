@@ -1,8 +1,7 @@
-"""Unit after unit, and within each from the coarsest stage to the finest."""
+"""Pyramid Flow's sampling: autoregressive over units of frames, and within each from coarse stages to fine ones."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,91 +10,115 @@ import torch
 from torch import Tensor
 
 from runner.diffusion.attention import Prompt, Prompts
-from runner.diffusion.clips import as_sample, image_pixels, input_image
-from runner.diffusion.data import as_typed
+from runner.diffusion.clips import as_output, image_pixels, read_input_image
 from runner.diffusion.encoders.vae import Posterior
-from runner.diffusion.sampler import EncodingSampler
+from runner.diffusion.flow_matching import euler_integrate
+from runner.diffusion.sampler import EncodingSampler, encode_prompt
 from runner.plugin import Assets, GeneratedOutput, Manifest, normal
 from runner.recipes.pyramid.config import PyramidObjective, StagedSampler, pyramid_model
-from runner.recipes.pyramid.data import ClipEncoder, normalized, unnormalized
-from runner.recipes.pyramid.stages import block_noise, down_noise, history, stages, unit_frames, up
+from runner.recipes.pyramid.data import PyramidDataModule, denormalize_latents, normalize_latents
+from runner.recipes.pyramid.stages import (
+    Stage,
+    block_noise,
+    build_stages,
+    downsample_noise,
+    history,
+    unit_slice,
+    upsample,
+)
 
-_LATER_GUIDANCE, _GUIDANCE_AFTER_IMAGE = 5.0, 4.0
+_DEFAULT_LATER_GUIDANCE = 5.0
+_DEFAULT_LATER_GUIDANCE_WITH_IMAGE = 4.0
 
 
 @dataclass(frozen=True)
-class Ascent:
+class PyramidDenoiser:
+    """The sampling loop, from noise to normalized latents."""
+
     network: Any
     prompts: Prompts
-    """The negative one, then the prompt."""
+    """A batch of two: the negative prompt, then the prompt."""
     spec: StagedSampler
     objective: PyramidObjective
-    jump_noise: Callable[[torch.Size, int, int], Tensor]
-    """Block noise of a shape, for a unit and a stage."""
+    transition_noise: Callable[[torch.Size, int, int], Tensor]
+    """Given a shape, a unit and a stage, returns the block noise that is added on entering that stage."""
 
-    def clip(self, noise: Tensor, first: Tensor | None = None) -> Tensor:
-        """From full-size noise [1, C, T, h, w] to normalised latents. Without a temporal pyramid all is one unit."""
+    def denoise(self, noise: Tensor, first_frame: Tensor | None = None) -> Tensor:
+        """Turn full-resolution noise [1, C, T, h, w] into latents. Without a temporal pyramid, the clip is one unit."""
         if (temporal := self.objective.temporal) is None:
-            return self._unit(noise, noise[:, :, :0], 1)
-        done = noise[:, :, :0] if first is None else first
-        for unit in range(1 + done.shape[2], 1 + temporal.units(noise.shape[2])):
-            done = torch.cat([done, self._unit(noise[:, :, unit_frames(unit, temporal.unit_frames)], done, unit)], 2)
-        return done
+            return self._denoise_unit(noise, noise[:, :, :0], 1)
+        generated = noise[:, :, :0] if first_frame is None else first_frame
+        for unit in range(1 + generated.shape[2], 1 + temporal.units(noise.shape[2])):
+            unit_noise = noise[:, :, unit_slice(unit, temporal.unit_frames)]
+            generated = torch.cat([generated, self._denoise_unit(unit_noise, generated, unit)], 2)
+        return generated
 
-    def _unit(self, noise: Tensor, done: Tensor, unit: int) -> Tensor:
-        spec, temporal, pyramid = self.spec, self.objective.temporal, stages(self.objective)
+    def _denoise_unit(self, noise: Tensor, generated: Tensor, unit: int) -> Tensor:
+        spec, temporal, stages = self.spec, self.objective.temporal, build_stages(self.objective)
         steps, guidance = (spec.steps, spec.guidance) if unit == 1 else (spec.later_steps, spec.later_guidance)
         if guidance is None:
-            guidance = _GUIDANCE_AFTER_IMAGE if spec.image else _LATER_GUIDANCE
-        y = down_noise(noise, len(pyramid) - 1)
-        for k, stage in enumerate(pyramid):
+            guidance = _DEFAULT_LATER_GUIDANCE_WITH_IMAGE if spec.image else _DEFAULT_LATER_GUIDANCE
+        x = downsample_noise(noise, len(stages) - 1)
+        for k, stage in enumerate(stages):
             if k:
-                y = up(y)
-                y = stage.alpha * y + stage.beta * self.jump_noise(y.shape, unit, k).to(y.device)
-            earlier = history(done, unit, temporal.unit_frames, k, len(pyramid)) if temporal else []
-            timesteps, ratios = stage.sampling_grid(steps[k] if isinstance(steps, list) else steps)
-            for timestep, (now, following) in zip(timesteps, itertools.pairwise(ratios), strict=True):
-                clips = [clip.expand(2, -1, -1, -1, -1) for clip in (*earlier, y)]
-                negative, positive = self.network(clips, y.new_full((2,), timestep), self.prompts).float().chunk(2)
-                y = y + (following - now) * negative.lerp(positive, guidance)
-        return y
+                x = upsample(x)
+                x = stage.alpha * x + stage.beta * self.transition_noise(x.shape, unit, k).to(x.device)
+            earlier = history(generated, unit, temporal.unit_frames, k, len(stages)) if temporal else []
+            x = self._denoise_stage(x, earlier, stage, steps[k] if isinstance(steps, list) else steps, guidance)
+        return x
+
+    def _denoise_stage(self, start: Tensor, earlier: list[Tensor], stage: Stage, steps: int, guidance: float) -> Tensor:
+        timesteps, sigmas = stage.sampling_schedule(steps)
+        timestep_at = dict(zip(sigmas[:-1], timesteps, strict=True))
+
+        def velocity(x: Tensor, sigma: float) -> Tensor:
+            clips = [clip.expand(2, -1, -1, -1, -1) for clip in (*earlier, x)]
+            output = self.network(clips, x.new_full((2,), timestep_at[sigma]), self.prompts)
+            negative, positive = output.float().chunk(2)
+            # Classifier-free guidance: negative + guidance * (positive - negative).
+            return negative.lerp(positive, guidance)
+
+        return euler_integrate(velocity, start, sigmas)
 
 
-class Generator(EncodingSampler[ClipEncoder, tuple[Prompt, Prompt], Prompts]):
+class PyramidFlowSampler(EncodingSampler[PyramidDataModule, tuple[Prompt, Prompt], Prompts]):
+    """Generates an image or a video from a prompt, and optionally from a first frame."""
+
     def __init__(self, spec: StagedSampler, manifest: Manifest, assets: Assets, device: torch.device) -> None:
         assert isinstance(manifest.objective, PyramidObjective)
         self._spec, self._model, self._objective = spec, pyramid_model(manifest), manifest.objective
-        super().__init__(lambda: ClipEncoder(self._model, manifest.data.buckets, assets, device))
+        super().__init__(lambda: PyramidDataModule(self._model, manifest.data.buckets, assets, device))
         self._device = device
-        # Published weights come without the shape of their training data.
+        # Published weights have no assets that record the shape of their training data.
         self._size = spec.size or assets.get("size", self._model.buckets(manifest.data.buckets).all_sizes()[0])
         self._frames = spec.frames or assets.get("frames", self._model.pixel_frames)
-        self._first: Posterior | None = None
+        self._first_frame: Posterior | None = None
         if spec.image:
-            latents = self._encoder.latents
-            picture = latents.shapes.fit(input_image(spec.image), (self._size[0], self._size[1]))
-            self._first = latents.codec.encode(image_pixels(picture))
+            latents = self._data_module.latents
+            image = latents.reader.resize_and_crop(read_input_image(spec.image), (self._size[0], self._size[1]))
+            self._first_frame = latents.codec.encode(image_pixels(image))
 
     @torch.no_grad()
     def check(self, prompt: str) -> None:
-        """An example has the features of the prompt and of the empty one."""
-        known = dict(zip((prompt, ""), self._example or (), strict=False))
-        encoder, both = self._encoder.text, (self._spec.negative_prompt, prompt)
-        for text in set(both) - known.keys():
-            encoder.warn_if_cut(as_typed(text))
-            known[text] = Prompt(encoder.context(as_typed(text)), encoder.pooled(as_typed(text)))
-        self._checked[prompt] = Prompts.of([known[text] for text in both])
+        # An example from the dataset brings the embeddings of its caption and of the empty caption.
+        encoded = dict(zip((prompt, ""), self._cached or (), strict=False))
+        texts = (self._spec.negative_prompt, prompt)
+        for text in set(texts) - encoded.keys():
+            encoded[text] = encode_prompt(self._data_module.text, text)
+        self._conditioning[prompt] = Prompts.of([encoded[text] for text in texts])
 
     def generate(self, network: torch.nn.Module, prompt: str, noise_key: tuple[int, ...]) -> GeneratedOutput:
-        def jump_noise(shape: torch.Size, unit: int, stage: int) -> Tensor:
+        def transition_noise(shape: torch.Size, unit: int, stage: int) -> Tensor:
             return block_noise(normal(shape, noise_key, unit, stage), self._objective.gamma)
 
-        (channels, space, time), (width, height), first = self._model.vae.geometry, self._size, None
-        noise = normal((1, channels, (self._frames - 1) // time + 1, height // space, width // space), noise_key)
-        if self._first:
-            raw = self._first.mean + self._first.deviation * normal(self._first.mean.shape, noise_key, "first")
-            first = normalized(raw[None], self._model).to(self._device)
-        prompts = self._checked[prompt].to(self._device)
-        latents = Ascent(network, prompts, self._spec, self._objective, jump_noise).clip(noise.to(self._device), first)
-        pixels = self._encoder.latents.codec.decode(unnormalized(latents[0].cpu(), self._model))
-        return as_sample(pixels, self._spec.fps)
+        vae, first_frame = self._model.vae, None
+        width, height = (side // vae.spatial_factor for side in self._size)
+        noise = normal((1, vae.num_latent_channels, vae.latent_frames(self._frames), height, width), noise_key)
+        if self._first_frame:
+            sampled = self._first_frame.sample(normal(self._first_frame.mean.shape, noise_key, "first"))
+            first_frame = normalize_latents(sampled[None], self._model).to(self._device)
+        prompts = self._conditioning[prompt].to(self._device)
+        denoiser = PyramidDenoiser(network, prompts, self._spec, self._objective, transition_noise)
+        latents = denoiser.denoise(noise.to(self._device), first_frame)
+        pixels = self._data_module.latents.codec.decode(denormalize_latents(latents[0].cpu(), self._model))
+        return as_output(pixels, self._spec.fps)

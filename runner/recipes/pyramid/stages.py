@@ -1,4 +1,9 @@
-"""The spatial pyramid's constants and levels. Stage 0 is the coarsest, and the noise level 1 is pure noise."""
+"""The spatial and the temporal pyramid, in the `sigma` convention (0 is data, 1 is noise).
+
+The spatial pyramid splits the path from noise to data into stages. Stage 0 is the noisiest and coarsest, and each later
+one doubles the resolution. The temporal pyramid generates a clip one "unit" of latent frames at a time, conditioned on
+the earlier units at lower resolutions.
+"""
 
 from __future__ import annotations
 
@@ -9,83 +14,102 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from runner.diffusion.flow_matching import shift_sigma
 from runner.recipes.pyramid.config import PyramidObjective
 
-TABLE = 1000
-"""The method's levels and timesteps are entries of a table of this length, so its floors matter."""
+TRAIN_TIMESTEPS = 1000
+"""The original looks sigmas and timesteps up in tables of this length, so we round down to their entries too."""
 
 
 class Stage(NamedTuple):
-    start: float
-    end: float
-    """Noise levels."""
+    """One stage of the spatial pyramid: a straight path from `start_sigma` down to `end_sigma`."""
+
+    start_sigma: float
+    end_sigma: float
     first_timestep: float
     last_timestep: float
-    """The network is told these, which are no noise levels."""
+    """The range of the timesteps that the network is conditioned on. They are not proportional to sigma."""
     alpha: float
     beta: float
-    """The jump into this stage is alpha·up(y) + beta·block noise."""
+    """Sampling enters this stage from the previous one's result y by alpha * upsample(y) + beta * block noise."""
 
     def timestep(self, index: Tensor) -> Tensor:
-        return self.first_timestep + (self.last_timestep - self.first_timestep) * index / TABLE
+        """Return the network's timestep for an index in [0, TRAIN_TIMESTEPS) within this stage."""
+        return self.first_timestep + (self.last_timestep - self.first_timestep) * index / TRAIN_TIMESTEPS
 
-    def sampling_grid(self, steps: int) -> tuple[list[float], list[float]]:
-        """The timesteps, and the ratios with a final 0."""
-        indices = torch.linspace(0, TABLE - 1, steps, dtype=torch.float64)
-        return self.timestep(indices).tolist(), [*ratio(indices).tolist(), 0.0]
-
-
-def ratio(index: Tensor) -> Tensor:
-    """How much of a stage's starting point is in the network's input."""
-    return 1 - index / TABLE
+    def sampling_schedule(self, steps: int) -> tuple[list[float], list[float]]:
+        """Return each step's timestep, and each step's `local_sigma` followed by a final 0."""
+        indices = torch.linspace(0, TRAIN_TIMESTEPS - 1, steps, dtype=torch.float64)
+        return self.timestep(indices).tolist(), [*local_sigma(indices).tolist(), 0.0]
 
 
-def stages(spec: PyramidObjective) -> list[Stage]:
-    def entry(share: float) -> float:
-        level = 1 - min(int(TABLE * share), TABLE - 1) / TABLE
-        return spec.shift * level / (1 + (spec.shift - 1) * level)
+def local_sigma(index: Tensor) -> Tensor:
+    """Return the time along a stage's own path: 1 at its noisy start, and 0 at its end."""
+    return 1 - index / TRAIN_TIMESTEPS
 
-    raw = [entry(boundary) for boundary in spec.boundaries[:-1]]
-    ends = [*raw[1:], 0.0]
-    alphas = [1 / (level * math.sqrt(1 + 1 / spec.gamma) + 1 - level) for level in raw]
-    starts = [1 - alpha * (1 - level) for alpha, level in zip(alphas, raw, strict=True)]
-    passed = [0, *itertools.accumulate(start - end for start, end in zip(starts, ends, strict=True))]
-    times = [TABLE * entry(length / passed[-1]) for length in passed]
+
+def build_stages(spec: PyramidObjective) -> list[Stage]:
+    """Return the stages, coarsest first."""
+
+    def sigma_at(fraction: float) -> float:
+        index = min(int(TRAIN_TIMESTEPS * fraction), TRAIN_TIMESTEPS - 1)
+        return shift_sigma(1 - index / TRAIN_TIMESTEPS, spec.shift)
+
+    boundaries = [sigma_at(boundary) for boundary in spec.boundaries[:-1]]
+    ends = [*boundaries[1:], 0.0]
+    # Entering a stage adds noise, so a stage starts at a higher sigma than the previous one ended at.
+    alphas = [1 / (sigma * math.sqrt(1 + 1 / spec.gamma) + 1 - sigma) for sigma in boundaries]
+    starts = [1 - alpha * (1 - sigma) for alpha, sigma in zip(alphas, boundaries, strict=True)]
+    # The stages share the range of timesteps in proportion to their lengths.
+    distances = [0, *itertools.accumulate(start - end for start, end in zip(starts, ends, strict=True))]
+    timesteps = [TRAIN_TIMESTEPS * sigma_at(distance / distances[-1]) for distance in distances]
     return [
-        Stage(starts[k], ends[k], times[k], times[k + 1], alphas[k], alphas[k] * raw[k] / math.sqrt(spec.gamma))
-        for k in range(len(raw))
+        Stage(
+            start_sigma=starts[k],
+            end_sigma=ends[k],
+            first_timestep=timesteps[k],
+            last_timestep=timesteps[k + 1],
+            alpha=alphas[k],
+            beta=alphas[k] * boundaries[k] / math.sqrt(spec.gamma),
+        )
+        for k in range(len(boundaries))
     ]
 
 
-def down(x: Tensor, times: int = 1) -> Tensor:
-    """The means of 2 by 2 blocks, in the last two axes."""
+def downsample(x: Tensor, times: int = 1) -> Tensor:
+    """Halve the last two axes this many times, by average pooling."""
     side = 2**times
     return x.unflatten(-1, (-1, side)).unflatten(-3, (-1, side)).mean((-3, -1)) if times else x
 
 
-def down_noise(noise: Tensor, times: int) -> Tensor:
-    """Its variance stays 1."""
-    return down(noise, times) * 2**times
+def downsample_noise(noise: Tensor, times: int) -> Tensor:
+    """Downsample standard normal noise, and rescale it to unit variance."""
+    return downsample(noise, times) * 2**times
 
 
-def up(x: Tensor) -> Tensor:
+def upsample(x: Tensor) -> Tensor:
+    """Double the last two axes, by nearest-neighbor interpolation."""
     return x.repeat_interleave(2, -1).repeat_interleave(2, -2)
 
 
-def block_noise(white: Tensor, gamma: float) -> Tensor:
-    """Within each 2 by 2 block, variance 1 and covariance -gamma."""
-    mean = up(down(white))
-    return math.sqrt(1 + gamma) * (white - mean) + math.sqrt(max(0, 1 - 3 * gamma)) * mean
+def block_noise(eps: Tensor, gamma: float) -> Tensor:
+    """Turn standard normal noise into noise with variance 1 and covariance -gamma within each 2 by 2 block."""
+    mean = upsample(downsample(eps))
+    return math.sqrt(1 + gamma) * (eps - mean) + math.sqrt(max(0, 1 - 3 * gamma)) * mean
 
 
-def unit_frames(unit: int, size: int) -> slice:
-    """Units count from 1, which is frame 0."""
-    return slice(max(0, 1 + (unit - 2) * size), 1 + (unit - 1) * size)
+def unit_slice(unit: int, unit_frames: int) -> slice:
+    """Return a unit's latent frames. Units count from 1, and unit 1 is frame 0 alone."""
+    return slice(max(0, 1 + (unit - 2) * unit_frames), 1 + (unit - 1) * unit_frames)
 
 
-def history(x: Tensor, unit: int, size: int, stage: int, stage_count: int) -> list[Tensor]:
-    """The clips before a unit, oldest first, from whole frames [..., T, h, w]. Each step back is a level coarser."""
-    separate = range(max(1, unit - max(stage, 1)), unit)
-    oldest = [(slice(0, unit_frames(separate.start, size).start), 0)] if separate.start > 1 else []
-    parts = [*oldest, *((unit_frames(earlier, size), stage + 1 - (unit - earlier)) for earlier in separate)]
-    return [down(x[..., frames, :, :], stage_count - 1 - level) for frames, level in parts]
+def history(x: Tensor, unit: int, unit_frames: int, stage: int, stage_count: int) -> list[Tensor]:
+    """Return the frames of full-resolution latents [..., T, h, w] that precede `unit`, as clips, oldest first.
+
+    The previous unit has the resolution of `stage`, and each one before it is a stage coarser. The oldest units form
+    a single clip at the coarsest resolution.
+    """
+    recent = range(max(1, unit - max(stage, 1)), unit)
+    oldest = [(slice(0, unit_slice(recent.start, unit_frames).start), 0)] if recent.start > 1 else []
+    clips = [*oldest, *((unit_slice(earlier, unit_frames), stage + 1 - (unit - earlier)) for earlier in recent)]
+    return [downsample(x[..., frames, :, :], stage_count - 1 - clip_stage) for frames, clip_stage in clips]

@@ -1,4 +1,4 @@
-"""The original's whole checkpoint, in and out, and its way of running the VAE."""
+"""Import and export of the original HunyuanVideo checkpoint, and running the VAE as the original code does."""
 
 import argparse
 
@@ -24,14 +24,14 @@ SETTINGS += ("model.text.width=32", "model.text.pooled_width=32")
 
 
 @pytest.fixture
-def theirs(tmp_path):
+def original(tmp_path):
     weights = checkpoint_in_layout("hunyuan")
     torch.save({"module": weights, "config": argparse.Namespace(lr=1e-4), "global_steps": 7}, tmp_path / FILE)
     return weights
 
 
 def as_diffusers_converts(weights):
-    """Its converter splits linear1 at the published width, so each part is padded to that and cut back."""
+    """Convert with diffusers, which splits linear1 at the published width, so each part is padded to it and back."""
     width, padded = len(weights["img_in.proj.bias"]), dict(weights)
     for key in (key for key in weights if ".linear1." in key):
         *qkv, mlp = weights[key].split([width] * 3 + [4 * width])
@@ -45,22 +45,22 @@ def exported(run, out, *arguments):
     return torch.load(out / FILE)["module"]
 
 
-def test_its_checkpoint_comes_in_as_diffusers_converts_it_and_goes_back(store, theirs, tmp_path):
+def test_the_original_checkpoint_imports_as_diffusers_converts_it_and_exports_unchanged(store, original, tmp_path):
     run = train(store, HUNYUAN_BASE, *SETTINGS, f"init.from={tmp_path / FILE}", "optimizer.lr=0")
-    torch.testing.assert_close(of_network("model", tensors(run)), as_diffusers_converts(theirs), atol=0, rtol=0)
-    torch.testing.assert_close(exported(run, tmp_path / "out"), theirs, atol=0, rtol=0)
+    torch.testing.assert_close(of_network("model", tensors(run)), as_diffusers_converts(original), atol=0, rtol=0)
+    torch.testing.assert_close(exported(run, tmp_path / "out"), original, atol=0, rtol=0)
     wrong = (f"init.from={tmp_path / FILE}", "model.heads=4", "model.single_blocks=1")
     assert "there and" in train(store, HUNYUAN_BASE, *SETTINGS, *wrong, expect=Exit.BAD_INPUT).status()["message"]
 
 
-def test_it_serves_as_the_frozen_base_and_takes_the_lora_back_merged(store, theirs, tmp_path):
+def test_the_original_checkpoint_serves_as_a_frozen_base_and_exports_with_the_lora_merged(store, original, tmp_path):
     base = (f"model.pretrained={tmp_path}", f"model.file={FILE}")
     run = train(store, HUNYUAN_BASE, *SETTINGS, *base, "lora.rank=2", "optimizer.lr=0.01")
     assert not run.checkpoints.frozen.folder.exists()
     back = exported(run, tmp_path / "out", "--weights", "live")
     assert cli_with_workers("export", run.id, "--weights", "live", "--out", tmp_path / "merged").code == 0
     torch.testing.assert_close(as_diffusers_converts(back), load_file(tmp_path / "merged"), atol=0, rtol=0)
-    assert not torch.equal(back["single_blocks.1.linear1.weight"], theirs["single_blocks.1.linear1.weight"])
+    assert not torch.equal(back["single_blocks.1.linear1.weight"], original["single_blocks.1.linear1.weight"])
 
     def sampled(source, *arguments):
         image = f"image={ROOT}/runner/demo/video/red_square.png"
@@ -83,7 +83,7 @@ def vae(tmp_path):
     return model.requires_grad_(False)
 
 
-def codec(folder, **settings):
+def build_vae(folder, **settings):
     return VaeSpec.of("hunyuan", pretrained=str(folder), channels=4, **settings).build(
         PinnedRevisions({}), torch.device("cpu")
     )
@@ -91,7 +91,7 @@ def codec(folder, **settings):
 
 @pytest.mark.parametrize("tiled", [True, False])
 def test_33_frames_are_encoded_and_decoded_in_a_single_pass(vae, tmp_path, tiled):
-    pixels, ours = torch.rand(3, 33, 16, 16) * 2 - 1, codec(tmp_path, tiled=tiled)
+    pixels, ours = torch.rand(3, 33, 16, 16) * 2 - 1, build_vae(tmp_path, tiled=tiled)
     mean = vae.quant_conv(vae.encoder(pixels[None]))[0, :4]
     torch.testing.assert_close(ours.encode(pixels).mean, mean, atol=1e-6, rtol=0)
     torch.testing.assert_close(ours.decode(mean), vae.decoder(vae.post_quant_conv(mean[None]))[0], atol=1e-6, rtol=0)
@@ -100,18 +100,21 @@ def test_33_frames_are_encoded_and_decoded_in_a_single_pass(vae, tmp_path, tiled
 def test_a_long_clip_is_decoded_in_tiles_of_64_frames_at_a_stride_of_48(vae, tmp_path):
     latents = torch.randn(4, 21, 1, 1)
     first, second = (vae.decoder(vae.post_quant_conv(latents[None, :, n : n + 17]))[0] for n in (0, 12))
-    decoded = codec(tmp_path).decode(latents)
+    decoded = build_vae(tmp_path).decode(latents)
     torch.testing.assert_close(decoded[:, :49], first[:, :49])
     torch.testing.assert_close(decoded[:, 65:], second[:, 17:])
 
 
-def test_a_run_from_before_keeps_its_chunks_and_its_cache_key(vae, tmp_path):
+def test_a_run_stored_without_the_chunked_key_stays_chunked_and_keeps_its_cache_key(vae, tmp_path):
     stored = resolve(
         HUNYUAN_BASE,
         [f'model.vae={{type="hunyuan", pretrained="{tmp_path}", channels=4}}', "data.buckets.sizes=[[32,32]]"],
     ).dump()
     del stored["manifest"]["model"]["vae"]["chunked"]
-    old, new = RunSpec.load(stored).manifest.model.vae.build(PinnedRevisions({}), torch.device("cpu")), codec(tmp_path)
+    old, new = (
+        RunSpec.load(stored).manifest.model.vae.build(PinnedRevisions({}), torch.device("cpu")),
+        build_vae(tmp_path),
+    )
     pixels = torch.rand(3, 33, 16, 16)
     torch.testing.assert_close(old.encode(pixels).mean, vae.encode(pixels[None]).latent_dist.mean[0])
     assert (old.encode(pixels).mean - new.encode(pixels).mean).abs().max() > 0.01

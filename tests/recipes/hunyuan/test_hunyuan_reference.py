@@ -1,4 +1,4 @@
-"""The values that the original gives with every draw fixed, reached through our own objective, sampler and files."""
+"""Our objective, sampler and adapter files against values recorded from the original code, with fixed random draws."""
 
 from unittest import mock
 
@@ -10,19 +10,19 @@ from safetensors.torch import load_file
 
 from runner.diffusion.attention import Prompt, Prompts
 from runner.diffusion.encoders.vae import Posterior
+from runner.diffusion.flow_matching import sigma_schedule
 from runner.distributed.sequence import SequenceGroup
 from runner.hub.lora import is_adapter
 from runner.hub.weights import ChainedWeights, InMemoryWeights, MergedLora, read_tensors
 from runner.manifest.resolve import resolve
 from runner.models.meta_model import MetaModel
 from runner.plugin import Buckets, Draws, Lora, MicroBatch, ObjectiveSpec, SamplerSpec, ScheduleSpec
-from runner.recipes.hunyuan import flow
 from runner.recipes.hunyuan.adapter_names import all_adapters
 from runner.recipes.hunyuan.convert import KOHYA_FILE, read_adapter, write_kohya
 from runner.recipes.hunyuan.data import HunyuanClip
 from runner.recipes.hunyuan.encoders.text import kept_positions
-from runner.recipes.hunyuan.objective import ImageToVideo
-from runner.recipes.hunyuan.sampler import Given, animate
+from runner.recipes.hunyuan.objective import ImageToVideoObjective
+from runner.recipes.hunyuan.sampler import HunyuanConditioning, denoise
 from runner.storage import Location
 from runner.train.precision import PrecisionPolicy
 
@@ -30,7 +30,7 @@ RECORDED = Recorded("hunyuan_i2v_lora")
 PROMPT = Prompt(torch.zeros(1, 1), torch.zeros(1))
 DROPS = [(False, False), (False, True), (True, False), (True, True)]
 
-# The format fixes these: no case states them.
+# Constants of the original code that the recorded cases do not list.
 TIME_SCALE = 1000
 TEMPLATE_PREFIX, TEMPLATE_CLOSING, MAX_TOKENS = 103, 5, 256
 
@@ -46,23 +46,28 @@ class FixedDraws:
         return list(self.values[name]) if name in self.values else list(map(torch.zeros, shapes))
 
 
-def clips(latents, stills, prompts=None):
+def clips(latents, first_frames, prompts=None):
     prompts = prompts or dict.fromkeys(DROPS, PROMPT)
-    return [HunyuanClip(x, Posterior(still, torch.ones(())), prompts) for x, still in zip(latents, stills, strict=True)]
+    return [
+        HunyuanClip(x, Posterior(first_frame, torch.ones(())), prompts)
+        for x, first_frame in zip(latents, first_frames, strict=True)
+    ]
 
 
 @RECORDED.cases("noise_level")
 def test_noise_level(case):
-    objective = ImageToVideo(ObjectiveSpec.of("hunyuan_flow", shift=case["shift"], density=case["density"]), True)
+    objective = ImageToVideoObjective(
+        ObjectiveSpec.of("hunyuan_flow", shift=case["shift"], density=case["density"]), True
+    )
     blank = torch.zeros(len(case["draw"]), 1, 1, 1, 1)
     inputs, _ = objective.prepare(clips(blank, blank), None, FixedDraws(level=torch.tensor(case["draw"])))
-    close(inputs.level, case["sigma"], case["tolerance"])
+    close(inputs.sigma, case["sigma"], case["tolerance"])
 
 
 @RECORDED.cases("objective")
 def test_objective(case):
     spec = ObjectiveSpec.of("hunyuan_flow", shift=case["shift"], guidance=case["embedded_guidance"])
-    objective = ImageToVideo(spec, {"token_replace": True, "latent_concat": False}[case["mode"]])
+    objective = ImageToVideoObjective(spec, {"token_replace": True, "latent_concat": False}[case["mode"]])
     prediction, expected, atol = tensor(case["prediction"]), case["expected"], case["tolerance"]
     batch = clips(tensor(case["clean"]), tensor(case["first_frame_latent"]))
     inputs, counts = objective.prepare(
@@ -81,7 +86,9 @@ def test_objective(case):
     close(total / counts["flow"], expected["loss"], atol)
     close(total, sum(expected["loss_per_sample"]["data"]), atol)
     for row, loss in enumerate(expected["loss_per_sample"]["data"]):
-        alone = inputs._replace(**{key: getattr(inputs, key)[[row]] for key in ("clean", "noise", "still", "level")})
+        alone = inputs._replace(
+            **{key: getattr(inputs, key)[[row]] for key in ("clean", "noise", "first_frame", "sigma")}
+        )
         networks = {"model": mock.Mock(return_value=prediction[[row]])}
         close(objective.loss("flow", networks, alone, {})["flow"].sum, loss, atol)
 
@@ -93,14 +100,14 @@ def test_the_defaults_are_the_published_settings():
         assert Buckets(base=base).all_sizes() == Buckets(base=base, stride=16).all_sizes()
 
 
-def test_each_sample_drops_its_caption_and_its_picture_independently_and_draws_its_still():
+def test_each_sample_drops_its_caption_and_its_image_independently_and_samples_its_first_frame():
     prompts = {drops: Prompt(torch.full((1, 1), float(n)), torch.zeros(1)) for n, drops in enumerate(DROPS)}
     blank, micro_batch = torch.zeros(4000, 1, 2, 1, 1), MicroBatch(0, 1, 0, range(4000))
-    objective = ImageToVideo(ObjectiveSpec.of("hunyuan_flow", drop_image=0.3), True)
+    objective = ImageToVideoObjective(ObjectiveSpec.of("hunyuan_flow", drop_image=0.3), True)
     inputs, _ = objective.prepare(clips(blank, blank[:, :, :1], prompts), micro_batch, Draws(0, micro_batch))
-    shares = inputs.prompts.context.flatten().long().bincount() / 4000
-    assert shares.tolist() == pytest.approx([0.63, 0.27, 0.07, 0.03], abs=0.02)
-    assert float(inputs.still.std()) == pytest.approx(1, abs=0.05)
+    fractions = inputs.prompts.context.flatten().long().bincount() / 4000
+    assert fractions.tolist() == pytest.approx([0.63, 0.27, 0.07, 0.03], abs=0.02)
+    assert float(inputs.first_frame.std()) == pytest.approx(1, abs=0.05)
 
 
 @RECORDED.cases("learning_rate")
@@ -124,11 +131,11 @@ def test_sampler(case):
         timesteps.append(float(timestep) / TIME_SCALE)
         return next(velocities).view_as(start)
 
-    given = Given(torch.zeros(1, 1, 1, 1), start.shape[2], PROMPT, None)
-    end = animate(network, start, given, spec, replace=False)
+    conditioning = HunyuanConditioning(torch.zeros(1, 1, 1, 1), start.shape[2], PROMPT, None)
+    end = denoise(network, start, conditioning, spec, replace=False)
     close(end.flatten(), case["expected"]["end"], case["tolerance"])
     close([*timesteps, 0], case["expected"]["sigmas"], case["tolerance"])
-    close(flow.sampling_levels(case["steps"], case["shift"]), case["expected"]["sigmas"], case["tolerance"])
+    close(sigma_schedule(case["steps"], case["shift"]), case["expected"]["sigmas"], case["tolerance"])
 
 
 @RECORDED.cases("buckets")
@@ -174,7 +181,7 @@ def test_network_and_kohya_file(tmp_path):
     arguments = (tensor(section["latent"]), tensor(section["timestep"]), prompts, tensor(section["guidance"]))
     close(network(*arguments), expected["output_base"], section["tolerance"])
 
-    # The file's alpha is its rank. Ours differs, to be converted, and by a power of two, to come back exactly.
+    # The file's alpha equals its rank. Ours differs to test the conversion, by a power of two for an exact round trip.
     shapes, alpha = expected["kohya_shapes"], torch.tensor(float(section["rank"]))
     lora = Lora(rank=section["rank"], alpha=4.0 * section["rank"])
     kohya = {k: filled(k, shape, section["lora_scale"]) if shape else alpha for k, shape in shapes.items()}

@@ -1,4 +1,4 @@
-"""Real runs on tiny models in the published layout, against diffusers' own pipeline."""
+"""Training runs on tiny models in the published layout, compared with diffusers' own pipeline."""
 
 import json
 import shutil
@@ -42,15 +42,15 @@ from runner.parallel.ddp import DDPEngine
 from runner.plugin import SamplerSpec
 from runner.recipes.hunyuan.adapter_names import all_adapters
 from runner.recipes.hunyuan.convert import DIFFUSERS_FILE, KOHYA_FILE
-from runner.recipes.hunyuan.data import BLACK
-from runner.recipes.hunyuan.sampler import animate
+from runner.recipes.hunyuan.data import BLACK_IMAGE
+from runner.recipes.hunyuan.sampler import denoise
 from runner.runs.store import Store
 from runner.storage import Location
 from runner.train import tasks
 from runner.train.precision import PrecisionPolicy
 
 CPU = torch.device("cpu")
-PICTURE = ROOT / "runner/demo/video/red_square.png"
+IMAGE = ROOT / "runner/demo/video/red_square.png"
 BRIEF = ("train.steps=4", "train.global_batch=2", "train.micro_batch=2", "log.every=1", "checkpoint.every=2")
 BRIEF += ("schedule.warmup_steps=0", "sample.count=1", "sample.steps=2", "data.take=0.04", "optimizer.lr=0.02")
 LORA = ("lora.rank=2", "lora.alpha=6.0", "lora.init=gaussian")
@@ -65,7 +65,7 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def adapt_weights(tiny):
+def adapted(tiny):
     return train(tiny.store, HUNYUAN_BASE, *tiny.settings, *LORA)
 
 
@@ -86,7 +86,7 @@ def exported(run, layout, out):
 
 @torch.no_grad()
 def outputs(network, channels=4):
-    """Of our network or of diffusers', on a batch with padding."""
+    """Return the output of our network or of diffusers' for a fixed batch with padded text."""
     torch.manual_seed(1)
     x, context, pooled = torch.randn(2, channels, 3, 4, 6), torch.randn(2, 5, 16), torch.randn(2, 16)
     time, mask, guidance = torch.tensor([900.0, 300]), torch.arange(5) < torch.tensor([[5], [3]]), torch.full((2,), 6e3)
@@ -95,7 +95,7 @@ def outputs(network, channels=4):
     return network(x, time, Prompts(context, mask, pooled), guidance)
 
 
-def require_diffusers_to_reproduce(run, tiny, out, caplog):
+def assert_diffusers_reproduces(run, tiny, out, caplog):
     pipeline = diffusers.DiffusionPipeline.from_pretrained(tiny.folder / "published")
     before = outputs(pipeline.transformer)
     diffusers.utils.logging.enable_propagation()
@@ -110,15 +110,15 @@ def require_diffusers_to_reproduce(run, tiny, out, caplog):
 
 
 def test_diffusers_loads_the_adapter_and_reproduces_our_output(tiny, adapted, tmp_path, caplog):
-    require_diffusers_to_reproduce(adapted, tiny, tmp_path, caplog)
+    assert_diffusers_reproduces(adapted, tiny, tmp_path, caplog)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.long
-def test_also_after_a_compiled_and_sharded_run(tiny, adapted, tmp_path, caplog):
+def test_diffusers_reproduces_our_output_after_a_compiled_and_sharded_run(tiny, adapted, tmp_path, caplog):
     sharded = ("parallel.type=fsdp", "parallel.processes_per_node=2", "train.compile=true", "train.global_batch=4")
     run = train(tiny.store, HUNYUAN_BASE, *tiny.settings, *LORA, *sharded, "train.activation_checkpointing=true")
-    require_diffusers_to_reproduce(run, tiny, tmp_path, caplog)
+    assert_diffusers_reproduces(run, tiny, tmp_path, caplog)
 
 
 @pytest.mark.parametrize(("layout", "file"), [("kohya", KOHYA_FILE), ("diffusers", DIFFUSERS_FILE)])
@@ -202,17 +202,17 @@ def test_sizes_that_differ_from_the_published_config_are_refused(tiny):
 @torch.no_grad()
 def test_the_context_is_that_of_diffusers_pipeline(tiny, words, stride):
     encoder = resolve(HUNYUAN_BASE, tiny.settings).manifest.model.text.build(PinnedRevisions({}), CPU)
-    caption, picture = " ".join((WORDS.split() * 30)[:words]), Image.open(PICTURE)
-    context, pooled, mask = tiny.pipeline.encode_prompt(picture, caption, image_embed_interleave=stride)
-    torch.testing.assert_close(encoder.context(caption, picture, stride), context[0, mask[0].bool()])
+    caption, image = " ".join((WORDS.split() * 30)[:words]), Image.open(IMAGE)
+    context, pooled, mask = tiny.pipeline.encode_prompt(image, caption, image_embed_interleave=stride)
+    torch.testing.assert_close(encoder.context(caption, image, stride), context[0, mask[0].bool()])
     torch.testing.assert_close(encoder.pooled(caption), pooled[0])
 
 
 @torch.no_grad()
-def test_a_caption_is_only_text(tiny):
+def test_special_tokens_in_a_caption_are_plain_text(tiny):
     encoder = resolve(HUNYUAN_BASE, tiny.settings).manifest.model.text.build(PinnedRevisions({}), CPU)
     torch.testing.assert_close(
-        *(encoder.context(text, BLACK, 4) for text in ("<image> {} <|eot_id|>", "< image > { } < | eot_id | >"))
+        *(encoder.context(text, BLACK_IMAGE, 4) for text in ("<image> {} <|eot_id|>", "< image > { } < | eot_id | >"))
     )
 
 
@@ -229,16 +229,18 @@ def test_full_fine_tuning_exports_a_transformer_with_which_diffusers_samples_as_
     assert (outputs(pipeline.transformer, pipeline.transformer.config.in_channels) - before).abs().max() > 0.01
 
     caption, negative = "a red square grows", "blue" if true_guidance != 1 else ""
-    inputs = {"image": str(PICTURE), "steps": 3, "true_guidance": true_guidance, "negative_prompt": negative}
+    inputs = {"image": str(IMAGE), "steps": 3, "true_guidance": true_guidance, "negative_prompt": negative}
     spec, manifest = SamplerSpec.of("hunyuan_euler", **inputs), run.latest().spec.manifest
     sampler, noise = spec.build(manifest, run.checkpoint().state()["assets"], CPU), torch.randn(1, 4, 2, 4, 4)
     sampler.check(caption)
     with torch.no_grad():
-        ours = animate(network_of(run), noise, sampler._checked[caption], spec, replace=manifest.model.replaces_tokens)
+        ours = denoise(
+            network_of(run), noise, sampler._conditioning[caption], spec, replace=manifest.model.replaces_tokens
+        )
     guidance = {"guidance_scale": 6.0, "true_cfg_scale": true_guidance, "negative_prompt": negative or None}
     shape = {"height": 32, "width": 32, "num_frames": 5, "num_inference_steps": 3}
-    theirs = pipeline(Image.open(PICTURE), caption, latents=noise, output_type="latent", **guidance, **shape).frames
-    # The pipeline drops the first frame of the earlier checkpoint.
+    theirs = pipeline(Image.open(IMAGE), caption, latents=noise, output_type="latent", **guidance, **shape).frames
+    # With "latent_concat", the pipeline drops the first frame.
     torch.testing.assert_close(ours[:, :, -theirs.shape[2] :], theirs, atol=1e-4, rtol=0)
     assert "holds only a LoRA" in cli("export", run.id, "--format", "kohya", "--out", tmp_path / "kohya").err
 
@@ -264,7 +266,7 @@ def test_the_originals_raw_and_prepared_data_train_as_they_are(tiny, tmp_path, m
 
 
 @pytest.mark.full
-def test_the_demo_trains_on_real_video_and_samples_from_a_picture(store, real_data, tmp_path):
+def test_the_demo_trains_on_real_video_and_samples_from_an_image(store, real_data, tmp_path):
     run = train(
         store,
         HUNYUAN,
@@ -272,7 +274,7 @@ def test_the_demo_trains_on_real_video_and_samples_from_a_picture(store, real_da
     )
     base = store.find("hunyuan-base")
     assert sum(column(base, "loss")[-5:]) < 0.8 * sum(column(base, "loss")[:5])
-    inputs = options("--input", [f"image={PICTURE}", "frames=3", "width=48", "height=16"])
+    inputs = options("--input", [f"image={IMAGE}", "frames=3", "width=48", "height=16"])
     result = cli("sample", run.id, "--prompt", "a car", *inputs, "--out", tmp_path / "out")
     assert result.code == 0, result.err
     assert read_video(Location.of(tmp_path / "out/0.mp4"), 99).frames.shape == (3, 3, 16, 48)
@@ -297,7 +299,7 @@ def test_check_names_the_mistake(settings, message):
 
 def test_each_prompt_has_its_own_image_and_samples_come_at_listed_steps(tiny, tmp_path):
     Image.new("RGB", (32, 32), "blue").save(tmp_path / "blue.png")
-    images, prompts = f'images=["{PICTURE}", "{tmp_path}/blue.png"]', 'sample.prompts=["a car", "a car"]'
+    images, prompts = f'images=["{IMAGE}", "{tmp_path}/blue.png"]', 'sample.prompts=["a car", "a car"]'
     with mock.patch.object(
         PretrainedFolder, "load_model", autospec=True, side_effect=PretrainedFolder.load_model
     ) as loads:
@@ -310,7 +312,7 @@ def test_each_prompt_has_its_own_image_and_samples_come_at_listed_steps(tiny, tm
         arguments = (*options("--prompt", ["a car"] * 2), *options("--input", inputs), "--out", tmp_path / "out")
         return cli_with_workers("sample", run.folder, *arguments)
 
-    assert sample(f"image={PICTURE}").code == 0
+    assert sample(f"image={IMAGE}").code == 0
     same = [(tmp_path / f"out/{n}.mp4").read_bytes() == (run.samples / f"step-00000004/{n}.mp4").read() for n in (0, 1)]
     assert same == [True, False]
-    assert "has 1 entries for 2 prompts" in sample(f'images=["{PICTURE}"]').err and "--input image=" in sample().err
+    assert "has 1 entries for 2 prompts" in sample(f'images=["{IMAGE}"]').err and "--input image=" in sample().err

@@ -1,4 +1,4 @@
-"""Real runs of the multi-view recipe, on tiny models in the published layouts."""
+"""Training runs of the multi-view recipe, on tiny models in the published layouts."""
 
 import io
 import json
@@ -33,7 +33,7 @@ MOTION_ONLY = 'train.only=["*i2v.*", "*motion_modules.*"]'
 
 
 def entries_in(folder, count=2):
-    """A few of the demo's clips. Gives the table's entries, and the setting that names it."""
+    """Copy a few of the demo's clips. Return their table's entries, and the setting that points to it."""
     entries = json.loads((DEMO / "clips.json").read_text())[:: 72 // count]
     for name in (name for entry in entries for name in entry["data_path"]):
         shutil.copy(DEMO / name, folder)
@@ -44,10 +44,10 @@ def entries_in(folder, count=2):
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("multiview")
-    union, settings = published.multiview(folder)
+    merged, settings = published.multiview(folder)
     settings, store = (*BRIEF, *settings, MOTION_ONLY, entries_in(folder)[1]), Store(folder / "runs")
     return SimpleNamespace(
-        folder=folder, union=union, settings=settings, store=store, run=train(store, MULTIVIEW, *settings)
+        folder=folder, merged=merged, settings=settings, store=store, run=train(store, MULTIVIEW, *settings)
     )
 
 
@@ -64,7 +64,7 @@ def test_the_published_layout_is_exported_in_the_dtype_asked_for(tiny, tmp_path)
 def test_the_three_parts_land_where_diffusers_puts_them(tiny, tmp_path):
     run = train(tiny.store, MULTIVIEW, *tiny.settings, "optimizer.lr=0", "train.steps=1")
     ours = exported(run, "safetensors", tmp_path / "all.safetensors")
-    theirs = dict(tiny.union.named_parameters())
+    theirs = dict(tiny.merged.named_parameters())
     torch.testing.assert_close({key: ours.pop(key) for key in theirs}, theirs, atol=0, rtol=0)
     assert len(ours) > 100 and all(".processor." in key for key in ours) and not run.checkpoints.frozen.folder.exists()
     for key, values in ours.items():
@@ -73,23 +73,23 @@ def test_the_three_parts_land_where_diffusers_puts_them(tiny, tmp_path):
         assert values.any() == ("to_q_i2v" in key or "_sp." in key)
 
 
-def test_it_resumes_exactly_with_no_encoder_but_the_sample_s_and_shows_its_first_batch(tiny):
+def test_it_resumes_exactly_loads_only_the_vae_for_sampling_and_previews_its_first_batch(tiny):
     with mock.patch.object(PretrainedFolder, "load", autospec=True, side_effect=PretrainedFolder.load) as load:
         replays_exactly(tiny.run, 2)
     assert [call.args[1] for call in load.call_args_list] == [diffusers.AutoencoderKL]
     (entry,) = (tiny.run.samples / "first-batch/index.json").read_json()
-    colour, solid, motion = entry["prompt"].split()[1:]
-    views = [read_video(Location.of(DEMO / f"{colour}_{solid}_{motion}_0_{n}.mp4"), 4).frames[::2] for n in (0, 1)]
+    color, solid, motion = entry["prompt"].split()[1:]
+    views = [read_video(Location.of(DEMO / f"{color}_{solid}_{motion}_0_{n}.mp4"), 4).frames[::2] for n in (0, 1)]
     shown = read_video(tiny.run.samples / "first-batch" / entry["file"], 9).frames
     assert (shown.float() - torch.cat(views, 3)).abs().mean() < 3 and tiny.run.status()["samples"].endswith("3")
 
 
 @pytest.mark.parametrize("whole", [False, True])
-def test_the_original_s_checkpoint_goes_out_and_comes_in(tiny, tmp_path, whole):
+def test_the_original_checkpoint_is_exported_and_imported(tiny, tmp_path, whole):
     weights, checkpoint = (exported(tiny.run, layout, tmp_path / layout) for layout in ("safetensors", "original"))
     tables = [key for key in checkpoint if key.endswith("processor.time_pos_embed.pe")]
     assert checkpoint.keys() == {*tables, *(key for key in weights if "i2v." in key or "motion_modules." in key)}
-    theirs = tiny.union.mid_block.motion_modules[0].transformer_blocks[0].pos_embed.pe
+    theirs = tiny.merged.mid_block.motion_modules[0].transformer_blocks[0].pos_embed.pe
     torch.testing.assert_close(checkpoint[next(key for key in tables if key.startswith("mid"))], theirs)
     assert len(tables) == 22
 
@@ -115,16 +115,14 @@ def test_a_pickle_that_holds_code_and_a_base_without_cameras_are_refused(tiny, t
 
 
 @torch.no_grad()
-def test_text_and_pictures_are_encoded_as_stable_diffusion_and_the_ip_adapter_do(tiny):
+def test_text_and_images_are_encoded_as_stable_diffusion_and_the_ip_adapter_do(tiny):
     model, cpu = resolve(MULTIVIEW, tiny.settings).manifest.model, torch.device("cpu")
     ids = published.tokenizer("<s> $A </s>", 77)("a red car", padding="max_length", return_tensors="pt").input_ids
     states = transformers.CLIPTextModel.from_pretrained(tiny.folder / "base/text_encoder")(ids).last_hidden_state
     torch.testing.assert_close(model.text.build(PinnedRevisions({}), cpu).context("a red car"), states[0])
     vision = transformers.CLIPVisionModelWithProjection.from_pretrained(tiny.folder / "ip/models/image_encoder")
-    mean, deviation = map(
-        torch.tensor, (transformers.image_utils.OPENAI_CLIP_MEAN, transformers.image_utils.OPENAI_CLIP_STD)
-    )
-    pixels = ((torch.tensor([1, 0.2, 0]) - mean) / deviation).view(1, 3, 1, 1).expand(1, 3, 32, 32)
+    mean, std = map(torch.tensor, (transformers.image_utils.OPENAI_CLIP_MEAN, transformers.image_utils.OPENAI_CLIP_STD))
+    pixels = ((torch.tensor([1, 0.2, 0]) - mean) / std).view(1, 3, 1, 1).expand(1, 3, 32, 32)
     ours = model.picture.build(PinnedRevisions({}), cpu).embed(Image.new("RGB", (90, 50), (255, 51, 0)))
     torch.testing.assert_close(ours, vision(pixels).image_embeds[0])
 

@@ -1,4 +1,4 @@
-"""Real runs of the next-scale recipe: after its own tokenizer, and on files in the published layouts."""
+"""Training runs of the next-scale recipe, after its own tokenizer stage and on files in the published layouts."""
 
 import shutil
 from pathlib import Path
@@ -43,7 +43,7 @@ from runner.train import tasks
 DEMO, CPU = ROOT / "runner/demo/pictures", torch.device("cpu")
 BRIEF = ("train.steps=4", "train.global_batch=4", "train.micro_batch=2", "log.every=1", "checkpoint.every=2")
 BRIEF += ("sample.count=2", "data.take=0.25")
-STILL = ("optimizer.lr=0", "train.steps=1")
+NO_UPDATE = ("optimizer.lr=0", "train.steps=1")
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +63,7 @@ def var(chain, tmp_path):
     return (tmp_path / "alone.toml", *BRIEF, "data.held_out=0.2", f"model.tokenizer.pretrained={tmp_path}/var")
 
 
-def test_the_tokenizer_logs_its_quality_and_shows_pictures_beside_their_reconstructions(chain):
+def test_the_tokenizer_logs_its_quality_and_shows_images_next_to_their_reconstructions(chain):
     last = chain.tokenizer.metrics()[-1]
     assert (
         last["psnr"] == pytest.approx(10 * np.log10(4 / last["loss/mse"]), abs=1e-4) and 0 < last["codes_used"] <= 100
@@ -72,7 +72,7 @@ def test_the_tokenizer_logs_its_quality_and_shows_pictures_beside_their_reconstr
     assert Image.open(f"{chain.tokenizer.samples}/step-00000004/1.png").size == (64, 32)
 
 
-def test_the_first_stage_s_tokenizer_codes_as_its_published_form_does(chain, var):
+def test_the_first_stage_s_tokenizer_encodes_as_its_published_form_does(chain, var):
     assert "The tokenizer comes from next-scale-tokenizer" in log_of(chain.run)
     assert column(train(chain.store, *var), "loss") == column(chain.run, "loss")
     last = chain.run.metrics()[-1]
@@ -84,14 +84,14 @@ def test_the_first_stage_s_tokenizer_codes_as_its_published_form_does(chain, var
 
 
 @pytest.mark.full
-def test_a_run_needs_its_tokenizer_s_run_no_more_and_hands_it_on_to_a_higher_resolution(store, tmp_path):
+def test_a_run_keeps_a_copy_of_its_tokenizer_and_passes_it_on_to_a_higher_resolution(store, tmp_path):
     run = train(store, NEXT_SCALE, "data.held_out=0.2", set_all=BRIEF)
     store.find("next-scale-tokenizer").remove()
     store.cache.remove()
     replays_exactly(run, 2)
 
     larger = ("model.scales=[1,2,3,4,6,9,12]", f"init.from={run.id}", "data.held_out=0.2", *BRIEF)
-    later = train(store, NEXT_SCALE, *larger, *STILL)
+    later = train(store, NEXT_SCALE, *larger, *NO_UPDATE)
     before, after = tensors(run), tensors(later)
     assert after["model/lvl_embed.weight"].shape == (7, 96) and after["model/lvl_embed.weight"][5:].std() > 0.03
     torch.testing.assert_close(
@@ -119,9 +119,9 @@ def test_it_resumes_exactly_within_a_curriculum_epoch_and_a_progressive_stage(ch
     before, after = run.metrics()[5:7]
     assert before["epoch"] % 1 and all("L_3" in record and "L_5" not in record for record in (before, after))
     assert "L_2" not in run.metrics()[0] and "L_tail" in run.metrics()[-1]
-    broken = resume(train(chain.store, *var, *settings, "eval.every=4", "model.drop_path=0.3", stop_after=6))
-    assert column(broken, "loss") == column(run, "loss")
-    torch.testing.assert_close(tensors(broken), tensors(run), atol=0, rtol=0)
+    resumed = resume(train(chain.store, *var, *settings, "eval.every=4", "model.drop_path=0.3", stop_after=6))
+    assert column(resumed, "loss") == column(run, "loss")
+    torch.testing.assert_close(tensors(resumed), tensors(run), atol=0, rtol=0)
 
 
 def test_star_s_checkpoint_loads_and_one_without_cross_attention_starts_unchanged(chain, var, tmp_path):
@@ -133,11 +133,11 @@ def test_star_s_checkpoint_loads_and_one_without_cross_attention_starts_unchange
         "args": {},
     }
     torch.save(checkpoint, tmp_path / "star.pth")
-    run = train(chain.store, *var, *STILL, f"init.from={tmp_path}/star.pth")
+    run = train(chain.store, *var, *NO_UPDATE, f"init.from={tmp_path}/star.pth")
     torch.testing.assert_close(of_network("model", tensors(run)), weights, atol=0, rtol=0)
 
     torch.save({key: values for key, values in weights.items() if "cross_attn" not in key}, tmp_path / "var.pth")
-    start = (*var, *STILL, f"init.from={tmp_path}/var.pth")
+    start = (*var, *NO_UPDATE, f"init.from={tmp_path}/var.pth")
     assert "cross_attn.q_bias is missing" in log_of(train(chain.store, *start, expect=Exit.BAD_INPUT))
     with_text = train(chain.store, *start, 'init.allow_missing=["*.cross_attn.*"]')
     without = train(chain.store, *start, "model.cross_attention=false")
@@ -145,7 +145,7 @@ def test_star_s_checkpoint_loads_and_one_without_cross_attention_starts_unchange
     assert tensors(with_text)["model/blocks.0.cross_attn.mat_q.weight"].any()
 
 
-def test_star_s_two_files_go_out_whole_and_sample_as_the_run_does(chain, var, tmp_path):
+def test_star_s_two_files_are_exported_complete_and_sample_as_the_run_does(chain, var, tmp_path):
     for run in (chain.run, chain.tokenizer):
         tasks.export(run.folder.uri, 4, "original", "auto", str(tmp_path / "out"))
     star = torch.load(tmp_path / "out/STAR.pth")["trainer"]["var_wo_ddp"]
@@ -168,7 +168,7 @@ def test_star_s_two_files_go_out_whole_and_sample_as_the_run_does(chain, var, tm
     assert "this is a run" in sample(chain.run.folder, "no", *files).err and not (tmp_path / "no").exists()
 
 
-def test_the_fork_s_table_and_cached_features_train_as_its_pictures_do(chain, var, tmp_path):
+def test_the_fork_s_table_and_cached_features_train_as_its_images_do(chain, var, tmp_path):
     published.stable_diffusion_text(tmp_path / "sd")
     text = ("type=clip", f"pretrained={tmp_path}/sd", "width=16", "pooled_width=16", "max_tokens=77")
     shared = (
@@ -244,11 +244,11 @@ def test_the_data_of_both_stages_is_checked_before_there_is_a_tokenizer(real_dat
     [
         (["model.scales=[2,4,8]"], "sides that rise from 1"),
         (["model.tokenizer.vocabulary=128"], "were trained with 64"),
-        (["model.tokenizer.pretrained=a/b"], "would take the place of the tokenizer"),
+        (["model.tokenizer.pretrained=a/b"], "would replace the tokenizer"),
         (["unset=init"], 'start from a "multiscale_vq" stage'),
         (["objective.keep_tokens=39"], "more than 39 and less than 103"),
         (["objective.progressive.first_scale=4"], "leaves none"),
-        (["model.shared_adaln=true", "model.level_table=false"], "needs the level table"),
+        (["model.shared_adaln=true", "model.level_table=false"], "needs model.level_table = true"),
         (["unset=eval"], "needs an [eval] table"),
         (["objective.type=vq_reconstruction"], 'is for a "multiscale_vq" model'),
     ],

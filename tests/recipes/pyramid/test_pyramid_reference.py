@@ -1,4 +1,4 @@
-"""The values that the original gives with every draw fixed, reached through our own objective, sampler and networks."""
+"""Our objective, sampler and networks against values recorded from the original code, with fixed random draws."""
 
 import itertools
 from unittest import mock
@@ -17,8 +17,8 @@ from runner.plugin import Draws, MicroBatch, ObjectiveSpec, SamplerSpec, Schedul
 from runner.recipes.pyramid.data import PyramidClip
 from runner.recipes.pyramid.encoders.causal_vae import CausalVae
 from runner.recipes.pyramid.model import SD3, Flux
-from runner.recipes.pyramid.sampler import Ascent
-from runner.recipes.pyramid.stages import block_noise, history, ratio, stages, unit_frames
+from runner.recipes.pyramid.sampler import PyramidDenoiser
+from runner.recipes.pyramid.stages import block_noise, build_stages, history, local_sigma, unit_slice
 from runner.recipes.pyramid.tokens import positions
 from runner.train.optimizer import group_members
 
@@ -26,7 +26,7 @@ RECORDED, NETWORKS = Recorded("pyramid_flow"), Recorded("pyramid_flow_networks")
 FULL = ROOT / "manifests/full/pyramid_flow.toml"
 PUBLISHED = resolve(FULL).manifest
 
-# The format fixes these: no case states them. The first two are for `training_step` and `generation`.
+# Constants of the original code that no recorded case lists. `training_step` and `generation` use the first two.
 STAGES = {"boundaries": [0, 1 / 3, 2 / 3, 1], "shares": [1, 2, 1], "shift": 1, "gamma": 1 / 3}
 NOISE_SCALE = 3.5
 CORRUPTION = 1 / 3
@@ -34,7 +34,7 @@ WARMUP_START_LR = 1e-6
 
 
 def objective_of(latent_frames, *settings):
-    """The published one, whose latent normalisation the format fixes too."""
+    """Build the published objective. The recorded cases assume its latent normalization."""
     frames = PUBLISHED.model.vae.geometry[2] * (latent_frames - 1) + 1
     manifest = resolve(FULL, [f"model.pixel_frames={frames}", *settings]).manifest
     return manifest.objective.build(manifest)
@@ -53,13 +53,13 @@ def test_the_published_objective_is_the_recorded_one():
 @RECORDED.cases("stages")
 def test_stages(case):
     spec = ObjectiveSpec.of("pyramid_flow", shift=case["shift"], boundaries=case["stage_range"], gamma=case["gamma"])
-    index, found, atol = torch.tensor(case["train_index"]), stages(spec), case["tolerance"]
+    index, found, atol = torch.tensor(case["train_index"]), build_stages(spec), case["tolerance"]
     for k, (stage, expected) in enumerate(zip(found, case["expected"], strict=True)):
-        levels = [found[k - 1].end if k else 1, stage.start, stage.end]
-        close(levels, [expected[f"{key}_sigma"] for key in ("raw_start", "start", "end")], atol)
+        sigmas = [found[k - 1].end_sigma if k else 1, stage.start_sigma, stage.end_sigma]
+        close(sigmas, [expected[f"{key}_sigma"] for key in ("raw_start", "start", "end")], atol)
         close(stage.timestep(index), expected["train_timestep"], TIMESTEP_TOLERANCE)
-        close(ratio(index), expected["train_ratio"], atol)
-        timesteps, ratios = stage.sampling_grid(case["sample_steps"])
+        close(local_sigma(index), expected["train_ratio"], atol)
+        timesteps, ratios = stage.sampling_schedule(case["sample_steps"])
         close(timesteps, expected["sample_timesteps"], TIMESTEP_TOLERANCE)
         close(ratios, expected["sample_ratios"], atol)
         if k:
@@ -69,7 +69,7 @@ def test_stages(case):
 @RECORDED.cases("unit_schedule")
 @pytest.mark.parametrize("rounds", [1, 2])
 def test_unit_schedule(case, rounds):
-    """Through what the network is shown: a rank is a copy of the step's samples, and a count is a step's round."""
+    """Check the network's inputs. A rank of the original is a copy of our batch, and an iteration is a round."""
     group, size, rows = case["sync_group"], case["frames_per_unit"], PUBLISHED.train.micro_batch
     settings = (f"data.repeat={group}", f"train.global_batch={rows * rounds * group}")
     settings += (f"objective.temporal.rounds={rounds}", f"objective.temporal.unit_frames={size}")
@@ -78,18 +78,20 @@ def test_unit_schedule(case, rounds):
     def frames(units):
         return 1 + (units - 1) * size
 
-    grid = (PUBLISHED.objective.cells,) * 2
+    grid = (PUBLISHED.objective.latent_multiple,) * 2
     prompt = Prompt(torch.zeros(1, 1), torch.zeros(1))
-    blank = PyramidClip(
+    dummy = PyramidClip(
         Posterior(torch.zeros(1, frames(case["units_in_clip"]), *grid), torch.zeros(())), grid, prompt, prompt
     )
     assert len(case["expected"]) == group
-    for rank, turns in enumerate(case["expected"]):
-        for turn, expected in enumerate(turns):
-            first = rows * (rank * rounds + turn % rounds)
-            micro_batch = MicroBatch(turn // rounds, len(turns), 0, range(first, first + rows))
-            calls, _ = objective.prepare([blank] * rows, micro_batch, Draws(0, micro_batch))
-            assert [sum(clip.shape[2] for clip in call.clips) for call in calls] == list(map(frames, expected))
+    for rank, iterations in enumerate(case["expected"]):
+        for iteration, expected in enumerate(iterations):
+            first = rows * (rank * rounds + iteration % rounds)
+            micro_batch = MicroBatch(iteration // rounds, len(iterations), 0, range(first, first + rows))
+            stage_batches, _ = objective.prepare([dummy] * rows, micro_batch, Draws(0, micro_batch))
+            assert [sum(clip.shape[2] for clip in stage_batch.clips) for stage_batch in stage_batches] == list(
+                map(frames, expected)
+            )
 
 
 @RECORDED.cases("training_step")
@@ -98,7 +100,7 @@ def test_training_step(case):
     temporal = f"objective.temporal.unit_frames={size}" if case["autoregressive"] else "unset=objective.temporal"
     # The case gives the units, so the longest clip and the sync group need only be valid.
     objective = objective_of(1 + size, "data.repeat=1", temporal)
-    objective.unit_counts = lambda micro_batch: case["units_per_stage"]
+    objective.units_to_train = lambda micro_batch: case["units_per_stage"]
     latents, noise, context, pooled, mask = (
         tensor(case[k]) for k in ("raw_latent", "noise", "context", "pooled", "mask")
     )
@@ -112,33 +114,35 @@ def test_training_step(case):
         if name != "noise":
             return filled("history", shape, NOISE_SCALE)
         units = case["units_per_stage"]
-        return noise[number, :, unit_frames(units[expected[number]["stage"]], size)] if units else noise[number]
+        return noise[number, :, unit_slice(units[expected[number]["stage"]], size)] if units else noise[number]
 
     uniforms = {"time": case["timestep_draw"], "corruption": case["corruption_draw"], "text dropout": [1] * len(batch)}
     draws = mock.Mock(uniform=lambda name: torch.tensor(uniforms[name]), normal_for=normal_for)
-    calls, counts = objective.prepare(batch, MicroBatch(0, 1, 0, range(len(batch))), draws)
+    stage_batches, counts = objective.prepare(batch, MicroBatch(0, 1, 0, range(len(batch))), draws)
     network = flux()
-    for stage, call in enumerate(calls):
-        own, predictions = [s for s in expected if s["stage"] == stage], network(*call[:3])
-        close(call.timestep, [sample["timestep"] for sample in own], TIMESTEP_TOLERANCE)
+    for stage, stage_batch in enumerate(stage_batches):
+        own, predictions = [s for s in expected if s["stage"] == stage], network(*stage_batch[:3])
+        close(stage_batch.timestep, [sample["timestep"] for sample in own], TIMESTEP_TOLERANCE)
         for number, sample in enumerate(own):
-            close(call.target[number], sample["target"], atol)
+            close(stage_batch.target[number], sample["target"], atol)
             close(predictions[number], sample["prediction"], atol)
-            for clip, wanted in zip(call.clips, sample["clips"], strict=True):
+            for clip, wanted in zip(stage_batch.clips, sample["clips"], strict=True):
                 close(clip[number], wanted, atol)
-    total = objective.loss("flow", {"model": network}, calls, {})["flow"].sum
+    total = objective.loss("flow", {"model": network}, stage_batches, {})["flow"].sum
     close(total / counts["flow"], case["expected"]["loss"], atol)
 
 
 @RECORDED.cases("positions")
 def test_positions(case):
-    places = positions([torch.zeros(1, 1, *shape) for shape in case["clip_shapes_thw"]])
-    close(places, case["expected"]["position_ids"], case["tolerance"])
+    position_ids = positions([torch.zeros(1, 1, *shape) for shape in case["clip_shapes_thw"]])
+    close(position_ids, case["expected"]["position_ids"], case["tolerance"])
     if text := case["text_mask"]:
-        tokens = (torch.zeros(1, len(text), 1), torch.tensor([text]).bool(), torch.zeros(1, len(places), 1))
-        rows = JointAttention().split(*tokens, (places, places), places[:, 0]).mask[0, 0].int().tolist()
+        tokens = (torch.zeros(1, len(text), 1), torch.tensor([text]).bool(), torch.zeros(1, len(position_ids), 1))
+        rows = (
+            JointAttention().split(*tokens, (position_ids, position_ids), position_ids[:, 0]).mask[0, 0].int().tolist()
+        )
         for row, wanted, counts in zip(
-            rows, case["expected"]["attention_rows"], [*text, *[1] * len(places)], strict=True
+            rows, case["expected"]["attention_rows"], [*text, *[1] * len(position_ids)], strict=True
         ):
             assert not counts or "".join(map(str, row)) == wanted
 
@@ -155,8 +159,8 @@ def test_generation(case):
     prompts = Prompts.of([prompt("negative_"), prompt("")])
     objective = ObjectiveSpec.of("pyramid_flow", temporal={"unit_frames": case["frames_per_unit"]})
     specs = (SamplerSpec.of("pyramid_staged", **steps, **guidance), objective)
-    ascent = Ascent(flux(), prompts, *specs, lambda shape, *_: filled("block", shape, NOISE_SCALE))
-    close(ascent.clip(tensor(case["noise"])), case["expected"], case["tolerance"])
+    denoiser = PyramidDenoiser(flux(), prompts, *specs, lambda shape, *_: filled("block", shape, NOISE_SCALE))
+    close(denoiser.denoise(tensor(case["noise"])), case["expected"], case["tolerance"])
 
 
 @RECORDED.cases("learning_rate")
@@ -175,7 +179,7 @@ def test_learning_rate(case):
 @torch.no_grad()
 def test_vae(case):
     section = NETWORKS["vae"]
-    # Ours takes both from the first.
+    # Our VAE takes both sizes from the first key.
     assert section["config"]["encoder_out_channels"] == section["config"]["decoder_in_channels"]
     vae = fill_weights(CausalVae(section["config"]), section, gains=True)
     assert (len(vae.state_dict()), sum(p.numel() for p in vae.parameters())) == (
@@ -226,10 +230,10 @@ def test_history_with_longer_units_holds_every_earlier_frame_once():
     assert shapes == [(3, 2, 2), (2, 4, 4), (2, 8, 8)]
     for unit, stage in itertools.product(range(1, 6), range(3)):
         frames = [frame for clip in history(x, unit, 2, stage, 3) for frame in clip[:, 0, 0].tolist()]
-        assert frames == list(range(unit_frames(unit, 2).start))
+        assert frames == list(range(unit_slice(unit, 2).start))
 
 
-def test_a_fresh_network_predicts_zero():
+def test_a_newly_initialized_network_predicts_zero():
     network = build_network(resolve(PYRAMID).manifest, "model")
     prompts = Prompts.of([Prompt(torch.ones(2, 32), torch.ones(32))])
     assert not network([torch.ones(1, 12, 1, 4, 4)], torch.ones(1), prompts).any()

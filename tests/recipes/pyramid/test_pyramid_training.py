@@ -1,4 +1,4 @@
-"""Real runs of Pyramid Flow: on tiny models in the published layout, and on each form of data."""
+"""Training runs of Pyramid Flow, on tiny models in the published layout and on each form of data."""
 
 import json
 from unittest import mock
@@ -16,13 +16,13 @@ from runner.errors import Exit
 from runner.hub.revisions import PinnedRevisions
 from runner.manifest.resolve import resolve
 from runner.media.video import read_video
-from runner.recipes.pyramid.objective import StagedFlow
+from runner.recipes.pyramid.objective import PyramidFlowObjective
 from runner.storage import Location
 from runner.train import tasks
 
 BRIEF = ("train.steps=4", "train.global_batch=4", "train.micro_batch=4", "log.every=1", "checkpoint.every=2")
 BRIEF += ("schedule.warmup_steps=0", "sample.count=1", "sample.steps=2", "sample.later_steps=2", "ema.every=1")
-PICTURE = ROOT / "runner/demo/video/red_square.png"
+IMAGE = ROOT / "runner/demo/video/red_square.png"
 WEIGHTS = "diffusion_transformer_384p/diffusion_pytorch_model.safetensors"
 
 
@@ -83,44 +83,46 @@ def test_a_published_folder_trains_on_real_video_and_is_exported_in_its_layout(s
 @torch.no_grad()
 def test_text_features_are_those_of_padded_and_masked_encoders(tmp_path, variant):
     spec = resolve(PYRAMID, [*published.pyramid(tmp_path, variant), "data.buckets.sizes=[[64,64]]"]).manifest.model.text
-    encoder, endings = (
+    encoder, suffixes = (
         spec.build(PinnedRevisions({}), torch.device("cpu")),
         ["", "_2", "_3"][: 2 if variant == "flux" else 3],
     )
 
-    def run(kind, ending, text, length, masked):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / f"tokenizer{ending}")
+    def run(kind, suffix, text, length, masked):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / f"tokenizer{suffix}")
         given = tokenizer(text, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
-        model = kind.from_pretrained(tmp_path / f"text_encoder{ending}")
+        model = kind.from_pretrained(tmp_path / f"text_encoder{suffix}")
         return model(given.input_ids, given.attention_mask if masked else None), given.attention_mask[0].bool()
 
     for text in ("", "a red car", "a blue cross " * 60):
-        hidden, mask = run(transformers.T5EncoderModel, endings[-1], text, spec.max_tokens, True)
+        hidden, mask = run(transformers.T5EncoderModel, suffixes[-1], text, spec.max_tokens, True)
         torch.testing.assert_close(encoder.context(text), hidden.last_hidden_state[0, mask])
         if variant == "flux":
             pooled = run(transformers.CLIPTextModel, "", text, 77, False)[0].pooler_output
         else:
             kind = transformers.CLIPTextModelWithProjection
-            pooled = torch.cat([run(kind, ending, text, 77, False)[0].text_embeds for ending in endings[:2]], 1)
+            pooled = torch.cat([run(kind, suffix, text, 77, False)[0].text_embeds for suffix in suffixes[:2]], 1)
         torch.testing.assert_close(encoder.pooled(text), pooled[0])
 
 
-def test_the_demo_trains_on_real_video_and_samples_pictures_video_and_from_a_picture(store, real_data, tmp_path):
+def test_the_demo_trains_on_real_video_and_samples_images_video_and_from_an_image(store, real_data, tmp_path):
     run = train(store, PYRAMID, *BRIEF, "train.steps=40", f"data.uri={real_data}/video")
     assert sum(column(run, "loss")[-10:]) < 0.9 * sum(column(run, "loss")[:10])
     assert Image.open(sampled(run, tmp_path / "still", frames=1, width=64, height=32)).size == (64, 32)
-    frames = frames_of(sampled(run, tmp_path / "from", image=str(PICTURE), frames=7)).float()
-    first = torch.tensor(Image.open(PICTURE).get_flattened_data()).view(32, 32, 3).permute(2, 0, 1)
+    frames = frames_of(sampled(run, tmp_path / "from", image=str(IMAGE), frames=7)).float()
+    first = torch.tensor(Image.open(IMAGE).get_flattened_data()).view(32, 32, 3).permute(2, 0, 1)
     assert len(frames) == 7 and (frames[0] - first).abs().mean() < 8 < (frames[-1] - first).abs().mean()
 
 
 def batches_of(store, *arguments):
-    with mock.patch.object(StagedFlow, "prepare", autospec=True, side_effect=StagedFlow.prepare) as prepare:
+    with mock.patch.object(
+        PyramidFlowObjective, "prepare", autospec=True, side_effect=PyramidFlowObjective.prepare
+    ) as prepare:
         run = train(store, *arguments)
     return run, [call.args[1] for call in prepare.call_args_list]
 
 
-def test_pictures_train_in_their_buckets_through_any_autoencoder(store, whole_clips, tmp_path):
+def test_images_train_in_their_buckets_through_any_autoencoder(store, whole_clips, tmp_path):
     diffusers.AutoencoderKL(
         down_block_types=("DownEncoderBlock2D",) * 4,
         up_block_types=("UpDecoderBlock2D",) * 4,
@@ -129,11 +131,11 @@ def test_pictures_train_in_their_buckets_through_any_autoencoder(store, whole_cl
     ).save_pretrained(tmp_path / "vae")
     sizes = [(90, 70), (300, 100), (70, 70), (200, 120)]
     for number, size in enumerate(sizes):
-        Image.open(PICTURE).resize(size).save(tmp_path / f"{number}.png")
+        Image.open(IMAGE).resize(size).save(tmp_path / f"{number}.png")
     rows = (json.dumps({"image": f"{number}.png", "text": "a square"}) for number in range(len(sizes)))
-    (tmp_path / "pictures.jsonl").write_text("\n".join(rows))
+    (tmp_path / "images.jsonl").write_text("\n".join(rows))
     settings = ("model.vae.type=image", f"model.vae.pretrained={tmp_path}", "model.vae.channels=4", "model.reads=image")
-    settings += ("model.pixel_frames=1", f"data.uri={tmp_path}/pictures.jsonl", "data.buckets.sizes=[[64,64],[128,64]]")
+    settings += ("model.pixel_frames=1", f"data.uri={tmp_path}/images.jsonl", "data.buckets.sizes=[[64,64],[128,64]]")
     run, batches = batches_of(store, whole_clips, *BRIEF, *settings)
     assert all(len({clip.size for clip in batch}) == 1 for batch in batches)
     found = {(clip.size, clip.latents.mean.shape[2:]) for batch in batches for clip in batch}
@@ -141,7 +143,7 @@ def test_pictures_train_in_their_buckets_through_any_autoencoder(store, whole_cl
     assert (run.samples / "step-00000004/0.png").exists()
 
 
-def test_stored_latents_and_text_train_with_dropped_captions(store, whole_clips, tmp_path):
+def test_precomputed_latents_and_text_train_with_dropped_captions(store, whole_clips, tmp_path):
     rows = []
     for number, frames in enumerate((5, 7, 3, 3)):
         torch.save(torch.full((1, 12, frames, 8, 8), float(number)).bfloat16(), tmp_path / f"{number}.pt")

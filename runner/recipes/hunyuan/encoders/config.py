@@ -1,46 +1,44 @@
-"""TODO(docstring)."""
+"""The `[model.vae]` and `[model.text]` types of HunyuanVideo-I2V."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Annotated
 
-from pydantic import Field
-
-from runner.diffusion.encoders.config import (
-    PretrainedSpec,
-    PretrainedVae,
-    PromptEncoderSpec,
-)
+from runner.diffusion.encoders.config import MaxTokens, PretrainedSpec, PretrainedVae, PromptEncoderSpec
 from runner.plugin import LegacyDefault
 
 if TYPE_CHECKING:
     import torch
 
-    from runner.diffusion.encoders.text import PromptEncoder
-    from runner.diffusion.encoders.vae import Codec
+    from runner.diffusion.encoders.prompt_encoder import PromptEncoder
+    from runner.diffusion.encoders.vae import Vae
     from runner.plugin import PinnedRevisions
 
 
 class HunyuanVae(PretrainedVae):
+    """HunyuanVideo's causal 3D VAE, which downsamples by 8 in space and by 4 in time."""
+
     time = 4
 
     tiled: bool = True
-    """Spatial tiles, and for decoding also temporal ones of 64 frames, as in the original."""
+    """Work in spatial tiles, and also decode in temporal tiles of 64 frames, as the original code does."""
     chunked: Annotated[bool, LegacyDefault(True)] = False
-    """Encode and decode 17 frames at a time, as diffusers does. It saves memory, but gives other latents."""
+    """Encode and decode 17 frames at a time, as diffusers does. This saves memory, but gives different latents."""
 
-    def build(self, revisions: PinnedRevisions, device: torch.device) -> Codec:
-        from runner.recipes.hunyuan.encoders.vae import HunyuanCodec
+    def build(self, revisions: PinnedRevisions, device: torch.device) -> Vae:
+        from runner.recipes.hunyuan.encoders.vae import HunyuanAutoencoder
 
-        return HunyuanCodec(self, revisions, device)
+        return HunyuanAutoencoder(self, revisions, device)
 
 
 class LlavaClip(PromptEncoderSpec, PretrainedSpec):
-    needs_picture = True
+    """Token embeddings of the caption and the first frame from LLaVA, and a pooled embedding from CLIP."""
 
-    max_tokens: Annotated[int, Field(ge=8, le=4096)] = 256
+    needs_image = True
+
+    max_tokens: MaxTokens = 256
 
     def build(self, revisions: PinnedRevisions, device: torch.device) -> PromptEncoder:
-        from runner.recipes.hunyuan.encoders.text import LlavaAndClip
+        from runner.recipes.hunyuan.encoders.text import LlavaAndCLIPEncoder
 
-        return LlavaAndClip(self, revisions, device)
+        return LlavaAndCLIPEncoder(self, revisions, device)

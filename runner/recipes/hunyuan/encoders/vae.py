@@ -1,4 +1,4 @@
-"""TODO(docstring)."""
+"""HunyuanVideo's causal 3D VAE, run through diffusers."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.diffusion.encoders.vae import Learnt
+from runner.diffusion.encoders.vae import PretrainedAutoencoder
 from runner.plugin import PinnedRevisions
 from runner.recipes.hunyuan.encoders.config import HunyuanVae
 
 
-class HunyuanCodec(Learnt):
+class HunyuanAutoencoder(PretrainedAutoencoder):
+    """diffusers' `AutoencoderKLHunyuanVideo`. Unless `chunked`, it is set to tile as the original code does."""
+
     _spec: HunyuanVae
 
     def __init__(self, spec: HunyuanVae, revisions: PinnedRevisions, device: torch.device) -> None:
@@ -32,8 +34,8 @@ class HunyuanCodec(Learnt):
             vae.tile_sample_min_num_frames, vae.tile_sample_stride_num_frames = 64, 48
         return vae
 
-    def _moments(self, pixels: Tensor) -> Tensor:
+    def _run_encoder(self, pixels: Tensor) -> Tensor:
         return self._vae.encode(pixels).latent_dist.parameters
 
-    def _pixels(self, latents: Tensor) -> Tensor:
+    def _run_decoder(self, latents: Tensor) -> Tensor:
         return self._vae.decode(latents).sample

@@ -1,4 +1,4 @@
-"""TODO(docstring)."""
+"""The tokenizer's `[model.tokenizer]` table, and the tables of the stage that trains it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
-from runner.diffusion.config import ORIGINS
+from runner.diffusion.config import WEIGHT_SOURCE_KEYS, OptionalPretrained
 from runner.diffusion.encoders.config import Subfolder
 from runner.plugin import (
     Column,
@@ -33,62 +33,74 @@ if TYPE_CHECKING:
 
     from runner.plugin import Assets, DataModule, Location, Manifest, Objective, PinnedRevisions, Sampler, WeightSource
 
-_FREE_BETWEEN_STAGES = ("scales", "zoom", "resample", "reads", "stored_text", "max_tokens", "drop_path", "file")
+_MAY_CHANGE_BETWEEN_STAGES = ("scales", "zoom", "resample", "reads", "stored_text", "max_tokens", "drop_path", "file")
 
 
-class TokenizerSpec(Spec):
+class TokenizerSpec(OptionalPretrained):
+    """VAR's multi-scale VQ-VAE."""
+
     pretrained: NameOrUri | None = None
-    """A hub name, a folder or a file."""
-    revision: str | None = None
+    """A Hugging Face Hub name, a local folder or a weights file."""
     file: Subfolder = "vae_ch160v4096z32.pth"
+    """The weights file within `pretrained`."""
     width: PositiveInt = 160
+    """The base number of channels."""
     multipliers: Annotated[list[PositiveInt], Field(min_length=1, max_length=8)] = Field(
         default_factory=lambda: [1, 1, 2, 2, 4]
     )
-    """Of the width, for each level. Every level but the first halves the picture."""
+    """The multiple of `width` at each resolution level. Every level after the first halves the resolution."""
     layers: Depth = 2
+    """The number of residual blocks at each level of the encoder."""
     norm_groups: PositiveInt = 32
+    """The number of groups in each group normalization."""
     vocabulary: Annotated[int, Field(ge=2, le=2**20)] = 4096
+    """The size of the codebook."""
     code_width: PositiveInt = 32
+    """The dimension of a codebook entry."""
 
     def check_sizes(self, manifest: Manifest) -> ConfigErrors:
         if self.width % self.norm_groups:
             yield "norm_groups", f"found {self.norm_groups}, which does not divide width = {self.width}."
-        if self.revision and not self.pretrained:
-            yield "revision", "would do nothing without pretrained."
 
 
-class ScaledModel(ModelSpec):
+class MultiScaleModel(ModelSpec):
+    """The keys that the tokenizer and the transformer share."""
+
     export_formats = ("original",)
 
     scales: Annotated[list[Annotated[int, Field(ge=1, le=256)]], Field(min_length=2, max_length=64)] = Field(
         default_factory=lambda: [1, 2, 3, 4, 5, 6, 8, 10, 13, 16]
     )
-    """The side of each token map. The last decides the picture's size."""
+    """The side length of each token map, coarsest first. The last one determines the image size."""
     zoom: Trajectory[Annotated[float, Field(ge=1, le=4)]] = 1.0
-    """How much larger than needed a picture is scaled before its centre is cut out."""
+    """An image is resized to this many times the needed size before its center is cropped."""
     resample: Trajectory[Literal["lanczos", "bilinear"]] = "lanczos"
+    """The filter that resizes images."""
     tokenizer: TokenizerSpec = Field(default_factory=TokenizerSpec)
 
     @property
     def pixels(self) -> int:
-        return self.scales[-1] << len(self.tokenizer.multipliers) - 1
+        """The side length of an image."""
+        return self.scales[-1] << (len(self.tokenizer.multipliers) - 1)
 
     @property
     def ends(self) -> list[int]:
-        """How many tokens there are up to and with each scale."""
+        """The cumulative number of tokens at the end of each scale."""
         return list(itertools.accumulate(side**2 for side in self.scales))
 
     def conflicts_with_parent(self, parent: ModelSpec) -> ConfigErrors:
-        other_type = ["type"] * bool(self.encoder_from(parent))
-        yield from stage_conflicts(self, parent, (*ORIGINS, *_FREE_BETWEEN_STAGES, *other_type))
+        # A parent that only supplies the tokenizer is a model of another type.
+        other_type = ["type"] if self.encoder_from(parent) else []
+        yield from stage_conflicts(self, parent, (*WEIGHT_SOURCE_KEYS, *_MAY_CHANGE_BETWEEN_STAGES, *other_type))
 
     def check_scales(self, manifest: Manifest) -> ConfigErrors:
         if self.scales[0] != 1 or any(a >= b for a, b in itertools.pairwise(self.scales)):
             yield "scales", f"found {self.scales}; expected sides that rise from 1."
 
 
-class TokenizerModel(ScaledModel):
+class TokenizerModel(MultiScaleModel):
+    """Trains the tokenizer itself, typically as the stage before a `"next_scale"` model."""
+
     default_sampler = "vq_reconstruction"
 
     def build(self) -> torch.nn.Module:
@@ -126,7 +138,7 @@ class TokenizerModel(ScaledModel):
 
     @property
     def is_pretrained(self) -> bool:
-        return self.tokenizer.pretrained is not None
+        return self.tokenizer.is_pretrained
 
     def export(self, layout: str, weights: WeightSource, manifest: Manifest, out: Location) -> None:
         from runner.recipes.next_scale.convert import write_tokenizer
@@ -134,30 +146,37 @@ class TokenizerModel(ScaledModel):
         write_tokenizer(weights, self, out)
 
 
-class ForTokenizer(Spec):
+class RequiresTokenizer(Spec):
+    """Mixin for a table that works only with a `"multiscale_vq"` model."""
+
     def check_model(self: Any, manifest: Manifest) -> ConfigErrors:
         yield from wrong_model(self, manifest, TokenizerModel, '"multiscale_vq"')
 
 
-class Reconstruction(ObjectiveSpec, ForTokenizer):
+class Reconstruction(ObjectiveSpec, RequiresTokenizer):
+    """The tokenizer's loss: the mean squared error, a weighted L1 error and the vector quantization loss."""
+
     l1_weight: NonNegativeFloat = 0.2
+    """The weight of the L1 reconstruction error."""
     commitment: NonNegativeFloat = 0.25
+    """The weight of the commitment term in the vector quantization loss."""
 
     def build(self, manifest: Manifest) -> Objective[Any]:
-        from runner.recipes.next_scale.tokenizer.objective import Autoencoding
+        from runner.recipes.next_scale.tokenizer.objective import TokenizerObjective
 
-        return Autoencoding(self)
+        return TokenizerObjective(self)
 
 
-class ReconstructionSampler(SamplerSpec, ForTokenizer):
-    """A picture beside what the tokenizer makes of it. A prompt is only its label."""
+class ReconstructionSampler(SamplerSpec, RequiresTokenizer):
+    """Writes an image next to the tokenizer's reconstruction of it. A prompt serves only as its label."""
 
     image: Uri | None = None
+    """The image to reconstruct. By default, images are taken from the data."""
 
     def build(self, manifest: Manifest, assets: Assets, device: torch.device) -> Sampler:
-        from runner.recipes.next_scale.tokenizer.sampler import Comparer
+        from runner.recipes.next_scale.tokenizer.sampler import TokenizerSampler
 
-        return Comparer(self, model_of(manifest, TokenizerModel), device)
+        return TokenizerSampler(self, model_of(manifest, TokenizerModel), device)
 
     def check_inputs(self, manifest: Manifest) -> ConfigErrors:
         if self.prompts and not self.image:

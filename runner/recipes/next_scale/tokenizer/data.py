@@ -1,20 +1,19 @@
-"""The pictures that a tokenizer trains on. They are decoded for every step."""
+"""The tokenizer's training data. Nothing is cached, and the images are decoded again at every step."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
 from runner.plugin import (
     CACHED,
-    Assets,
     BatchEncoder,
     DataModule,
     Dataset,
     DatasetStats,
+    Example,
     Features,
     LoadedRow,
     PreparedData,
@@ -26,7 +25,9 @@ from runner.recipes.next_scale.tokenizer.config import TokenizerModel
 from runner.recipes.next_scale.tokenizer.images import centre_square
 
 
-class Decodable(BatchEncoder[None]):
+class ImageValidator(BatchEncoder[None]):
+    """Checks that a row's image can be decoded. It produces no features."""
+
     reads = ("image",)
 
     def __init__(self, pixels: int) -> None:
@@ -38,26 +39,29 @@ class Decodable(BatchEncoder[None]):
         return LoadedRow(None, SampleShape(self._pixels, self._pixels))
 
     def encode_batch(self, batch: Sequence[LoadedRow[None]]) -> list[tuple[Features, SampleShape]]:
-        return [({}, sample_shape) for _, sample_shape in batch]
+        return [({}, shape) for _, shape in batch]
 
 
 class TokenizerDataModule(DataModule):
-    def __init__(self, model: TokenizerModel) -> None:
-        self._model, self.encoders = model, {"picture": Decodable(model.pixels)}
+    """Validates the images before training."""
 
-    def dataset(self, samples: PreparedData, stats: DatasetStats) -> TokenizerDataset:
-        return TokenizerDataset(samples, self._model)
+    def __init__(self, model: TokenizerModel) -> None:
+        self._model, self.encoders = model, {"picture": ImageValidator(model.pixels)}
+
+    def dataset(self, data: PreparedData, stats: DatasetStats) -> TokenizerDataset:
+        return TokenizerDataset(data, self._model)
 
 
 class TokenizerDataset(Dataset):
-    def __init__(self, samples: PreparedData, model: TokenizerModel) -> None:
-        self._samples, self._model, self.notes = samples, model, list[str]()
-        self.assets: Assets = {}
+    """Returns a row's center crop, [3, side, side] in [-1, 1]."""
+
+    def __init__(self, data: PreparedData, model: TokenizerModel) -> None:
+        self._data, self._model = data, model
 
     def __getitem__(self, row: int) -> Tensor:
-        return centre_square(read_image(self._samples.index[row]["image"]), self._model)
+        return centre_square(read_image(self._data.index[row]["image"]), self._model)
 
-    def examples(self, count: int) -> list[tuple[str, dict[str, Any]]]:
-        everyone = map(int, itertools.chain(self._samples.held_out, self._samples.training))
-        rows = itertools.islice(self._samples.usable(everyone), count)
-        return [(self._samples.index.label(row), {CACHED: self[row]}) for row in rows]
+    def examples(self, count: int) -> list[Example]:
+        candidates = map(int, itertools.chain(self._data.held_out, self._data.training))
+        rows = itertools.islice(self._data.usable(candidates), count)
+        return [(self._data.index.label(row), {CACHED: self[row]}) for row in rows]

@@ -1,4 +1,4 @@
-"""The stage that trains a tokenizer: its loss, and its reconstructions as samples."""
+"""The loss that trains the tokenizer."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ from torch import Tensor
 
 from runner.plugin import MAIN, Draws, LossTerm, LossTerms, Metric, MicroBatch, Networks, Objective, PreparedBatch
 from runner.recipes.next_scale.tokenizer.config import Reconstruction
-from runner.recipes.next_scale.tokenizer.images import codes_in_use
+from runner.recipes.next_scale.tokenizer.images import codebook_usage
 
 
-class Autoencoding(Objective[Tensor]):
+class TokenizerObjective(Objective[Tensor]):
+    """The L1, mean squared error and vector quantization losses. It also logs the PSNR and the codebook usage."""
+
     def __init__(self, spec: Reconstruction) -> None:
         self._spec = spec
         self.phases: Mapping[str, tuple[str, ...]] = {"reconstruction": (MAIN,)}
@@ -28,18 +30,18 @@ class Autoencoding(Objective[Tensor]):
 
     def loss(self, phase: str, networks: Networks, inputs: Tensor, carry: dict[str, Tensor]) -> LossTerms:
         network: Any = networks[MAIN]
-        rebuilt, tokens, vq = network(inputs, self._spec.commitment)
-        error = (rebuilt - inputs).flatten(1)
-        squares = error.square().mean(1).sum()
+        reconstruction, tokens, vq_loss = network(inputs, self._spec.commitment)
+        error = (reconstruction - inputs).flatten(1)
+        mse = error.square().mean(1).sum()
         return {
             "l1": LossTerm(error.abs().mean(1).sum(), self._spec.l1_weight),
-            "mse": LossTerm(squares),
-            "vq": LossTerm(vq.sum()),
-            "psnr": Metric(squares.detach(), _decibels),
-            "codes_used": codes_in_use(tokens, network.quantize.embedding.num_embeddings),
+            "mse": LossTerm(mse),
+            "vq": LossTerm(vq_loss.sum()),
+            "psnr": Metric(mse.detach(), _psnr),
+            "codes_used": codebook_usage(tokens, network.quantize.embedding.num_embeddings),
         }
 
 
-def _decibels(mean_square: Tensor) -> Tensor:
-    """Pixels span 2."""
-    return 10 * (4 / mean_square).log10()
+def _psnr(mse: Tensor) -> Tensor:
+    """Return the peak signal-to-noise ratio in decibels, for pixels in [-1, 1]."""
+    return 10 * (4 / mse).log10()

@@ -1,1 +1,1 @@
-"""TODO(docstring)."""
+"""The frozen encoder of Pyramid Flow: its causal video VAE."""

@@ -1,4 +1,4 @@
-"""TODO(docstring)."""
+"""The `[model.vae]` type of Pyramid Flow."""
 
 from __future__ import annotations
 
@@ -6,31 +6,32 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from runner.diffusion.encoders.config import (
-    PretrainedVae,
-)
+from runner.diffusion.encoders.config import PretrainedVae
 from runner.plugin import PositiveInt
 
 if TYPE_CHECKING:
     import torch
 
-    from runner.diffusion.encoders.vae import Codec
+    from runner.diffusion.encoders.vae import Vae
     from runner.plugin import PinnedRevisions
 
 
 class PyramidVae(PretrainedVae):
+    """Pyramid Flow's causal video VAE, which downsamples by 8 in space and in time."""
+
     time = 8
 
     subfolder: str = "causal_video_vae"
     encode_window: Annotated[int, Field(ge=8, multiple_of=8)] = 16
-    """Pixel frames at a time. This and the next change only the memory that is needed."""
+    """How many video frames are encoded at a time. This affects only memory use, not the result."""
     decode_window: PositiveInt = 1
-    """Latent frames at a time."""
+    """How many latent frames are decoded at a time. This affects only memory use, not the result."""
     encode_tile: Annotated[int, Field(ge=32, multiple_of=32)] | None = None
-    """The side of a tile in pixels. Tiles change the result."""
+    """Encode in square tiles of this many pixels a side. Tiling saves memory, but changes the result."""
     decode_tile: Annotated[int, Field(ge=32, multiple_of=32)] | None = None
+    """Decode in square tiles of this many pixels a side."""
 
-    def build(self, revisions: PinnedRevisions, device: torch.device) -> Codec:
-        from runner.recipes.pyramid.encoders.vae import PyramidCodec
+    def build(self, revisions: PinnedRevisions, device: torch.device) -> Vae:
+        from runner.recipes.pyramid.encoders.vae import PyramidAutoencoder
 
-        return PyramidCodec(self, revisions, device)
+        return PyramidAutoencoder(self, revisions, device)

@@ -1,0 +1,16 @@
+"""Conversion between our parameter names and those of Pyramid Flow's own checkpoints."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from runner.hub.folders import with_our_names
+from runner.hub.weights import state_dict_in
+from runner.plugin import RenamedWeights, WeightSource
+
+
+def read_checkpoint(file: WeightSource, published_names: Mapping[str, str]) -> WeightSource:
+    """Return the transformer's weights under our names. The original's training checkpoints prefix them with "dit."."""
+    stored = state_dict_in(file, "model", [])
+    unprefixed = RenamedWeights(stored, {key.removeprefix("dit."): key for key in stored.meta_tensors})
+    return with_our_names(unprefixed, published_names)
