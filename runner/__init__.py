@@ -1,1 +1,5 @@
 """Train generative models from one TOML manifest."""
+
+from runner import _compat
+
+_compat.install()

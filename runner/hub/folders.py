@@ -1,4 +1,4 @@
-"""Read and write a model folder in diffusers' layout: config.json, plus one weights file or several with an index."""
+"""Read and write Hugging Face model folders: config.json, plus one weights file or several with an index."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from runner.errors import UserError, listing
-from runner.hub.files import WeightsFile, open_weights
+from runner.hub.files import open_weights
 from runner.hub.revisions import PretrainedFolder
 from runner.hub.serialization import write_streamed
 from runner.hub.weights import ChainedWeights, RenamedWeights, WeightSource, batches
@@ -16,6 +16,7 @@ STEM = "diffusion_pytorch_model"
 SHARD_BYTES = 10 * 10**9
 """An export larger than this is split into several files."""
 _INDEX = f"{STEM}.safetensors.index.json"
+_WEIGHT_FILES = (f"{STEM}.safetensors", "model.safetensors", f"{STEM}.bin", "pytorch_model.bin")
 
 
 def require_config(folder: PretrainedFolder, own: Mapping[str, Any], table: str) -> None:
@@ -37,10 +38,9 @@ def require_config(folder: PretrainedFolder, own: Mapping[str, Any], table: str)
 def read_folder(folder: PretrainedFolder, renamed: Mapping[str, str]) -> WeightSource:
     """Return the folder's weights as a `WeightSource`, under our module's parameter names.
 
-    It reads sharded safetensors with an index, a single safetensors file or a `.bin` file, in that order of preference.
     See `with_our_names` for `renamed`.
     """
-    return with_our_names(_open_folder_weights(folder), renamed)
+    return with_our_names(read_pretrained(folder), renamed)
 
 
 def with_our_names(source: WeightSource, renamed: Mapping[str, str]) -> WeightSource:
@@ -53,15 +53,24 @@ def with_our_names(source: WeightSource, renamed: Mapping[str, str]) -> WeightSo
     return RenamedWeights(source, {_rename_parts(name, inverse): name for name in source.meta_tensors})
 
 
-def _open_folder_weights(folder: PretrainedFolder) -> WeightSource:
-    if folder.has(_INDEX):
-        files = index.get("weight_map") if isinstance(index := folder.json(_INDEX), dict) else None
-        if not isinstance(files, dict) or not all(isinstance(n, str) and "/" not in n for n in files.values()):
-            raise UserError(f"{folder}/{_INDEX} has no weight_map, or one that names files outside its folder.")
-        names = sorted(set(files.values()))
-        return ChainedWeights(*(WeightsFile(Location.of(folder.file(name))) for name in names))
-    pickled = not folder.has(f"{STEM}.safetensors") and folder.has(f"{STEM}.bin")
-    return open_weights(Location.of(folder.file(f"{STEM}.bin" if pickled else f"{STEM}.safetensors")))
+def read_pretrained(folder: PretrainedFolder) -> WeightSource:
+    """Return the weights of a diffusers or transformers model, under their names in its files.
+
+    Files are downloaded if necessary, and tensors are read on demand. Safetensors files are preferred to `.bin` ones.
+    """
+    for name in _WEIGHT_FILES:
+        if folder.has(index_name := f"{name}.index.json"):
+            files = index.get("weight_map") if isinstance(index := folder.json(index_name), dict) else None
+            if not isinstance(files, dict) or not all(isinstance(n, str) and "/" not in n for n in files.values()):
+                raise UserError(f"{folder}/{index_name} has no weight_map, or one that names files outside its folder.")
+            return ChainedWeights(*(open_weights(Location.of(folder.file(n))) for n in sorted(set(files.values()))))
+        if folder.has(name):
+            return open_weights(Location.of(folder.file(name)))
+    # `has` is also False when the hub cannot be reached, so the download's own error may be the one that matters.
+    try:
+        return open_weights(Location.of(folder.file(_WEIGHT_FILES[0])))
+    except UserError as error:
+        raise UserError(f"{error} Nor could any of these be read: {', '.join(_WEIGHT_FILES[1:])}.") from error
 
 
 def write_folder(out: Location, config: dict[str, Any], weights: WeightSource, renamed: Mapping[str, str]) -> None:

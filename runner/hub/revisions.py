@@ -65,10 +65,12 @@ class PinnedRevisions:
             raise UserError(f'"{source}" is requested at revision {revision} and at a different one. Use only one.')
         return self.known[source]
 
-    def folder(self, source: str, revision: str | None, subfolder: str, file: str = "config.json") -> PretrainedFolder:
+    def folder(
+        self, source: str, revision: str | None = None, subfolder: str = "", file: str = "config.json"
+    ) -> PretrainedFolder:
         """Pin `source`, and return the folder that holds one model or tokenizer.
 
-        `subfolder` selects a component of a pipeline, such as "vae"; pass "" for the top level. `file` is a small file
+        `subfolder` selects a component of a pipeline, such as "vae"; the default is the top level. `file` is a small file
         in that folder, which is downloaded to resolve the revision.
         """
         if source.startswith("/"):

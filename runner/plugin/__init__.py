@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from runner.distributed.world import World
     from runner.errors import EncoderOverflow, Skipped, Unreadable, UserError, listing, suggest
     from runner.hub.assets import Assets, FrozenEncoderCopy
+    from runner.hub.folders import read_pretrained
     from runner.hub.revisions import PinnedRevisions, PretrainedFolder
+    from runner.hub.serialization import write_streamed
     from runner.hub.weights import (
         CastWeights,
         ChainedWeights,
@@ -94,6 +96,7 @@ if TYPE_CHECKING:
     from runner.plugin.records import EmbeddedFile, ReadOptions, Record, SourcePart
     from runner.plugin.sampler import CACHED, EvalSample, GeneratedOutput, SampleMetric, Sampler, Score
     from runner.plugin.stored_run import StoredAttempt, StoredRun
+    from runner.plugin.template import Template
     from runner.plugin.tracker import TrackedSample, Tracker
     from runner.storage import Location
 
@@ -194,6 +197,7 @@ __all__ = [
     "StoredAttempt",
     "StoredRun",
     "Structural",
+    "Template",
     "TrackedSample",
     "Tracker",
     "Trajectory",
@@ -215,12 +219,14 @@ __all__ = [
     "read_arrays",
     "read_audio",
     "read_image",
+    "read_pretrained",
     "read_tensors",
     "read_video",
     "stage_conflicts",
     "suggest",
     "suits_fp8",
     "write_gif",
+    "write_streamed",
     "write_video",
     "wrong_model",
 ]

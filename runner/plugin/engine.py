@@ -1,4 +1,4 @@
-"""What the loop asks of a parallel strategy."""
+"""The interface between the training loop and a parallel strategy."""
 
 from __future__ import annotations
 
@@ -16,63 +16,64 @@ T = TypeVar("T")
 
 
 class Engine(ABC):
-    """One network under one strategy. Parameters go by their names in `named_parameters`.
+    """Runs one network under one strategy. Parameters are named as in `named_parameters`.
 
-    An engine moves weights and gradients. The optimiser is not its business: that steps `masters` by `gradients`.
+    An engine only gathers weights, reduces gradients and exposes its local shards. The optimizer is outside it, and
+    updates `masters` from `gradients`.
     """
 
     splits_weights = False
-    """Whether calling the network takes all ranks, making the same calls."""
+    """Whether the weights are sharded, so that all ranks have to call the network together."""
     shard_group: ProcessGroup | None = None
-    """The ranks whose `masters` make up one copy of the network. None if this rank's do."""
+    """The ranks whose `masters` make up one copy of the network. None if this rank has a whole copy."""
 
     def __init__(self, network: nn.Module, world: World) -> None:
         self.network, self.world = network, world
 
     @property
     def in_first_copy(self) -> bool:
-        """Whether this rank's `masters` are among those that a checkpoint takes."""
+        """Whether this rank writes its `masters` to checkpoints. Replicas do not."""
         return self.world.rank < (self.shard_group.size() if self.shard_group else 1)
 
     def adopt(self, unit: nn.Module, parameters: Collection[nn.Parameter]) -> None:
-        """Take over these parameters, which are whole and on the host. Each block comes in turn, then the network."""
+        """Shard or move these parameters, which are unsharded and on the host. Called for each block, then the root."""
         for parameter in parameters:
             parameter.data = parameter.data.to(self.world.device)
 
     @abstractmethod
     def start(self) -> None:
-        """Called once, when all is adopted."""
+        """Finish the setup. Called once, after every `adopt`."""
 
     @abstractmethod
     def run(self, work: Callable[[], T], *, learning: bool = False, last: bool = False) -> T:
-        """Call `work`, which may use the network in any way. If a backward is to follow, it returns the loss.
+        """Call `work`, which may use the network in any way, and which returns the loss if `learning`.
 
-        After a step's `last` backward the gradients are the mean over the ranks.
+        After the backward pass of a step's `last` micro-batch, the gradients are averaged over the ranks.
         """
 
     def release(self) -> None:  # noqa: B027
-        """Let go of what `run` gathered, once its backward is over or the weights have changed."""
+        """Free the weights that `run` gathered. Called after its backward pass, and when the weights have changed."""
 
     @abstractmethod
     def weights(self) -> Shards:
-        """What this rank keeps of each parameter to compute with."""
+        """Return this rank's shard of each parameter."""
 
     def masters(self) -> Shards:
-        """What this rank's optimiser steps. The memory stays the same for the engine's life."""
+        """Return the shards that this rank's optimizer updates. Their memory must not move while the engine lives."""
         trained = {name for name, parameter in self.network.named_parameters() if parameter.requires_grad}
         return {name: shard for name, shard in self.weights().items() if name in trained}
 
     @abstractmethod
     def gradients(self) -> dict[str, Tensor]:
-        """For the masters that got one. A flat one may end in padding."""
+        """Return the gradient of each master that has one. A flat gradient may end in padding."""
 
     @abstractmethod
     def finish_step(self) -> None:
-        """Drop the gradients, and bring the masters' new values to the weights."""
+        """Clear the gradients, and copy the updated masters to the weights."""
 
 
 class Scope(nn.Module):
-    """The root module that a sharding library sees. Its one forward spans all of a phase's calls to the network."""
+    """The root module that a sharding library sees. Its single forward spans all of a phase's calls to the network."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""TODO(docstring)."""
+"""What a data source yields: its files as parts, and each part's rows as records."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from runner.storage import Location
 
 
 class UnusableRecord(Exception):
-    """What follows a record's place in the complaint about it."""
+    """A record that cannot become a row. The message completes a sentence that starts with the record's location."""
 
 
 class EmbeddedFile(NamedTuple):
@@ -19,15 +19,19 @@ class EmbeddedFile(NamedTuple):
 
     name: str
     place: list[Any]
-    """As `runner.data.files.Files.read` takes it."""
+    """Its location, as the arguments of `runner.data.files.Files.read`."""
     digest: str
 
 
 class Record(NamedTuple):
+    """One row as it was read, before filters and before any column has a role."""
+
     where: str
+    """Its location, for messages, such as a file and a line."""
     fields: Mapping[str, Any]
-    """By plain name: text, an Embedded, a Location, or a list of one of these."""
+    """By normalized column name: text, an `EmbeddedFile`, a `Location`, or a list of one of these."""
     problem: str = ""
+    """Why it is unusable, if it is."""
     repeats: int = 1
     ignored: bool = False
     """Whether the problem is only reported, as for a captioned file of a kind that the model does not read."""
@@ -37,12 +41,12 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What a reader may use to find a header, or to leave columns unread. All names are plain."""
+    """What the model needs, so that a reader can find a header and skip unused columns. Names are normalized."""
 
     table: str
-    """The manifest's, for messages."""
+    """The source's table in the manifest, for messages."""
     required: Mapping[str, tuple[str, ...]]
-    """By role, the names that would do."""
+    """By role, the column names that are accepted."""
     names: frozenset[str]
     files: frozenset[str]
     kinds: tuple[str, ...] = ()
@@ -60,12 +64,14 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class SourcePart:
+    """One table or shard of a source, with the function that reads it."""
+
     file: Location
     read: Callable[[Location, ReadOptions], Iterator[Record]]
     stamp: str | None = None
-    """For a shard: changes whenever its records do, so that it is read only once."""
+    """For a shard: a value that changes whenever its records do, so that it is indexed only once."""
     size: int = 0
     folder: Location | None = None
-    """Where its paths start, if not beside it."""
+    """The folder that its relative paths start from, if not its own."""
     note: str = ""
     """What the user should know of how it was chosen."""

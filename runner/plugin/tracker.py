@@ -1,4 +1,4 @@
-"""What a tracker is. One is registered under the entry-point group `runner.tracker`."""
+"""The interface of an experiment tracker, which is registered under the entry-point group `runner.tracker`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _TEXT = ("txt", "md", "json", "jsonl")
 
 
 def kind_of(file_name: str) -> str:
-    """One of "audio", "image", "video", "text" and "file"."""
+    """Classify a file by its extension, as "audio", "image", "video", "text" or "file"."""
     ending = file_name.rpartition(".")[2]
     return "text" if ending in _TEXT else MEDIA_TYPES.get(ending, "file").partition("/")[0]
 
@@ -27,13 +27,15 @@ _PREVIEW_SIDE = 480
 
 
 class TrackedSample(NamedTuple):
+    """A generated output, as a tracker is given it."""
+
     file_name: str
     prompt: str
     contents: bytes
 
     @property
     def name(self) -> str:
-        """The same at every step."""
+        """The name to log it under, which is the same at every step."""
         return f"samples/{self.file_name.partition('.')[0]}"
 
     @property
@@ -43,16 +45,18 @@ class TrackedSample(NamedTuple):
 
     @property
     def text(self) -> str:
+        """The contents, decoded as UTF-8."""
         return self.contents.decode(errors="replace")
 
     @contextlib.contextmanager
     def as_file(self) -> Iterator[str]:
+        """Yield the path of a temporary file with the contents."""
         with tempfile.TemporaryDirectory(prefix="runner-") as folder:
             (path := Path(folder, self.file_name)).write_bytes(self.contents)
             yield str(path)
 
     def as_gif(self) -> bytes:
-        """A video, scaled down, for a tracker that plays none."""
+        """Convert a video to a small GIF, for a tracker that cannot play video."""
         import av
 
         with av.open(io.BytesIO(self.contents), "r") as video:
@@ -66,7 +70,10 @@ class TrackedSample(NamedTuple):
 
 
 class Tracker(ABC):
-    """All attempts of a run go to one run of the tracker. Its module imports the library only in `__init__`."""
+    """Receives a run's metrics and samples. All attempts of a run go to the same run of the tracker.
+
+    Import the tracker's library inside `__init__`, so that listing the trackers does not need it.
+    """
 
     library: ClassVar[str]
     """The module that must be installed."""
@@ -75,16 +82,18 @@ class Tracker(ABC):
     def __init__(self, run: StoredRun, manifest: Manifest) -> None: ...
 
     @abstractmethod
-    def log(self, step: int, metrics: Mapping[str, float]) -> None: ...
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Record one step's metrics."""
 
     def log_samples(self, step: int, samples: Sequence[TrackedSample]) -> None:  # noqa: B027
-        """One for each prompt."""
+        """Record one step's samples, one for each prompt."""
 
     def restart(self, step: int) -> None:  # noqa: B027
-        """What was logged after this step is superseded."""
+        """Note that training resumes from this step, so that anything logged after it is superseded."""
 
     def flush(self) -> None:  # noqa: B027
-        pass
+        """Send what is buffered."""
 
     @abstractmethod
-    def close(self, state: str) -> None: ...
+    def close(self, state: str) -> None:
+        """End this attempt's session. `state` is the attempt's final state, such as "finished"."""

@@ -13,10 +13,19 @@ from helpers import ROOT, RUNNER, cli, column, few_clips, options, reaches, unav
 from benchmarks.simulated_gpu import runtime
 from benchmarks.simulated_gpu.__main__ import environment
 from runner import api
-from runner.cli.new import RECIPES
 from runner.launch.commands import module_command
 from runner.launch.doctor import Finding
 from runner.manifest.resolve import resolve
+
+RECIPES = {
+    "tts": "tts_stage2.toml",
+    "tts-stage1": "tts_stage1.toml",
+    "hunyuan": "hunyuan_i2v_lora.toml",
+    "pyramid": "pyramid_flow.toml",
+    "multiview": "multiview_video.toml",
+    "next-scale": "next_scale_t2i.toml",
+    "next-scale-tokenizer": "next_scale_tokenizer.toml",
+}
 
 
 @pytest.mark.parametrize("full", [[], ["--full"]])
@@ -68,6 +77,7 @@ def test_new_overwrites_nothing_and_names_mistakes(tmp_path):
     (tmp_path / "tts_stage2.toml").write_text("mine")
     assert "exists already" in cli("new", "tts", tmp_path).err and os.listdir(tmp_path) == ["tts_stage2.toml"]
     assert 'Did you mean "pyramid"' in cli("new", "pyramids", tmp_path).err
+    assert "Remove --full" in cli("new", "tts-mimi", tmp_path, "--full").err
     assert "Add --full" in cli("new", "hunyuan-24gb", tmp_path).err
     assert cli("new", "pyramid", tmp_path, "--data", tmp_path / "nowhere").code == 2
     assert cli("new", "pyramid", tmp_path / "tts_stage2.toml").code == 2

@@ -1,19 +1,41 @@
-"""The network, the data and the loss. None of them knows of ranks, devices or checkpoints."""
+"""The network, the data and the loss. None of them knows about ranks, devices or checkpoints."""
+
+from collections.abc import Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from runner.data.interfaces import Encoder, Measures, RowEncoder, Unreadable
-from runner.train.interfaces import Prepared, Term
+from runner.plugin import (
+    MAIN,
+    DataModule,
+    Dataset,
+    DatasetStats,
+    Draws,
+    Encoder,
+    Features,
+    LossTerm,
+    LossTerms,
+    MicroBatch,
+    Networks,
+    Objective,
+    PreparedBatch,
+    PreparedData,
+    Row,
+    SampleShape,
+    Unreadable,
+)
+
+Inputs = tuple[Tensor, Tensor, Tensor]
+"""The points [B, 2], the noise [B, 2] and the times [B, 1]."""
 
 
 class Network(nn.Module):
-    def __init__(self, width, blocks):
+    def __init__(self, width: int, blocks: int) -> None:
         super().__init__()
         self.first, self.last = nn.Linear(3, width), nn.Linear(width, 2)
         self.blocks = nn.ModuleList(nn.Sequential(nn.SiLU(), nn.Linear(width, width)) for _ in range(blocks))
 
-    def forward(self, points, time):
+    def forward(self, points: Tensor, time: Tensor) -> Tensor:
         x = self.first(torch.cat([points, time], 1))
         for block in self.blocks:
             x = x + block(x)
@@ -23,34 +45,40 @@ class Network(nn.Module):
 class Coordinates(Encoder):
     reads, identity = ("x", "y"), "points 1"
 
-    def encode(self, row):
+    def encode(self, row: Row) -> tuple[Features, SampleShape]:
         try:
-            return {"point": torch.tensor([float(row["x"]), float(row["y"])])}, Measures()
+            return {"point": torch.tensor([float(row["x"]), float(row["y"])])}, SampleShape()
         except ValueError:
-            raise Unreadable("holds no two numbers") from None
+            raise Unreadable("does not hold two numbers") from None
 
 
-class Points(RowEncoder):
-    def __init__(self):
-        self.encoders, self.assets, self.notes = {"coordinates": Coordinates()}, {}, []
+class PointsDataset(Dataset):
+    def __init__(self, data: PreparedData) -> None:
+        self.data = data
 
-    def dataset(self, samples, survey):
-        self.samples = samples
-        return self
-
-    def __getitem__(self, row):
-        return self.samples.features("coordinates", row)["point"]
+    def __getitem__(self, row: int) -> Tensor:
+        return self.data.features("coordinates", row)["point"]
 
 
-class Flow:
-    def __init__(self, deviation):
-        self.deviation, self.phases = deviation, {"flow": ("model",)}
+class PointsDataModule(DataModule):
+    def __init__(self) -> None:
+        self.encoders = {"coordinates": Coordinates()}
 
-    def prepare(self, batch, slot, draws):
-        noise = self.deviation * torch.stack(draws.normal("noise", [(2,)] * len(batch)))
-        return Prepared((torch.stack(batch), noise, draws.uniform("time")[:, None]), {"error": len(batch)})
+    def dataset(self, data: PreparedData, stats: DatasetStats) -> Dataset:
+        return PointsDataset(data)
 
-    def loss(self, phase, networks, inputs, carry):
+
+class FlowMatching(Objective[Inputs]):
+    """Regresses the velocity of the straight path from noise (t = 0) to data (t = 1)."""
+
+    def __init__(self, noise_std: float) -> None:
+        self.noise_std = noise_std
+
+    def prepare(self, batch: Sequence[Tensor], micro_batch: MicroBatch, draws: Draws) -> PreparedBatch[Inputs]:
+        noise = self.noise_std * torch.stack(draws.normal("noise", [(2,)] * len(batch)))
+        return PreparedBatch((torch.stack(list(batch)), noise, draws.uniform("time")[:, None]), {"error": len(batch)})
+
+    def loss(self, phase: str, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> LossTerms:
         points, noise, time = inputs
-        velocity = networks["model"](noise.lerp(points, time), time)
-        return {"error": Term((velocity - (points - noise)).square().sum())}
+        velocity = networks[MAIN](noise.lerp(points, time), time)
+        return {"error": LossTerm((velocity - (points - noise)).square().sum())}

@@ -1,4 +1,4 @@
-"""`[data]`: the keys that every source and every order has."""
+"""`[data]`: the keys that every data source and every sample order has."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from runner.plugin.records import SourcePart
 
 
-_OF_THE_WHOLE = (
+_MIX_WIDE_KEYS = (
     *("mix", "held_out", "order", "buckets", "repeat", "max_unreadable", "workers", "local_cache"),
     *("cache", "checksums"),
 )
@@ -51,31 +51,34 @@ def _compiles(pattern: str) -> str:
 
 Regex = Annotated[str, AfterValidator(_compiles)]
 Pixels = Annotated[int, Field(ge=1, le=2**14)]
+"""A width or height."""
 
 
 class OrderSpec(Component):
+    """Base class of `[data.order]`."""
+
     kind: ClassVar[str] = "order"
     default_type = "shuffle"
     follows_rows: ClassVar[bool] = True
-    """Whether the order of the table's rows matters. If not, they are given to it sorted by their contents."""
+    """Whether the order of the table's rows matters. If not, it is given the rows sorted by their contents."""
     follows_shards: ClassVar[bool] = False
-    """Whether it reads shard after shard, so that fetching whole ones pays."""
+    """Whether it reads one shard after another, so that downloading whole shards pays off."""
 
     def drawn(self, rows: int) -> int:
-        """How many of so many rows a pass holds."""
+        """Return how many samples one pass over this many rows has."""
         return rows
 
     @abstractmethod
     def build(self, members: BucketRows, passes: int) -> RowStream:
-        """For the rows of one source and bucket, over which the run makes so many passes."""
+        """Build the order of one source's and bucket's rows, over which the run makes `passes` passes."""
 
 
 class Filter(Spec):
-    """A row stays if its cell meets all that is given here. One that has no such cell stays too."""
+    """Keeps the rows whose cell meets every condition given here. A row without that cell is kept too."""
 
     column: str
     per: str | None = None
-    """Divides the number, as for an aspect ratio."""
+    """A second column to divide the number by, as for an aspect ratio."""
     min: float | None = None
     max: float | None = None
     min_length: NonNegativeInt | None = None
@@ -85,7 +88,7 @@ class Filter(Spec):
     matches: Regex | None = None
     lacks: Regex | None = None
     min_latin: Proportion | None = None
-    """The share of the characters other than spaces that must be exceeded by the letters a to z."""
+    """The letters a to z must make up more than this fraction of the characters other than spaces."""
 
     def check_conditions(self, manifest: Manifest) -> ConfigErrors:
         if all(value is None for key, value in self.dump().items() if key not in ("column", "per")):
@@ -95,7 +98,7 @@ class Filter(Spec):
 
 
 class SidecarFile(Spec):
-    """A file that is named after another column's: FOLDER/(its path from MARKER on, without its ending)SUFFIX."""
+    """A file that is named after another column's file: FOLDER/(that path from MARKER on, without extension)SUFFIX."""
 
     of: str
     marker: str | None = None
@@ -104,20 +107,21 @@ class SidecarFile(Spec):
 
 
 class Buckets(Spec):
-    """Every step takes its samples from one bucket. Without `sizes` or `base`, a model chooses its own size."""
+    """`[data.buckets]`. Each step takes its samples from one bucket. Without `sizes` or `base`, the model decides."""
 
     lengths: list[PositiveInt] = Field(default_factory=list)
-    """Where samples are padded to the longest: the upper end of each bucket, in the model's frames."""
+    """For samples that are padded to the longest in the batch: each bucket's upper bound, in the model's frames."""
     frames: list[PositiveInt] = Field(default_factory=list)
-    """A video is cut to the largest of these counts that it has."""
+    """Frame counts. A video is cut to the largest one that it is long enough for."""
     sizes: list[Annotated[list[Pixels], Field(min_length=2, max_length=2)]] = Field(default_factory=list)
-    """[width, height]. A picture takes the one with the nearest ratio."""
+    """[width, height] pairs. An image goes to the one with the nearest aspect ratio."""
     base: Annotated[int, Field(ge=16, le=4096)] | None = None
-    """Instead of `sizes`: those of about this many pixels squared, with sides up to 4 to 1."""
+    """Instead of `sizes`: generates sizes with an area of about base², and aspect ratios up to 4:1."""
     stride: Annotated[int, Field(ge=4, le=256)] | None = None
-    """What those sides are multiples of: 16 below a base of 540, else 32."""
+    """The sides of those sizes are multiples of this. The default is 16 below a base of 540, else 32."""
 
     def all_sizes(self) -> list[tuple[int, int]]:
+        """Return every bucket's (width, height)."""
         if self.base is None:
             return [(width, height) for width, height in self.sizes]
         stride = self.stride or (16 if self.base < 540 else 32)
@@ -130,10 +134,11 @@ class Buckets(Spec):
         return sizes
 
     def size_for(self, width: int, height: int) -> tuple[int, int] | None:
+        """Return the size with the nearest aspect ratio, or None if no sizes are set."""
         return min(self.all_sizes(), key=lambda size: abs(size[0] / size[1] - width / height), default=None)
 
     def frames_for(self, available: int) -> int | None:
-        """None for a video that is too short for every bucket."""
+        """Return the frame count for a video with `available` frames, or None if it is too short for every bucket."""
         return max((count for count in self.frames if count <= available), default=None) if self.frames else available
 
     def check_sizes(self, manifest: Manifest) -> ConfigErrors:
@@ -149,66 +154,71 @@ class Buckets(Spec):
 
 
 class DataSource(Component):
+    """Base class of `[data]` and `[data.mix.NAME]`: where the rows are, and how they are selected."""
+
     kind: ClassVar[str] = "source"
     default_type = "auto"
     key_hints: ClassVar[dict[str, str]] = dict.fromkeys(("repeats", "num_repeats", "n_repeats"), _REPEATS_HINT)
 
     uri: Uri
     files: str | None = None
-    """A pattern of the tables or shards to take from the folder."""
+    """A glob pattern that selects the folder's tables or shards."""
     root: Uri | None = None
-    """Where the table's paths start, and what they must stay inside. By default its own folder."""
+    """The folder that the table's paths start from, and must stay inside. By default the table's own folder."""
     columns: dict[str, str | Annotated[list[str], Field(min_length=1)]] = Field(default_factory=dict)
-    """The column for each role, where it is not the usual one. Of several, the first that is not empty counts."""
+    """The column for each role, if it is not the default. From a list, the first that is not empty is used."""
     header: Annotated[Annotated[list[str], Field(min_length=1)] | None, LegacyDefault(None)] = None
-    """The names of the columns, for a table that has no header row."""
+    """The column names, for a table that has no header row."""
     quoting: Annotated[bool | Literal["auto"], LegacyDefault("auto")] = "auto"
-    """Whether " encloses a table's cell, as in CSV, or is a character like any other."""
+    """Whether a double quote encloses a table's cell, as in CSV, or is an ordinary character."""
     caption: Annotated[Annotated[str, Field(pattern=r"\S")] | None, LegacyDefault(None)] = None
-    """The text of every row that has none."""
+    """The default text for rows that have none."""
     folder_repeats: Annotated[bool, LegacyDefault(True)] = True
-    """Whether the images and videos in a folder named like 10_name come 10 times an epoch, as in kohya's trainer."""
+    """Whether images and videos in a folder named like 10_name repeat 10 times an epoch, as in kohya's trainer."""
     beside: dict[str, SidecarFile] = Field(default_factory=dict)
+    """By role, sidecar files that are found from another column's path."""
     strip: list[Regex] = Field(default_factory=list)
-    """What is removed from every text."""
+    """Regular expressions whose matches are removed from every text."""
     filters: dict[str, Filter] = Field(default_factory=dict)
     take: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The fraction of the rows to use."""
     take_from: Literal["anywhere", "start"] = "anywhere"
     validation: Uri | None = None
-    """Further rows, read alike, that are all held out."""
+    """A separate validation set in the same format. All of its rows are held out."""
     weight: PositiveFloat | None = None
-    """In a mix: this source's part of the samples, relative to the others' weights."""
+    """In a mix: this source's share of the samples, relative to the other sources' weights."""
 
     mix: dict[str, DataSource] = Field(default_factory=dict)
     held_out: BelowOne = 0.0
-    """The share of rows kept out of training, for `[eval]`."""
+    """The fraction of the rows that is kept out of training, for `[eval]`."""
     order: OrderSpec = Field(default_factory=OrderSpec.of)
     buckets: Buckets = Field(default_factory=Buckets)
     repeat: PositiveInt = 1
-    """A step holds each of its samples so many times, with other noise."""
+    """Each sample appears this many times in its step, with different noise."""
     max_unreadable: NonNegativeInt = 0
-    """How many rows that cannot be used may be left out."""
+    """How many unreadable rows may be left out before the run fails."""
     workers: Operational[Annotated[int, Field(ge=0, le=256)]] = 0
-    """Loader processes for each rank; with 0 the rank prepares its own batches."""
+    """Loader processes for each rank. With 0, the rank prepares its own batches."""
     local_cache: Operational[Size] = "20Gi"
-    """How much of remote shards each node keeps in its temporary folder."""
+    """The disk space that each node may use for remote shards, in its temporary folder."""
     cache: Annotated[bool | list[str], LegacyDefault(True)] = True
-    """Whether the frozen encoders' outputs are cached, or the names of those that are. The others run in training."""
+    """Whether the frozen encoders' outputs are cached, or the names of those that are. The rest run on the fly."""
     checksums: Annotated[bool | Literal["auto"], LegacyDefault("auto")] = "auto"
-    """Whether a file is identified by its contents, or by name and size."""
+    """Whether a file is identified by a checksum of its contents, or by its name and size."""
     reader_version: Annotated[Literal[1, 2], LegacyDefault(1)] = READER_VERSION
-    """The rules by which rows are read and decoded. A run keeps those that it started with."""
+    """The version of the rules for reading and decoding rows. A run keeps the one that it started with."""
 
     @abstractmethod
     def parts(self) -> list[SourcePart]:
-        """The tables or shards at `uri`, in order. This imports no torch."""
+        """List the tables or shards at `uri`, in order. This must not import torch."""
 
     def sources(self) -> dict[str, DataSource]:
-        """Those that train, by their tables' names."""
+        """Return this source and those of its mix, by the names of their manifest tables."""
         return {"data": self, **{f"data.mix.{name}": self.mix[name] for name in sorted(self.mix)}}
 
     @property
     def has_held_out(self) -> bool:
+        """Whether there are rows for `[eval]`."""
         return bool(self.held_out or any(source.validation for source in self.sources().values()))
 
     def check_roles(self, manifest: Manifest) -> ConfigErrors:
@@ -223,7 +233,7 @@ class DataSource(Component):
     def check_mix(self, manifest: Manifest) -> ConfigErrors:
         for name, source in self.mix.items():
             usual = DataSource.of(uri=source.uri)
-            for key in _OF_THE_WHOLE:
+            for key in _MIX_WIDE_KEYS:
                 if getattr(source, key) != getattr(usual, key):
                     yield f"mix.{name}.{key}", f"applies to the whole mix. Set data.{key}."
             if source.reader_version not in (usual.reader_version, self.reader_version):
@@ -248,7 +258,7 @@ class DataSource(Component):
 
     def check_alone(self, manifest: Manifest) -> ConfigErrors:
         if self.weight and not manifest.data.mix:
-            yield "weight", "would do nothing without a further source in [data.mix.NAME]."
+            yield "weight", "would do nothing without another source in [data.mix.NAME]."
         if self.take == 1 and self.take_from != "anywhere":
             yield "take_from", "would do nothing without take."
 

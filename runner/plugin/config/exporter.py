@@ -1,13 +1,11 @@
-"""TODO(docstring)."""
+"""Exporters: the formats of `runner export --format`."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
 from typing import TYPE_CHECKING, ClassVar
 
-from runner.plugin.config.spec import (
-    Component,
-)
+from runner.plugin.config.spec import Component
 
 if TYPE_CHECKING:
     from runner.hub.assets import Assets
@@ -17,15 +15,20 @@ if TYPE_CHECKING:
 
 
 class ExporterSpec(Component):
+    """Base class of an export format. Only `write` is required."""
+
     kind: ClassVar[str] = "exporter"
 
     def require_fit(self, manifest: Manifest) -> None:
-        """Raise UserError for a run that has no such form."""
+        """Raise `UserError` if this run cannot be exported in this format. Called before any weights are read."""
 
     def takes_adapters(self, manifest: Manifest) -> bool:
-        """Whether `write` gets a LoRA's tensors alone. Otherwise it gets all weights, with the adapters merged in."""
+        """Whether `write` is given a LoRA's tensors alone. Otherwise it gets all weights, with the adapters merged."""
         return False
 
     @abstractmethod
     def write(self, weights: WeightSource, manifest: Manifest, assets: Assets, out: Location) -> None:
-        """The main network's tensors, by their names in it."""
+        """Write the main network to `out`. `weights` are named as in its state dict, with a tied tensor only once.
+
+        Write only through `out`, which keeps a backup of any file of the user's that it replaces.
+        """

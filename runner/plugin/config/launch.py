@@ -1,4 +1,4 @@
-"""`[launch]` and `[resources]`: where a run runs, in which image, and with how much."""
+"""`[launch]` and `[resources]`: where a run is launched, in which image, and with which resources."""
 
 from __future__ import annotations
 
@@ -30,15 +30,17 @@ if TYPE_CHECKING:
 
 
 class LauncherSpec(Spec):
-    """The table `[launch.NAME]` of the launcher that `launch.on` names."""
+    """Base class of `[launch.NAME]`, the table of the launcher that `launch.on` names."""
 
     usual_restarts: ClassVar[int] = 0
+    """The value of `launch.max_restarts = "auto"`."""
 
     @abstractmethod
-    def build(self) -> Launcher: ...
+    def build(self) -> Launcher:
+        """Build the launcher."""
 
     def conflicts(self, manifest: Manifest) -> ConfigErrors:
-        """Settings that this launcher cannot honour. Unlike a `check_*` rule, this runs only when it is chosen."""
+        """Yield the settings that this launcher cannot honor. Unlike a `check_*` rule, it runs only if it is chosen."""
         yield from ()
 
 
@@ -54,6 +56,7 @@ _SIZE = re.compile(r"([1-9]\d{0,8})([MGT])(i?)")
 
 
 def looks_secret(variable: str) -> bool:
+    """Whether an environment variable's name suggests that its value is a credential."""
     names_a_file = variable.upper().endswith(("_FILE", "_PATH", "_DIR", "_SOCK"))
     return bool(_REFUSED_NAME.search(variable) or (_SECRET_NAME.search(variable) and not names_a_file))
 
@@ -88,23 +91,23 @@ Package = Annotated[str, BeforeValidator(_package), AfterValidator(_no_password)
 
 
 class Resources(Spec):
-    """For each node. The launchers that start containers reserve these; a local run uses its machine."""
+    """What each node needs. Launchers that start containers reserve this; a local run uses what its machine has."""
 
     gpus: NonNegativeInt | Literal["auto"] = "auto"
     gpu_memory: Size | None = None
-    """Of one GPU. `runner check --model` compares with it, and "auto" settings stay within it."""
+    """The memory of one GPU. `runner check --model` compares with it, and "auto" settings stay within it."""
     peak_tflops: Annotated[PositiveFloat | None, LegacyDefault(None)] = None
-    """Of one device, for MFU. It is known for A100, H100, H200 and L40S cards in 16 bits."""
+    """The peak of one device, for MFU. It is known for A100, H100, H200 and L40S cards in 16-bit precision."""
     cpus: PositiveFloat | None = None
     memory: Size | None = None
     shared_memory: Size = "2Gi"
-    """The size of /dev/shm. What is in it counts towards `memory`, so it gets at most half of that."""
+    """The size of /dev/shm. Its contents count towards `memory`, so it is capped at half of that."""
     disk: Annotated[Size | None, LegacyDefault(None)] = None
-    """A pod's own disk, for downloaded weights and data shards. Only Kubernetes reserves it."""
+    """A pod's ephemeral storage, for downloaded weights and data shards. Only Kubernetes reserves it."""
 
     @property
     def shared_memory_in_limit(self) -> str:
-        """Filling a larger /dev/shm would get the container killed, where this one gives an error that names it."""
+        """The capped size. Filling a larger /dev/shm would get the container OOM-killed, with no clear error."""
         if self.memory is None or size_in_bytes(self.shared_memory) <= size_in_bytes(self.memory) // 2:
             return self.shared_memory
         return f"{max(1, size_in_bytes(self.memory) >> 21)}Mi"
@@ -125,13 +128,15 @@ class Resources(Spec):
 
 
 class Mount(Spec):
-    """A folder of the host, which appears in the container at the same path."""
+    """A host folder that is mounted in the container at the same path."""
 
     path: Uri
     read_only: bool = True
 
 
 class Build(Spec):
+    """Settings for building the image."""
+
     network: Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]*$")] | None = None
     ca_bundle: Uri | None = None
     index_url: Annotated[str, AfterValidator(_no_password)] | None = None
@@ -140,19 +145,20 @@ class Build(Spec):
 
 class _Launch(Spec):
     on: str = "local"
-    """Or "compose", "kubernetes" or "slurm". `--on` sets it."""
+    """The launcher: "local", "compose", "kubernetes" or "slurm". `--on` sets it."""
     max_restarts: NonNegativeInt | Literal["auto"] = "auto"
-    """How often all workers start again from the last checkpoint. Auto is 0 for a local run, else 3."""
+    """How many times the workers restart from the last checkpoint after a failure. "auto" is 0 locally, else 3."""
     grace_seconds: PositiveInt = 300
     """How long a stopping run may take to finish its step and save."""
     join_minutes: PositiveFloat = 15.0
     """How long the nodes wait for each other."""
     env: dict[VariableName, str] = Field(default_factory=dict)
-    """Environment for the workers. It is stored, but for entries that look secret, which count as `secrets`."""
+    """Environment variables for the workers. They are stored, except those that look secret: these count as `secrets`.
+    """
     secrets: list[VariableName] = Field(default_factory=list)
-    """Names of variables whose values reach the workers, are never stored, and are blanked out in logs."""
+    """Names of environment variables that are passed to the workers, never stored, and redacted from logs."""
     forward_credentials: bool = True
-    """Whether containers get this environment's keys for the S3 locations that the run uses."""
+    """Whether containers get this environment's credentials for the S3 locations that the run uses."""
     mounts: list[Mount] = Field(default_factory=list)
     hub_cache: Annotated[Uri | None, LegacyDefault(None)] = None
     """Where hub downloads are kept. By default this machine's cache, and on Kubernetes one in the run store."""
@@ -207,7 +213,7 @@ class _Launch(Spec):
 
 
 def _launcher_tables() -> dict[str, Any]:
-    """One optional table for each installed launcher. One that is not given is not stored either."""
+    """Return one optional field for each installed launcher. A table that the manifest omits is not stored."""
     tables = {}
     for name in registry.registered("launcher"):
         # A plugin that cannot be imported is an error only for those who choose it.

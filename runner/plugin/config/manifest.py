@@ -1,4 +1,4 @@
-"""The manifest's tables that are no components, and the manifest itself."""
+"""The whole manifest, and those of its tables that have no `type`."""
 
 from __future__ import annotations
 
@@ -33,23 +33,25 @@ from runner.plugin.config.spec import (
 from runner.plugin.objective import MAIN
 
 if TYPE_CHECKING:
-    # Rules and workers only ever see a number. Other code asks `Train.micro_batch_is_auto` first.
+    # Rules and workers always see a resolved number. Other code checks `Train.micro_batch_is_auto` first.
     MicroBatchSize = int
 else:
     MicroBatchSize = PositiveInt | Literal["auto"]
 
 
 class Init(Spec):
+    """`[init]`: the weights that a run starts from."""
+
     source: NameOrUri = Field(alias="from")
     """A manifest (an earlier stage), a run, or a file of weights."""
     step: Annotated[PositiveInt | None, LegacyDefault(None)] = None
-    """The checkpoint of that run or stage. By default the newest."""
+    """Which checkpoint of that run or stage to use. By default the newest."""
     weights: Literal["both", "ema", "live"] = "both"
-    """With "both", weights come from the weights and the EMA from the EMA. Else both come from that one."""
+    """With "both", the weights and the EMA each start from their counterpart. Otherwise both start from this one."""
     allow_missing: list[str] = Field(default_factory=list)
-    """Patterns of the tensors that the source may lack. A further network that it lacks wholly starts fresh."""
+    """Patterns of tensors that the source may lack. An auxiliary network that it lacks entirely starts from scratch."""
     allow_unused: list[str] = Field(default_factory=list)
-    """Patterns of the source's tensors that this model may lack."""
+    """Patterns of the source's tensors that this model may leave unused."""
 
     @property
     def is_stage(self) -> bool:
@@ -64,7 +66,7 @@ class Init(Spec):
             yield "step", "chooses among a run's checkpoints, but init.from is a file. Remove it."
 
     def conflicts_with_stage(self, stage: Manifest) -> ConfigErrors:
-        """A step that the earlier stage will not keep would be missed only once that has trained."""
+        """Yield an error for a step that the earlier stage will not keep, before that stage has trained in vain."""
         step, last, saving = self.step, stage.train.steps, stage.checkpoint
         if step is None or last is None or step == last:
             return
@@ -77,29 +79,31 @@ class Init(Spec):
 
 
 class Train(Spec):
+    """`[train]`: the length of training, the batch sizes, and how a step is computed."""
+
     steps: PositiveInt | None = None
-    """Give this or `epochs`. Raising either on resume is operational."""
+    """Optimizer steps. Give this or `epochs`; either can be raised on resume."""
     epochs: PositiveFloat | None = None
     global_batch: Annotated[int, Field(ge=1, le=2**20)]
-    """Samples in a step."""
+    """Samples in one optimizer step, over all ranks."""
     micro_batch: Operational[MicroBatchSize]
-    """Samples in one forward pass. It divides the global batch. Auto is the largest that fits the device."""
+    """Samples in one forward pass. It must divide the global batch. "auto" is the largest that fits the device."""
     only: Structural[list[str]] = Field(default_factory=list)
-    """Patterns of the main network's parameters that train. Without any, all do, or none beside a LoRA."""
+    """Patterns of the main network's parameters to train. If empty, all train, or with `[lora]` only the adapters."""
     compile: Operational[bool] = False
-    """`torch.compile`, block by block. It needs a C++ compiler."""
+    """Runs `torch.compile` on each block. It needs a C++ compiler."""
     activation_checkpointing: Operational[bool | Proportion] = False
-    """True for every block, or the share of the blocks: 0.25 is every fourth."""
+    """True for every block, or the fraction of the blocks: 0.25 is every fourth."""
     deterministic: Operational[bool] = False
-    """Deterministic kernels, which a GPU needs for an exact resume."""
+    """Uses deterministic kernels, which a GPU needs for an exact resume."""
     attention: Annotated[Operational[Literal["auto", "flash", "cudnn"]], LegacyDefault("flash")] = "auto"
-    """The preferred attention backend on a GPU. Auto is the recipe's default on Hopper and later, else flash."""
+    """The preferred attention backend on a GPU. "auto" is the recipe's default on Hopper and later, else flash."""
     max_nonfinite: Operational[PositiveInt] = 5
-    """This many non-finite steps in a row fail the run."""
+    """The run fails after this many consecutive non-finite steps."""
     spike_loss: Annotated[PositiveFloat | None, LegacyDefault(None)] = None
-    """A step whose `loss` is this or more is skipped whole, and logged as it was. The schedule advances."""
+    """A step whose `loss` reaches this value is logged, but its update is skipped. The schedule still advances."""
     max_spikes: Annotated[Operational[PositiveInt], LegacyDefault(100)] = 100
-    """This many such steps in a row fail the run."""
+    """The run fails after this many consecutive skipped spikes."""
 
     @property
     def micro_batch_is_auto(self) -> bool:
@@ -107,11 +111,12 @@ class Train(Spec):
 
     @property
     def micro_batches(self) -> int:
+        """How many micro-batches a step has, over all ranks."""
         return self.global_batch // self.micro_batch
 
     @property
     def divisors(self) -> list[int]:
-        """The micro-batches that divide the global batch."""
+        """The micro-batch sizes that divide the global batch."""
         return [size for size in range(1, self.global_batch + 1) if self.global_batch % size == 0]
 
     def check_attention(self, manifest: Manifest) -> ConfigErrors:
@@ -136,44 +141,51 @@ class Train(Spec):
 
 
 class Network(Spec):
+    """`[networks.NAME]`: the optimizer and schedule of an auxiliary network."""
+
     optimizer: OptimizerSpec
     schedule: ScheduleSpec = Field(default_factory=ScheduleSpec.of)
 
 
 class Ema(Spec):
+    """`[ema]`: an exponential moving average of the main network's weights."""
+
     decay: BelowOne = 0.9999
     warmup: bool = True
-    """Cap the decay at (1 + n) / (10 + n) after n steps, so that short runs forget their first weights."""
+    """Caps the decay at (1 + n) / (10 + n) after n steps, so that short runs forget their initial weights."""
     every: Annotated[PositiveInt, LegacyDefault(1)] = 1
-    """Steps between updates. `decay` stays that of one step."""
+    """Steps between updates. `decay` is still given per step."""
 
 
 class Lora(Spec):
-    """Adds (alpha / rank) · B · A to linear layers of the main network, and freezes the rest."""
+    """`[lora]`: adds (alpha / rank) · B · A to linear layers of the main network, and freezes the rest."""
 
     rank: Annotated[int, Field(ge=1, le=4096)] = 16
     alpha: PositiveFloat | None = None
-    """The rank unless given."""
+    """By default equal to the rank."""
     dropout: Trajectory[BelowOne] = 0.0
     targets: list[str] = Field(default_factory=list)
-    """Patterns of layer names. Without any, those that the recipe names, or all in the repeated blocks."""
+    """Patterns of layer names. If empty, the recipe's default layers, or else all linear layers in the blocks."""
     init: Annotated[Literal["uniform", "gaussian"], LegacyDefault("uniform")] = "uniform"
-    """How A starts: as a linear layer does, or with the deviation 1 / rank."""
+    """How A is initialized: like a linear layer, or from a normal distribution with std 1 / rank."""
 
     @property
     def scale(self) -> float:
+        """The factor alpha / rank."""
         return (self.alpha or self.rank) / self.rank
 
 
 class Precision(Spec):
+    """`[precision]`: the number formats for computing and for frozen weights."""
+
     compute: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Auto is fp32 on a CPU, else bf16 if the GPU has it, else fp16."""
+    """The autocast dtype. "auto" is fp32 on a CPU, else bf16 if the GPU supports it, else fp16."""
     tf32: Annotated[bool | Literal["auto"], LegacyDefault("auto")] = "auto"
-    """Whether a GPU's float32 products and convolutions round their inputs to TF32. Auto: unless compute is fp32."""
+    """Whether float32 matmuls and convolutions use TF32 on a GPU. "auto" does, unless `compute` is fp32."""
     fp8: bool | Literal["auto"] = False
-    """torchao's tensorwise FP8 for the layers that the recipe picks; emulated on a CPU. Auto: if the GPU has it."""
+    """torchao's tensorwise FP8 for the layers that the recipe picks; emulated on a CPU. "auto": if the GPU has it."""
     frozen: Literal["fp32", "bf16", "fp8", "int8", "nf4"] = "fp32"
-    """How the frozen linear layers in repeated blocks keep their weights."""
+    """The storage format, or quantization, of the frozen linear layers in repeated blocks."""
 
     @property
     def uses_tf32(self) -> bool:
@@ -189,17 +201,19 @@ class Precision(Spec):
 
 
 class Checkpoint(Spec):
+    """`[checkpoint]`: when checkpoints are saved, and which are kept."""
+
     every: PositiveInt = 1000
-    """In steps. There is always one at the end and on a stop."""
+    """Steps between checkpoints. One is always saved at the end and on a stop."""
     every_minutes: PositiveFloat | None = None
     keep: PositiveInt | Literal["all"] = 3
-    """How many of the newest are kept."""
+    """How many of the newest checkpoints are kept."""
     keep_every: Annotated[PositiveInt | None, LegacyDefault(None)] = None
     """Milestones: each step that is a multiple of this is saved, and never pruned."""
     keep_before_divergence: Annotated[bool, LegacyDefault(True)] = True
-    """Whether the last checkpoint from before the loss blew up is kept too."""
+    """Whether the last checkpoint from before the loss diverged is kept too."""
     best: Annotated[Annotated[str, Field(min_length=1)] | None, LegacyDefault(None)] = None
-    """The loss, or the name of a term or metric. The step that evaluates best by it is saved, and never pruned."""
+    """"loss", or the name of a term or metric. The step with the best evaluation is saved, and never pruned."""
     best_is: Annotated[Literal["lowest", "highest"], LegacyDefault("lowest")] = "lowest"
 
     def is_milestone(self, step: int) -> bool:
@@ -215,6 +229,8 @@ class Checkpoint(Spec):
 
 
 class Log(Spec):
+    """`[log]`: metrics, trackers and the profiler."""
+
     every: PositiveInt = 10
     trackers: Annotated[list[str], LegacyDefault([])] = Field(default_factory=lambda: ["tensorboard"])
     """Any of "tensorboard", "wandb" and "mlflow"."""
@@ -236,14 +252,16 @@ class Log(Spec):
 
 
 class Eval(Spec):
+    """`[eval]`: evaluation on the held-out rows."""
+
     every: PositiveInt | None = None
-    """Steps between evaluations. There is always one at the end."""
+    """Steps between evaluations. One always runs at the end."""
     weights: WeightsChoice = "auto"
-    """Auto is the EMA where there is one."""
+    """"auto" uses the EMA if the run has one."""
     metrics: Annotated[dict[str, MetricSpec], LegacyDefault({})] = Field(default_factory=dict)
     """Metrics on samples, which are generated for held-out rows with the settings of `[sample]`."""
     samples: Annotated[Annotated[int, Field(ge=1, le=2**20)], LegacyDefault(32)] = 32
-    """At most this many held-out rows get such a sample. They are the same rows each time."""
+    """The most held-out rows that such samples are generated for. They are the same rows each time."""
 
     def check_metrics(self, manifest: Manifest) -> ConfigErrors:
         if self.metrics and not (manifest.sample or manifest.model.default_sampler):
@@ -260,10 +278,12 @@ class Eval(Spec):
 
 
 class Manifest(Spec):
+    """A validated manifest, with every default filled in. docs/reference.md lists its keys."""
+
     name: Operational[Annotated[str, Field(min_length=1, max_length=200)]]
-    """Begins the run's id. By default the file's name."""
+    """The start of the run's id. By default the file's name."""
     seed: NonNegativeInt = 0
-    """Decides the first weights, the order and the noise."""
+    """Determines the initial weights, the sample order and the noise."""
     init: Structural[Init | None] = None
     model: Structural[ModelSpec]
     objective: ObjectiveSpec
@@ -272,35 +292,36 @@ class Manifest(Spec):
     optimizer: OptimizerSpec
     schedule: ScheduleSpec = Field(default_factory=ScheduleSpec.of)
     networks: dict[str, Network] = Field(default_factory=dict)
-    """For each further network that the objective trains."""
+    """One table for each auxiliary network that the objective trains."""
     ema: Ema | None = None
-    """A float32 average of the main network. Adding or removing this table is structural."""
+    """A float32 EMA of the main network. Adding or removing this table is a structural change."""
     lora: Structural[Lora | None] = None
     precision: Precision = Field(default_factory=Precision)
     parallel: Operational[ParallelSpec] = Field(default_factory=ParallelSpec.of)
     checkpoint: Operational[Checkpoint] = Field(default_factory=Checkpoint)
     log: Operational[Log] = Field(default_factory=Log)
     eval: Operational[Eval | None] = None
-    """The losses on the held-out rows, with the same noise each time, and metrics on generated samples."""
+    """Computes the losses on the held-out rows, with the same noise each time, and metrics on generated samples."""
     sample: Operational[SamplerSpec | None] = None
-    """Samples go to the run's samples/ folder. The default type is the model's."""
+    """Writes samples to the run's samples/ folder. The default type is the model's own sampler."""
     resources: Operational[Resources] = Field(default_factory=Resources)
     launch: Operational[Launch] = Field(default_factory=Launch)
 
     def trained_networks(self) -> dict[str, Network]:
-        """The optimiser and schedule of every network, the main one first, with the rates for this batch."""
-        further = {name: self.networks[name] for name in self.objective.auxiliary_networks()}
-        stated = {MAIN: Network(optimizer=self.optimizer, schedule=self.schedule), **further}
+        """Return every trained network's optimizer and schedule, the main one first, scaled to the global batch."""
+        auxiliary = {name: self.networks[name] for name in self.objective.auxiliary_networks()}
+        stated = {MAIN: Network(optimizer=self.optimizer, schedule=self.schedule), **auxiliary}
         return {
             name: Network(optimizer=network.optimizer.scaled(self.train.global_batch), schedule=network.schedule)
             for name, network in stated.items()
         }
 
     def with_values(self, table: str, **values: Any) -> Self:
-        """A copy with these keys of one top-level table replaced. Nothing is validated."""
+        """Return a copy with these keys of one top-level table replaced, without validating them."""
         return self.model_copy(update={table: getattr(self, table).model_copy(update=values)})
 
     def uses_ema(self, weights: WeightsChoice) -> bool:
+        """Whether this choice of weights means the EMA in this run."""
         return weights == "ema" or (weights == "auto" and self.ema is not None)
 
     def check_networks(self, manifest: Manifest) -> ConfigErrors:

@@ -1,7 +1,4 @@
-"""The kinds of component. Each base class holds the keys that all its types share and says what they must build.
-
-A spec imports its heavy code inside the methods that build, never at the top of its module.
-"""
+"""`[model]`: the main network, the data that it reads, and how its weights are imported and exported."""
 
 from __future__ import annotations
 
@@ -11,10 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from runner.plugin.config.sampler import MetricSpec
-from runner.plugin.config.spec import (
-    Component,
-    ConfigErrors,
-)
+from runner.plugin.config.spec import Component, ConfigErrors
 
 if TYPE_CHECKING:
     import torch
@@ -30,15 +24,15 @@ if TYPE_CHECKING:
 
 
 Initializer = Callable[["torch.nn.Module", str], None]
-"""Takes a network and the name of one of its modules, and gives that module its fresh weights. Children come first."""
+"""Initializes one module, given the network and the module's name. Children are initialized before their parents."""
 
 
 @dataclass(frozen=True)
 class Join:
-    """Lets a row stand for several others of its source. Its cell is then the list of their files."""
+    """Lets a row refer to several other rows of its source by key. Its cell is then the list of their files."""
 
     column: str
-    """Holds the others' keys, or `none` in a row that has its own file."""
+    """The column with the other rows' keys. It holds `none` in a row that has its own file."""
     key: str
     """The column with each row's own key."""
     separator: str
@@ -47,37 +41,46 @@ class Join:
 
 @dataclass(frozen=True)
 class Column:
-    """Something that a model needs from each row of the data."""
+    """One input that a model needs from each row of the data."""
 
     default_name: str
+    """The column's name in the data, unless `data.columns` gives another."""
     kind: Literal["text", "verbatim", "json", "audio", "image", "video", "array"] = "text"
-    """A "text" is stripped and normalised, and a "verbatim" one is left as it is. A "json" cell is the parsed value."""
+    """A "text" is stripped and normalized, a "verbatim" one is kept as it is, and a "json" cell is parsed.
+
+    The other kinds give a `File`.
+    """
     required: bool = True
     many: bool = False
-    """Whether a cell is a list, such as a clip's views or a picture's alternative captions."""
+    """Whether a cell is a list, such as a clip's views or an image's alternative captions."""
     other_names: tuple[str, ...] = ()
+    """Other column names that are accepted."""
     may_be_absent: bool = False
     """Whether a file may lack this required column altogether. Where it has the column, every row must fill it."""
     other_media: str = ""
-    """The advice for data that holds only other kinds of file, if a setting would make the model read those."""
+    """Advice to show for data that holds only other kinds of file, if a setting would make the model read those."""
     join: Join | None = None
 
     @property
     def is_file(self) -> bool:
+        """Whether its cells are files."""
         return self.kind not in ("text", "verbatim", "json")
 
 
 class ModelSpec(Component):
+    """Base class of `[model]`. Implement `build`, `columns` and `data_module`; the other hooks are optional."""
+
     kind: ClassVar[str] = "model"
     default_sampler: ClassVar[str | None] = None
+    """The `type` of `[sample]` where the manifest gives none."""
     buckets_by: ClassVar[tuple[Literal["size", "frames", "length"], ...]] = ()
-    """Which keys of `[data.buckets]` its samples can follow."""
+    """Which keys of `[data.buckets]` apply to its samples."""
     export_formats: ClassVar[tuple[str, ...]] = ()
     """Which of "diffusers", "kohya" and "original" its `export` writes."""
     merged_formats: ClassVar[tuple[str, ...]] = ()
-    """Those of them that hold a whole network, so that a LoRA is merged in whatever `exports_adapters` says."""
+    """The export formats that hold a whole network. A LoRA is merged for these, whatever `exports_adapters` says."""
     default_attention: ClassVar[Literal["flash", "cudnn"]] = "flash"
-    """For `train.attention = "auto"`. cuDNN is faster, but plans anew for every shape."""
+    """The backend for `train.attention = "auto"`. cuDNN is faster, but builds a new plan for every input shape."""
     blocks_use_autocast: ClassVar[bool] = False
     """Whether the linear layers and convolutions in repeated blocks always run under autocast.
 
@@ -86,85 +89,101 @@ class ModelSpec(Component):
 
     @abstractmethod
     def build(self) -> torch.nn.Module:
-        """The main network, with fresh weights, on torch's default device."""
+        """Construct the main network on torch's default device, without loading any weights.
+
+        Published weights come from `pretrained_weights`, so that each rank reads only its own shards.
+        """
 
     @abstractmethod
     def columns(self) -> dict[str, Column]:
-        """What each row of the data must give, by role."""
+        """Declare what each row of the data must provide. The keys are the roles under which encoders get the cells."""
 
     @abstractmethod
     def data_module(self, data: DataSource, assets: Assets, device: torch.device) -> DataModule:
-        """`assets` are those of the run that this one resumes or starts from; a first run has none."""
+        """Build the data pipeline. Its frozen encoders run on `device`.
+
+        `assets` are those of the run that this one resumes or starts from, and are empty in a first run.
+        """
 
     def repeated_blocks(self, network: torch.nn.Module) -> list[torch.nn.Module]:
-        """The repeated units that are sharded, compiled and recomputed one by one."""
+        """Return the transformer blocks or their like. FSDP, compile and activation checkpointing wrap each one."""
         return []
 
     def initializer(self) -> Initializer | None:
-        """With one, the network is built without memory and filled block by block. Else each rank builds it whole."""
+        """Return a function that initializes one module, so that the network can be built on the meta device.
+
+        Without one, each rank builds the whole network in host memory once.
+        """
         return None
 
     def largest_sample(self, data: DataSource) -> Any:
-        """One of the data set's samples at the largest shape, for estimating activations. None if it is not known."""
+        """Return a dataset sample of the largest shape, for estimating activation memory. None means unknown."""
         return None
 
     @property
     def has_largest_sample(self) -> bool:
+        """Whether `largest_sample` is overridden."""
         return type(self).largest_sample is not ModelSpec.largest_sample
 
     def sequence_conflict(self, size: int) -> str | None:
-        """Why this model cannot split its tokens among so many processes."""
+        """Say why this model cannot use `parallel.sequence = size`, or return None if it can."""
         return f'a "{self.type}" model cannot split its tokens. Use 1.'
 
     def split_sequence(self, network: torch.nn.Module, group: SequenceGroup) -> None:
+        """Make the network split its tokens among the group's ranks. Called only if `sequence_conflict` allows it."""
         raise NotImplementedError
 
     def converts_to_fp8(self, name: str, module: torch.nn.Module) -> bool:
+        """Whether `precision.fp8` applies to this module. `suits_fp8` checks the sizes."""
         return False
 
     def pretrained_weights(self, revisions: PinnedRevisions) -> WeightSource | None:
-        """Published weights to start from, by their names in the network. A run does not copy the frozen ones."""
+        """Return published weights to start from, named as in the network's state dict.
+
+        Find the files through `revisions`, so that the run records their version. It stores no copy of the frozen ones.
+        """
         return None
 
     @property
     def is_pretrained(self) -> bool:
-        """Whether `pretrained_weights` gives the network's backbone. Answering needs neither torch nor the hub."""
+        """Whether `pretrained_weights` provides the backbone. An override must import no torch and ask no hub."""
         return type(self).pretrained_weights is not ModelSpec.pretrained_weights
 
     def added_to_pretrained(self) -> list[str]:
-        """Patterns of the parameters that the published weights lack, and that start fresh."""
+        """Return glob patterns of the parameters that the published weights lack. They are randomly initialized."""
         return []
 
     def adapter_of(self, layer: str) -> str | None:
-        """The name of the LoRA adapter that spans this linear layer. Layers with the same one share their A.
+        """Name the LoRA adapter that spans this linear layer. Layers with the same adapter share their A matrix.
 
-        If a model names any, its other layers are adapted only where `lora.targets` asks.
+        If a model names any adapter, its other layers are adapted only where `lora.targets` asks for them.
         """
         return None
 
     def import_weights(self, weights: WeightSource, manifest: Manifest) -> WeightSource:
-        """The tensors of an `init.from` file that another tool wrote, under their names in the network."""
+        """Rename the tensors of an `init.from` file that another tool wrote to their names in the network."""
         return weights
 
     def adapt_weights(self, weights: WeightSource, manifest: Manifest) -> WeightSource:
-        """The tensors of any `init.from`, made to fit: a table that has grown, say."""
+        """Make the tensors of any `init.from` fit this model, for example by extending an embedding table."""
         return weights
 
     def encoder_from(self, parent: ModelSpec) -> str | None:
-        """If such a parent's network is no start for this one, but a frozen encoder: that encoder's name."""
+        """If the `init.from` run's network is a frozen encoder of this model and not its start, name that encoder."""
         return None
 
     def exports_adapters(self, manifest: Manifest) -> bool:
-        """Whether `export` takes this run's adapters alone, and not the weights with them merged in."""
+        """Whether `export` is given this run's LoRA adapters alone, instead of the weights with the adapters merged."""
         return False
 
     def export(self, layout: str, weights: WeightSource, manifest: Manifest, out: Location) -> None:
+        """Write the main network into the folder `out`, in one of `export_formats`."""
         raise NotImplementedError
 
     def default_metrics(self) -> dict[str, MetricSpec]:
-        """What `runner eval` computes on generated samples where the manifest has no `[eval.metrics]`."""
+        """Return the metrics that `runner eval` computes if the manifest has no `[eval.metrics]`."""
         return {}
 
     def conflicts_with_parent(self, parent: ModelSpec) -> ConfigErrors:
-        """Reasons, known without building either, why this model cannot take the parent's weights."""
+        """Yield the reasons why this model cannot start from the parent's weights, judged from the configs alone."""
         yield from ()

@@ -1,4 +1,4 @@
-"""Finds a component's spec by its kind and `type`, through the entry-point groups `runner.<kind>`."""
+"""The component registry: finds a config class by its kind and `type`, through the entry points `runner.<kind>`."""
 
 from functools import cache
 from importlib.metadata import EntryPoint, EntryPoints, entry_points
@@ -14,11 +14,12 @@ def _installed() -> EntryPoints:
 
 @cache
 def registered(kind: str) -> dict[str, EntryPoint]:
+    """Return the entry points of this kind by name, without importing them."""
     return {entry.name: entry for entry in _installed().select(group=f"runner.{kind}")}
 
 
 def lookup(kind: str, name: str) -> Any:
-    """The spec class registered under this name."""
+    """Import and return what is registered under this name."""
     known = registered(kind)
     if name not in known:
         raise UserError(f'"{name}" is no known {kind.replace("_", " ")}. {suggest(name, known)}')

@@ -1,4 +1,4 @@
-"""Rules that several recipes' specs share."""
+"""Helpers for the `check_*` rules and hooks that many models and objectives have in common."""
 
 from __future__ import annotations
 
@@ -17,20 +17,22 @@ M = TypeVar("M", bound=ModelSpec)
 
 
 def model_of(manifest: Manifest, kind: type[M]) -> M:
-    """Once `wrong_model` has passed."""
+    """Return `manifest.model` as this class. Use it after a `wrong_model` rule has passed."""
     assert isinstance(manifest.model, kind)
     return manifest.model
 
 
 def wrong_model(spec: Component, manifest: Manifest, kind: type[ModelSpec], name: str) -> ConfigErrors:
+    """Yield an error if the manifest's model is not of the class that this component needs."""
     if not isinstance(manifest.model, kind):
         yield "type", f'"{spec.type}" is for a {name} model, not a "{manifest.model.type}" one.'
 
 
 def stage_conflicts(own: Spec, parent: Spec, free: Collection[str]) -> ConfigErrors:
-    """The keys that both have and that differ, but for those with a `free` last name.
+    """Yield an error for each key that differs from the parent stage's, unless its last name is in `free`.
 
-    Some keys, such as a count of heads or a codec's rate, change no tensor's shape, and would load silently.
+    Some keys, such as a head count or a codec's sample rate, change no tensor's shape and would otherwise load
+    silently.
     """
     theirs = {key: value for key, value, _ in settings(parent)}
     for key, value, _ in settings(own):
@@ -40,10 +42,12 @@ def stage_conflicts(own: Spec, parent: Spec, free: Collection[str]) -> ConfigErr
 
 
 def heads_conflict(heads: int, processes: int) -> str | None:
+    """Implement `ModelSpec.sequence_conflict` for a model whose attention heads are split among the processes."""
     return f"that does not divide model.heads = {heads}." if heads % processes else None
 
 
 def suits_fp8(module: torch.nn.Module) -> bool:
+    """Whether this is a linear layer whose sizes suit FP8 kernels: multiples of 16, and at least 256."""
     import torch
 
     if not isinstance(module, torch.nn.Linear):

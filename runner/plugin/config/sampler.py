@@ -1,4 +1,4 @@
-"""TODO(docstring)."""
+"""`[sample]` and `[eval.metrics.NAME]`: generating outputs, and scoring them."""
 
 from __future__ import annotations
 
@@ -7,13 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from runner.plugin.config.spec import (
-    Component,
-    ConfigErrors,
-    LegacyDefault,
-    NonNegativeInt,
-    PositiveInt,
-)
+from runner.plugin.config.spec import Component, ConfigErrors, LegacyDefault, NonNegativeInt, PositiveInt
 
 if TYPE_CHECKING:
     import torch
@@ -27,28 +21,30 @@ WeightsChoice = Literal["auto", "ema", "live"]
 
 
 class SamplerSpec(Component):
-    """The keys that a type adds to these are its inputs, which `runner sample --input` sets."""
+    """Base class of `[sample]`. The keys that a subclass adds are its inputs, which `runner sample --input` sets."""
 
     kind: ClassVar[str] = "sampler"
     per_prompt: ClassVar[dict[str, str]] = {}
-    """Inputs that are lists with one entry for each prompt, each with the single input that its entries set."""
+    """Maps each input that is a list with one entry per prompt to the single input that its entries set."""
 
     every: PositiveInt | None = None
-    """Steps between samples. They are always written at the end."""
+    """Steps between samples. Samples are always written at the end of training."""
     at_steps: Annotated[list[PositiveInt], LegacyDefault([])] = Field(default_factory=list)
-    """Further steps after which samples are written."""
+    """Additional steps after which samples are written."""
     prompts: list[str] = Field(default_factory=list)
-    """Without any, `count` prompts are taken from the data."""
+    """If empty, `count` prompts are taken from the data."""
     count: Annotated[int, Field(ge=1, le=2**20)] = 8
+    """How many prompts are taken from the data."""
     seed: NonNegativeInt = 0
     weights: WeightsChoice = "auto"
-    """Auto is the EMA where there is one."""
+    """"auto" uses the EMA if the run has one."""
 
     @abstractmethod
-    def build(self, manifest: Manifest, assets: Assets, device: torch.device) -> Sampler: ...
+    def build(self, manifest: Manifest, assets: Assets, device: torch.device) -> Sampler:
+        """Build the sampler. `assets` are those that the dataset stored with the weights."""
 
     def inputs_of(self, prompt_number: int) -> dict[str, Any]:
-        """The inputs that the `per_prompt` lists set for this prompt."""
+        """Return the inputs that the `per_prompt` lists set for this prompt."""
         return {one: getattr(self, many)[prompt_number] for many, one in self.per_prompt.items() if getattr(self, many)}
 
     def check_per_prompt(self, manifest: Manifest) -> ConfigErrors:
@@ -60,13 +56,14 @@ class SamplerSpec(Component):
 
 
 class MetricSpec(Component):
-    """A table `[eval.metrics.NAME]`: figures computed on samples that are generated for held-out rows."""
+    """Base class of `[eval.metrics.NAME]`: metrics on outputs that are generated for held-out rows."""
 
     kind: ClassVar[str] = "metric"
 
     @abstractmethod
     def names(self, manifest: Manifest) -> tuple[str, ...]:
-        """The figures that it reports. Each is logged as `eval/NAME`, and `checkpoint.best` can name it."""
+        """Name the values that it reports. Each is logged as `eval/NAME`, and `checkpoint.best` can use it."""
 
     @abstractmethod
-    def build(self, manifest: Manifest, assets: Assets, device: torch.device) -> SampleMetric: ...
+    def build(self, manifest: Manifest, assets: Assets, device: torch.device) -> SampleMetric:
+        """Build the metric."""

@@ -1,4 +1,4 @@
-"""What every table of a manifest is built from: frozen, strict pydantic models and the marks on their fields."""
+"""The base of every manifest table: frozen, strict pydantic models, with their field types and markers."""
 
 from __future__ import annotations
 
@@ -18,15 +18,16 @@ from runner.storage import holds_credentials
 
 Key = tuple[str, ...]
 ConfigErrors = Iterator[tuple[str, str]]
-"""What a rule yields: (key, message). A key is relative to the rule's table, or to the top after a "/"."""
+"""What a `check_*` rule yields: (key, message). The key is relative to the rule's table, or absolute after a "/"."""
 
 T = TypeVar("T")
 
 WEIGHT_FILES = (".safetensors", ".ckpt", ".pth", ".pt", ".bin")
+"""The extensions of weight files."""
 
 
 class Change(Enum):
-    """What it means to change a setting on resume. An unmarked field is as its table is."""
+    """What changing a setting on resume means. An unmarked field inherits the marker of its table."""
 
     OPERATIONAL = "operational"
     TRAJECTORY = "trajectory"
@@ -34,19 +35,22 @@ class Change(Enum):
 
 
 Operational = Annotated[T, Change.OPERATIONAL]
+"""Marks a key that can change freely on resume, since it does not change what is learned."""
 Trajectory = Annotated[T, Change.TRAJECTORY]
+"""Marks a key that changes what is learned, so that a change on resume needs --allow-change. This is the default."""
 Structural = Annotated[T, Change.STRUCTURAL]
+"""Marks a key that cannot change on resume, since the checkpoint would no longer fit."""
 
 
 @dataclass(frozen=True)
 class LegacyDefault:
-    """Marks a key added after a release: stored runs that lack it get this value, not the key's default."""
+    """Marks a key that was added after a release. Stored runs that lack it get this value, not the key's default."""
 
     value: Any
 
 
 class ManifestString(str):
-    """Text from a manifest or `--set`, which knows the folder that a relative path in it starts from."""
+    """A string from a manifest or `--set`, which knows the folder that a relative path in it starts from."""
 
     folder: str
 
@@ -80,24 +84,27 @@ def _absolute_if_path(value: Any) -> Any:
 
 
 Uri = Annotated[str, BeforeValidator(_absolute)]
+"""A path or URI. A relative path is resolved against the manifest that states it."""
 NameOrUri = Annotated[str, BeforeValidator(_absolute_if_path)]
-"""A hub name or a run's id, unless it looks like a path or is one."""
+"""A hub name or a run's id, unless it looks like a path or exists as one. A path is made absolute."""
 
 PositiveInt = Annotated[int, Field(ge=1, le=2**53)]
 NonNegativeInt = Annotated[int, Field(ge=0, le=2**63 - 1)]
 Depth = Annotated[int, Field(ge=1, le=4096)]
-"""A count of layers. Building a network takes time for each, even without memory."""
+"""A number of layers. It is bounded because building a network takes time for each, even on the meta device."""
 PositiveFloat = Annotated[float, Field(gt=0)]
 NonNegativeFloat = Annotated[float, Field(ge=0)]
 Proportion = Annotated[float, Field(ge=0, le=1)]
+"""A number from 0 to 1."""
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
+"""A number from 0 up to, but not including, 1."""
 
 
 class Spec(CheckedOverrides, BaseModel):
-    """One table.
+    """One table of the manifest. Its fields are the table's keys.
 
-    A method named `check_*` is a rule over several keys: it takes the whole manifest and yields `ConfigErrors`.
-    Rules run even when other keys are wrong, so that all mistakes are reported together.
+    A method named `check_*` is a validation rule over several keys: it takes the whole manifest and yields
+    `ConfigErrors`. Rules run even when other keys are invalid, so that all mistakes are reported together.
     """
 
     model_config = ConfigDict(
@@ -110,26 +117,28 @@ class Spec(CheckedOverrides, BaseModel):
     )
 
     key_hints: ClassVar[dict[str, str]] = {}
-    """What to tell a user who writes one of these unknown keys, where the nearest known key would mislead."""
+    """Advice for a user who writes one of these unknown keys, where suggesting the nearest key would mislead."""
 
     @classmethod
     def keys_to_fields(cls) -> dict[str, str]:
+        """Map each manifest key to its field's name."""
         return {field.alias or name: name for name, field in cls.model_fields.items()}
 
     @classmethod
     def concrete(cls, table: dict[str, Any]) -> type[Spec]:
-        """The class that describes this table."""
+        """Return the class that validates this table."""
         return cls
 
     @classmethod
     def formerly(cls, name: str) -> LegacyDefault | None:
+        """Return the field's `LegacyDefault` marker, if it has one."""
         return next((mark for mark in cls.model_fields[name].metadata if isinstance(mark, LegacyDefault)), None)
 
     def dump(self, *, stored: bool = False) -> dict[str, Any]:
-        """Plain JSON data, defaults included.
+        """Return the table as JSON data, defaults included.
 
-        The `stored` form leaves out the keys that are at their `LegacyDefault` value, so that the older code in a run's
-        image can read it.
+        The `stored` form leaves out keys that are at their `LegacyDefault`, so that the older code in a run's image can
+        read it.
         """
         table = {key: _dump(getattr(self, name), stored) for key, name in self.keys_to_fields().items()}
         for key, name in self.keys_to_fields().items():
@@ -139,7 +148,11 @@ class Spec(CheckedOverrides, BaseModel):
 
 
 class Component(Spec):
-    """A table whose `type` selects a registered subclass. The class that sets `kind` holds the keys common to all."""
+    """A table whose `type` selects a registered subclass. The class that sets `kind` holds the keys common to all.
+
+    Subclass it with a new `kind` to make a part of your own model replaceable, through the entry points
+    `runner.<kind>`.
+    """
 
     kind: ClassVar[str]
     default_type: ClassVar[str | None] = None
@@ -158,7 +171,7 @@ class Component(Spec):
 
     @classmethod
     def of(cls, name: str | None = None, **settings: Any) -> Self:
-        """The component of this `type`, or of the kind's default one."""
+        """Build the component of this `type`, or of the kind's default type."""
         return cls.model_validate({"type": name or cls.default_type, **settings})
 
     @model_validator(mode="wrap")
@@ -174,7 +187,7 @@ class Component(Spec):
 
 
 def settings(value: Any, change: Change = Change.TRAJECTORY, key: Key = ()) -> Iterator[tuple[Key, Any, Change]]:
-    """Every plain value under a spec, with what changing it means."""
+    """Yield the key, value and `Change` class of every setting under a config."""
     if isinstance(value, Spec):
         for child, name in value.keys_to_fields().items():
             marks = [mark for mark in type(value).model_fields[name].metadata if isinstance(mark, Change)]
