@@ -1,7 +1,7 @@
-"""Indexing, preparing and seeking at millions of rows: python benchmarks/data_scale.py 1000000 10000000
+"""Measures indexing, preparation and seeking at millions of rows: python benchmarks/data_scale.py 1000000 10000000
 
-The data is a CSV for the TTS recipe, with stored latents. Every row is another pair of about √n clips and √n texts,
-so all that is kept for a row is at full size, while encoding stays short. Each figure comes from a new process.
+The data is a CSV for the TTS recipe, with stored latents. Each row is a different pair out of about √n clips and √n
+texts, so the per-row data has its full size while encoding stays short. Each figure is measured in a new process.
 """
 
 from __future__ import annotations
@@ -56,21 +56,24 @@ def manifest_for(folder: Path, order: str) -> Manifest:
 
 
 def index(folder: Path) -> tuple[Summary, float]:
-    """With its CPU seconds, which other work on the machine hardly moves."""
+    """Build the index. Return its summary and the CPU seconds, which other load on the machine hardly affects."""
     manifest, began = manifest_for(folder, "shuffle"), time.process_time()
     summary = build_index(manifest.data, manifest.model.columns(), Location.of(folder / "cache"))
     return summary, time.process_time() - began
 
 
 def start(folder: Path, summary: Summary, name: str, step: int | None) -> float:
-    """What a rank does with its data. Gives the seconds from opened data to this step's batch, or its helper's GB."""
+    """Open the data as a rank does, and return the seconds from then until this step's batch is ready.
+
+    If `step` is None, return the peak memory in GB of the helper process that prepared the data instead.
+    """
     manifest, world = manifest_for(folder, name), World(torch.device("cpu"))
-    samples, dataset = open_data(DataContext(manifest, summary, {}, Location.of(folder / "cache"), folder), world)
+    data, dataset = open_data(DataContext(manifest, summary, {}, Location.of(folder / "cache"), folder), world)
     if step is None:
         return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9
     objective, began = manifest.objective.build(manifest), time.monotonic()
-    order = Order(manifest.data, summary, samples.training, samples.groups, manifest.train, manifest.seed)
-    loader = Loader(manifest, objective, dataset, order, samples, world)
+    order = Order(manifest.data, summary, data.training, data.groups, manifest.train, manifest.seed)
+    loader = Loader(manifest, objective, dataset, order, data, world)
     loader[step - 1]
     seconds = time.monotonic() - began
     for later in range(step, step + STEPS_FOR_MEMORY):
@@ -78,7 +81,7 @@ def start(folder: Path, summary: Summary, name: str, step: int | None) -> float:
     return seconds
 
 
-def _peak() -> int:
+def _peak_rss() -> int:
     found = re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
     assert found
     return int(found[1]) << 10
@@ -87,12 +90,15 @@ def _peak() -> int:
 def _measured(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float, float]:
     torch.set_num_threads(1)
     sys.stdout = sys.stderr
-    baseline, began = _peak(), time.monotonic()
-    return work(*arguments), time.monotonic() - began, (_peak() - baseline) / 1e9
+    baseline, began = _peak_rss(), time.monotonic()
+    return work(*arguments), time.monotonic() - began, (_peak_rss() - baseline) / 1e9
 
 
 def measured(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float, float]:
-    """The result, the seconds, and the peak resident GB above the baseline, mapped files included."""
+    """Run `work` in a new process. Return its result, the seconds, and the peak resident GB above the baseline.
+
+    The memory includes mapped files.
+    """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_measured, work, *arguments).result()
 

@@ -1,4 +1,4 @@
-"""The share of a step that is spent waiting for tar shards on a distant S3."""
+"""Measures the fraction of a step that is spent waiting for tar shards on an S3 server with 50 ms of added latency."""
 
 from __future__ import annotations
 
@@ -20,12 +20,13 @@ from runner.storage import Location
 
 _SHARDS, _SHARD_ROWS = 24, 100
 _CASES = {
-    "pictures decoded at every step": (ROOT / "manifests/next_scale_tokenizer.toml", "pictures", 290),
+    "images decoded at every step": (ROOT / "manifests/next_scale_tokenizer.toml", "pictures", 290),
     "speech from the feature cache": (TTS, "speech", 600),
 }
 
 
 def waiting(folder: Path) -> Iterator[str]:
+    """Train each case from S3, and yield one line with its result."""
     with minio(folder) as bucket, contextlib.closing(Relay()) as relay:
         store = f"{bucket}/runs"
         for name, (manifest, demo, steps) in _CASES.items():
@@ -35,11 +36,11 @@ def waiting(folder: Path) -> Iterator[str]:
             relay.delay = 0.05
             with mock.patch.dict(os.environ, AWS_ENDPOINT_URL=relay.url), racing.running(command) as program:
                 program.reach(steps)
-            # The first record holds the wait for the first batch, which is part of the start.
+            # The first record includes the wait for the first batch, which counts as startup time.
             records = Store(store).run(demo).metrics()[1:]
             seconds = [1 / record["steps_per_second"] for record in records]
-            share = statistics.fmean([record["data_wait"] for record in records], seconds)
-            yield f"Waiting for data, {name}: {share:.1%} of a step of {1000 * statistics.fmean(seconds):.0f} ms"
+            fraction = statistics.fmean([record["data_wait"] for record in records], seconds)
+            yield f"Waiting for data, {name}: {fraction:.1%} of a step of {1000 * statistics.fmean(seconds):.0f} ms"
 
 
 def _write_shards(demo: Path, folder: Location) -> None:

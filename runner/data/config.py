@@ -1,4 +1,4 @@
-"""The built-in data sources and orders."""
+"""Config classes for the built-in data sources and sample orders."""
 
 from __future__ import annotations
 
@@ -13,45 +13,46 @@ if TYPE_CHECKING:
 
 
 class BuiltInSource(DataSource):
-    """Its `type` names the layout, or is "auto"."""
+    """Data in a built-in layout. `type` names the layout, and "auto" detects it."""
 
     def parts(self) -> list[SourcePart]:
-        from runner.data.sources.layouts import Layouts
+        from runner.data.sources.layouts import LayoutDetector
 
-        layouts = Layouts(self.uri, self.files, self.root, self.reader_version)
+        detector = LayoutDetector(self.uri, self.files, self.root, self.reader_version)
         layout = "json" if self.type == "jsonl" else self.type
-        return layouts.parts(layout, is_table=self.header is not None)
+        return detector.parts(layout, is_table=self.header is not None)
 
 
 class Shuffle(OrderSpec):
-    """Every row once a pass, in a new order each time."""
+    """Visits every row once per pass over the data, in a new random order each time."""
 
     follows_rows = False
 
     def build(self, members: BucketRows, passes: int) -> RowStream:
-        from runner.data.shuffling import Shuffled
+        from runner.data.shuffling import ShuffleStream
 
-        return Shuffled(members)
+        return ShuffleStream(members)
 
 
 class Window(OrderSpec):
-    """Every row once a pass, from a few shards at a time."""
+    """Visits every row once per pass, shuffling within a few shards at a time, so that whole shards can be streamed."""
 
     follows_shards = True
 
     shards: PositiveInt = 8
+    """How many shards are shuffled together."""
 
     def build(self, members: BucketRows, passes: int) -> RowStream:
-        from runner.data.shuffling import Windowed
+        from runner.data.shuffling import WindowStream
 
-        return Windowed(members, self.shards)
+        return WindowStream(members, self.shards)
 
 
 class Curriculum(OrderSpec):
-    """For a sorted table: the favoured rows move from its start to its end as the run goes on."""
+    """For a sorted table: favors the rows at its start early in the run, and the rows at its end later on."""
 
     portion: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """The share of the rows that a pass draws."""
+    """The fraction of the rows that is drawn in each pass."""
 
     def drawn(self, rows: int) -> int:
         return max(1, int(round(self.portion * rows, 6)))

@@ -1,4 +1,8 @@
-"""Runs an encoder over rows: a `BatchEncoder` in its two stages, and any other row by row."""
+"""Runs an encoder over rows: a `BatchEncoder` in its two stages, and any other encoder row by row.
+
+When an encoder raises `Skipped` or `Unreadable`, the exception is returned as that row's result, so that one bad row
+does not stop the others.
+"""
 
 from __future__ import annotations
 
@@ -16,16 +20,16 @@ from runner.plugin import BatchEncoder, Encoder, Features, LoadedRow, Row, Sampl
 T = TypeVar("T")
 
 Rejection = Skipped | Unreadable
-Outcome = tuple[Features, SampleShape] | Rejection
+EncodeResult = tuple[Features, SampleShape] | Rejection
 
 
 def is_batched(encoder: Encoder) -> TypeGuard[BatchEncoder[Any]]:
-    """A subclass that replaces `encode` must not be bypassed."""
+    """Whether the encoder can be run in two stages. A subclass that overrides `encode` must not be bypassed."""
     return isinstance(encoder, BatchEncoder) and type(encoder).encode is BatchEncoder.encode
 
 
 def read_rows(index: Index, numbers: Sequence[int]) -> list[Row]:
-    """Remote files of their own are fetched side by side."""
+    """Return these rows of the index, after downloading their standalone remote files in parallel."""
     rows = [index[number] for number in numbers]
     cells = (cell for row in rows for cell in row.values() if isinstance(cell, IndexedFile))
     if remote := [file for file in cells if file.place[0] == "file" and "://" in file.place[1]]:
@@ -35,42 +39,46 @@ def read_rows(index: Index, numbers: Sequence[int]) -> list[Row]:
 
 
 def cells_for(encoder: Encoder, row: Row) -> Row:
+    """Return only the cells that the encoder declares in `reads`."""
     return {role: row[role] for role in encoder.reads if role in row}
 
 
 def load(encoder: BatchEncoder[T], row: Row) -> LoadedRow[T] | Rejection:
-    return _or_rejection(lambda: encoder.load(cells_for(encoder, row)))
+    """Run the first stage of a `BatchEncoder`, which decodes the row."""
+    return _catch_rejection(lambda: encoder.load(cells_for(encoder, row)))
 
 
-def encode_row(encoder: Encoder, row: Row) -> Outcome:
-    return _or_rejection(lambda: encoder.encode(cells_for(encoder, row)))
+def encode_row(encoder: Encoder, row: Row) -> EncodeResult:
+    return _catch_rejection(lambda: encoder.encode(cells_for(encoder, row)))
 
 
-def encode_loaded(encoder: BatchEncoder[T], items: Sequence[LoadedRow[T] | Rejection]) -> list[Outcome]:
-    good = [item for item in items if isinstance(item, LoadedRow)]
+def encode_loaded(encoder: BatchEncoder[T], items: Sequence[LoadedRow[T] | Rejection]) -> list[EncodeResult]:
+    """Encode decoded rows in batches, and return one result for each item. Rejections are passed through."""
+    valid = [item for item in items if isinstance(item, LoadedRow)]
     size = encoder.batch_size
-    outcomes = (o for start in range(0, len(good), size) for o in _encode_batch(encoder, good[start : start + size]))
-    return [next(outcomes) if isinstance(item, LoadedRow) else item for item in items]
+    batches = (valid[start : start + size] for start in range(0, len(valid), size))
+    results = (result for batch in batches for result in _encode_batch(encoder, batch))
+    return [next(results) if isinstance(item, LoadedRow) else item for item in items]
 
 
-def _encode_batch(encoder: BatchEncoder[T], batch: Sequence[LoadedRow[T]]) -> Sequence[Outcome]:
-    """A batch that holds a bad row, or does not fit the GPU, is split."""
+def _encode_batch(encoder: BatchEncoder[T], batch: Sequence[LoadedRow[T]]) -> Sequence[EncodeResult]:
+    """Encode one batch, halving it recursively if it holds a bad row or runs out of GPU memory."""
     try:
-        found = _or_rejection(lambda: encoder.encode_batch(batch))
-        if not isinstance(found, Rejection):
-            return [outcome for _, outcome in zip(batch, found, strict=True)]
+        encoded = _catch_rejection(lambda: encoder.encode_batch(batch))
+        if not isinstance(encoded, Rejection):
+            return [result for _, result in zip(batch, encoded, strict=True)]
         if len(batch) == 1:
-            return [found]
+            return [encoded]
     except torch.OutOfMemoryError:
         if len(batch) == 1:
             raise
         encoder.batch_size = min(encoder.batch_size, len(batch) // 2)
-        print(f"Encoding {len(batch)} rows at once ran out of memory. Going on with {encoder.batch_size}.")
+        print(f"Encoding {len(batch)} rows at once ran out of memory. Continuing with batches of {encoder.batch_size}.")
     half = len(batch) // 2
     return [*_encode_batch(encoder, batch[:half]), *_encode_batch(encoder, batch[half:])]
 
 
-def _or_rejection(work: Callable[[], T]) -> T | Rejection:
+def _catch_rejection(work: Callable[[], T]) -> T | Rejection:
     try:
         with torch.no_grad():
             return work()

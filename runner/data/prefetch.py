@@ -1,4 +1,4 @@
-"""Runs a function over a range ahead of its consumer, in forked loader processes."""
+"""Computes a function over a range ahead of its consumer, in forked `DataLoader` workers."""
 
 from __future__ import annotations
 
@@ -16,36 +16,36 @@ T = TypeVar("T")
 
 
 def prefetched(work: Callable[[int], T], numbers: range, workers: int, *, pin: bool = False) -> Iterator[T]:
-    """The results in order. With no workers, this process computes each when it is asked for."""
+    """Yield `work(number)` for each number, in order. With no workers, this process computes each on demand."""
     if not workers and not pin:
         return map(work, numbers)
 
-    def packed(number: Any) -> SharedBatch:
+    def collate(number: Any) -> SharedBatch:
         try:
             return SharedBatch.of(work(number))
         except RunnerError as error:
-            # The DataLoader would put a traceback into the message of an error that is raised.
+            # Send the error as a value. If it were raised, the DataLoader would add a traceback to its message.
             return SharedBatch.of(error)
 
     loader: DataLoader[Any] = DataLoader(
         range(numbers.stop),  # type: ignore[arg-type]
         batch_size=None,
         sampler=numbers,
-        collate_fn=packed,
+        collate_fn=collate,
         num_workers=workers,
         pin_memory=pin,
         worker_init_fn=lambda _: die_with_parent(),
         multiprocessing_context="fork" if workers else None,
     )
-    # Loader processes inherit this mask. A signal to the whole group must not end them before the rank has saved.
+    # The workers inherit this mask, so a stop signal to the process group cannot kill them before the rank has saved.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
-        return map(_opened, iter(loader))
+        return map(_unpack, iter(loader))
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _opened(parcel: SharedBatch) -> Any:
-    if isinstance(result := parcel.opened(), RunnerError):
+def _unpack(batch: SharedBatch) -> Any:
+    if isinstance(result := batch.opened(), RunnerError):
         raise result
     return result

@@ -1,4 +1,4 @@
-"""Prepared data, as training reads it: any row's cells and features, at a cost that does not grow with their number."""
+"""The prepared data as training reads it: any row's cells and features, at a cost independent of the dataset's size."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from runner.data.on_the_fly import OnTheFly
 from runner.plugin import BucketRange, Features, PreparedData
 from runner.storage import Location
 
-_MOST_KEPT_ROWS, _MOST_KEPT_BYTES = 10_000, 64 << 20
+_MAX_IN_MEMORY_ROWS, _MAX_IN_MEMORY_BYTES = 10_000, 64 << 20
 
 
 @dataclass
@@ -27,15 +27,17 @@ class IndexedData(PreparedData):
 
     index: Index
     training: NDArray[Any]
-    """Row numbers, group after group."""
+    """The numbers of the training rows, sorted by bucket and source."""
     held_out: NDArray[Any]
     groups: list[BucketRange]
     held_out_groups: list[BucketRange]
     feature_caches: Mapping[str, FeatureCache]
     segments: dict[str, list[str]]
+    """For each encoder, the names of the cache segments that `places` refers to by number."""
     places: dict[str, NDArray[Any]]
-    """By encoder, where each row's entry is."""
+    """For each encoder, the segment and byte range of every row's entry."""
     files: Files
+    """The reader for the cache's segments. The index has its own for the media files."""
     on_the_fly: OnTheFly | None = None
     """The encoders that are not cached, if any."""
     _variants: dict[tuple[str, str], Features] = field(default_factory=dict)
@@ -46,21 +48,20 @@ class IndexedData(PreparedData):
 
     @property
     def fit_in_memory(self) -> bool:
-        """Whether there are so few features that a data set may keep all its samples."""
-        few = len(self.index) <= _MOST_KEPT_ROWS and not self.on_the_fly
-        return few and sum(int(places["size"].sum()) for places in self.places.values()) <= _MOST_KEPT_BYTES
+        few = len(self.index) <= _MAX_IN_MEMORY_ROWS and not self.on_the_fly
+        return few and sum(int(places["size"].sum()) for places in self.places.values()) <= _MAX_IN_MEMORY_BYTES
 
     @contextlib.contextmanager
     def fetching_ahead(self, later: Callable[[], list[int]]) -> Iterator[None]:
-        """If the block reads remote shards or cache files, those of the `later` rows are fetched in the background."""
-        cached, loose = self.files.fetching_reads, self.index.files.fetching_reads
+        """If the block reads downloaded shards or cache segments, prefetch those of the rows that `later` returns."""
+        segment_reads, shard_reads = self.files.fetching_reads, self.index.files.fetching_reads
         yield
-        if self.files.fetching_reads > cached:
+        if self.files.fetching_reads > segment_reads:
             rows = later()
             for encoder, places in self.places.items():
                 for number in set(places["segment"][rows].tolist()) if self.is_cached(encoder) else ():
-                    self.files.fetch_ahead(self._file_of(encoder, number).uri)
-        if self.index.files.fetching_reads > loose:
+                    self.files.fetch_ahead(self._segment_file(encoder, number).uri)
+        if self.index.files.fetching_reads > shard_reads:
             cells = [cell for row in later() for cell in self.index[row].values()]
             files = [entry for cell in cells for entry in (cell if isinstance(cell, list) else [cell])]
             for uri in {f.place[1] for f in files if isinstance(f, IndexedFile) and f.place[0] != "file"}:
@@ -70,9 +71,9 @@ class IndexedData(PreparedData):
         return not (self.on_the_fly and encoder in self.on_the_fly.encoders)
 
     def why_unusable(self, row: int) -> str | None:
-        if self.on_the_fly is None or isinstance(outcome := self.on_the_fly.outcome(row), dict):
+        if self.on_the_fly is None or isinstance(result := self.on_the_fly.encode_single(row), dict):
             return None
-        return str(outcome)
+        return str(result)
 
     def features(self, encoder: str, row: int) -> Features:
         if self.on_the_fly and not self.is_cached(encoder):
@@ -82,17 +83,20 @@ class IndexedData(PreparedData):
         return safetensors.torch.load(data) if data else {}
 
     def entry(self, encoder: str, row: int) -> bytes | None:
-        """None if it is damaged. Its segment is then given up, for the next start to build again."""
+        """Return the bytes of a row's cache entry, or None if they are corrupt.
+
+        A corrupt entry's segment is discarded, so that the next start rebuilds it.
+        """
         number, crc, start, size = self.places[encoder][row].tolist()
-        file = self._file_of(encoder, number)
+        file = self._segment_file(encoder, number)
         with contextlib.suppress(FileNotFoundError):
             if zlib.crc32(data := self.files.read_range(file.uri, start, size)) == crc:
                 return data
-        print(f"The cache's {file} is damaged, so {self.index.label(row)} is encoded again.")
+        print(f"The cache file {file} is corrupt, so {self.index.label(row)} is encoded again.")
         self.feature_caches[encoder].discard(self.segments[encoder][number])
         return None
 
-    def _file_of(self, encoder: str, segment: int) -> Location:
+    def _segment_file(self, encoder: str, segment: int) -> Location:
         return self.feature_caches[encoder].folder / f"{self.segments[encoder][segment]}.bin"
 
     def variant(self, encoder: str, name: str) -> Features:

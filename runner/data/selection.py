@@ -1,4 +1,4 @@
-"""Decides, from their entries, which rows train, which are held out, and in which buckets they lie."""
+"""Decides from the rows' cache entries which rows are trained on, which are held out, and which bucket each is in."""
 
 from __future__ import annotations
 
@@ -9,66 +9,77 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.data.cache.features import Status
+from runner.data.cache.features import EntryStatus
 from runner.data.index import Index, Summary
+from runner.data.messages import pluralize
 from runner.data.sources.tally import Tally
 from runner.errors import UserError
 from runner.plugin import BucketRange, DataSource, Encoder, SampleShape
 
 
 @dataclass
-class Verdicts:
-    """All encoders' entries for each row, taken together."""
+class RowResults:
+    """The status and shape of every row, combined over all encoders.
+
+    A row is valid only if every encoder accepted it. Each field of its shape is the largest that any encoder reported.
+    """
 
     status: NDArray[Any]
     sample_shape: dict[str, NDArray[Any]]
     skipped: dict[str, NDArray[Any]] = field(default_factory=dict)
-    """The rows, by reason."""
+    """The skipped rows, by reason."""
     problems: list[str] = field(default_factory=list)
+    """One message for each unreadable row."""
     truncated: dict[str, NDArray[np.bool_]] = field(default_factory=dict)
-    """For each of the encoders' messages, whether it holds of each row."""
+    """For each of the encoders' truncation messages, a mask of the rows that it applies to."""
 
     @classmethod
-    def of(cls, rows: int) -> Verdicts:
+    def empty(cls, rows: int) -> RowResults:
         names = [name for name in SampleShape._fields if name != "truncated"]
         sample_shape = {name: np.zeros(rows, np.float32 if name == "seconds" else np.uint32) for name in names}
         return cls(np.zeros(rows, np.uint8), sample_shape)
 
     def add(self, entries: NDArray[Any], encoder: Encoder, index: Index, reason: Callable[[int], str]) -> None:
+        """Merge in one encoder's entries, one for each row. `reason(row)` reads why a row was rejected."""
         for name, values in self.sample_shape.items():
             np.maximum(values, entries["measures"][name], out=values)
         for number, message in enumerate(encoder.truncations, 1):
             if "truncated" in entries["measures"].dtype.names:  # type: ignore[operator]
-                own = entries["measures"]["truncated"] == number
-                self.truncated[message] = own | self.truncated.get(message, False)
-        new = np.where(self.status == Status.GOOD, entries["status"], Status.GOOD)
-        skipped = np.flatnonzero(new == Status.SKIPPED)
+                applies = entries["measures"]["truncated"] == number
+                self.truncated[message] = applies | self.truncated.get(message, False)
+        new_status = np.where(self.status == EntryStatus.VALID, entries["status"], EntryStatus.VALID)
+        skipped = np.flatnonzero(new_status == EntryStatus.SKIPPED)
+        # A rejected row's entry holds the reason, so rows with equal CRCs share one and it is read only once.
         reasons = entries["place"]["crc"][skipped]
         order = np.argsort(reasons, kind="stable")
         for rows in np.split(skipped[order], np.unique(reasons[order], return_index=True)[1])[1:]:
             text = reason(int(rows[0]))
             self.skipped[text] = np.concatenate([self.skipped.get(text, rows[:0]), rows])
-        unreadable = np.flatnonzero(new == Status.UNREADABLE)[: Tally.MOST_LISTED].tolist()
+        unreadable = np.flatnonzero(new_status == EntryStatus.UNREADABLE)[: Tally.MOST_LISTED].tolist()
         self.problems += [f"{index.label(row)}: {reason(row)}" for row in unreadable]
-        self.status = np.maximum(self.status, new)
+        self.status = np.maximum(self.status, new_status)
 
-    def add_fixed(self, shape: SampleShape) -> None:
+    def add_fixed_shape(self, shape: SampleShape) -> None:
+        """Merge in the shape of an encoder that gives the same shape for every row."""
         for name, values in self.sample_shape.items():
             np.maximum(values, getattr(shape, name), out=values)
 
     @property
     def unreadable(self) -> int:
-        return int((self.status == Status.UNREADABLE).sum())
+        return int((self.status == EntryStatus.UNREADABLE).sum())
 
 
-def taken(spec: DataSource, summary: Summary, keys: Callable[[], NDArray[Any]]) -> NDArray[np.bool_]:
-    """Which rows `take` leaves to be encoded. Reader version 1 encodes all, and takes a share of the usable ones."""
-    chosen = np.ones(summary.rows, np.bool_)
+def take_mask(spec: DataSource, summary: Summary, keys: Callable[[], NDArray[Any]]) -> NDArray[np.bool_]:
+    """Return a mask of the rows that `data.take` selects for encoding.
+
+    Reader version 1 encodes all rows, and `split_rows` then takes the fraction from the usable ones.
+    """
+    mask = np.ones(summary.rows, np.bool_)
     for span in summary.spans if spec.reader_version > 1 else ():
         if (source := spec.sources()[span.table]).take < 1 and not span.validation:
-            chosen[span.start : span.stop] = False
-            chosen[_take(source, np.arange(span.start, span.stop), keys())] = True
-    return chosen
+            mask[span.start : span.stop] = False
+            mask[_take(source, np.arange(span.start, span.stop), keys())] = True
+    return mask
 
 
 def _take(source: DataSource, rows: NDArray[Any], keys: NDArray[Any]) -> NDArray[Any]:
@@ -78,11 +89,14 @@ def _take(source: DataSource, rows: NDArray[Any], keys: NDArray[Any]) -> NDArray
     return rows[:count] if source.take_from == "start" else rows[_lowest(keys.view(">u8")[1::2][rows], count)]
 
 
-def split(
+def split_rows(
     spec: DataSource, summary: Summary, usable: NDArray[np.bool_], keys: NDArray[Any]
 ) -> tuple[NDArray[Any], NDArray[Any]]:
-    """(training, held out). The keys are hashes of the rows' media, so neither seed, order nor layout moves a row."""
-    numbers = keys.view(">u8").reshape(-1, 2)
+    """Return the training rows and the held-out rows.
+
+    The split is decided by `keys`, the hashes of the rows' media, so it does not depend on the seed, order or layout.
+    """
+    hashes = keys.view(">u8").reshape(-1, 2)
     training, held_out = [], []
     for span in summary.spans:
         rows, source = np.flatnonzero(usable[span.start : span.stop]) + span.start, spec.sources()[span.table]
@@ -92,11 +106,12 @@ def split(
         if spec.reader_version == 1:
             rows = _take(source, rows, keys)
         if spec.held_out and len(rows):
-            aside = _lowest(numbers[rows, 0], max(1, round(spec.held_out * len(rows))))
-            if aside.all():
-                raise UserError(f"data.held_out = {spec.held_out} leaves none of {len(rows)} usable rows for training.")
-            held_out.append(rows[aside])
-            rows = rows[~aside]
+            is_held_out = _lowest(hashes[rows, 0], max(1, round(spec.held_out * len(rows))))
+            if is_held_out.all():
+                available = pluralize(len(rows), "usable row")
+                raise UserError(f"data.held_out = {spec.held_out} leaves none of {available} for training.")
+            held_out.append(rows[is_held_out])
+            rows = rows[~is_held_out]
         if not len(rows):
             raise UserError(f"{span.table}.uri: no row of {source.uri} is usable.")
         training.append(rows)
@@ -104,18 +119,21 @@ def split(
 
 
 def _lowest(values: NDArray[Any], count: int) -> NDArray[np.bool_]:
-    """Rows with the same media stay together, so there may be a few more."""
+    """Return a mask of the `count` lowest values. Ties are included, so that rows with the same media stay together."""
     return values <= np.partition(values, count - 1)[count - 1]
 
 
-def grouped(
+def group_rows(
     rows: NDArray[Any],
     spec: DataSource,
     summary: Summary,
     sample_shape: Mapping[str, NDArray[Any]],
     keys: NDArray[Any] | None,
 ) -> tuple[NDArray[Any], list[BucketRange]]:
-    """Sorted by bucket and source; within those by `keys`, or else as they were."""
+    """Sort the rows by bucket and source, and return them with the range of each such group.
+
+    Within a group the rows are sorted by `keys`, or keep their order if that is None.
+    """
     if not len(rows):
         return rows, []
     if keys is not None:

@@ -1,4 +1,7 @@
-"""The built-in orders of one pass over some rows."""
+"""The built-in `RowStream`s: the orders in which the rows of one bucket and source are visited in each pass.
+
+A stream has no state apart from caches. `row(pass_index, position)` depends only on its arguments and the seed.
+"""
 
 from __future__ import annotations
 
@@ -18,82 +21,93 @@ _BINS = 10
 
 
 @lru_cache(maxsize=256)
-def _keys(*parts: object) -> tuple[int, ...]:
-    return tuple(np.frombuffer(hashlib.blake2b(repr(parts).encode()).digest(), "<u8").tolist())
+def _hash_words(*seed_parts: object) -> tuple[int, ...]:
+    return tuple(np.frombuffer(hashlib.blake2b(repr(seed_parts).encode()).digest(), "<u8").tolist())
 
 
-def generator(*parts: object) -> np.random.Generator:
-    return np.random.Generator(np.random.PCG64(_keys(*parts)))
+def seeded_rng(*seed_parts: object) -> np.random.Generator:
+    """Return a random generator whose state depends only on the arguments."""
+    return np.random.Generator(np.random.PCG64(_hash_words(*seed_parts)))
 
 
-def permuted(place: int, size: int, *parts: object) -> int:
-    """One value of a random permutation of range(size), without the others: a Feistel network, walked until inside."""
-    half = max(2, ((size - 1).bit_length() + 1) // 2)
+def permuted_index(position: int, size: int, *seed_parts: object) -> int:
+    """Return the value at `position` of a random permutation of `range(size)`, without computing the other values.
+
+    The permutation is a Feistel network keyed by `seed_parts`. It is applied repeatedly until the result is below
+    `size` (cycle walking).
+    """
+    half_bits = max(2, ((size - 1).bit_length() + 1) // 2)
     while True:
-        left, right = divmod(place, 1 << half)
-        for key in _keys(*parts):
+        left, right = divmod(position, 1 << half_bits)
+        for key in _hash_words(*seed_parts):
             mixed = (right + key) * 0x9E3779B97F4A7C15 & _MASK
-            left, right = right, left ^ ((mixed ^ mixed >> 29) * 0xBF58476D1CE4E5B9 & _MASK) >> 64 - half
-        if (place := left << half | right) < size:
-            return place
+            left, right = right, left ^ ((mixed ^ mixed >> 29) * 0xBF58476D1CE4E5B9 & _MASK) >> 64 - half_bits
+        if (position := left << half_bits | right) < size:
+            return position
 
 
-class Shuffled:
-    def __init__(self, members: BucketRows) -> None:
-        self._rows, self._seed = members.rows, (members.seed, members.number)
+class ShuffleStream:
+    """A new random permutation of all rows in each pass."""
 
-    def row(self, sweep: int, place: int) -> int:
-        return int(self._rows[permuted(place, len(self._rows), self._seed, sweep)])
+    def __init__(self, bucket: BucketRows) -> None:
+        self._rows, self._seed = bucket.rows, (bucket.seed, bucket.number)
+
+    def row(self, pass_index: int, position: int) -> int:
+        return int(self._rows[permuted_index(position, len(self._rows), self._seed, pass_index)])
 
 
-class Windowed:
-    """The shards are shuffled, and then the rows of so many shards at a time. All buckets take the shards alike."""
+class WindowStream:
+    """Shuffles the shards in each pass, and then the rows within each window of `window_shards` consecutive shards.
 
-    def __init__(self, members: BucketRows, width: int) -> None:
-        self._members, self._width = members, width
-        self._bounds = np.searchsorted(members.rows, [*members.shards, members.source_rows.stop])
-        self._sweep = lru_cache(maxsize=2)(self._arrange)
+    All buckets of a source visit its shards in the same order.
+    """
 
-    def _arrange(self, sweep: int) -> tuple[list[int], list[int]]:
-        """The shards in their order, and how many rows come before each."""
-        members = self._members
-        shards = generator(members.seed, members.source_rows.start, sweep).permutation(len(members.shards))
+    def __init__(self, bucket: BucketRows, window_shards: int) -> None:
+        self._bucket, self._window_shards = bucket, window_shards
+        self._bounds = np.searchsorted(bucket.rows, [*bucket.shards, bucket.source_rows.stop])
+        self._cached_pass = lru_cache(maxsize=2)(self._shuffle_shards)
+
+    def _shuffle_shards(self, pass_index: int) -> tuple[list[int], list[int]]:
+        """Return the shards in the order of this pass, and the number of rows before each."""
+        bucket = self._bucket
+        shards = seeded_rng(bucket.seed, bucket.source_rows.start, pass_index).permutation(len(bucket.shards))
         return shards.tolist(), [0, *np.diff(self._bounds)[shards].cumsum().tolist()]
 
-    def row(self, sweep: int, place: int) -> int:
-        members, (shards, starts) = self._members, self._sweep(sweep)
-        first = (bisect.bisect(starts, place) - 1) // self._width * self._width
-        start, stop = starts[first], starts[min(first + self._width, len(shards))]
-        place = start + permuted(place - start, stop - start, members.seed, members.number, sweep, first)
-        turn = bisect.bisect(starts, place) - 1
-        return int(members.rows[self._bounds[shards[turn]] + place - starts[turn]])
+    def row(self, pass_index: int, position: int) -> int:
+        bucket, (shards, starts) = self._bucket, self._cached_pass(pass_index)
+        first = (bisect.bisect(starts, position) - 1) // self._window_shards * self._window_shards
+        start, stop = starts[first], starts[min(first + self._window_shards, len(shards))]
+        position = start + permuted_index(position - start, stop - start, bucket.seed, bucket.number, pass_index, first)
+        shard_position = bisect.bisect(starts, position) - 1
+        return int(bucket.rows[self._bounds[shards[shard_position]] + position - starts[shard_position]])
 
 
 class Curricular:
-    """Row i of n lies in bin b = ⌊10 i / n⌋, and in pass t of T weighs (1 + cos(π (t / T - b / 9))) / 2.
+    """Samples rows with weights that move from the start of the table to its end as training goes on.
 
-    A pass draws by weight without replacement: it takes the rows with the smallest Exp(1) / weight.
+    Row i of n is in bin b = ⌊10 i / n⌋. In pass t of T its weight is (1 + cos(π (t / T - b / 9))) / 2. A pass samples
+    `pass_size` rows by weight without replacement, by taking those with the smallest Exp(1) / weight.
     """
 
-    def __init__(self, members: BucketRows, drawn: int, passes: int) -> None:
-        self._members, self._drawn, self._passes = members, drawn, passes
-        source = members.source_rows
-        firsts = [source.start - (-b * len(source) // _BINS) for b in range(_BINS + 1)]
-        self._bounds = np.searchsorted(members.rows, firsts).tolist()
-        self._sweep = lru_cache(maxsize=2)(self._draw)
+    def __init__(self, bucket: BucketRows, pass_size: int, passes: int) -> None:
+        self._bucket, self._pass_size, self._passes = bucket, pass_size, passes
+        source = bucket.source_rows
+        bin_starts = [source.start - (-b * len(source) // _BINS) for b in range(_BINS + 1)]
+        self._bounds = np.searchsorted(bucket.rows, bin_starts).tolist()
+        self._cached_pass = lru_cache(maxsize=2)(self._draw)
 
-    def weight(self, number: int, sweep: int) -> float:
-        """Of the rows in the bin with this number."""
-        return (1 + np.cos(np.pi * (min(1, sweep / self._passes) - number / (_BINS - 1)))) / 2
+    def weight(self, bin_index: int, pass_index: int) -> float:
+        """Return the sampling weight of a bin's rows in this pass."""
+        return (1 + np.cos(np.pi * (min(1, pass_index / self._passes) - bin_index / (_BINS - 1)))) / 2
 
-    def _draw(self, sweep: int) -> NDArray[Any]:
-        members = self._members
-        times = generator(members.seed, members.number, sweep).standard_exponential(len(members.rows))
-        for number in range(_BINS):
-            weight = self.weight(number, sweep)
-            # Rows of no weight come last, so that any portion can be met.
-            times[self._bounds[number] : self._bounds[number + 1]] /= max(weight, 1e-30)
-        return np.argsort(times)[: self._drawn].astype(np.uint32)
+    def _draw(self, pass_index: int) -> NDArray[Any]:
+        bucket = self._bucket
+        sort_keys = seeded_rng(bucket.seed, bucket.number, pass_index).standard_exponential(len(bucket.rows))
+        for bin_index in range(_BINS):
+            weight = self.weight(bin_index, pass_index)
+            # Rows with zero weight sort last instead of being dropped, so that a pass can have any size.
+            sort_keys[self._bounds[bin_index] : self._bounds[bin_index + 1]] /= max(weight, 1e-30)
+        return np.argsort(sort_keys)[: self._pass_size].astype(np.uint32)
 
-    def row(self, sweep: int, place: int) -> int:
-        return int(self._members.rows[self._sweep(sweep)[place]])
+    def row(self, pass_index: int, position: int) -> int:
+        return int(self._bucket.rows[self._cached_pass(pass_index)[position]])

@@ -1,1 +1,1 @@
-"""Files as tensors. Each reader refuses what is past its limits before it decodes."""
+"""Decodes and encodes images, video, audio and arrays. Each reader checks its size limits before it decodes."""

@@ -1,4 +1,4 @@
-"""Stored latents and text features: .npy, .npz, .pt and .safetensors. No code in a file is run."""
+"""Reads stored latents and text features from .npy, .npz, .pt and .safetensors files, without running code in them."""
 
 import io
 import zipfile
@@ -14,7 +14,7 @@ from runner.media.files import MAX_FILE_BYTES, File
 
 
 def read_arrays(file: File) -> dict[str, Tensor]:
-    """By name, in their own types. A file's one unnamed array has the name ""."""
+    """Return a file's arrays by name, in their stored dtypes. A single unnamed array has the name ""."""
     data = file.read()
     try:
         loaded = _load(data)
@@ -22,19 +22,19 @@ def read_arrays(file: File) -> dict[str, Tensor]:
         arrays = {name: torch.tensor(a) if isinstance(a, np.ndarray) else a for name, a in named.items()}
     except Unreadable:
         raise
-    except Exception as error:  # Each of these libraries fails in its own ways on a damaged file.
+    except Exception as error:  # Each of these libraries raises its own errors on a corrupt file.
         reason = (str(error).splitlines() or [type(error).__name__])[0][:100]
-        raise Unreadable(f"is no .npy, .npz, .pt or .safetensors file of plain arrays ({reason})") from error
+        raise Unreadable(f"is not a .npy, .npz, .pt or .safetensors file of plain arrays ({reason})") from error
     if others := [array for array in arrays.values() if not isinstance(array, Tensor)]:
         raise Unreadable(f"holds a {type(others[0]).__name__}, not an array")
-    # A view can claim a size far beyond what the file holds.
+    # A tensor saved as an expanded view can be far larger than its file.
     if sum(array.numel() * array.element_size() for array in arrays.values()) > MAX_FILE_BYTES:
         raise Unreadable(f"holds more than {MAX_FILE_BYTES >> 30} GiB")
     return {name: finite(array.detach()) for name, array in arrays.items()}
 
 
 def read_array(file: File) -> Tensor:
-    """A file's one array, as float32."""
+    """Return the only array in a file, as float32."""
     arrays = read_arrays(file)
     if len(arrays) != 1:
         raise Unreadable(f"does not hold exactly one array, but {len(arrays)}")
@@ -42,7 +42,7 @@ def read_array(file: File) -> Tensor:
 
 
 def _load(data: bytes) -> Any:
-    """By the contents, since a cell of a table has no ending."""
+    """Detect the format from the contents, since a file in a table's cell has no extension."""
     if data.startswith(b"\x93NUMPY"):
         return np.load(io.BytesIO(data))
     if data[8:9] == b"{":
@@ -57,6 +57,7 @@ def _load(data: bytes) -> Any:
 
 
 def finite(values: Tensor) -> Tensor:
+    """Return the tensor, or raise `Unreadable` if it contains NaN or infinity."""
     if not values.isfinite().all():
         raise Unreadable("holds values that are not finite")
     return values

@@ -1,4 +1,4 @@
-"""Sound files."""
+"""Reads audio files with libsndfile or FFmpeg, and writes WAV."""
 
 import io
 import itertools
@@ -13,22 +13,26 @@ from runner.media.files import READER_VERSION, File, reader_version
 from runner.media.truncation import PacketCheck, require_complete_audio
 
 MAX_VALUES = 1 << 30
-"""Samples times channels: three hours of stereo at 48 kHz."""
-_RATES = range(1000, 768_001)
+"""The limit on samples times channels: about three hours of stereo at 48 kHz."""
+_SAMPLE_RATES = range(1000, 768_001)
 _UNKNOWN_LENGTH = 2**63 - 1
 
 
 @dataclass(frozen=True)
 class Audio:
+    """A mono waveform with its sample rate."""
+
     samples: Tensor
-    """[time], mono, float32."""
+    """The waveform, as float32 of shape [time]."""
     rate: int
+    """The sample rate in Hz."""
 
     @property
     def seconds(self) -> float:
         return len(self.samples) / self.rate
 
     def at(self, rate: int) -> Tensor:
+        """Return the waveform resampled to this sample rate."""
         if rate == self.rate:
             return self.samples
         import soxr
@@ -36,6 +40,7 @@ class Audio:
         return torch.from_numpy(soxr.resample(self.samples.numpy(), self.rate, rate))
 
     def wav(self) -> bytes:
+        """Return the bytes of a 16-bit PCM WAV file."""
         import soundfile
 
         file = io.BytesIO()
@@ -44,32 +49,35 @@ class Audio:
 
 
 def read_audio(file: File, max_seconds: float, too_long: str) -> Audio:
-    """A clip that its header shows to be too long is skipped, for that reason, without being decoded."""
+    """Decode an audio file and mix it down to mono.
+
+    A clip longer than `max_seconds` raises `Skipped(too_long)`, without being decoded if its header gives the length.
+    """
     import soundfile
 
     data, version = file.read(), reader_version(file)
     try:
-        sound = soundfile.SoundFile(io.BytesIO(data))
+        sound_file = soundfile.SoundFile(io.BytesIO(data))
     except soundfile.LibsndfileError as error:
         if version == 1:
             raise _undecodable(error.error_string) from error
         return _read_with_ffmpeg(data, max_seconds, too_long)
-    with sound:
+    with sound_file:
         # A file that was written to a pipe may state a length of 0, or none.
-        if version > 1 and not 0 < sound.frames < _UNKNOWN_LENGTH:
+        if version > 1 and not 0 < sound_file.frames < _UNKNOWN_LENGTH:
             return _read_with_ffmpeg(data, max_seconds, too_long)
-        _require_within_limits(sound.frames, sound.channels, sound.samplerate, max_seconds, too_long)
+        _require_within_limits(sound_file.frames, sound_file.channels, sound_file.samplerate, max_seconds, too_long)
         try:
-            samples = sound.read(sound.frames, dtype="float32", always_2d=True)
+            samples = sound_file.read(sound_file.frames, dtype="float32", always_2d=True)
         except soundfile.LibsndfileError as error:
             raise _undecodable(error.error_string) from error
         if version > 1:
-            require_complete_audio(sound, data, len(samples))
-        return _mono(torch.from_numpy(samples), sound.samplerate)
+            require_complete_audio(sound_file, data, len(samples))
+        return _mono(torch.from_numpy(samples), sound_file.samplerate)
 
 
 def _read_with_ffmpeg(data: bytes, max_seconds: float, too_long: str) -> Audio:
-    """The first audio track of any container, such as M4A."""
+    """Decode the first audio track of a container that libsndfile cannot read, such as M4A."""
     import av
 
     from runner.media.containers import open_container
@@ -82,7 +90,7 @@ def _read_with_ffmpeg(data: bytes, max_seconds: float, too_long: str) -> Audio:
             as_floats, parts, count, rate = av.AudioResampler("fltp"), [], 0, 0
             for packet in container.demux():
                 check.add(packet)
-                # FFmpeg flags the last, short packet of raw samples whose length is not stated.
+                # FFmpeg marks the short last packet of PCM audio as corrupt if the header states no length.
                 is_valid = not packet.is_corrupt or stream.codec_context.name.startswith("pcm_")
                 frames = packet.decode() if packet.stream is stream and is_valid else ()
                 for frame in itertools.chain.from_iterable(map(as_floats.resample, frames)):
@@ -98,8 +106,8 @@ def _read_with_ffmpeg(data: bytes, max_seconds: float, too_long: str) -> Audio:
 def _require_within_limits(frames: int, channels: int, rate: int, max_seconds: float, too_long: str) -> None:
     if frames > max_seconds * rate:
         raise Skipped(too_long)
-    if frames * channels > MAX_VALUES or rate not in _RATES:
-        raise Unreadable(f"has more than {MAX_VALUES:,} values, or a rate outside 1 to 768 kHz")
+    if frames * channels > MAX_VALUES or rate not in _SAMPLE_RATES:
+        raise Unreadable(f"has more than {MAX_VALUES:,} values, or a sample rate outside 1 to 768 kHz")
 
 
 def _undecodable(reason: str) -> Unreadable:
@@ -108,5 +116,5 @@ def _undecodable(reason: str) -> Unreadable:
 
 def _mono(samples: Tensor, rate: int) -> Audio:
     if not len(samples):
-        raise Unreadable("holds no sound")
+        raise Unreadable("contains no audio samples")
     return Audio(finite(samples.mean(1)), rate)

@@ -1,4 +1,4 @@
-"""Opens a file's bytes with FFmpeg, which may then open nothing else."""
+"""Opens a file's bytes with FFmpeg, without letting it open any other file or URL."""
 
 import io
 from typing import Any
@@ -11,5 +11,6 @@ _FIRST_VERSION_DEMUXERS = "mov,mp4,matroska,webm,avi,gif,mpegts,mpeg,flv,ogg"
 
 
 def open_container(data: bytes, version: int) -> Any:
+    """Return a PyAV container for the bytes. `version` is the reader version, which decides the accepted formats."""
     options = {"format_whitelist": demuxers() if version > 1 else _FIRST_VERSION_DEMUXERS, "protocol_whitelist": "none"}
     return av.open(io.BytesIO(data), "r", container_options=options, metadata_errors="ignore")

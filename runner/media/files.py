@@ -1,4 +1,4 @@
-"""TODO(docstring)."""
+"""The `File` protocol that the media readers accept, with the limits and extensions that they share."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from typing import Final, NamedTuple, Protocol
 
 
 class File(Protocol):
+    """A named source of bytes, such as a row's file cell or a `Location`."""
+
     @property
     def name(self) -> str: ...
 
@@ -13,12 +15,12 @@ class File(Protocol):
 
 
 def reader_version(file: File) -> int:
-    """The `data.reader_version` by which this file is to be decoded."""
+    """Return the `data.reader_version` whose rules apply to decoding this file."""
     return getattr(file, "reader_version", READER_VERSION)
 
 
 class LoadedFile(NamedTuple):
-    """A file's bytes, which can be sent to another process."""
+    """A file whose bytes are in memory, so that it can be sent to another process."""
 
     name: str
     data: bytes
@@ -40,7 +42,8 @@ SUFFIXES = {
     "video": ("mp4", "mov", "mkv", "webm", "avi", "m4v", "gif"),
     "array": ("npy", "npz", "pt", "pth", "safetensors"),
 }
-"""The usual extensions of each kind, which also serve as column names. `runner.media.formats` knows the others."""
+"""The common extensions of each kind of media, which also serve as column names. `formats.py` knows the others."""
 
 
 READER_VERSION: Final = 2
+"""The latest version of the rules for reading and decoding data. A run keeps the version that it started with."""

@@ -1,4 +1,4 @@
-"""Images, as a viewer shows them: upright, in 8-bit sRGB, and on white where they are transparent."""
+"""Reads images as a viewer shows them: upright, in 8-bit sRGB, and with transparent pixels on white."""
 
 import contextlib
 import io
@@ -20,48 +20,50 @@ MAX_PIXELS = 1 << 28
 _TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels"
 _FIRST_VERSION_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
 _PILLOWS_TEXT_LIMIT = PngImagePlugin.MAX_TEXT_CHUNK
-_BAD_FILE = (OSError, ValueError, SyntaxError, EOFError, IndexError, NotImplementedError, struct.error)
+_DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, NotImplementedError, struct.error)
 
-# Pillow's own limit is below what a phone takes. Ours is checked in its place.
+# Pillow's default limit is below the resolution of some phone cameras. `open_image` enforces MAX_PIXELS instead.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 
 
 def read_image(file: File) -> Image.Image:
-    """Of an animation, the first frame."""
+    """Decode an image file as RGB. For an animation, return the first frame."""
     data, version = file.read(), reader_version(file)
     with decoding_errors():
         return as_displayed(open_image(data, version), version)
 
 
 def open_image(data: bytes, version: int) -> Image.Image:
+    """Open an image and check its size, without decoding it. `version` is the reader version."""
     # Image editors and generators store megabytes of text in a PNG.
     PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY if version > 1 else _PILLOWS_TEXT_LIMIT
-    picture = Image.open(io.BytesIO(data), formats=image_formats() if version > 1 else _FIRST_VERSION_FORMATS)
-    if picture.width * picture.height > MAX_PIXELS:
+    image = Image.open(io.BytesIO(data), formats=image_formats() if version > 1 else _FIRST_VERSION_FORMATS)
+    if image.width * image.height > MAX_PIXELS:
         raise Unreadable(_TOO_LARGE)
-    return picture
+    return image
 
 
 @contextlib.contextmanager
 def decoding_errors() -> Iterator[None]:
-    """Turns Pillow's errors into `Unreadable`."""
+    """Convert Pillow's errors inside the block to `Unreadable`."""
     try:
         yield
     except Image.DecompressionBombError as error:
         raise Unreadable(_TOO_LARGE) from error
     except UnidentifiedImageError as error:
-        raise Unreadable("is no image in a format that Pillow reads") from error
-    except (*_BAD_FILE, ImageCms.PyCMSError) as error:
+        raise Unreadable("is not an image in a format that Pillow reads") from error
+    except (*_DECODING_ERRORS, ImageCms.PyCMSError) as error:
         if "MAX_TEXT" in str(error):
-            raise Unreadable("has too much metadata. Strip that, as with: exiftool -all= FILE") from error
+            raise Unreadable("has too much metadata. Remove it, for example with: exiftool -all= FILE") from error
         raise Unreadable(f"cannot be decoded as an image ({error})") from error
 
 
 def as_displayed(picture: Any, version: int) -> Image.Image:
+    """Apply an image's EXIF orientation and color profile, and return it as 8-bit RGB on white."""
     picture = ImageOps.exif_transpose(picture)
     profile = picture.info.get("icc_profile")
     if picture.mode.startswith(("I", "F")):
-        # Pillow would clip these at 255.
+        # Rescale 16-bit and float images, whose values Pillow would clip at 255.
         levels = np.asarray(picture, np.float32) * (255 if picture.mode == "F" else 1 / 257)
         picture = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
     mode = {"CMYK": "CMYK", "L": "L", "LA": "L"}.get(picture.mode, "RGB")
@@ -75,12 +77,16 @@ def as_displayed(picture: Any, version: int) -> Image.Image:
 
 @lru_cache(maxsize=16)
 def _to_srgb(profile: bytes, mode: str) -> Any:
-    """None for sRGB itself, and for a profile that is corrupt or does not fit the pixels, which viewers ignore too."""
+    """Return the transform from an ICC profile to sRGB.
+
+    Returns None for sRGB itself, and for a profile that is corrupt or does not match the mode, which viewers ignore
+    too.
+    """
     try:
-        stated = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        if ImageCms.getProfileDescription(stated).startswith(("sRGB IEC", "sRGB built-in")):
+        embedded = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if ImageCms.getProfileDescription(embedded).startswith(("sRGB IEC", "sRGB built-in")):
             return None
-        return ImageCms.buildTransform(stated, ImageCms.createProfile("sRGB"), mode, "RGB")
+        return ImageCms.buildTransform(embedded, ImageCms.createProfile("sRGB"), mode, "RGB")
     except (OSError, ImageCms.PyCMSError):
         if mode == "CMYK":
             raise
@@ -88,6 +94,7 @@ def _to_srgb(profile: bytes, mode: str) -> Any:
 
 
 def on_white(picture: Image.Image) -> Image.Image:
+    """Composite an image over a white background, and return it as RGB."""
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture.convert("RGB")
@@ -98,10 +105,10 @@ def cover(
     size: tuple[int, int],
     resample: Image.Resampling = Image.Resampling.BICUBIC,
 ) -> Image.Image:
-    """Scale it, with antialiasing, until it covers (width, height), and crop the rest."""
+    """Resize an image with antialiasing until it covers `size`, given as (width, height), and center-crop the rest."""
     return ImageOps.fit(picture, size, resample)
 
 
 def as_tensor(picture: Image.Image) -> Tensor:
-    """[3, height, width], uint8."""
+    """Convert an RGB image to a uint8 tensor of shape [3, height, width]."""
     return torch.from_numpy(np.array(picture)).permute(2, 0, 1)

@@ -1,4 +1,4 @@
-"""Finds files that are shorter than their headers say. The libraries read what is there, and raise nothing."""
+"""Detects truncated media files. The decoding libraries read whatever is there, and raise no error."""
 
 from __future__ import annotations
 
@@ -14,25 +14,30 @@ _STATED_FRAMES = re.compile(r"^ *Frames +: (\d+)", re.MULTILINE)
 _NIST_FRAMES = re.compile(rb"sample_count -i (\d+)")
 _TRUNCATED = re.compile(r"to be (a )?truncated")
 _UNSET_SIZES = (range(0x7EFF_0000, 0x8001_0000), range(0xFFFF_0000, 2**64))
-"""What programs that write to a pipe put in place of a size."""
-_STATE_A_DURATION = ("matroska,webm", "flv", "mxf", "rm", "ivf", "wv", "tta", "ape", "asf")
-"""FFmpeg estimates the duration of most other formats from what is there."""
+"""The placeholder sizes that programs put in a header when they write to a pipe."""
+_FORMATS_WITH_DURATION = ("matroska,webm", "flv", "mxf", "rm", "ivf", "wv", "tta", "ape", "asf")
+"""The formats whose header states a duration. For most others FFmpeg estimates it from the data that is present."""
 _ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
-_SLACK_SECONDS = 0.05
+_TOLERANCE_SECONDS = 0.05
 
 
 def cut_short(detail: str) -> Unreadable:
+    """Return the error for a truncated file."""
     return Unreadable(f"is truncated: {detail}. Download or copy it again")
 
 
 def require_complete_audio(sound: Any, data: bytes, frames: int) -> None:
-    """Of a `soundfile.SoundFile` from which so many frames were read. libsndfile's log has the header's figures."""
+    """Raise `Unreadable` if an audio file is shorter than its header states.
+
+    `sound` is the `soundfile.SoundFile` from which `frames` frames were read. The header's values are taken from
+    libsndfile's log.
+    """
     log, stated = sound.extra_info, sound.frames
     _require_size(_stated_size(sound.format.lower(), data), data)
     for size, found in ((int(size), int(found)) for size, found in _STATED_AND_FOUND.findall(log)):
         if any(size in unset for unset in _UNSET_SIZES):
             return
-        # An odd size is padded, which some writers forget.
+        # A chunk of odd size should end with a padding byte, but some writers omit it.
         if size > found + 1:
             raise cut_short(f"its header states {size:,} bytes, and it has {found:,}")
     if sound.format in ("RF64", "AVR", "MPC2K") and (match := _STATED_FRAMES.search(log)):
@@ -56,14 +61,14 @@ def _require_size(stated: int, data: bytes) -> None:
 
 
 def _stated_size(container: str, data: bytes) -> int:
-    """In bytes, for the containers whose stated size neither library passes on. Otherwise 0."""
+    """Return the size in bytes that the header states, for containers where neither library exposes it, or else 0."""
     if container == "asf" and (start := data.find(_ASF_FILE_PROPERTIES, 0, 1 << 20)) >= 0:
         return int.from_bytes(data[start + 40 : start + 48], "little")
     if container == "avi":
         size = int.from_bytes(data[4:8], "little")
         return 0 if any(size in unset for unset in _UNSET_SIZES) else size
     if container == "ogg" and (start := data.rfind(b"OggS\0")) >= 0:
-        # Only each page states a size: its header of 27 bytes ends with the count of the segment sizes that follow.
+        # Ogg states only each page's size. A page's 27-byte header ends with the number of segment sizes that follow.
         segments = sum(data[start + 26 : start + 27])
         return start + 27 + segments + sum(data[start + 27 : start + 27 + segments])
     end = 8
@@ -78,13 +83,13 @@ def _stated_size(container: str, data: bytes) -> int:
 
 
 def _states_mp3_length(data: bytes) -> bool:
-    """Without a Xing or Info frame, which follows any ID3 tag, the length is a guess from the bit rate."""
+    """Whether an MP3 has a Xing or Info frame after any ID3 tag. If not, its length is guessed from the bit rate."""
     start = 10 + sum(byte << 7 * n for n, byte in enumerate(data[9:5:-1])) if data.startswith(b"ID3") else 0
     return re.search(b"Xing|Info", data[start : start + 64]) is not None
 
 
 class PacketCheck:
-    """Is shown all packets of a PyAV container, of every stream, and then compares them with the header."""
+    """Compares the packets of a PyAV container with its header. `add` the packets of all streams, then check."""
 
     def __init__(self, container: Any, data: bytes) -> None:
         self._container, self._data = container, data
@@ -102,8 +107,9 @@ class PacketCheck:
         self._end = max(self._end, time + float((packet.duration or 0) * packet.time_base))
 
     def require_whole(self, stream: Any) -> None:
+        """Raise `Unreadable` if the file's size or duration is less than its header or the stream's index states."""
         name, seconds = self._container.format.name, (self._container.duration or 0) / 1e6
         indexed = max((entry.pos + entry.size for entry in stream.index_entries if name != "asf"), default=0)
         _require_size(max(indexed, _stated_size(name, self._data)), self._data)
-        if name in _STATE_A_DURATION and seconds - self._end > self._longest_gap + _SLACK_SECONDS:
+        if name in _FORMATS_WITH_DURATION and seconds - self._end > self._longest_gap + _TOLERANCE_SECONDS:
             raise cut_short(f"its header states {seconds:.2f} s, and it has {self._end:.2f} s")

@@ -1,4 +1,7 @@
-"""Video, as a player shows it: upright, with square pixels, at an even rate. Frames are counted, not taken on trust."""
+"""Reads video as a player shows it: upright, with square pixels, at a constant frame rate. Writes H.264.
+
+The frames are counted from the packets, since the count in a file's header may be wrong.
+"""
 
 from __future__ import annotations
 
@@ -29,22 +32,26 @@ MAX_FRAME_PIXELS = 8192 * 8192
 MAX_SECONDS = 4 * 3600
 MAX_KEPT_BYTES = 4 << 30
 _DECODERS_WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
-"""FFmpeg's own ignore the alpha channel of a WebM."""
+"""The decoders to use for a WebM with transparency. FFmpeg's native ones ignore the alpha channel."""
 
 _Frames = Iterator[tuple[float, Callable[[], Image.Image]]]
-"""When each frame is shown, and what converts it."""
+"""Each frame's timestamp in seconds, with a function that converts the frame to an image."""
 
 
 class Video(NamedTuple):
+    """Decoded frames, with the length of the file that they came from."""
+
     frames: Tensor
-    """[T, 3, height, width], uint8."""
+    """The frames, as uint8 of shape [T, 3, height, width]."""
     rate: float
+    """The frame rate of `frames`, in frames per second."""
     source_frames: int
-    """How many the file really has."""
+    """The number of frames that the file actually contains."""
     source_seconds: float
 
 
 def frames_in(seconds: float, rate: float) -> int:
+    """Return the number of frames that this duration has at this frame rate, which is at least 1."""
     return max(1, int(seconds * rate + 0.51))
 
 
@@ -52,35 +59,41 @@ def read_video(
     file: File,
     most: int,
     rate: float | Callable[[float], float] | None = None,
-    shape: Callable[[Image.Image], Image.Image] = lambda picture: picture,
+    shape: Callable[[Image.Image], Image.Image] = lambda image: image,
 ) -> Video:
-    """Up to `most` frames from the start, each through `shape`. `rate` is the file's, or may depend on that."""
+    """Decode up to `most` frames from the start of a video, and apply the transform `shape` to each.
+
+    `rate` is the frame rate to resample to: a number, a function of the file's own rate, or None to keep that rate.
+    """
     data, version = file.read(), reader_version(file)
     try:
         if version > 1 and is_image(data):
-            times, own_rate = _animation_times(data)
+            times, source_rate = _animation_times(data)
             decoded = _animation(data, times)
         else:
-            (times, own_rate), decoded = _times(data, version), _decoded(data, version)
-        wanted = rate(own_rate) if callable(rate) else rate or own_rate
-        seconds = times[-1] - times[0] + 1 / own_rate
-        count = min(most, frames_in(seconds, wanted))
+            (times, source_rate), decoded = _frame_times(data, version), _decode_frames(data, version)
+        target_rate = rate(source_rate) if callable(rate) else rate or source_rate
+        seconds = times[-1] - times[0] + 1 / source_rate
+        count = min(most, frames_in(seconds, target_rate))
         frames: list[Tensor] = []
-        for picture in _at_rate(decoded, wanted, count):
-            frames.append(as_tensor(shape(picture)))
+        for image in _resample(decoded, target_rate, count):
+            frames.append(as_tensor(shape(image)))
             if frames[0].nbytes * count > MAX_KEPT_BYTES:
                 raise Unreadable(f"would take more than {MAX_KEPT_BYTES >> 30} GiB as frames")
             if frames[-1].shape != frames[0].shape:
-                raise Unreadable("changes its size on the way")
+                raise Unreadable("changes its frame size partway through")
     except av.FFmpegError as error:
         raise Unreadable(f"cannot be decoded as video ({error.strerror})") from error
     if not frames:
-        raise Unreadable("holds no frame")
-    return Video(torch.stack(frames), wanted, len(times), seconds)
+        raise Unreadable("contains no frames")
+    return Video(torch.stack(frames), target_rate, len(times), seconds)
 
 
 def write_video(frames: Tensor, rate: float, quality: int = 14) -> bytes:
-    """[T, 3, height, width] in uint8, with even sides, as H.264 in MP4, tagged BT.709. `quality` is x264's CRF."""
+    """Encode uint8 frames of shape [T, 3, height, width] as H.264 in MP4, tagged as BT.709.
+
+    The height and width must be even. `quality` is x264's CRF, so lower is better.
+    """
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
         # On a CPU with AVX-512, x264's fastest rate control gives bytes that depend on uninitialized memory.
@@ -98,11 +111,11 @@ def write_video(frames: Tensor, rate: float, quality: int = 14) -> bytes:
     return file.getvalue()
 
 
-def _stream(container: Any, version: int) -> Any:
-    cover = av.stream.Disposition.attached_pic
-    streams = [stream for stream in container.streams.video if version == 1 or cover not in stream.disposition]
+def _video_stream(container: Any, version: int) -> Any:
+    cover_art = av.stream.Disposition.attached_pic
+    streams = [stream for stream in container.streams.video if version == 1 or cover_art not in stream.disposition]
     if not streams:
-        raise Skipped("no video track") if version > 1 and container.streams.audio else Unreadable("holds no video")
+        raise Skipped("no video track") if version > 1 and container.streams.audio else Unreadable("contains no video")
     stream = streams[0]
     if stream.codec_context is None or stream.width * stream.height > MAX_FRAME_PIXELS:
         raise Unreadable(f"has an unknown codec, or frames of more than {MAX_FRAME_PIXELS:,} pixels")
@@ -110,27 +123,27 @@ def _stream(container: Any, version: int) -> Any:
     return stream
 
 
-def _times(data: bytes, version: int) -> tuple[list[float], float]:
-    """When each frame that is really there is shown, and their mean rate. This decodes nothing."""
+def _frame_times(data: bytes, version: int) -> tuple[list[float], float]:
+    """Return the timestamps of the frames that are actually present, and their mean rate, without decoding them."""
     with open_container(data, version) as container:
-        stream, times, check = _stream(container, version), list[float](), PacketCheck(container, data)
-        stated = float(stream.average_rate or stream.guessed_rate or 25)
+        stream, times, check = _video_stream(container, version), list[float](), PacketCheck(container, data)
+        stated_rate = float(stream.average_rate or stream.guessed_rate or 25)
         for packet in container.demux():
             check.add(packet)
             if packet.stream is stream and packet.size and not (packet.is_corrupt or packet.is_discard):
-                times.append(len(times) / stated if packet.pts is None else float(packet.pts * packet.time_base))
-                _require_short(abs(times[-1] - times[0]))
+                times.append(len(times) / stated_rate if packet.pts is None else float(packet.pts * packet.time_base))
+                _check_duration(abs(times[-1] - times[0]))
         if version > 1:
             check.require_whole(stream)
     if not times:
-        raise Unreadable("holds no frame")
+        raise Unreadable("contains no frames")
     times.sort()
-    mean = (len(times) - 1) / (times[-1] - times[0]) if times[-1] > times[0] else stated
-    # Containers round times, so an even rate is taken as stated.
-    return times, stated if abs(mean / stated - 1) < 0.02 else mean
+    mean = (len(times) - 1) / (times[-1] - times[0]) if times[-1] > times[0] else stated_rate
+    # Containers round timestamps, so the stated rate is used if the measured one is close to it.
+    return times, stated_rate if abs(mean / stated_rate - 1) < 0.02 else mean
 
 
-def _require_short(seconds: float) -> None:
+def _check_duration(seconds: float) -> None:
     if seconds > MAX_SECONDS:
         raise Unreadable(f"is longer than {MAX_SECONDS // 3600} hours")
 
@@ -139,7 +152,7 @@ def _animation_times(data: bytes) -> tuple[list[float], float]:
     ends, size = [0.0], 0
     for seconds, frame in animation_frames(data):
         ends.append(ends[-1] + seconds)
-        _require_short(ends[-1])
+        _check_duration(ends[-1])
         # Pillow gives a frame's duration only by decoding it.
         if (size := size + 3 * frame.width * frame.height) > MAX_KEPT_BYTES:
             raise Unreadable(f"would take more than {MAX_KEPT_BYTES >> 30} GiB as frames")
@@ -151,25 +164,25 @@ def _animation(data: bytes, times: Sequence[float]) -> _Frames:
         yield time, displayed(frame).copy
 
 
-def _decoded(data: bytes, version: int) -> _Frames:
+def _decode_frames(data: bytes, version: int) -> _Frames:
     with open_container(data, version) as container:
-        stream = _stream(container, version)
-        stretch, stated = stream.sample_aspect_ratio or Fraction(1), float(stream.average_rate or 25)
+        stream = _video_stream(container, version)
+        pixel_aspect, stated_rate = stream.sample_aspect_ratio or Fraction(1), float(stream.average_rate or 25)
         decoder = stream.codec_context
         has_alpha = "1" in (stream.metadata.get("alpha_mode"), stream.metadata.get("ALPHA_MODE"))
         if version > 1 and has_alpha and decoder.name in _DECODERS_WITH_ALPHA:
             decoder = av.CodecContext.create(_DECODERS_WITH_ALPHA[decoder.name], "r")
             decoder.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
-        # A decoder may outlive this function, and its threads would not survive a fork.
+        # Decode in one thread: the decoder may outlive this function, and its threads would not survive a fork.
         decoder.thread_count = 1
         packets = (packet for packet in container.demux(stream) if not packet.is_corrupt)
         for number, frame in enumerate(itertools.chain.from_iterable(map(decoder.decode, packets))):
-            time = number / stated if frame.pts is None else float(frame.pts * stream.time_base)
-            yield time, partial(_upright, frame, stretch, version)
+            time = number / stated_rate if frame.pts is None else float(frame.pts * stream.time_base)
+            yield time, partial(_upright, frame, pixel_aspect, version)
 
 
-def _at_rate(frames: _Frames, rate: float, count: int) -> Iterator[Image.Image]:
-    """For each tick, the frame that is on the screen then."""
+def _resample(frames: _Frames, rate: float, count: int) -> Iterator[Image.Image]:
+    """Resample to a constant frame rate: for each of `count` ticks, yield the frame that is on screen at that time."""
     ticks, start, shown = 0, 0.0, None
     for number, (time, frame) in enumerate(frames):
         start = start if number else time
@@ -184,16 +197,17 @@ def _at_rate(frames: _Frames, rate: float, count: int) -> Iterator[Image.Image]:
         ticks += 1
 
 
-def _upright(frame: Any, stretch: Fraction, version: int) -> Image.Image:
-    width = max(1, round(frame.width * min(4, stretch)))
+def _upright(frame: Any, pixel_aspect: Fraction, version: int) -> Image.Image:
+    """Convert a frame to an image with square pixels, rotated and mirrored as its display matrix says."""
+    width = max(1, round(frame.width * min(4, pixel_aspect)))
     if version == 1:
         return Image.fromarray(converted(frame, "rgb24", width=width)).rotate(frame.rotation, expand=True)
-    picture = to_rgb(frame, width)
+    image = to_rgb(frame, width)
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
-        return picture
-    # It takes (x, y) to (a x + c y, b x + d y). FFmpeg has put its scale into the pixel aspect ratio.
+        return image
+    # The matrix maps (x, y) to (a x + c y, b x + d y). FFmpeg has already moved its scale into the pixel aspect ratio.
     a, b, _, c, d, *_ = struct.unpack("=9i", bytes(matrix))
     if a * d < b * c:
-        picture, a, b = ImageOps.mirror(picture), -a, -b
+        image, a, b = ImageOps.mirror(image), -a, -b
     angle = math.atan2(b / (math.hypot(b, d) or 1), a / (math.hypot(a, c) or 1))
-    return picture.rotate(-round(math.degrees(angle)), expand=True)
+    return image.rotate(-round(math.degrees(angle)), expand=True)

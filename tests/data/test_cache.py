@@ -1,4 +1,4 @@
-"""The feature cache, `runner prepare` and changed data, on real photographs and videos."""
+"""The feature cache, `runner prepare` and resuming on changed data, tested on real photographs and videos."""
 
 import os
 import shutil
@@ -20,7 +20,7 @@ from runner.train import tasks
 MANIFEST = """
 model = { type = "gallery", vae = "vae.safetensors", text = "text.safetensors" }
 objective.type = "gallery"
-data = { uri = "pictures", buckets.sizes = [[32, 32], [48, 16]] }
+data = { uri = "images", buckets.sizes = [[32, 32], [48, 16]] }
 train = { steps = 6, global_batch = 4, micro_batch = 2 }
 optimizer.lr = 0.1
 log.every = 1
@@ -34,9 +34,9 @@ def new_weights(file, seed):
 
 @pytest.fixture
 def manifest(tmp_path, real_data):
-    write("folder", read_samples(real_data / "images", every=4), tmp_path / "pictures")
+    write("folder", read_samples(real_data / "images", every=4), tmp_path / "images")
     for name in ("cat_0", "brick_0", "grass_0"):
-        Image.open(file := tmp_path / f"pictures/{name}.jpg").crop((0, 0, 120, 40)).save(file)
+        Image.open(file := tmp_path / f"images/{name}.jpg").crop((0, 0, 120, 40)).save(file)
     for name in ("vae", "text"):
         new_weights(tmp_path / f"{name}.safetensors", 0)
     (tmp_path / "gallery.toml").write_text(MANIFEST)
@@ -53,16 +53,16 @@ def test_exactly_what_changed_is_encoded_again(store, manifest, tmp_path):
     def encoded(*settings):
         return [event for event in events(lambda: train(store, manifest, *settings)) if event[1] != "weights"]
 
-    first, pictures = encoded(), tmp_path / "pictures"
+    first, images = encoded(), tmp_path / "images"
     assert len(first) == 12 + 12 + 1 and ("text", "") in first
     assert events(lambda: train(store, manifest, "seed=1")) == []
 
-    cat, table = pictures / "cat_0.jpg", pictures / "metadata.csv"
+    cat, table = images / "cat_0.jpg", images / "metadata.csv"
     before, data = cat.stat(), bytearray(cat.read_bytes())
     data[-20] ^= 1
     cat.write_bytes(data)
     os.utime(cat, ns=(before.st_atime_ns, before.st_mtime_ns))
-    Image.new("RGB", (40, 40), "red").save(pictures / "new.png")
+    Image.new("RGB", (40, 40), "red").save(images / "new.png")
     old = next(text for role, text in first if role == "text" and "astronaut" in text)
     table.write_text(table.read_text().replace(old, "edited") + "new.png,added\n")
     assert encoded() == [("image", "cat_0.jpg"), ("image", "new.png"), ("text", "added"), ("text", "edited")]
@@ -77,14 +77,14 @@ def test_exactly_what_changed_is_encoded_again(store, manifest, tmp_path):
 
 
 def test_a_resume_on_changed_data_or_weights_stops_and_names_the_change(store, manifest, tmp_path):
-    run, pictures = train(store, manifest, stop_after=2), tmp_path / "pictures"
-    shutil.copy(pictures / "grass_0.jpg", pictures / "coffee_0.jpg")
-    lines = (pictures / "metadata.csv").read_text().splitlines()
+    run, images = train(store, manifest, stop_after=2), tmp_path / "images"
+    shutil.copy(images / "grass_0.jpg", images / "coffee_0.jpg")
+    lines = (images / "metadata.csv").read_text().splitlines()
     lines[1:3] = ["astronaut_0.jpg,other words", "more.jpg,more"]
-    (pictures / "metadata.csv").write_text("\n".join(lines))
-    (pictures / "cat_0.jpg").rename(pictures / "more.jpg")
+    (images / "metadata.csv").write_text("\n".join(lines))
+    (images / "cat_0.jpg").rename(images / "more.jpg")
     result = cli("resume", run.id)
-    changes = ("coffee_0.jpg has another image", "astronaut_0.jpg has another text", "more.jpg was added")
+    changes = ("coffee_0.jpg has a different image", "astronaut_0.jpg has a different text", "more.jpg was added")
     assert result.code == 2 and all(change in result.err for change in (*changes, "cat_0.jpg was removed"))
     resume(run, allow_change=True, stop_after=4)
     new_weights(tmp_path / "vae.safetensors", 1)
@@ -94,18 +94,18 @@ def test_a_resume_on_changed_data_or_weights_stops_and_names_the_change(store, m
 @pytest.mark.parametrize(
     "pattern", ["features/*/*.bin", "features/*/*.npy", "features/*/var*", "plans/*", "digests/*/*"]
 )
-def test_a_damaged_cache_changes_no_result(store, manifest, pattern):
+def test_a_corrupt_cache_changes_no_result(store, manifest, pattern):
     first = train(store, manifest)
-    damaged = [*Path(store.cache.uri).glob(pattern)]
-    for file in damaged:
+    corrupted = [*Path(store.cache.uri).glob(pattern)]
+    for file in corrupted:
         data = bytearray(file.read_bytes())
         data[-min(30, len(data))] ^= 0xFF
         file.write_bytes(data)
-    assert damaged and results(train(store, manifest)) == results(train(store, manifest)) == results(first)
+    assert corrupted and results(train(store, manifest)) == results(train(store, manifest)) == results(first)
     assert events(lambda: train(store, manifest)) == []
 
 
-def test_prepare_goes_on_after_an_interruption_and_leaves_a_launch_nothing_to_do(store, manifest, monkeypatch):
+def test_prepare_continues_after_an_interruption_and_leaves_a_launch_nothing_to_do(store, manifest, monkeypatch):
     def prepare():
         return tasks.prepare(resolve(manifest).dump(), store.cache.uri, 1)
 
@@ -130,19 +130,19 @@ def test_the_command_prepares_in_parallel(store, manifest):
     assert len([*Path(store.cache.uri).glob("features/*/*.bin")]) == 4 and events(lambda: train(store, manifest)) == []
 
 
-def test_ranks_share_the_encoding_skip_the_same_rows_and_follow_one_process(store, manifest, tmp_path):
-    (tmp_path / "pictures/rocket_0.jpg").write_bytes(b"no picture")
-    (tmp_path / "pictures/retina_0.jpg").unlink()
+def test_ranks_share_the_encoding_skip_the_same_rows_and_match_one_process(store, manifest, tmp_path):
+    (tmp_path / "images/rocket_0.jpg").write_bytes(b"no image")
+    (tmp_path / "images/retina_0.jpg").unlink()
     with pytest.raises(UserError, match=r"retina_0\.jpg does not exist"):
         train(store, manifest)
     settings = ("data.held_out=0.4", "eval.every=3", "data.order.type=window")
     message = train(store, manifest, *settings, "data.max_unreadable=1", expect=2).status()["message"]
-    assert "rocket_0.jpg: is no image" in message and "retina_0.jpg" in message
-    alone = train(store, manifest, *settings, "data.max_unreadable=2")
+    assert "rocket_0.jpg: is not an image" in message and "retina_0.jpg" in message
+    single = train(store, manifest, *settings, "data.max_unreadable=2")
     store.cache.remove()
     run = train(store, manifest, *settings, "data.max_unreadable=2", "parallel.processes_per_node=3", "data.workers=1")
-    assert "Left out 2 unreadable rows" in log_of(run) and column(run, "loss") == pytest.approx(column(alone, "loss"))
-    assert run.metrics()[-1]["eval/loss"] == pytest.approx(alone.metrics()[-1]["eval/loss"])
+    assert "Left out 2 unreadable rows" in log_of(run) and column(run, "loss") == pytest.approx(column(single, "loss"))
+    assert run.metrics()[-1]["eval/loss"] == pytest.approx(single.metrics()[-1]["eval/loss"])
 
 
 def test_videos_are_bucketed_by_frames_and_check_counts_them(store, manifest, real_data):

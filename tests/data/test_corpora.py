@@ -1,4 +1,4 @@
-"""Public data sets as they ship: miniatures in their layouts, on a disk, a web server and a stand-in for the hub."""
+"""Miniatures of public datasets in their published layouts, on a disk, a web server and a mock of the hub."""
 
 import hashlib
 import io
@@ -39,17 +39,20 @@ CLIPS = read_samples(DEMO, every=30)
 IMAGES = {"image": Column("file_name", "image"), "text": Column("text")}
 
 
-def recoded(data, rate, **kind):
-    wave, own = soundfile.read(io.BytesIO(data))
-    return saved(soundfile.write, soxr.resample(wave, own, rate), rate, **kind)
+def reencoded(data, rate, **kind):
+    wave, source_rate = soundfile.read(io.BytesIO(data))
+    return saved(soundfile.write, soxr.resample(wave, source_rate, rate), rate, **kind)
 
 
 def ljspeech(folder):
-    """The URI, and each training row's file, text and speaker. Quotation marks open in one row and close in a later."""
+    """Write the corpus, and return its folder and each training row's file, text and speaker.
+
+    A quotation mark opens in one row and closes in a later one.
+    """
     tree, lines, expected = {"README": "About."}, [], []
     for n, (_, data, fields) in enumerate(CLIPS):
         name, (opening, closing) = f"LJ001-{n:04}", ('"' * (n == 1), '"' * (n == 4))
-        tree[f"wavs/{name}.wav"] = recoded(data, 22050, format="WAV")
+        tree[f"wavs/{name}.wav"] = reencoded(data, 22050, format="WAV")
         original, normalized = (f"{opening}Say {fields['text']}, {count} times{closing}" for count in ("2", "two"))
         lines.append(f"{name}|{original}|{normalized}\n")
         expected.append((f"{name}.wav", normalized, None))
@@ -63,7 +66,7 @@ def libritts(folder):
         subset, speaker = ("dev-clean", "84") if n == 0 else ("train-clean-100", ("19", "103")[n % 2])
         chapter = f"{subset}/{speaker}/198/{speaker}_198"
         stem = f"{chapter}_{n:06}_000000"
-        tree |= {f"{stem}.wav": recoded(data, 24000, format="WAV"), f"{stem}.normalized.txt": f'"{fields["text"]}."'}
+        tree |= {f"{stem}.wav": reencoded(data, 24000, format="WAV"), f"{stem}.normalized.txt": f'"{fields["text"]}."'}
         tree |= {f"{stem}.original.txt": "7", f"{chapter}.trans.tsv": "a\tb\tc\n", f"{chapter}.book.tsv": "a\tb\n"}
         expected += [(f"{stem.rpartition('/')[2]}.wav", f'"{fields["text"]}."', speaker)] * (n > 0)
     return files(folder, tree), expected
@@ -75,7 +78,7 @@ def common_voice(folder):
     for n, (_, data, fields) in enumerate(CLIPS):
         name, client = f"common_voice_en_{n}.mp3", hashlib.sha512(fields["speaker"].encode()).hexdigest()
         text = '"' * (n == 3) + fields["text"]
-        tree[f"clips/{name}"] = recoded(data, 48000, format="MP3")
+        tree[f"clips/{name}"] = reencoded(data, 48000, format="MP3")
         lines.append("\t".join([client, name, "0a", text, "", "2", "0", "", "", "", "", "en", ""]) + "\n")
         expected.append((name, text, client))
     tables = {"train": lines[2:], "dev": lines[:1], "test": lines[1:2], "validated": lines, "invalidated": []}
@@ -132,7 +135,7 @@ def test_kohyas_folders_repeat_and_take_one_caption(store, tmp_path):
         ("c.png", "a dog"): 1,
         ("d.png", "a dog"): 1,
     }
-    assert "are in 10_sks dog/, so each comes 10 times an epoch" in log_of(run)
+    assert "in 10_sks dog/, so repeated 10 times per epoch" in log_of(run)
     assert "4 rows for training" in check_data(PYRAMID, folder, *settings, "data.folder_repeats=false").out
 
 
@@ -160,12 +163,12 @@ def test_a_saved_dataset_dict_with_embedded_images(tmp_path, cache):
     for found in (indexed(tmp_path, IMAGES, cache, files="*train*"), indexed(tmp_path / "train", IMAGES, cache)):
         assert shown(found, lambda file: file.read()) == expected
     (shard := tmp_path / "test/data-00000-of-00001.arrow").write_bytes(shard.read_bytes()[:-8])
-    with pytest.raises(UserError, match="is cut short"):
+    with pytest.raises(UserError, match="is truncated"):
         indexed(tmp_path / "test", IMAGES, cache)
 
 
 @pytest.mark.parametrize("layout", ["jsonl", "csv", "parquet", "arrow"])
-def test_verbatim_text_and_json_come_as_they_were_written(tmp_path, cache, layout):
+def test_verbatim_text_and_json_are_read_as_written(tmp_path, cache, layout):
     row = {"code": "    return x\n", "messages": [{"role": "user", "content": " é\n", "weight": 0.5}], "text": " a "}
     file = tmp_path / f"rows.{layout}"
     if layout == "parquet":
@@ -186,7 +189,7 @@ def test_verbatim_text_and_json_come_as_they_were_written(tmp_path, cache, layou
 
 @pytest.fixture
 def serve():
-    """Starts a local server with this function as its handler of GET, HEAD and POST, and gives its URL."""
+    """Return a function that starts a local server with a handler for GET, HEAD and POST, and returns its URL."""
     servers = []
 
     def start(answer):
@@ -220,12 +223,12 @@ def test_parquet_from_a_server_that_gives_neither_its_size_nor_ranges(store, tmp
 
 
 def hub_with(folder):
-    """Answers as the hub's API does for the one data set owner/name."""
+    """Return a handler that mocks the hub's API, with the folder as the dataset owner/name."""
 
     def entry(path):
         found = {"path": str(path.relative_to(folder)), "type": "directory", "size": 0, "oid": "0" * 40}
-        own = path.is_file() and {"size": path.stat().st_size, "oid": hashlib.sha1(path.read_bytes()).hexdigest()}
-        return found | {"type": "file", **own} if own else found
+        details = path.is_file() and {"size": path.stat().st_size, "oid": hashlib.sha1(path.read_bytes()).hexdigest()}
+        return found | {"type": "file", **details} if details else found
 
     def answer(request):
         url, commit = urlsplit(request.path), "1" * 40
@@ -251,11 +254,11 @@ def hub_with(folder):
     return answer
 
 
-def test_a_data_set_on_the_hub(store, tmp_path, serve, monkeypatch):
+def test_a_dataset_on_the_hub(store, tmp_path, serve, monkeypatch):
     write("parquet", CLIPS, tmp_path / "hub/data")
     write("folder", CLIPS[:5], tmp_path / "hub/loose")
     files(tmp_path / "hub", {"README.md": "About.", ".gitattributes": ""})
-    # What the hub's client makes of HF_ENDPOINT when it is imported.
+    # The hub's client derives these constants from HF_ENDPOINT when it is imported.
     url = serve(hub_with(tmp_path / "hub"))
     monkeypatch.setattr(constants, "ENDPOINT", url)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")

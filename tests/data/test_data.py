@@ -1,4 +1,4 @@
-"""Tables as people save them, and what a run says of its data."""
+"""Tables as users save them, and what a run reports about its data."""
 
 import os
 import shutil
@@ -25,7 +25,7 @@ ROWS = [
 def index(tmp_path, cache):
     (tmp_path / "clips").mkdir()
     for row in ROWS:
-        (tmp_path / row["audio"]).write_bytes(b"sound")
+        (tmp_path / row["audio"]).write_bytes(b"audio")
 
     def of(table):
         (tmp_path / "metadata.csv").write_bytes(table if isinstance(table, bytes) else table.encode())
@@ -76,7 +76,7 @@ def test_a_table_that_cannot_be_used_says_why(index, table, message):
         index(table)
 
 
-def test_the_fingerprint_follows_contents_and_not_places_or_times(index, cache, tmp_path, tmp_path_factory):
+def test_the_fingerprint_follows_contents_and_not_paths_or_timestamps(index, cache, tmp_path, tmp_path_factory):
     copy = tmp_path_factory.mktemp("copy")
     first = index(CLEAN)[0].fingerprint
     shutil.copytree(tmp_path, copy, dirs_exist_ok=True, copy_function=shutil.copy)
@@ -113,7 +113,7 @@ def test_bad_and_long_clips_are_reported_and_never_vanish(store, tmp_path):
     log = log_of(
         train(store, STAGE2, "model.speaker.encoder.min_seconds=0.4", set_all=[*settings, "data.max_unreadable=2"])
     )
-    assert "8 rows for training, 1 held out" in log and "Skipped 1 rows: longer than model.max_frames" in log
+    assert "8 rows for training, 1 held out" in log and "Skipped 1 row: longer than model.max_frames" in log
     assert "Left out 2 unreadable rows" in log and "rows have no speaker vector" in log
 
 

@@ -1,4 +1,4 @@
-"""Encoding in batches, only of the rows that are taken, and during training in place of the cache."""
+"""Batched encoding, encoding only the rows that `data.take` selects, and encoding during training without the cache."""
 
 import re
 
@@ -38,7 +38,7 @@ CPU = torch.device("cpu")
 
 
 def encoded(role, work):
-    return [name for own, name in events(work) if own == role and name not in ("", "weights")]
+    return [name for event_role, name in events(work) if event_role == role and name not in ("", "weights")]
 
 
 def test_take_and_filters_apply_before_encoding(store, manifest):  # noqa: F811
@@ -50,7 +50,7 @@ def test_take_and_filters_apply_before_encoding(store, manifest):  # noqa: F811
 
 
 def published_model(name, folder):
-    """A manifest, and settings for tiny networks of the libraries' real classes on rows of several lengths."""
+    """Return a manifest, and settings for tiny instances of the libraries' real model classes."""
     if name == "multiview":
         return MULTIVIEW, published.multiview(folder)[1]
     if name == "hunyuan":
@@ -100,18 +100,18 @@ class Doubling(BatchEncoder):
 
 def test_a_batch_is_split_around_a_bad_row_and_until_it_fits(capsys):
     def doubled(encoder, values):
-        outcomes = encoding.encode_loaded(encoder, [LoadedRow(value) for value in values])
-        return [str(own) if isinstance(own, Unreadable) else own[0]["y"] for own in outcomes]
+        outputs = encoding.encode_loaded(encoder, [LoadedRow(value) for value in values])
+        return [str(result) if isinstance(result, Unreadable) else result[0]["y"] for result in outputs]
 
     assert doubled(roomy := Doubling(), range(10)) == [*range(0, 20, 2)] and roomy.batches == [8, 2]
     assert doubled(Doubling(), [1, 2, -3, 4, 5]) == [2, 4, "is negative", 8, 10]
     assert doubled(tight := Doubling(fits=3), range(8)) == [*range(0, 16, 2)] and tight.batch_size == 2
-    assert "ran out of memory. Going on with 2" in capsys.readouterr().out
+    assert "ran out of memory. Continuing with batches of 2" in capsys.readouterr().out
 
 
 def test_a_subclass_that_overrides_encode_is_not_bypassed():
-    own = type("Own", (Doubling,), {"encode": lambda self, row: ({}, SampleShape())})
-    assert encoding.is_batched(Doubling()) and not encoding.is_batched(own())
+    subclass = type("Own", (Doubling,), {"encode": lambda self, row: ({}, SampleShape())})
+    assert encoding.is_batched(Doubling()) and not encoding.is_batched(subclass())
 
 
 def test_loader_processes_build_the_same_cache(store, tmp_path):
@@ -122,7 +122,7 @@ def test_loader_processes_build_the_same_cache(store, tmp_path):
 
 
 def recipe(name, folder):
-    """The manifest, the last stage's settings and every stage's."""
+    """Return the manifest, the settings for its last stage, and the settings for all stages."""
     if name == "tts":
         return STAGE2, (), (*SHORT, f"data.uri={few_clips(folder / 'data')}", "model.blocks=1")
     file, settings = RECIPES[name]
@@ -130,7 +130,7 @@ def recipe(name, folder):
 
 
 @pytest.mark.parametrize("name", ["tts", *RECIPES])
-def test_without_the_cache_a_recipe_trains_alike_and_resumes_exactly(store, tmp_path, name):
+def test_without_the_cache_a_recipe_trains_the_same_and_resumes_exactly(store, tmp_path, name):
     file, last, every = recipe(name, tmp_path)
     last = (*last, "train.steps=3", "checkpoint.every=2", "eval.every=3")
     cached, uncached = (train(store, file, *last, f"data.cache={c}", set_all=every) for c in ("true", "false"))
@@ -139,7 +139,7 @@ def test_without_the_cache_a_recipe_trains_alike_and_resumes_exactly(store, tmp_
     replays_exactly(uncached, 2)
 
 
-def test_encoders_for_one_row_run_uncached_and_each_can_be_chosen(store, manifest):  # noqa: F811
+def test_row_by_row_encoders_run_uncached_and_each_can_be_chosen(store, manifest):  # noqa: F811
     cached = train(store, manifest)
     store.cache.remove()
     runs = []
@@ -173,23 +173,23 @@ def test_a_start_without_the_cache_reads_only_the_files_that_it_trains_on(store,
     assert {f"{row:02}.png" for row in rows} <= read and len(read) <= 3 * 4 + 1 and "by name and size" in log_of(run)
 
 
-def test_a_corrupt_file_that_training_meets_is_named_and_its_stand_in_is_the_same_on_any_layout(store, images):
+def test_a_corrupt_file_found_in_training_is_named_and_its_replacement_is_the_same_on_any_layout(store, images):
     settings = (*images, "train.steps=10", "train.global_batch=8", "checkpoint.every=5")
     stopped = train(store, PYRAMID, *settings, expect=2)
     message = stopped.status()["message"]
-    assert "07.png: is no image" in message and "data.max_unreadable = 0" in message
+    assert "07.png: is not an image" in message and "data.max_unreadable = 0" in message
     resume(stopped, "data.max_unreadable=1", allow_change=True)
     plain = train(store, PYRAMID, *settings, "data.max_unreadable=1")
-    assert "Left out 07.png: is no image" in log_of(plain) and column(stopped, "loss") == column(plain, "loss")
+    assert "Left out 07.png: is not an image" in log_of(plain) and column(stopped, "loss") == column(plain, "loss")
     assert results(train(store, PYRAMID, *settings, "data.max_unreadable=1", "data.workers=2")) == results(plain)
     two = train(store, PYRAMID, *settings, "data.max_unreadable=1", "parallel.processes_per_node=2")
     assert column(two, "loss") == pytest.approx(column(plain, "loss"), rel=1e-4)
 
 
-def test_the_estimate_of_the_caches_size_is_near_its_size():
+def test_the_estimated_cache_size_is_close_to_the_real_one():
     def kilobytes(cached):
-        said = check_data(STAGE1, "demo://speech", f"data.cache={cached}").out
-        number, unit = re.search(r"(?:takes|would take about) ([\d.]+) ([kM])B", said).groups()
+        output = check_data(STAGE1, "demo://speech", f"data.cache={cached}").out
+        number, unit = re.search(r"(?:takes|would take about) ([\d.]+) ([kM])B", output).groups()
         return float(number) * (1000 if unit == "M" else 1)
 
     assert kilobytes("false") == pytest.approx(kilobytes("true"), rel=0.1)

@@ -1,4 +1,4 @@
-"""The data in tests/inputs, each an example of one way to misread a user's files, and more of each kind."""
+"""Regression tests for ways to misread a user's files. Each folder in tests/inputs is an example of one."""
 
 import json
 import shutil
@@ -53,7 +53,7 @@ def test_a_spreadsheets_quoting_is_still_undone(tmp_path, cache, delimiter):
     assert texts(tmp_path, SPEECH, cache) == ['He said "go"', "two\nlines", f"a{delimiter}b"]
 
 
-def test_a_quotation_mark_that_may_merge_rows_of_a_csv_is_an_error_whose_remedies_work(tmp_path, cache):
+def test_a_quotation_mark_that_may_merge_rows_of_a_csv_is_an_error_whose_suggested_fixes_work(tmp_path, cache):
     shutil.copytree(INPUTS / "quote-merges-rows", tmp_path / "d")
     (table := tmp_path / "d/metadata.tsv").write_text(table.read_text().replace("\t", ","))
     with pytest.raises(UserError, match=r'line 3: a " opens a cell .* data\.quoting = false'):
@@ -76,8 +76,8 @@ def test_m4a_and_animated_webp_and_png_load(cache):
     _, index = indexed(INPUTS / "captioned-files-vanish/audio", SPEECH, cache)
     m4a = read_audio(index[0]["audio"], 9, "")
     assert len(index) == 2 and 0.25 <= m4a.seconds < 0.4 and m4a.samples.abs().max() > 0.05
-    said = check_data(HUNYUAN_BASE, INPUTS / "captioned-files-vanish/video", "model.pixel_frames=9").out
-    assert "3 rows for training" in said and "Bucket 32x32, 9 frames: 2 rows" in said
+    output = check_data(HUNYUAN_BASE, INPUTS / "captioned-files-vanish/video", "model.pixel_frames=9").out
+    assert "3 rows for training" in output and "Bucket 32x32, 9 frames: 2 rows" in output
 
 
 def test_every_captioned_file_is_used_or_named_with_the_reason(tmp_path):
@@ -85,14 +85,14 @@ def test_every_captioned_file_is_used_or_named_with_the_reason(tmp_path):
     tree = {f"{name}.{name}": saved(image.save, kind) for name, kind in (("tga", "TGA"), ("jp2", "JPEG2000"))}
     tree |= {"odd.xyz": "?", "sound.wav": "?", "good.png": saved(image.save, "PNG")}
     tree |= {f"{name.partition('.')[0]}.txt": "a caption" for name in (*tree, "alone")}
-    said = check_data(PYRAMID, files(tmp_path, tree), *PYRAMID_ON_IMAGES).out
-    assert "3 rows for training" in said and "Not using 3 files" in said
-    assert "odd.xyz has a format (.xyz) that cannot be read as images" in said
-    assert "sound.wav is audio, but this model reads images" in said and "alone.txt has no media file" in said
+    output = check_data(PYRAMID, files(tmp_path, tree), *PYRAMID_ON_IMAGES).out
+    assert "3 rows for training" in output and "Not using 3 files" in output
+    assert "odd.xyz has a format (.xyz) that cannot be read as images" in output
+    assert "sound.wav is audio, but this model reads images" in output and "alone.txt has no media file" in output
 
 
 @pytest.mark.parametrize("ending", ["jpg", "png"])
-def test_images_given_to_a_video_recipe_are_named_and_the_remedy_works(store, tmp_path, ending):
+def test_images_given_to_a_video_recipe_are_named_and_the_suggested_fix_works(store, tmp_path, ending):
     (folder := tmp_path / "images").mkdir()
     for n in range(48):
         Image.new("RGB", (32, 32), (n, 0, 0)).save(folder / f"{n:02}.{ending}")
@@ -139,13 +139,13 @@ def test_truncated_text_is_counted_with_a_cold_or_warm_cache_or_none(store, tmp_
     every += ("data.held_out=0", "unset=sample")
     every += (f"data.uri={long_caption_data(name, tmp_path / 'data')}",)
     unset = {"tts": ("unset=eval",), "next_scale": ('unset=["eval", "checkpoint.best"]',)}
-    own = ("model.text.max_tokens=16", *unset.get(name, ()))
+    last_stage = ("model.text.max_tokens=16", *unset.get(name, ()))
     cold, warm, uncached = (
-        train(store, manifest, *own, other, set_all=every) for other in ("seed=1", "seed=2", "data.cache=false")
+        train(store, manifest, *last_stage, other, set_all=every) for other in ("seed=1", "seed=2", "data.cache=false")
     )
     assert "Encoding the entries" in log_of(cold) and "Encoding the entries" not in log_of(warm)
-    assert all("The text of 1 of 1 rows is cut at model.text.max_tokens = 16" in log_of(run) for run in (cold, warm))
-    assert "The text of 1 of this process's 1 samples is cut at model.text.max_tokens = 16" in log_of(uncached)
+    assert all("The text of 1 of 1 row is cut at model.text.max_tokens = 16" in log_of(run) for run in (cold, warm))
+    assert "The text of 1 of this process's 1 sample is cut at model.text.max_tokens = 16" in log_of(uncached)
 
     image = ROOT / "runner/demo/pictures/red_disc_black_0.png"
     stills = files(tmp_path / "stills", {f"{view}.png": image.read_bytes() for view in "01"})
@@ -158,22 +158,22 @@ def test_truncated_text_is_counted_with_a_cold_or_warm_cache_or_none(store, tmp_
     assert "max_tokens" not in cli_with_workers(*arguments, "a red disc").err
 
 
-def colour(file):
-    """Of the centre."""
+def center_color(file):
+    """Return the color of the center pixel."""
     pixels = pixels_of(file)
     pixels = pixels[0] if pixels.ndim == 4 else pixels
     return pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2].tolist()
 
 
-def test_colours_are_those_that_a_viewer_shows():
-    assert colour(INPUTS / "video-colour/untagged_720p.mp4") == pytest.approx([200, 60, 40], abs=2)
-    assert min(colour(INPUTS / "video-colour/pq_white.mp4")) > 240
-    assert colour(INPUTS / "video-colour/alpha.mov") == [255, 255, 255]
-    assert colour(INPUTS / "picture-profile-ignored/p3.jpg") == pytest.approx([65, 183, 61], abs=1)
+def test_colors_are_those_that_a_viewer_shows():
+    assert center_color(INPUTS / "video-colour/untagged_720p.mp4") == pytest.approx([200, 60, 40], abs=2)
+    assert min(center_color(INPUTS / "video-colour/pq_white.mp4")) > 240
+    assert center_color(INPUTS / "video-colour/alpha.mov") == [255, 255, 255]
+    assert center_color(INPUTS / "picture-profile-ignored/p3.jpg") == pytest.approx([65, 183, 61], abs=1)
 
 
 def test_a_png_with_megabytes_of_metadata_loads():
-    assert "1 rows for training" in check_data(PYRAMID, INPUTS / "png-large-metadata", *PYRAMID_ON_IMAGES).out
+    assert "1 row for training" in check_data(PYRAMID, INPUTS / "png-large-metadata", *PYRAMID_ON_IMAGES).out
 
 
 def test_a_tar_with_dotted_names_gives_what_its_folder_gives(tmp_path, cache):
@@ -193,14 +193,14 @@ def test_a_save_to_disk_folder_loads(tmp_path, cache):
 
 def test_a_timestamp_beside_a_parquet_caption():
     settings = (*PYRAMID_ON_IMAGES, "data.columns.text=meta.caption")
-    assert "1 rows for training" in check_data(PYRAMID, INPUTS / "parquet-timestamp-traceback", *settings).out
+    assert "1 row for training" in check_data(PYRAMID, INPUTS / "parquet-timestamp-traceback", *settings).out
 
 
 def test_a_clip_that_is_too_short_at_half_its_rate_is_named_with_that_reason():
     settings = ("model.pixel_frames=9", "data.buckets.frames=[9]")
-    said = check_data(HUNYUAN_BASE, INPUTS / "skip-reason-misleads", *settings).out
-    assert "1 rows for training" in said and "sixty.mp4" in said
-    assert "fewer than 9 frames after its frame rate was halved from 60 to 30 fps" in said
+    output = check_data(HUNYUAN_BASE, INPUTS / "skip-reason-misleads", *settings).out
+    assert "1 row for training" in output and "sixty.mp4" in output
+    assert "fewer than 9 frames after its frame rate was halved from 60 to 30 fps" in output
 
 
 @pytest.mark.parametrize("cached", ["true", "false"])
@@ -224,9 +224,9 @@ def test_a_json_array_in_a_jsonl_file_is_read(tmp_path, cache):
         indexed(tmp_path, IMAGES, cache)
 
 
-def test_repeats_is_not_taken_for_repeat():
-    said = cli("check", PYRAMID, "--set", "data.repeats=10").err
-    assert "folder named N_name" in said and '"repeat"' not in said and "data.repeat?" not in said
+def test_repeats_is_not_mistaken_for_repeat():
+    output = cli("check", PYRAMID, "--set", "data.repeats=10").err
+    assert "folder named N_name" in output and '"repeat"' not in output and "data.repeat?" not in output
 
 
 def test_validation_rows_that_are_training_rows_get_a_warning(tmp_path):
@@ -236,7 +236,10 @@ def test_validation_rows_that_are_training_rows_get_a_warning(tmp_path):
     validation = [header, "copy.flac,other words,ann", *rows[10:]]
     files(folder, {"a.csv": "\n".join([header, *rows[:10]]), "b.csv": "\n".join(validation)})
     settings = (f"data.validation={folder / 'b.csv'}", "data.held_out=0")
-    said = check_data(STAGE1, folder / "a.csv", *settings).out
-    assert "Warning: 1 of the 3 held-out rows are training rows too" in said and "copy.flac" in said
+    output = check_data(STAGE1, folder / "a.csv", *settings).out
+    assert (
+        "Warning: the training data has the same contents as 1 of the 3 held-out rows" in output
+        and "copy.flac" in output
+    )
     files(folder, {"b.csv": "\n".join([header, *rows[10:]])})
     assert "Warning" not in check_data(STAGE1, folder / "a.csv", *settings).out

@@ -1,4 +1,4 @@
-"""What every order promises, on any data and under any layout."""
+"""The guarantees of every sample order, on any data and with any number of ranks and micro-batch size."""
 
 import math
 from collections import Counter
@@ -10,10 +10,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runner.data.index import Span, Summary
+from runner.data.index import SourceRange, Summary
 from runner.data.order import Order
-from runner.data.selection import grouped, split
-from runner.data.shuffling import permuted
+from runner.data.selection import group_rows, split_rows
+from runner.data.shuffling import permuted_index
 from runner.distributed.sequence import SequenceGroup
 from runner.distributed.world import World
 from runner.plugin import Buckets, DataSource
@@ -32,13 +32,13 @@ seeded = settings(derandomize=True, deadline=None, max_examples=150, database=No
 def summary_of(sizes, shard=5):
     ends = np.cumsum(sizes).tolist()
     tables = ["data", *(f"data.mix.{n}" for n in range(1, len(sizes)))]
-    spans = [Span(table, end - size, end, False) for table, size, end in zip(tables, sizes, ends, strict=True)]
+    spans = [SourceRange(table, end - size, end, False) for table, size, end in zip(tables, sizes, ends, strict=True)]
     shards = [start for span in spans for start in range(span.start, span.stop, shard)]
     return Summary("", "", ends[-1], spans, shards, 0, 0, [], {})
 
 
 def order_of(widths, order, batch, *, sizes=None, weights=None, repeat=1, seed=0, epochs=3.0):
-    """Each row's width decides its bucket."""
+    """Build an `Order` in which each row's width decides its bucket."""
     sizes = sizes or [len(widths)]
     weights = weights or [None] * len(sizes)
     mix = {str(n): {"uri": "/", "weight": weight} for n, weight in enumerate(weights) if n}
@@ -46,7 +46,7 @@ def order_of(widths, order, batch, *, sizes=None, weights=None, repeat=1, seed=0
     sample_shape = dict.fromkeys(("height", "frames", "length"), np.zeros(len(widths), int)) | {
         "width": np.array(widths)
     }
-    training, groups = grouped(np.arange(len(widths)), spec, summary, sample_shape, None)
+    training, groups = group_rows(np.arange(len(widths)), spec, summary, sample_shape, None)
     train = Train(epochs=epochs, global_batch=batch * repeat, micro_batch=1)
     return Order(spec, summary, training, groups, train, seed)
 
@@ -62,24 +62,24 @@ def drawn(order, rows):
 @seeded
 @given(ORDERS, st.integers(1, 70), st.integers(1, 9), st.integers(0, 10**9), st.integers(0, 9))
 def test_an_epoch_holds_each_row_once_or_a_portion_of_them(order, size, batch, epoch, seed):
-    length, made = drawn(order, size), order_of([8] * size, order, batch, seed=seed)
+    length, built = drawn(order, size), order_of([8] * size, order, batch, seed=seed)
     first, skip = divmod(epoch * length, batch)
-    rows = stream(made, batch, range(first, first + length // batch + 2))[skip : skip + length]
-    assert len(set(rows)) == length and set(rows) <= set(range(size)) and made.steps == math.ceil(3 * length / batch)
+    rows = stream(built, batch, range(first, first + length // batch + 2))[skip : skip + length]
+    assert len(set(rows)) == length and set(rows) <= set(range(size)) and built.steps == math.ceil(3 * length / batch)
 
 
 @seeded
 @given(ORDERS, WIDTHS, st.integers(1, 9), st.integers(0, 10**6))
 def test_a_step_has_one_bucket_and_a_small_bucket_is_padded_not_dropped(order, widths, batch, epoch):
     widths = [*widths, 32]
-    made, promised = order_of(widths, order, batch), {w: drawn(order, n) for w, n in Counter(widths).items()}
-    steps = [made.rows(epoch * made.steps_per_epoch + step, range(batch)) for step in range(made.steps_per_epoch)]
+    built, expected_counts = order_of(widths, order, batch), {w: drawn(order, n) for w, n in Counter(widths).items()}
+    steps = [built.rows(epoch * built.steps_per_epoch + step, range(batch)) for step in range(built.steps_per_epoch)]
     assert all(len({widths[row] for row in rows}) == 1 for rows in steps)
-    for width, count in promised.items():
+    for width, count in expected_counts.items():
         seen = Counter(row for rows in steps for row in rows if widths[row] == width)
         assert len(seen) == count and seen.total() == batch * math.ceil(count / batch)
         assert max(seen.values()) - min(seen.values()) <= 1
-    assert made.padding == batch * len(steps) - sum(promised.values())
+    assert built.padding == batch * len(steps) - sum(expected_counts.values())
 
 
 @seeded
@@ -87,13 +87,13 @@ def test_a_step_has_one_bucket_and_a_small_bucket_is_padded_not_dropped(order, w
     ORDERS.filter(lambda order: order.get("portion", 1) == 1),
     st.lists(st.tuples(st.integers(4, 30), st.integers(1, 4)), min_size=2, max_size=3),
 )
-def test_a_mix_gives_each_source_its_share_and_its_rows_equal_turns(order, sources):
+def test_a_mix_gives_each_source_its_share_and_visits_its_rows_equally_often(order, sources):
     (sizes, weights), total = map(list, zip(*sources, strict=True)), sum(size for size, _ in sources)
-    made = order_of([8] * total, order, 1, sizes=sizes, weights=weights)
-    seen = Counter(stream(made, 1, range(round(7 * made.steps_per_epoch))))
+    built = order_of([8] * total, order, 1, sizes=sizes, weights=weights)
+    seen = Counter(stream(built, 1, range(round(7 * built.steps_per_epoch))))
     for span, weight in zip(summary_of(sizes).spans, weights, strict=True):
-        turns = [seen[row] for row in range(span.start, span.stop)]
-        assert max(turns) - min(turns) <= 1 and sum(turns) / 7 == pytest.approx(total * weight / sum(weights), abs=1)
+        visits = [seen[row] for row in range(span.start, span.stop)]
+        assert max(visits) - min(visits) <= 1 and sum(visits) / 7 == pytest.approx(total * weight / sum(weights), abs=1)
     assert sorted(stream(order_of([8] * total, order, 1, sizes=sizes), 1, range(total))) == list(range(total))
 
 
@@ -107,47 +107,49 @@ def test_a_mix_gives_each_source_its_share_and_its_rows_equal_turns(order, sourc
     st.sampled_from([1, 2]),
     st.integers(0, 10**6),
 )
-def test_batches_depend_on_no_layout_and_repeat_as_asked(order, widths, repeat, micro_batch, ranks, sequence, step):
-    """Through the loader, as each rank would run it."""
+def test_batches_do_not_depend_on_the_parallel_layout_and_repeat_as_asked(
+    order, widths, repeat, micro_batch, ranks, sequence, step
+):
+    """Read the batches through the loader, as each rank would."""
     expected, found = order_of(widths, order, 6, repeat=repeat).rows(step, range(6 * repeat)), Counter()
     manifest = SimpleNamespace(seed=0, train=Train(steps=1, global_batch=6 * repeat, micro_batch=micro_batch))
     objective = SimpleNamespace(prepare=lambda batch, micro_batch, draws: (batch, {}))
     for rank in range(ranks * sequence):
         world = World(torch.device("cpu"), rank, ranks * sequence, sequence=SequenceGroup(sequence, rank % sequence))
-        own, samples = order_of(widths, order, 6, repeat=repeat), SimpleNamespace(on_the_fly=None)
-        loader = Loader(manifest, objective, range(len(widths)), own, samples, world)
+        rank_order, data = order_of(widths, order, 6, repeat=repeat), SimpleNamespace(on_the_fly=None)
+        loader = Loader(manifest, objective, range(len(widths)), rank_order, data, world)
         for work in loader[step]:
             found.update(dict.fromkeys(zip(work.micro_batch.positions, work.inputs, strict=True), work.weight))
     assert +found == dict.fromkeys(enumerate(expected), 1) and expected == expected[:6] * repeat
 
 
 def test_a_window_stays_with_its_shards_and_mixes_them():
-    made = order_of([8] * 60, {"type": "window", "shards": 3}, 15)
-    epochs = [[[row // 5 for row in made.rows(4 * epoch + n, range(15))] for n in range(4)] for epoch in (0, 1)]
+    built = order_of([8] * 60, {"type": "window", "shards": 3}, 15)
+    epochs = [[[row // 5 for row in built.rows(4 * epoch + n, range(15))] for n in range(4)] for epoch in (0, 1)]
     assert all(len(set(shards)) == 3 and shards[:5] != shards[:1] * 5 for windows in epochs for shards in windows)
     assert [*map(set, epochs[0])] != [*map(set, epochs[1])]
 
 
 def test_the_curriculum_draws_by_the_weights_of_its_epoch():
-    made = order_of([8] * 100_000, {"type": "curriculum", "portion": 0.03}, 3000, epochs=4.0)
+    built = order_of([8] * 100_000, {"type": "curriculum", "portion": 0.03}, 3000, epochs=4.0)
     for epoch in range(4):
         weights = (1 + np.cos(np.pi * (epoch / 4 - np.arange(10) / 9))) / 2
-        bins = np.bincount(np.array(made.rows(epoch, range(3000))) // 10_000, minlength=10)
+        bins = np.bincount(np.array(built.rows(epoch, range(3000))) // 10_000, minlength=10)
         assert bins / 3000 == pytest.approx(weights / weights.sum(), abs=0.02)
 
 
 @pytest.mark.parametrize("size", [3, 20, 1000])
 def test_the_shuffle_puts_any_row_anywhere(size):
-    pairs = np.array([[permuted(place, size, seed) for place in (0, 1)] for seed in range(6000)])
+    pairs = np.array([[permuted_index(position, size, seed) for position in (0, 1)] for seed in range(6000)])
     for values, count in ((pairs[:, 0], size), ((pairs[:, 1] - pairs[:, 0]) % size - 1, size - 1)):
-        deviation = ((np.bincount(values, minlength=count) - 6000 / count) ** 2 / (6000 / count)).sum()
-        assert deviation < count + 4 * math.sqrt(2 * count)
+        chi_squared = ((np.bincount(values, minlength=count) - 6000 / count) ** 2 / (6000 / count)).sum()
+        assert chi_squared < count + 4 * math.sqrt(2 * count)
 
 
 def test_the_held_out_rows_follow_their_media_and_not_the_table():
     keys = np.frombuffer(np.random.default_rng(0).bytes(16 * 50), "S16")
     spec, usable = DataSource.of(uri="/", held_out=0.1), np.ones(100, bool)
-    training, held_out = split(spec, summary_of([100]), usable, np.concatenate([keys, keys[::-1]]))
+    training, held_out = split_rows(spec, summary_of([100]), usable, np.concatenate([keys, keys[::-1]]))
     assert len(held_out) == 10 and sorted([*training, *held_out]) == list(range(100))
     assert held_out.tolist() == sorted(99 - held_out)
 

@@ -1,4 +1,4 @@
-"""Every layout, and the data that the users of each original script have."""
+"""Every built-in layout, and the data formats that each recipe's original training script uses."""
 
 import gzip
 import json
@@ -19,10 +19,8 @@ from runner.errors import UserError
 from runner.media.arrays import read_array, read_arrays
 from runner.plugin import Column
 
-PICTURES = {"image": Column("file_name", "image"), "text": Column("text")}
-SAMPLES = [
-    (f"é {n} [x].jpg", f"picture {n}".encode(), {"text": text}) for n, text in enumerate(("007", "NA", "../a, b"))
-]
+IMAGES = {"image": Column("file_name", "image"), "text": Column("text")}
+SAMPLES = [(f"é {n} [x].jpg", f"image {n}".encode(), {"text": text}) for n, text in enumerate(("007", "NA", "../a, b"))]
 
 
 def contents(found):
@@ -35,7 +33,7 @@ def test_the_same_speech_trains_to_identical_losses_in_every_layout(store, real_
         uri = tmp_path / layout / write(layout, samples, tmp_path / layout)
         settings = (*SHORT, "unset=init", f"data.uri={uri}", "data.held_out=0.1", "model.blocks=1")
         runs.append(train(store, STAGE2, *settings))
-        # Each layout must be read itself.
+        # Clear the cache, so that each layout's own files are decoded.
         store.cache.remove()
     assert all(results(run) == results(runs[0]) for run in runs) and len(set(column(runs[0], "loss"))) == 3
 
@@ -45,7 +43,7 @@ def test_odd_names_and_captions_stay_as_they_are(tmp_path, cache, layout):
     kind = {"captions": "folder", "tar": "webdataset"}.get(layout, layout)
     uri = tmp_path / write(layout, SAMPLES, tmp_path, "image")
     for settings in ({}, {"type": kind}):
-        rows = sorted(contents(indexed(uri, PICTURES, cache, **settings)), key=lambda row: row["image"])
+        rows = sorted(contents(indexed(uri, IMAGES, cache, **settings)), key=lambda row: row["image"])
         assert rows == [{"image": data, **fields} for _, data, fields in SAMPLES]
 
 
@@ -54,8 +52,8 @@ def test_json_and_captions_as_windows_saves_them(tmp_path, cache):
         '\ufeff{"File Name": "in\\\\a.PNG", "Text": 1.50}\r\n\r\n{"file_name": "in/a.PNG", "text": " b\\r\\nc "}\r\n'
     )
     files(tmp_path, {"metadata.jsonl": lines, "in/a.PNG": "a", "in/a.TXT": "\ufeff1.50\r\n", "in/._a.txt": b"\xff"})
-    assert [row["text"] for row in shown(indexed(tmp_path, PICTURES, cache))] == ["1.50", "b\nc"]
-    assert shown(indexed(tmp_path / "in", PICTURES, cache)) == [{"image": "a.PNG", "text": "1.50"}]
+    assert [row["text"] for row in shown(indexed(tmp_path, IMAGES, cache))] == ["1.50", "b\nc"]
+    assert shown(indexed(tmp_path / "in", IMAGES, cache)) == [{"image": "a.PNG", "text": "1.50"}]
 
 
 def test_hunyuan_raw_and_prepared(tmp_path, cache):
@@ -115,7 +113,7 @@ def test_star_csv_with_cached_features_and_a_validation_file(tmp_path, cache):
 
 
 def test_star_shards_with_every_filter(tmp_path, cache):
-    sound = {"caption": "a cat http://x.y/z --ar 3:2", "width": 300, "height": 200, "punsafe": 0.5, "LANGUAGE": "en"}
+    valid = {"caption": "a cat http://x.y/z --ar 3:2", "width": 300, "height": 200, "punsafe": 0.5, "LANGUAGE": "en"}
     faults = {
         "unsafe": ({"punsafe": 0.51}, {"column": "punsafe", "max": 0.5}),
         "small": ({"height": 127}, {"column": "height", "min": 128}),
@@ -125,15 +123,15 @@ def test_star_shards_with_every_filter(tmp_path, cache):
         "running": ({"caption": "caaaaat"}, {"column": "caption", "lacks": r"(.)\1{4}"}),
         "language": ({"LANGUAGE": "xx"}, {"column": "LANGUAGE", "none_of": ["xx"]}),
     }
-    samples = {"sound": sound, "unrated": sound | {"punsafe": None}} | {k: sound | v[0] for k, v in faults.items()}
+    samples = {"valid": valid, "unrated": valid | {"punsafe": None}} | {k: valid | v[0] for k, v in faults.items()}
     pairs = [((f"./{key}.webp", key.encode()), (f"./{key}.json", json.dumps(v).encode())) for key, v in samples.items()]
     write_tar(tmp_path / "0.tar", [member for pair in pairs for member in pair])
     filters = {name: rule for name, (_, rule) in faults.items()}
-    found = indexed(tmp_path, PICTURES, cache, filters=filters, strip=[r"https?://\S+", r"--(v|ar|iw) \S+"])
-    assert contents(found) == [{"image": b"sound", "text": "a cat"}, {"image": b"unrated", "text": "a cat"}]
+    found = indexed(tmp_path, IMAGES, cache, filters=filters, strip=[r"https?://\S+", r"--(v|ar|iw) \S+"])
+    assert contents(found) == [{"image": b"valid", "text": "a cat"}, {"image": b"unrated", "text": "a cat"}]
     assert found[0].filtered == {f"data.filters.{name}": 1 for name in faults}
     with pytest.raises(UserError, match='Did you mean "punsafe"'):
-        indexed(tmp_path, PICTURES, cache, filters={"a": {"column": "punsave", "max": 0.5}})
+        indexed(tmp_path, IMAGES, cache, filters={"a": {"column": "punsave", "max": 0.5}})
 
 
 class Payload:
@@ -150,7 +148,7 @@ def test_star_lmdb_runs_no_code(tmp_path, cache):
     write_lmdb(tmp_path / "set-0", entries, subdir=False)
     info = {key: {"height": 9, "prompt": "one", "gpt_caption": "two"} for key in "ab"}
     files(tmp_path, {"set-0-info.json": json.dumps(info), "set-0-prompt.json": json.dumps({"b": {"prompt": "new"}})})
-    columns = PICTURES | {"text": Column("text", many=True)}
+    columns = IMAGES | {"text": Column("text", many=True)}
     found = indexed(
         tmp_path, columns, cache, columns={"text": ["prompt", "florence_en", "gpt_caption"]}, max_unreadable=1
     )
@@ -174,13 +172,13 @@ def test_tts_latents_as_lists_of_numbers_train_like_files(store, tmp_path):
 
 def test_a_shard_is_read_once_until_it_changes(tmp_path, cache, monkeypatch):
     read, read_tar = [], members.read_tar
-    monkeypatch.setattr(members, "read_tar", lambda file, wanted: read.append(file.name) or read_tar(file, wanted))
+    monkeypatch.setattr(members, "read_tar", lambda file, *rest: read.append(file.name) or read_tar(file, *rest))
     write("tar", SAMPLES, tmp_path)
-    first = indexed(tmp_path, PICTURES, cache)
-    assert indexed(tmp_path, PICTURES, cache)[0] == first[0] and len(read) == 2
-    write_tar(tmp_path / "001.tar", [("é 1 [x].jpg", b"picture 9"), ("é 1 [x].txt", b"NA")])
-    assert indexed(tmp_path, PICTURES, cache)[0].fingerprint != first[0].fingerprint and read[2:] == ["001.tar"]
-    with pytest.raises(UserError, match="changed while the run was under way"):
+    first = indexed(tmp_path, IMAGES, cache)
+    assert indexed(tmp_path, IMAGES, cache)[0] == first[0] and len(read) == 2
+    write_tar(tmp_path / "001.tar", [("é 1 [x].jpg", b"image 9"), ("é 1 [x].txt", b"NA")])
+    assert indexed(tmp_path, IMAGES, cache)[0].fingerprint != first[0].fingerprint and read[2:] == ["001.tar"]
+    with pytest.raises(UserError, match="has changed since the run indexed it"):
         contents(first)
 
 
@@ -193,7 +191,7 @@ def tar_of(*names):
 @pytest.mark.parametrize(
     ("tree", "message"),
     [
-        ({"0.tar": tar_of("a.jpg", "a.txt", "b.jpg", "b.txt")[:3072]}, "cut short"),
+        ({"0.tar": tar_of("a.jpg", "a.txt", "b.jpg", "b.txt")[:3072]}, "is truncated"),
         ({"0.tar.gz": gzip.compress(tar_of("a.jpg"))}, "unpack it"),
         ({"0.tar": tar_of("a.jpg", "a.txt", "b.txt")}, 'b has no "file_name"'),
         ({"0.parquet": "PAR1"}, "cannot be read as Parquet"),
@@ -214,7 +212,7 @@ def tar_of(*names):
 )
 def test_data_that_cannot_be_used_says_why(tmp_path, cache, tree, message):
     with pytest.raises(UserError, match=message):
-        indexed(files(tmp_path, tree), PICTURES, cache)
+        indexed(files(tmp_path, tree), IMAGES, cache)
 
 
 def test_a_mix_a_leading_part_and_a_validation_file_reach_training(store, toy):

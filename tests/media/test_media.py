@@ -1,4 +1,4 @@
-"""Audio, pictures, video and stored arrays, as they really come."""
+"""Decoding audio, images, video and stored arrays, in the forms that real files have."""
 
 import ctypes
 import io
@@ -42,7 +42,7 @@ def test_audio_at_any_rate_and_channel_count():
 
 
 def variants_of(photo):
-    grey, exif = photo.convert("L"), Image.Exif()
+    gray, exif = photo.convert("L"), Image.Exif()
     exif[0x0112] = 6
     holed, white_corner = photo.convert("RGBA"), photo.copy()
     holed.paste((9, 9, 9, 0), (0, 0, 20, 20))
@@ -52,21 +52,21 @@ def variants_of(photo):
         "rotated": (saved(photo.rotate(90, expand=True).save, "JPEG", exif=exif, quality=100, subsampling=0), photo),
         "alpha": (saved(holed.save, "PNG"), white_corner),
         "palette": (saved(palette.save, "PNG", transparency=0), Image.new("RGB", photo.size, "white")),
-        "grey": (saved(grey.save, "PNG"), grey),
-        "16 bits": (saved(Image.fromarray(np.array(grey, np.uint16) * 257).save, "PNG"), grey),
+        "gray": (saved(gray.save, "PNG"), gray),
+        "16 bits": (saved(Image.fromarray(np.array(gray, np.uint16) * 257).save, "PNG"), gray),
         "cmyk": (saved(photo.convert("CMYK").save, "JPEG", quality=100), photo),
         "webp": (saved(photo.save, "WEBP", lossless=True), photo),
     }
 
 
-def test_a_picture_looks_as_in_a_viewer(real_data):
+def test_an_image_looks_as_in_a_viewer(real_data):
     for name, (data, expected) in variants_of(Image.open(real_data / "images/cat_0.jpg").crop((0, 0, 96, 64))).items():
         difference = np.array(read_image(file_of(data)), float) - np.array(expected.convert("RGB"))
         assert np.abs(difference).max() <= 4, name
 
 
 def video_of(milliseconds, *, rotation=0, container="mp4"):
-    """Frame n is grey of level 10 n, but for a white top left corner."""
+    """Encode a video with these timestamps. Frame n has the gray level 10 n, except for a white top left corner."""
     file = io.BytesIO()
     with av.open(file, "w", format=container) as output:
         stream = output.add_stream("libx264", rate=10, options={"qp": "1", "bf": "0"}, width=64, height=32)
@@ -94,8 +94,8 @@ def test_video_is_upright():
 
 @pytest.mark.parametrize("x_axis", [(1, 0), (-1, 0), (0, 1), (0, -1)])
 @pytest.mark.parametrize("mirror", [1, -1])
-def test_all_of_the_display_matrix_is_honoured(x_axis, mirror):
-    """By ISO/IEC 14496-12, the matrix takes the pixel (x, y) to (a x + c y, b x + d y)."""
+def test_all_of_the_display_matrix_is_honored(x_axis, mirror):
+    """By ISO/IEC 14496-12, the matrix maps the pixel (x, y) to (a x + c y, b x + d y)."""
     (a, b), data = x_axis, video_of([0])
     c, d = -b * mirror, a * mirror
     start = data.index(b"tkhd") + 44
@@ -117,7 +117,7 @@ def test_a_process_that_is_forked_after_decoding_can_decode():
     assert child.exitcode == 0
 
 
-def test_written_video_is_tagged_and_keeps_its_colours():
+def test_written_video_is_tagged_and_keeps_its_colors():
     frames = torch.tensor([200, 60, 40], dtype=torch.uint8).view(1, 3, 1, 1).expand(2, 3, 32, 32)
     codec = av.open(io.BytesIO(data := write_video(frames, 8))).streams.video[0].codec_context
     assert (codec.colorspace, codec.color_primaries, codec.color_trc, codec.color_range) == (1, 1, 1, 1)
@@ -126,7 +126,7 @@ def test_written_video_is_tagged_and_keeps_its_colours():
 
 def test_written_video_does_not_depend_on_uninitialized_memory():
     still = torch.randint(256, (3, 32, 32), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
-    # Frames without motion do not show it.
+    # Only frames with motion expose the dependence.
     frames, written = torch.stack([still.roll((step, step), (1, 2)) for step in range(17)]), set()
     mallopt, m_perturb = ctypes.CDLL(None).mallopt, -6
     try:
@@ -139,7 +139,7 @@ def test_written_video_does_not_depend_on_uninitialized_memory():
 
 
 @pytest.mark.parametrize("container", ["mp4", "matroska"])
-def test_video_comes_at_an_even_rate(container):
+def test_video_is_resampled_to_a_constant_frame_rate(container):
     even = file_of(video_of(range(0, 1000, 100), container=container))
     assert numbers(read_video(even, 99)) == list(range(10)) and numbers(read_video(even, 3)) == [0, 1, 2]
     assert numbers(read_video(even, 99, lambda rate: rate / 2)) == [0, 2, 4, 6, 8]
@@ -199,7 +199,7 @@ class Payload:
     [
         (read_image, huge_png, "more than 268,435,456 pixels"),
         (read_image, lambda: saved(Image.effect_noise((64, 64), 50).save, "JPEG")[:900], "truncated"),
-        (read_image, lambda: b"%!PS-Adobe-3.0 EPSF-3.0\n", "is no image"),
+        (read_image, lambda: b"%!PS-Adobe-3.0 EPSF-3.0\n", "is not an image"),
         (lambda file: read_video(file, 9), lambda: b"ffconcat version 1.0\nfile a.mp4\n", "cannot be decoded"),
         (
             lambda file: read_video(file, 9),
@@ -214,7 +214,7 @@ class Payload:
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_is_damaged_or_past_a_limit_is_refused_quickly(read, data, message):
+def test_corrupt_or_oversized_files_are_rejected_quickly(read, data, message):
     file, start = file_of(data()), time.process_time()
     with pytest.raises(Unreadable, match=message):
         read(file)

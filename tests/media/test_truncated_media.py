@@ -1,4 +1,4 @@
-"""A file that is shorter than its header says is reported, in each format that states a length. A whole one loads."""
+"""A file that is shorter than its header states is reported, in every format that states a length."""
 
 import io
 from types import SimpleNamespace
@@ -28,25 +28,25 @@ class Pipe(io.BytesIO):
 
 
 def encoded(file, container, audio=None, video=None):
-    """Two seconds, as FFmpeg writes them."""
+    """Encode two seconds of audio, video or both with FFmpeg, and return the bytes."""
     options = {"movflags": "faststart"} if container in ("mp4", "mov") else {}
     with av.open(file, "w", format=container, options=options) as output:
-        pictures = video and output.add_stream(video, 25, width=64, height=48, pix_fmt="yuv420p")
+        video_stream = video and output.add_stream(video, 25, width=64, height=48, pix_fmt="yuv420p")
         rate = 48000 if audio == "libopus" else RATE
-        if sound := audio and output.add_stream(audio, rate, layout="mono", bit_rate=32000):
+        if audio_stream := audio and output.add_stream(audio, rate, layout="mono", bit_rate=32000):
             frame = av.AudioFrame.from_ndarray(WAVE[None], "flt", "mono")
             frame.sample_rate, frame.pts = RATE, 0
-            output.mux([*sound.encode(frame), *sound.encode()])
-        for pixels in FRAMES if pictures else ():
-            output.mux(pictures.encode(av.VideoFrame.from_ndarray(pixels)))
-        output.mux(pictures.encode() if pictures else [])
+            output.mux([*audio_stream.encode(frame), *audio_stream.encode()])
+        for pixels in FRAMES if video_stream else ():
+            output.mux(video_stream.encode(av.VideoFrame.from_ndarray(pixels)))
+        output.mux(video_stream.encode() if video_stream else [])
     return file.getvalue() if isinstance(file, io.BytesIO) else file.read_bytes()
 
 
-def reports_every_cut(read, data):
-    for share in (0.5, 0.85):
+def assert_truncation_is_reported(read, data):
+    for fraction in (0.5, 0.85):
         with pytest.raises(Unreadable):
-            read(file_of(data[: int(share * len(data))]))
+            read(file_of(data[: int(fraction * len(data))]))
 
 
 def audio_seconds(file):
@@ -63,7 +63,7 @@ def audio_seconds(file):
 def test_what_libsndfile_reads(kind):
     soundfile.write(file := io.BytesIO(), WAVE, RATE, format=kind)
     assert audio_seconds(file_of(file.getvalue())) == pytest.approx(2, abs=0.01)
-    reports_every_cut(audio_seconds, file.getvalue())
+    assert_truncation_is_reported(audio_seconds, file.getvalue())
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_what_libsndfile_reads(kind):
 def test_audio_that_ffmpeg_writes(tmp_path, container, codec):
     data = encoded(tmp_path / "file", container, audio=codec)
     assert audio_seconds(file_of(data)) == pytest.approx(2, abs=0.15)
-    reports_every_cut(audio_seconds, data)
+    assert_truncation_is_reported(audio_seconds, data)
 
 
 @pytest.mark.parametrize(
@@ -108,8 +108,8 @@ def video_frames(file):
 def test_video(tmp_path, container, video, audio):
     data = encoded(tmp_path / "file", container, audio, video)
     assert video_frames(file_of(data)) == 50
-    reports_every_cut(video_frames, data)
-    # The frames that training takes are whole, but the file is not.
+    assert_truncation_is_reported(video_frames, data)
+    # The frames that training uses are intact, but the file is still reported.
     with pytest.raises(Unreadable, match="is truncated"):
         read_video(file_of(data[: len(data) * 3 // 4]), 5)
 
@@ -124,4 +124,4 @@ def test_animations(kind):
     first, *others = map(Image.fromarray, FRAMES[:8])
     first.save(file := io.BytesIO(), kind, save_all=True, append_images=others, duration=40)
     assert video_frames(file_of(file.getvalue())) == 8
-    reports_every_cut(video_frames, file.getvalue())
+    assert_truncation_is_reported(video_frames, file.getvalue())

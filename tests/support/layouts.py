@@ -1,4 +1,4 @@
-"""Writes the same samples in each layout, with the libraries that users would take."""
+"""Writes the same samples in each data layout, with the libraries that users would use, and reads them back."""
 
 import csv
 import io
@@ -12,18 +12,20 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from runner.data.index import Index
-from runner.data.indexing import FOLDER, build_index
+from runner.data.indexing import INDEX_FOLDER, build_index
 from runner.plugin import DataSource
 
 LAYOUTS = ("folder", "csv", "jsonl", "json", "captions", "parquet", "tar", "lmdb")
 
 
 def saved(save, *arguments, **keywords):
+    """Return the bytes that `save(file, ...)` writes."""
     save(file := io.BytesIO(), *arguments, **keywords)
     return file.getvalue()
 
 
 def files(folder, tree):
+    """Write a mapping of relative paths to contents under the folder, and return the folder."""
     for name, data in tree.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
@@ -31,11 +33,14 @@ def files(folder, tree):
 
 
 def indexed(uri, columns, cache, /, **settings):
+    """Index the data at the URI, and return the summary and the index."""
     summary = build_index(DataSource.of(settings.pop("type", None), uri=str(uri), **settings), columns, cache)
-    return summary, Index(Path((cache / FOLDER / summary.file).uri))
+    return summary, Index(Path((cache / INDEX_FOLDER / summary.file).uri))
 
 
 def shown(found, file=lambda cell: cell.name):
+    """Return the rows of an `indexed` result as plain dicts, with `file` applied to each file cell."""
+
     def plain(cell):
         return [*map(plain, cell)] if isinstance(cell, list) else file(cell) if hasattr(cell, "read") else cell
 
@@ -44,7 +49,7 @@ def shown(found, file=lambda cell: cell.name):
 
 
 def read_samples(folder, every=1):
-    """(name, bytes, other fields) of a folder with a metadata.csv."""
+    """Return (name, bytes, other fields) for the samples of a folder with a metadata.csv."""
     with (folder / "metadata.csv").open() as table:
         rows = list(csv.DictReader(table))[::every]
     return [(Path(name := row.pop("file_name")).name, (folder / name).read_bytes(), row) for row in rows]
@@ -65,7 +70,7 @@ def write_lmdb(file, entries, *, subdir):
 
 
 def write(layout, samples, folder, media="audio"):
-    """Gives the URI, relative to the folder."""
+    """Write the samples in this layout, and return the data's URI relative to the folder."""
     folder.mkdir(parents=True, exist_ok=True)
     halves = (samples[::2], samples[1::2])
     if layout == "parquet":
@@ -81,11 +86,11 @@ def write(layout, samples, folder, media="audio"):
         entries = [(name.encode(), pickle.dumps({media: data, **fields})) for name, data, fields in samples]
         write_lmdb(folder, entries, subdir=True)
     else:
-        return _write_loose(layout, samples, folder)
+        return _write_standalone(layout, samples, folder)
     return ""
 
 
-def _write_loose(layout, samples, folder):
+def _write_standalone(layout, samples, folder):
     rows = [{"file_name": name, **fields} for name, _, fields in samples]
     for name, data, _ in samples:
         (folder / name).write_bytes(data)

@@ -1,1 +1,1 @@
-"""What is computed from the data once and kept in the run store. All of it can be computed again."""
+"""The cache in the run store: what is computed from the data once and then reused. All of it can be recomputed."""

@@ -1,4 +1,11 @@
-"""Fills the cache. Loader processes decode the next rows while this process runs the encoders on batches."""
+"""Fills the feature cache with the entries that it lacks.
+
+Rows are handled in small chunks. Loader processes decode the next chunks (`BatchEncoder.load`) while this process
+queues the decoded rows for each encoder, encodes every full batch and adds the results to the encoder's `FeatureCache`.
+An encoder that is not a `BatchEncoder` runs row by row in this process.
+
+In this module a position is an index into the rows that this process encodes.
+"""
 
 from __future__ import annotations
 
@@ -17,10 +24,12 @@ from runner.data.progress import Progress
 from runner.plugin import LoadedRow
 from runner.plugin.data import EncodedRow
 
-_MOST_ROWS_IN_A_CHUNK = 16
+_MAX_CHUNK_ROWS = 16
 
 
 class CacheBuilder:
+    """Encodes one process's share of the rows that are missing from the cache."""
+
     def __init__(
         self,
         index: Index,
@@ -30,9 +39,9 @@ class CacheBuilder:
         *,
         keep_features: bool,
     ) -> None:
-        """Of these ascending `rows`, each encoder gets those that are `missing` for it."""
+        """`rows` must be sorted. Each encoder is run on those of them that are `missing` for it."""
         self._index, self._rows, self._keep_features = index, rows, keep_features
-        self._needs = {name: needs for name, own in missing.items() if (needs := np.isin(rows, own)).any()}
+        self._needs = {name: mask for name, absent in missing.items() if (mask := np.isin(rows, absent)).any()}
         self._feature_caches = {name: feature_caches[name] for name in self._needs}
         self._keys = {
             name: index.keys(feature_cache.encoder.reads, rows) for name, feature_cache in self._feature_caches.items()
@@ -40,65 +49,76 @@ class CacheBuilder:
         encoders = {name: feature_cache.encoder for name, feature_cache in self._feature_caches.items()}
         self._batched = {name: encoder for name, encoder in encoders.items() if encoding.is_batched(encoder)}
         self._queues: dict[str, list[tuple[int, Any]]] = {name: [] for name in self._batched}
-        # A chunk is held decoded, so it is no larger than any batch.
-        self._chunk = min([_MOST_ROWS_IN_A_CHUNK, *(encoder.batch_size for encoder in self._batched.values())])
-        self._sizes: Counter[str] = Counter()
+        # A decoded chunk is held in memory, so it is no larger than the smallest batch.
+        self._chunk_size = min([_MAX_CHUNK_ROWS, *(encoder.batch_size for encoder in self._batched.values())])
+        self._feature_bytes: Counter[str] = Counter()
 
     def run(self, loaders: int, progress: Progress) -> Counter[str]:
-        """Gives each encoder's bytes of features."""
-        chunks = range(-(-len(self._rows) // self._chunk))
+        """Encode the rows, decoding in `loaders` processes. Return the size of each encoder's features in bytes."""
+        chunks = range(-(-len(self._rows) // self._chunk_size))
         try:
             for chunk, loaded in enumerate(prefetched(self._load, chunks, loaders if self._batched else 0)):
                 for name, items in loaded.items():
                     self._queues[name] += items
                     while len(self._queues[name]) >= self._batched[name].batch_size:
                         self._encode_queued(name)
-                self._encode_row_by_row(self._places(chunk))
-                progress.add(len(self._places(chunk)))
+                self._encode_row_by_row(self._positions(chunk))
+                progress.add(len(self._positions(chunk)))
             for name, queue in self._queues.items():
                 while queue:
                     self._encode_queued(name)
         finally:
             for feature_cache in self._feature_caches.values():
                 feature_cache.flush()
-        return self._sizes
+        return self._feature_bytes
 
-    def _places(self, chunk: int) -> range:
-        return range(chunk * self._chunk, min(len(self._rows), (chunk + 1) * self._chunk))
+    def _positions(self, chunk: int) -> range:
+        return range(chunk * self._chunk_size, min(len(self._rows), (chunk + 1) * self._chunk_size))
 
     def _load(self, chunk: int) -> dict[str, list[tuple[int, Any]]]:
-        places = [place for place in self._places(chunk) if any(self._needs[name][place] for name in self._batched)]
+        """Decode a chunk, and return the (position, decoded row) pairs for each batched encoder."""
+        positions = [
+            position
+            for position in self._positions(chunk)
+            if any(self._needs[name][position] for name in self._batched)
+        ]
         loaded: dict[str, list[tuple[int, Any]]] = {name: [] for name in self._batched}
-        for place, row in zip(places, encoding.read_rows(self._index, self._rows[places].tolist()), strict=True):
+        for position, row in zip(
+            positions, encoding.read_rows(self._index, self._rows[positions].tolist()), strict=True
+        ):
             for name, encoder in self._batched.items():
-                if self._needs[name][place]:
+                if self._needs[name][position]:
                     item = encoding.load(encoder, row)
-                    is_measured = isinstance(item, LoadedRow) and self._only_measures(name)
-                    loaded[name].append((place, LoadedRow(None, item.sample_shape) if is_measured else item))  # type: ignore[union-attr]
+                    if isinstance(item, LoadedRow) and self._needs_shape_only(name):
+                        item = LoadedRow(None, item.sample_shape)
+                    loaded[name].append((position, item))
         return loaded
 
-    def _only_measures(self, name: str) -> bool:
+    def _needs_shape_only(self, name: str) -> bool:
+        """Whether the encoder is uncached and `load` gives its rows' shapes, so that its network need not run."""
         return not self._feature_caches[name].holds_features and self._batched[name].load_gives_shape
 
     def _encode_queued(self, name: str) -> None:
         encoder, queue = self._batched[name], self._queues[name]
-        places, items = zip(*queue[: encoder.batch_size], strict=True)
-        del queue[: len(places)]
-        if self._only_measures(name):
-            outcomes = [EncodedRow({}, item.sample_shape) if isinstance(item, LoadedRow) else item for item in items]
+        positions, items = zip(*queue[: encoder.batch_size], strict=True)
+        del queue[: len(positions)]
+        if self._needs_shape_only(name):
+            results = [EncodedRow({}, item.sample_shape) if isinstance(item, LoadedRow) else item for item in items]
         else:
-            outcomes = encoding.encode_loaded(encoder, items)
-        for place, outcome in zip(places, outcomes, strict=True):
-            self._add(name, place, outcome)
+            results = encoding.encode_loaded(encoder, items)
+        for position, result in zip(positions, results, strict=True):
+            self._add(name, position, result)
 
     def _encode_row_by_row(self, chunk: range) -> None:
         names = [name for name in self._feature_caches if name not in self._batched]
-        places = [place for place in chunk if any(self._needs[name][place] for name in names)]
-        for place, row in zip(places, encoding.read_rows(self._index, self._rows[places].tolist()), strict=True):
+        positions = [position for position in chunk if any(self._needs[name][position] for name in names)]
+        for position, row in zip(
+            positions, encoding.read_rows(self._index, self._rows[positions].tolist()), strict=True
+        ):
             for name in names:
-                if self._needs[name][place]:
-                    self._add(name, place, encoding.encode_row(self._feature_caches[name].encoder, row))
+                if self._needs[name][position]:
+                    self._add(name, position, encoding.encode_row(self._feature_caches[name].encoder, row))
 
-    def _add(self, name: str, place: int, outcome: encoding.Outcome) -> None:
-        key = self._keys[name][place]
-        self._sizes[name] += self._feature_caches[name].add(key, outcome, keep_features=self._keep_features)
+    def _add(self, name: str, position: int, result: encoding.EncodeResult) -> None:
+        key = self._keys[name][position]
+        self._feature_bytes[name] += self._feature_caches[name].add(key, result, keep_features=self._keep_features)

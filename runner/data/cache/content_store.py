@@ -1,4 +1,4 @@
-"""Files that are named by the hash of their contents. So they never change, and damage shows."""
+"""Content-addressed files. Each is named by the hash of its contents, so it never changes and can be verified."""
 
 from __future__ import annotations
 
@@ -17,24 +17,25 @@ from runner.storage import Location
 _NAME_LENGTH = 32
 
 
-def npy(array: NDArray[Any]) -> bytes:
+def npy_bytes(array: NDArray[Any]) -> bytes:
     file = io.BytesIO()
     np.save(file, array)
     return file.getvalue()
 
 
-def name_of(data: bytes, suffix: str) -> str:
+def content_name(data: bytes, suffix: str) -> str:
     return hashlib.sha256(data).hexdigest()[:_NAME_LENGTH] + suffix
 
 
 def put(folder: Location, data: bytes, suffix: str) -> str:
-    name = name_of(data, suffix)
+    """Store the bytes in the folder, and return the file's name."""
+    name = content_name(data, suffix)
     (folder / name).write(data)
     return name
 
 
 def put_file(folder: Location, file: Path) -> str:
-    """This uses the file up."""
+    """Store a local file in the folder, and return its name there. The original may be moved."""
     name = Location.of(file).checksum()[:_NAME_LENGTH] + file.suffix
     if folder.is_local:
         Path(folder.uri).mkdir(parents=True, exist_ok=True)
@@ -45,12 +46,12 @@ def put_file(folder: Location, file: Path) -> str:
 
 
 def get(folder: Location, name: str) -> bytes | None:
-    """None if it is missing or damaged. A damaged one is removed."""
+    """Return a stored file's bytes, or None if it is missing or corrupt. A corrupt file is removed."""
     try:
         data = (folder / name).read()
     except FileNotFoundError:
         return None
-    if name_of(data, "") == name[:_NAME_LENGTH]:
+    if content_name(data, "") == name[:_NAME_LENGTH]:
         return data
     (folder / name).remove()
     return None
@@ -61,14 +62,17 @@ def get_array(folder: Location, name: str) -> NDArray[Any] | None:
     return None if data is None else np.load(io.BytesIO(data))
 
 
-def on_disk(folder: Location, name: str, scratch: Path) -> Path:
-    """Where `fetch` leaves it."""
+def local_path(folder: Location, name: str, scratch: Path) -> Path:
+    """Return where `fetch` leaves the file: in the folder itself if that is local, and otherwise in `scratch`."""
     return Path(folder.uri if folder.is_local else scratch, name)
 
 
 def fetch(folder: Location, name: str, scratch: Path) -> Path | None:
-    """As `get`, for a file that is to be mapped."""
-    path = on_disk(folder, name, scratch)
+    """Download the file if it is remote, verify it, and return a local path that can be memory-mapped.
+
+    Returns None if the file is missing or corrupt. A corrupt file is removed.
+    """
+    path = local_path(folder, name, scratch)
     try:
         if not folder.is_local and not path.exists():
             folder.fs.get_file((folder / name).uri, str(path))
@@ -81,17 +85,17 @@ def fetch(folder: Location, name: str, scratch: Path) -> Path | None:
     return None
 
 
-def remembered(file: Location) -> Any:
-    """What `write_json` left there, or None."""
+def read_memo(file: Location) -> Any:
+    """Return the JSON in a memo file, or None if the file is missing or corrupt."""
     try:
         return file.read_json()
     except ValueError:
         return None
 
 
-def look_up(known: NDArray[Any], keys: NDArray[Any]) -> NDArray[np.int64]:
-    """Where each key is among the sorted known ones, or -1."""
+def find_keys(known: NDArray[Any], keys: NDArray[Any]) -> NDArray[np.int64]:
+    """Return the index of each key in the sorted array `known`, or -1 for a key that is not in it."""
     if not len(known):
         return np.full(len(keys), -1)
-    places = np.searchsorted(known, keys).clip(max=len(known) - 1)
-    return np.where(known[places] == keys, places, -1)
+    indices = np.searchsorted(known, keys).clip(max=len(known) - 1)
+    return np.where(known[indices] == keys, indices, -1)

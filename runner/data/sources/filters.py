@@ -1,4 +1,4 @@
-"""Whether a cell meets one of `data.filters`."""
+"""Evaluates the conditions of `data.filters`."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ _LATIN = re.compile("[A-Za-z]")
 
 
 def passes(rule: Filter, text: str, divisor: str) -> bool:
+    """Whether a cell's text meets every condition of the rule. `divisor` is the cell of `rule.per`, if any."""
     if (rule.min is not None or rule.max is not None) and (divisor or not rule.per):
         try:
             number = float(text) / float(divisor or 1)
         except (ValueError, ZeroDivisionError):
             found = f"{text[:40]} / {divisor[:40]}" if rule.per else text[:40]
             raise UnusableRecord(
-                f' has "{found}" in "{rule.column}", which is no number with a decimal point'
+                f' has "{found}" in "{rule.column}", which is not a number written with a decimal point'
             ) from None
         lowest, highest = -math.inf if rule.min is None else rule.min, math.inf if rule.max is None else rule.max
         if number < lowest or number > highest:

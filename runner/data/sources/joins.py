@@ -1,4 +1,4 @@
-"""Rows that name other rows of their source by key, and take those rows' files in place of their own."""
+"""Implements `Join`: a row lists the keys of other rows of its source, and uses their files instead of its own."""
 
 from __future__ import annotations
 
@@ -7,36 +7,36 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from runner.data.sources.file_cells import MissingFile
-from runner.data.sources.records import plain
+from runner.data.sources.records import normalize_name
 from runner.plugin import Join, Record
 from runner.storage import Location
 
-Stated = tuple[Any, Location]
-"""What a record states for a file, and the folder that its path starts from."""
+FileField = tuple[Any, Location]
+"""A record's file field, and the folder that its path is relative to."""
 
 
 class JoinedRows:
-    """The source is read for its keys only once a row names any."""
+    """Looks up rows' files by key. The source is scanned for its keys only when a row first refers to one."""
 
     def __init__(
         self, join: Join, names: tuple[str, ...], records: Callable[[], Iterable[tuple[Record, Location]]]
     ) -> None:
-        """`names` are those of the column that holds the files."""
+        """`names` are the accepted names of the column that holds the files."""
         self._join, self._names, self._records = join, names, records
-        self.columns = plain(join.column), plain(join.key)
-        self._by_key: dict[str, Stated | None] | None = None
-        self._reading = threading.Lock()
+        self.columns = normalize_name(join.column), normalize_name(join.key)
+        self._by_key: dict[str, FileField | None] | None = None
+        self._lock = threading.Lock()
 
-    def files_of(self, record: Record) -> list[Stated]:
-        """Empty for a row that has its own file."""
-        join, stated = self._join, str(record.fields.get(self.columns[0], "")).strip()
-        # Without keys, a column of that name is about something else.
-        if stated == join.none or not (self.columns[1] in record.fields or join.separator in stated):
+    def files_of(self, record: Record) -> list[FileField]:
+        """Return the files of the rows that this record refers to, or an empty list if it uses its own file."""
+        join, value = self._join, str(record.fields.get(self.columns[0], "")).strip()
+        # If the data has no key column, a column with the join's name probably means something else.
+        if value == join.none or not (self.columns[1] in record.fields or join.separator in value):
             return []
-        return [self._file(key.strip()) for key in stated.split(join.separator) if key.strip()]
+        return [self._file(key.strip()) for key in value.split(join.separator) if key.strip()]
 
-    def _file(self, key: str) -> Stated:
-        with self._reading:
+    def _file(self, key: str) -> FileField:
+        with self._lock:
             if self._by_key is None:
                 self._by_key = self._read_keys()
         if (found := self._by_key.get(key)) is None:
@@ -44,9 +44,9 @@ class JoinedRows:
             raise MissingFile(f' names "{key[:80]}" in "{self._join.column}", which {whose} as its "{self._join.key}"')
         return found
 
-    def _read_keys(self) -> dict[str, Stated | None]:
-        """None for a key that is not unique."""
-        found: dict[str, Stated | None] = {}
+    def _read_keys(self) -> dict[str, FileField | None]:
+        """Map each key to its row's file, or to None if several rows have that key."""
+        found: dict[str, FileField | None] = {}
         for record, root in self._records():
             values = [value for name in self._names if (value := record.fields.get(name, "")) != ""]
             if values and (key := str(record.fields.get(self.columns[1], "")).strip()):

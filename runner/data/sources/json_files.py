@@ -1,17 +1,17 @@
-"""JSON Lines, one JSON file, and one JSON file for each sample."""
+"""Reads JSON Lines, a single JSON file of records, and folders with one JSON file per sample."""
 
 import io
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from runner.data.sources.paths import Outside, inside
+from runner.data.sources.paths import PathOutsideRoot, relative_path
 from runner.data.sources.records import MAX_JSON_BYTES, json_record, object_record, read_json_file, read_limited
 from runner.errors import UserError
 from runner.plugin import ReadOptions, Record
 from runner.storage import Location
 
 
-def read_json_lines(file: Location, wanted: ReadOptions) -> Iterator[Record]:
+def read_json_lines(file: Location, options: ReadOptions) -> Iterator[Record]:
     is_first = True
     with io.TextIOWrapper(file.open(), "utf-8-sig", "surrogateescape") as lines:
         for number, line in enumerate(iter(lambda: lines.readline(MAX_JSON_BYTES), ""), 1):
@@ -20,23 +20,23 @@ def read_json_lines(file: Location, wanted: ReadOptions) -> Iterator[Record]:
             if not line.strip():
                 continue
             record = json_record(f"{file.name} line {number}", line.encode(errors="surrogateescape"))
-            if is_first and record.problem and wanted.version > 1 and (line.lstrip()[0] == "[" or line.strip() == "{"):
-                yield from _read_misnamed(file, wanted)
+            if is_first and record.problem and options.version > 1 and (line.lstrip()[0] == "[" or line.strip() == "{"):
+                yield from _read_misnamed(file, options)
                 return
             is_first = False
             yield record
 
 
-def _read_misnamed(file: Location, wanted: ReadOptions) -> list[Record]:
-    """A .jsonl file that holds one JSON document."""
+def _read_misnamed(file: Location, options: ReadOptions) -> list[Record]:
+    """Read a .jsonl file that actually holds one JSON document."""
     try:
-        return list(read_json(file, wanted))
+        return list(read_json(file, options))
     except UserError:
         raise UserError(f"{file} must hold one JSON object on each line, or one JSON array of objects.") from None
 
 
-def read_json(file: Location, wanted: ReadOptions) -> Iterator[Record]:
-    """A list of records, one record, or records by a name that becomes their field `key`."""
+def read_json(file: Location, options: ReadOptions) -> Iterator[Record]:
+    """Read a file with one record, a list of records, or an object of records whose keys become the field `key`."""
     value = read_json_file(file)
     if isinstance(value, dict) and all(isinstance(entry, dict) for entry in value.values()):
         value = [{"key": key, **entry} for key, entry in value.items()]
@@ -44,13 +44,15 @@ def read_json(file: Location, wanted: ReadOptions) -> Iterator[Record]:
         yield object_record(f"{file.name} entry {number}", entry)
 
 
-def read_each(names: Sequence[str], folder: Location, wanted: ReadOptions) -> Iterator[Record]:
+def read_each(names: Sequence[str], folder: Location, options: ReadOptions) -> Iterator[Record]:
+    """Read each of the named JSON files in the folder as one record."""
+
     def read(name: str) -> Record:
         try:
-            return json_record(name, (folder / inside(folder, name)).read(most=MAX_JSON_BYTES + 1))
+            return json_record(name, (folder / relative_path(folder, name)).read(most=MAX_JSON_BYTES + 1))
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError):
             return Record(name, {}, "does not exist")
-        except Outside as reason:
+        except PathOutsideRoot as reason:
             return Record(name, {}, str(reason))
 
     with ThreadPoolExecutor(1 if folder.is_local else 16) as pool:
@@ -58,10 +60,10 @@ def read_each(names: Sequence[str], folder: Location, wanted: ReadOptions) -> It
             yield from pool.map(read, names[start : start + 256])
 
 
-def read_listed(root: Location, file: Location, wanted: ReadOptions) -> Iterator[Record]:
-    """A text file with the path of one JSON file a line."""
+def read_listed(root: Location, file: Location, options: ReadOptions) -> Iterator[Record]:
+    """Read the JSON files that a text file lists, one path per line."""
     try:
         lines = read_limited(file).decode("utf-8-sig").splitlines()
     except UnicodeDecodeError:
-        raise UserError(f"{file} is not UTF-8 text. Save it as that.") from None
-    return read_each([line.strip() for line in lines if line.strip()], root, wanted)
+        raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    return read_each([line.strip() for line in lines if line.strip()], root, options)

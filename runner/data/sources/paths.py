@@ -1,4 +1,4 @@
-"""The files that a table names: where they are, and whether they have changed."""
+"""Finds the files that a table refers to, with the metadata that shows whether they have changed."""
 
 from __future__ import annotations
 
@@ -15,85 +15,96 @@ _STAMP_FIELDS = ("size", "ETag", "etag", "generation", "LastModified", "last_mod
 _WEB_VALIDATORS = ("ETag", "Last-Modified", "Content-MD5", "Digest")
 
 
-class Outside(Exception):
-    """A path that leaves its folder."""
+class PathOutsideRoot(Exception):
+    """A path points outside the folder that it must stay in."""
 
 
-class Found(NamedTuple):
+class FileInfo(NamedTuple):
+    """A file that exists."""
+
     uri: str
     size: int
     stamp: str
-    """What the store says that changes when the file does."""
+    """Metadata that changes whenever the file does, such as its size and modification time, or its ETag."""
 
 
-def inside(folder: Location, stated: str) -> str:
-    """A path as people write it, relative to the folder."""
-    path = posixpath.normpath(stated.replace("\\", "/").removeprefix(f"{folder}/"))
+def relative_path(folder: Location, written: str) -> str:
+    """Normalize a user-written path and return it relative to the folder, or raise `PathOutsideRoot`."""
+    path = posixpath.normpath(written.replace("\\", "/").removeprefix(f"{folder}/"))
     if path.startswith(("/", "../")) or path == ".." or ":/" in path:
-        raise Outside(f"is outside {folder}. Make it relative to that, or set data.root")
+        raise PathOutsideRoot(f"is outside {folder}. Make it relative to that folder, or set data.root")
     return path
 
 
-class Finder:
-    """A remote folder is listed once, since asking for each file would take a request."""
+class FileFinder:
+    """Looks up files by URI. Each remote folder is listed once, which avoids one request per file."""
 
     def __init__(self) -> None:
-        self._listings: dict[str, dict[str, Found]] = {}
-        self._asked: dict[str, dict[str, Any]] = {}
+        self._listings: dict[str, dict[str, FileInfo]] = {}
+        self._info_cache: dict[str, dict[str, Any]] = {}
 
-    def find(self, uri: str) -> Found | None:
-        # macOS and other systems spell the same accent differently.
+    def find(self, uri: str) -> FileInfo | None:
+        """Return the file's metadata, or None if it does not exist."""
+        # macOS stores accented names in Unicode's NFD form, and other systems in NFC.
         spellings = [uri] if uri.isascii() else [uri, *(unicodedata.normalize(f, uri) for f in ("NFC", "NFD"))]
         return next(filter(None, map(self._remote if "://" in uri else _local, spellings)), None)
 
     def is_file(self, uri: str) -> bool:
-        """This does not list the parent, which may be forbidden, or be no folder as with hf://datasets/OWNER."""
-        place = Location(uri)
-        if place.is_local:
+        """Whether the URI is a file.
+
+        This does not list the parent, which may be forbidden or may not be a folder, as with hf://datasets/OWNER.
+        """
+        location = Location(uri)
+        if location.is_local:
             return self.find(uri) is not None
-        # A web server shows a folder as a page.
-        return self._details(place).get("type") == "file" and self._details(place).get("mimetype") != "text/html"
+        # A web server returns a folder as an HTML page.
+        return self._info(location).get("type") == "file" and self._info(location).get("mimetype") != "text/html"
 
-    def _details(self, place: Location) -> dict[str, Any]:
-        if place.uri not in self._asked:
+    def _info(self, location: Location) -> dict[str, Any]:
+        if location.uri not in self._info_cache:
             try:
-                self._asked[place.uri] = place.fs.info(place.uri)
+                self._info_cache[location.uri] = location.fs.info(location.uri)
             except FileNotFoundError:
-                self._asked[place.uri] = {}
-        return self._asked[place.uri]
+                self._info_cache[location.uri] = {}
+        return self._info_cache[location.uri]
 
-    def _on_the_web(self, place: Location) -> Found | None:
-        """A server may give no listing, size or validator. Without a validator the file is read at each start."""
-        if not (details := self._details(place)):
+    def _web_file(self, location: Location) -> FileInfo | None:
+        """Look up a file on a web server, which may provide no listing, size or validator such as an ETag.
+
+        Without a validator the stamp is random, so the file is read again at every start.
+        """
+        if not (info := self._info(location)):
             return None
-        stamp = " ".join(str(details[field]) for field in _WEB_VALIDATORS if field in details) or secrets.token_hex(8)
-        return Found(place.uri, details["size"] or 0, f"{details['size']} {stamp}")
+        stamp = " ".join(str(info[field]) for field in _WEB_VALIDATORS if field in info) or secrets.token_hex(8)
+        return FileInfo(location.uri, info["size"] or 0, f"{info['size']} {stamp}")
 
-    def _remote(self, uri: str) -> Found | None:
+    def _remote(self, uri: str) -> FileInfo | None:
         if Location(uri).is_web:
-            return self._on_the_web(Location(uri))
+            return self._web_file(Location(uri))
         folder, _, name = uri.rpartition("/")
         if folder not in self._listings:
             entries = Location(folder).entries().items()
-            self._listings[folder] = {n: _listed(f"{folder}/{n}", e) for n, e in entries if e["type"] != "directory"}
+            self._listings[folder] = {
+                n: _from_listing(f"{folder}/{n}", e) for n, e in entries if e["type"] != "directory"
+            }
         return self._listings[folder].get(name)
 
 
-def _local(path: str) -> Found | None:
+def _local(path: str) -> FileInfo | None:
     try:
         status = os.stat(path)
     except (OSError, ValueError):
         return None
     stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    return Found(path, status.st_size, stamp) if stat.S_ISREG(status.st_mode) else None
+    return FileInfo(path, status.st_size, stamp) if stat.S_ISREG(status.st_mode) else None
 
 
-def _listed(uri: str, entry: dict[str, Any]) -> Found:
-    return Found(uri, entry["size"], " ".join(str(entry[field]) for field in _STAMP_FIELDS if field in entry))
+def _from_listing(uri: str, entry: dict[str, Any]) -> FileInfo:
+    return FileInfo(uri, entry["size"], " ".join(str(entry[field]) for field in _STAMP_FIELDS if field in entry))
 
 
 def files_under(folder: Location) -> list[str]:
-    """Relative paths in order, without hidden files and folders."""
+    """Return the sorted relative paths of all files under the folder, except hidden files and folders."""
     if not folder.is_local:
         prefix = f"{folder.fs._strip_protocol(folder.uri)}/"
         paths = (path.removeprefix(prefix) for path in folder.fs.find(folder.uri))
@@ -105,9 +116,9 @@ def files_under(folder: Location) -> list[str]:
             continue
         visited.add(real)
         folders[:] = sorted(name for name in folders if not is_hidden(name))
-        # Reading a pipe or a device might never end.
-        own = (path for name in names if not is_hidden(name) and not _is_special(path := os.path.join(current, name)))
-        found += [path[len(folder.uri) :].lstrip("/") for path in own]
+        # Skip pipes and devices, since reading them might never end.
+        files = (path for name in names if not is_hidden(name) and not _is_special(path := os.path.join(current, name)))
+        found += [path[len(folder.uri) :].lstrip("/") for path in files]
     return sorted(found)
 
 

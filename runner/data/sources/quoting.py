@@ -1,4 +1,4 @@
-"""Whether the quotation marks in a table enclose its cells, or belong to their text."""
+"""Guesses whether the quotation marks in a table enclose its cells, or are part of their text."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 
 def with_lines(lines: Iterable[str], **dialect: object) -> Iterator[tuple[list[str], list[str]]]:
-    """Each row's cells, and the lines that it was read from. Raises csv.Error."""
+    """Parse CSV, and yield each row's cells with the raw lines that they came from. Raises `csv.Error`."""
     read: list[str] = []
 
     def recorded() -> Iterator[str]:
@@ -22,29 +22,34 @@ def with_lines(lines: Iterable[str], **dialect: object) -> Iterator[tuple[list[s
 
 
 def was_written_with_quoting(lines: Iterable[str], delimiter: str, width: int) -> bool:
-    """For tabs and pipes, whose transcripts normally have no quoting.
+    """Whether a tab- or pipe-separated table uses CSV quoting. Transcripts in these formats usually do not.
 
-    A spreadsheet or a CSV library quotes consistently, and some cell of its table shows that it did: by a doubled
-    quotation mark, or by a delimiter or a line break that the table's width cannot otherwise explain.
+    A spreadsheet or a CSV library quotes consistently, and at least one cell shows it: by a doubled quotation mark, or
+    by an enclosed delimiter or line break that the table's number of columns cannot otherwise explain.
     """
     cell = rf'(?: *"[^"]*(?:""[^"]*)*"|[^"{re.escape(delimiter)}]*)'
-    well_formed, shown = re.compile(rf"{cell}(?:{re.escape(delimiter)}{cell})*"), False
+    well_formed, has_evidence = re.compile(rf"{cell}(?:{re.escape(delimiter)}{cell})*"), False
     try:
-        for cells, own in with_lines(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
-            if '"' not in (text := "".join(own).rstrip("\r\n")):
+        for cells, raw_lines in with_lines(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
+            if '"' not in (text := "".join(raw_lines).rstrip("\r\n")):
                 continue
-            encloses = len(own) > 1 or any(delimiter in cell for cell in cells)
-            counts = [line.count(delimiter) for line in own if line.strip()]
+            encloses = len(raw_lines) > 1 or any(delimiter in cell for cell in cells)
+            counts = [line.count(delimiter) for line in raw_lines if line.strip()]
             if not well_formed.fullmatch(text) or (encloses and all(0 < count < width for count in counts)):
                 return False
-            shown |= encloses or any('"' in cell for cell in cells)
+            has_evidence |= encloses or any('"' in cell for cell in cells)
     except csv.Error:
         return False
-    return shown
+    return has_evidence
 
 
 def merges_rows(lines: Sequence[str], delimiter: str, column: int) -> bool:
-    """Whether each of one row's lines names a file of the same type in this column, as a row of its own would."""
+    """Whether a row that spans several lines looks like separate rows that a stray quotation mark has merged.
+
+    That is so if every line names a file with the same extension in this column.
+    """
     cells = [line.split(delimiter)[column : column + 1] for line in lines if line.strip()]
-    extensions = {((match := own and re.search(r"\.(\w{2,11})$", own[0].strip())) and match[1]) or "" for own in cells}
+    extensions = {
+        ((match := cell and re.search(r"\.(\w{2,11})$", cell[0].strip())) and match[1]) or "" for cell in cells
+    }
     return len(cells) > 1 and len(extensions) == 1 and "" not in extensions

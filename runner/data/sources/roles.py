@@ -1,4 +1,8 @@
-"""From a record to a row: filters, then a cell for each of the model's roles."""
+"""Turns a source's records into rows: applies the filters, then finds a cell for each of the model's roles.
+
+A *role* is the name under which a model reads a column, such as "image" or "text". The user's data may call the column
+something else.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +14,8 @@ from typing import Any
 from runner.data.sources.file_cells import MissingFile, file_cell
 from runner.data.sources.filters import passes
 from runner.data.sources.joins import JoinedRows
-from runner.data.sources.paths import Finder
-from runner.data.sources.records import plain
+from runner.data.sources.paths import FileFinder
+from runner.data.sources.records import normalize_name
 from runner.data.sources.tally import Tally
 from runner.data.sources.text_cells import json_cell, text_cell, verbatim_cell
 from runner.errors import UserError, listing, suggest
@@ -20,10 +24,12 @@ from runner.plugin import Column, DataSource, ReadOptions, Record, SourcePart
 from runner.plugin.records import UnusableRecord
 from runner.storage import Location
 
-JOINED = "take the files of the other rows that they name"
+JOINED_NOTE = "using the files of other rows, which are named by key"
 
 
-class Roles:
+class RoleMapper:
+    """Maps the fields of one source's records to the model's roles."""
+
     def __init__(self, table: str, source: DataSource, columns: Mapping[str, Column], checksums: bool = True) -> None:
         self._table, self._source, self._columns = table, source, columns
         self._names = {role: self._names_for(role, column) for role, column in columns.items()}
@@ -31,10 +37,11 @@ class Roles:
         self._caption = source.caption and text_cell(source.caption, "caption", ())
         if self._caption:
             self._needed = [role for role in self._needed if role != "text" or role in source.columns]
+        # These roles are required in every record of a part if any of its records has them.
         self._all_or_none = {role for role in self._needed if columns[role].may_be_absent} - source.columns.keys()
         self._strip = [re.compile(pattern) for pattern in source.strip]
-        self._asked = {
-            f"filters.{name}.{key}": plain(column)
+        self._filter_columns = {
+            f"filters.{name}.{key}": normalize_name(column)
             for name, rule in source.filters.items()
             for key, column in (("column", rule.column), ("per", rule.per))
             if column
@@ -45,13 +52,14 @@ class Roles:
             for role, column in columns.items()
             if column.join and source.reader_version > 1
         }
-        joining = [name for join in self._joins.values() for name in join.columns]
+        join_columns = [name for join in self._joins.values() for name in join.columns]
         names = frozenset(
-            [*self._asked.values(), *joining, *(name for names in self._names.values() for name in names)]
+            [*self._filter_columns.values(), *join_columns, *(name for names in self._names.values() for name in names)]
         )
         required = {role: self._names[role] for role in self._needed if role not in self._all_or_none}
         self.wanted = ReadOptions(table, required, names, files, version=source.reader_version)
         self.identity = [source.dump()[key] for key in ("root", "beside", "strip", "filters")]
+        """The settings that decide which rows a shard gives. They are part of the key of its cached scan."""
         self.identity += [self._names, self._needed, {role: [c.kind, c.many] for role, c in columns.items()}]
         if source.reader_version > 1:
             by_extension = (
@@ -61,65 +69,76 @@ class Roles:
                 self.wanted,
                 kinds=tuple(dict.fromkeys(by_extension)),
                 verbatim=any(column.kind == "verbatim" for column in columns.values()),
-                header=tuple(map(plain, source.header)) if source.header else None,
+                header=tuple(map(normalize_name, source.header)) if source.header else None,
                 quoting=source.quoting,
                 folder_repeats=source.folder_repeats,
                 checksums=checksums,
                 optional_text=all(columns[role].is_file for role in required),
             )
-            self.identity += [source.reader_version, source.caption, checksums, *joining]
+            self.identity += [source.reader_version, source.caption, checksums, *join_columns]
 
-    def without_checksums(self) -> Roles:
-        return Roles(self._table, self._source, self._columns, checksums=False)
+    def without_checksums(self) -> RoleMapper:
+        return RoleMapper(self._table, self._source, self._columns, checksums=False)
 
     def _names_for(self, role: str, column: Column) -> tuple[str, ...]:
-        if stated := (self._source.beside[role].of if role in self._source.beside else self._source.columns.get(role)):
-            names = [*map(plain, [stated] if isinstance(stated, str) else stated)]
+        """Return the field names that can fill a role, in order of preference."""
+        configured = self._source.beside[role].of if role in self._source.beside else self._source.columns.get(role)
+        if configured:
+            names = [*map(normalize_name, [configured] if isinstance(configured, str) else configured)]
         else:
-            usual = ("txt", "caption") if role == "text" else ()
-            endings = (*SUFFIXES[column.kind], "data") if column.is_file else usual
-            names = [*dict.fromkeys((plain(column.default_name), role, *map(plain, column.other_names), *endings))]
-        # `flatten` keeps an object under its name and a dot.
+            text_suffixes = ("txt", "caption") if role == "text" else ()
+            suffixes = (*SUFFIXES[column.kind], "data") if column.is_file else text_suffixes
+            candidates = (
+                normalize_name(column.default_name),
+                role,
+                *map(normalize_name, column.other_names),
+                *suffixes,
+            )
+            names = [*dict.fromkeys(candidates)]
+        # `flatten` keeps a whole object under its name followed by a dot.
         return tuple(name + dot for name in names for dot in (("", ".") if column.kind == "json" else ("",)))
 
-    def rows(self, part: SourcePart, tally: Tally) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Each with the record's place. A cell is text, an Embedded or a Loose, or a list of those."""
-        root, finder, seen = self._root(part), Finder(), set[str]()
+    def rows(self, part: SourcePart, stats: Tally) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yield the position and the cells of each usable record of the part, and count the others in `stats`.
+
+        A cell is text, a `JsonCell`, an `EmbeddedFile` or a `StandaloneFile`, or a list of one of these.
+        """
+        root, finder, seen = self._root(part), FileFinder(), set[str]()
         needed = {role for role in self._needed if role not in self._all_or_none or self._has_column(part, role)}
         for record in part.read(part.file, self.wanted):
             seen.update(record.fields if len(seen) < 200 else self.wanted.names.intersection(record.fields))
             if record.ignored:
-                tally.ignore(f"{record.where} {record.problem}")
+                stats.ignore(f"{record.where} {record.problem}")
                 continue
             if record.note:
-                tally.note(record.note)
+                stats.note(record.note)
             try:
                 if record.problem:
                     raise UnusableRecord(f" {record.problem}")
                 if failed := self._source.filters and self._failed_filter(record):
-                    tally.filtered[failed] = tally.filtered.get(failed, 0) + 1
+                    stats.filtered[failed] = stats.filtered.get(failed, 0) + 1
                 else:
-                    yield from [(record.where, self._cells(record, needed, root, finder, tally))] * record.repeats
+                    yield from [(record.where, self._cells(record, needed, root, finder, stats))] * record.repeats
             except UnusableRecord as problem:
-                tally.unusable += 1
-                tally.missing_files |= isinstance(problem, MissingFile)
-                tally.problems += [f"{record.where}{problem}"][: Tally.MOST_LISTED - len(tally.problems)]
-        tally.fields = sorted(name for name in seen if not name.endswith(".") or name in self.wanted.names)
+                stats.unusable += 1
+                stats.missing_files |= isinstance(problem, MissingFile)
+                stats.problems += [f"{record.where}{problem}"][: Tally.MOST_LISTED - len(stats.problems)]
+        stats.fields = sorted(name for name in seen if not name.endswith(".") or name in self.wanted.names)
 
-    def require_fields(self, tally: Tally) -> None:
-        """A name that no record has is a mistake in the manifest, not in the rows."""
+    def require_fields(self, stats: Tally) -> None:
+        """Raise `UserError` if no record has a required column. That is a mistake in the manifest, not in the rows."""
         keys = {f"columns.{role}": names for role, names in self.wanted.required.items()}
-        keys |= {key: (name,) for key, name in self._asked.items()}
+        keys |= {key: (name,) for key, name in self._filter_columns.items()}
         mistakes = [
-            f'no column "{names[0]}". {suggest(names[0], tally.fields, "It has")} See {self._table}.{key}.'
+            f'no column "{names[0]}". {suggest(names[0], stats.fields, "It has")} See {self._table}.{key}.'
             for key, names in keys.items()
-            if tally.fields and set(names).isdisjoint(tally.fields)
+            if stats.fields and set(names).isdisjoint(stats.fields)
         ]
         if mistakes:
-            raise UserError(f"{self._source.uri} cannot be used:\n{listing([*mistakes, *tally.problems[:1]])}")
+            raise UserError(f"{self._source.uri} cannot be used:\n{listing([*mistakes, *stats.problems[:1]])}")
 
     def present_in(self, record: Record) -> set[str]:
-        """The roles for which the record has a field, whatever that holds."""
+        """Return the roles for which the record has a field, whatever its value."""
         return {role for role, names in self._names.items() if any(name in record.fields for name in names)}
 
     def _root(self, part: SourcePart) -> Location:
@@ -136,30 +155,32 @@ class Roles:
     def _failed_filter(self, record: Record) -> str | None:
         for name, rule in self._source.filters.items():
             cell, divisor = (
-                record.fields.get(plain(column), "") if column else "" for column in (rule.column, rule.per)
+                record.fields.get(normalize_name(column), "") if column else "" for column in (rule.column, rule.per)
             )
             if cell != "" and not passes(rule, text_cell(cell, rule.column, self._strip), str(divisor)):
                 return f"{self._table}.filters.{name}"
         return None
 
-    def _cells(self, record: Record, needed: set[str], root: Location, finder: Finder, tally: Tally) -> dict[str, Any]:
+    def _cells(
+        self, record: Record, needed: set[str], root: Location, finder: FileFinder, stats: Tally
+    ) -> dict[str, Any]:
         cells: dict[str, Any] = {}
         for role, column in self._columns.items():
             if role in self._joins and (others := self._joins[role].files_of(record)):
-                cells[role] = [file_cell(*stated, self._source.beside.get(role), finder) for stated in others]
-                tally.note(JOINED)
+                cells[role] = [file_cell(*field, self._source.beside.get(role), finder) for field in others]
+                stats.note(JOINED_NOTE)
                 continue
             values = [value for name in self._names[role] if (value := record.fields.get(name, "")) != ""]
             if column.many:
                 values = [entry for value in values for entry in (value if isinstance(value, list) else [value])]
             if column.is_file:
-                beside = self._source.beside.get(role)
-                values = [file_cell(value, root, beside, finder) for value in values[: None if column.many else 1]]
+                sidecar = self._source.beside.get(role)
+                values = [file_cell(value, root, sidecar, finder) for value in values[: None if column.many else 1]]
             else:
                 values = self._text_values(values, role)
             if role == "text" and self._caption and not values:
                 values = [self._caption]
-                tally.note(f"have no text of their own, and take {self._table}.caption")
+                stats.note(f"no text in the data, so {self._table}.caption is used")
             if values:
                 cells[role] = values if column.many else values[0]
             elif role in needed:

@@ -1,4 +1,4 @@
-"""From a record's field to a cell of text, verbatim text or JSON."""
+"""Converts a record's field to a cell of normalized text, verbatim text or JSON."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from runner.data.sources.records import MAX_JSON_BYTES, MAX_TEXT, Number, parse_json
+from runner.data.sources.records import MAX_JSON_BYTES, MAX_TEXT, JsonNumber, parse_json
 from runner.plugin.records import UnusableRecord
 from runner.storage import Location
 
@@ -16,13 +16,14 @@ _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\ud800-\udfff]")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
-class Json(NamedTuple):
-    """A cell's value, serialised alike from every layout."""
+class JsonCell(NamedTuple):
+    """A JSON value, serialized in the same way whichever layout it came from."""
 
     text: str
 
 
 def text_cell(value: Any, name: str, strip: Sequence[re.Pattern[str]]) -> str:
+    """Return the field as text, with the `strip` patterns removed and its whitespace and Unicode normalized."""
     text = _string(value, name)
     if len(text) > MAX_TEXT:
         raise UnusableRecord(f' has more than {MAX_TEXT:,} characters in "{name}"')
@@ -35,19 +36,19 @@ def text_cell(value: Any, name: str, strip: Sequence[re.Pattern[str]]) -> str:
 
 
 def verbatim_cell(value: Any, name: str, strip: Sequence[re.Pattern[str]]) -> str:
-    """Only what the manifest's `strip` names is removed."""
-    text = _limited(_string(value, name), name)
+    """Return the field as text, unchanged except that the `strip` patterns are removed."""
+    text = _validated(_string(value, name), name)
     for pattern in strip:
         text = pattern.sub("", text)
     return text
 
 
-def json_cell(value: Any, name: str) -> Json:
-    """Text is parsed, since a table can hold JSON in no other way."""
+def json_cell(value: Any, name: str) -> JsonCell:
+    """Return the field as JSON. A string is parsed, since that is the only way for a table to hold JSON."""
     try:
         if isinstance(value, str):
-            value = parse_json(_limited(value, name).encode())
-        return Json(_limited(json.dumps(_with_numbers(value), ensure_ascii=False, separators=(",", ":")), name))
+            value = parse_json(_validated(value, name).encode())
+        return JsonCell(_validated(json.dumps(_with_numbers(value), ensure_ascii=False, separators=(",", ":")), name))
     except (ValueError, TypeError, RecursionError) as error:
         raise UnusableRecord(f' has no JSON in "{name}" ({str(error)[:100]})') from None
 
@@ -57,7 +58,7 @@ def _with_numbers(value: Any) -> Any:
         return {key: _with_numbers(entry) for key, entry in value.items()}
     if type(value) in (list, tuple):
         return [_with_numbers(entry) for entry in value]
-    return json.loads(value) if isinstance(value, Number) else value
+    return json.loads(value) if isinstance(value, JsonNumber) else value
 
 
 def _string(value: Any, name: str) -> str:
@@ -66,7 +67,7 @@ def _string(value: Any, name: str) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _limited(text: str, name: str) -> str:
+def _validated(text: str, name: str) -> str:
     if len(text) > MAX_JSON_BYTES:
         raise UnusableRecord(f' has more than {MAX_JSON_BYTES:,} characters in "{name}"')
     if _SURROGATE.search(text):

@@ -1,4 +1,4 @@
-"""A recipe for captioned pictures or videos, with two frozen encoders that have weights in files."""
+"""A test recipe for captioned images or videos, with two frozen encoders whose weights are in files."""
 
 from functools import cached_property, partial
 from typing import Literal
@@ -28,7 +28,7 @@ from runner.plugin import (
 )
 
 EVENTS = []
-"""(encoder, what it loaded or encoded) in this process."""
+"""A log of (role, what its encoder loaded or encoded) in this process."""
 
 
 class Frozen(Encoder):
@@ -63,12 +63,12 @@ class Visual(Frozen):
     def variants(self, sizes):
         return {f"black {size}": partial(self._posterior, as_tensor(Image.new("RGB", size))[None]) for size in sizes}
 
-    def _fit(self, picture):
-        return cover(picture, self._buckets.size_for(*picture.size))
+    def _fit(self, image):
+        return cover(image, self._buckets.size_for(*image.size))
 
     def _posterior(self, frames):
-        mean, spread = torch.conv2d(frames / 127.5 - 1, self.weight, stride=8).chunk(2, 1)
-        return {"mean": mean, "std": spread.sigmoid()}
+        mean, std_logits = torch.conv2d(frames / 127.5 - 1, self.weight, stride=8).chunk(2, 1)
+        return {"mean": mean, "std": std_logits.sigmoid()}
 
 
 class Text(Frozen):
@@ -86,18 +86,18 @@ class Gallery(DataModule, Dataset):
         self.encoders = {"vae": Visual(spec, data.buckets, revisions), "text": Text("text", spec.text, revisions, None)}
         self.assets, self.notes = {"pins": revisions.known}, []
 
-    def dataset(self, samples, stats):
-        self._samples = samples
+    def dataset(self, data, stats):
+        self._data = data
         return self
 
     def __getitem__(self, row):
-        samples, latents = self._samples, self._samples.features("vae", row)
-        black = samples.variant("vae", f"black {tuple(8 * side for side in latents['mean'].shape[:1:-1])}")
+        data, latents = self._data, self._data.features("vae", row)
+        black = data.variant("vae", f"black {tuple(8 * side for side in latents['mean'].shape[:1:-1])}")
         return (
             latents,
             black["mean"],
-            samples.features("text", row)["vector"],
-            samples.variant("text", "empty")["vector"],
+            data.features("text", row)["vector"],
+            data.variant("text", "empty")["vector"],
         )
 
 
@@ -108,7 +108,7 @@ class Painting(Objective):
     def prepare(self, batch, micro_batch, draws):
         noise = draws.normal("posterior", [latents["mean"].shape for latents, *_ in batch])
         kept = (draws.uniform("dropout") > 0.3).tolist()
-        # Stacking fails unless the slot has one shape.
+        # Stacking fails unless all samples of the micro-batch have the same shape.
         target = torch.stack([x["mean"] + x["std"] * n - black for (x, black, *_), n in zip(batch, noise, strict=True)])
         text = torch.stack([row[2 if keep else 3] for row, keep in zip(batch, kept, strict=True)])
         return PreparedBatch((text, target), {"error": float(target.numel())})
