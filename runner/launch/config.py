@@ -79,8 +79,8 @@ class Slurm(LauncherSpec):
         launch = manifest.launch
         # Slurm may send its signal up to a minute early.
         if self.minutes and 60 * self.minutes <= launch.grace_seconds + 90:
-            message = f"found {self.minutes}, which leaves no time to train with launch.grace_seconds = {launch.grace_seconds}."
-            yield "/launch.slurm.minutes", message
+            grace = f"launch.grace_seconds = {launch.grace_seconds}"
+            yield "/launch.slurm.minutes", f"found {self.minutes}, which leaves no time to train with {grace}."
         for option in self.options:
             if option.partition("=")[0] in ("--job-name", "--cluster", "--clusters"):
                 yield "/launch.slurm.options", f"found {option}, with which runner could not find its job again."
