@@ -1,1 +1,1 @@
-"""Whether the speech recipe generalizes: it trains on strings of recorded digits and speaks strings it never saw."""
+"""Measures whether the TTS recipe generalizes: it trains on strings of recorded digits, and speaks unseen strings."""

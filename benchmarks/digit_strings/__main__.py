@@ -1,4 +1,4 @@
-"""Trains on one CPU core, then prints the minutes that took and the scores on the held-out strings.
+"""Trains on one CPU core, then prints the training time and the scores on the held-out strings.
 
 python -m benchmarks.digit_strings RECORDINGS WORK_DIR [--split validation] [--set KEY=VALUE]…
 """
@@ -17,11 +17,13 @@ MANIFEST = Path(__file__).with_name("run.toml")
 
 
 def runner(*arguments: str | Path) -> str:
+    """Run a `runner` command and return its standard output."""
     command = [sys.executable, "-m", "runner", *arguments]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def main() -> None:
+    """Build the corpus, train on it, and evaluate."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("recordings", type=Path, help="single digits at 8 kHz, with a metadata.csv")
     parser.add_argument("work", type=Path, help="a new folder, for the strings and the run")
@@ -34,7 +36,7 @@ def main() -> None:
     data = options.work.resolve() / "data"
     write_corpus(options.recordings, data)
     os.environ["RUNNER_RUNS"] = str(options.work / "runs")
-    # On one core, the CPU time of all the run's processes is at most the wall time.
+    # Pinned to one core, the wall time is an upper bound on the CPU time of all the run's processes.
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     settings = [f"data.uri={data / 'train'}", f"data.validation={data / 'validation'}", *options.set]
     start = time.monotonic()

@@ -1,4 +1,4 @@
-"""Builds the training, validation and test sets by joining recordings of single digits."""
+"""Builds the training, validation and test sets by concatenating recordings of single digits."""
 
 import csv
 import itertools
@@ -12,7 +12,7 @@ import soundfile
 from numpy.typing import NDArray
 
 TRAINING_ROWS, VALIDATION_ROWS, TEST_ROWS = 10_000, 48, 200
-RATE, GAP_SECONDS = 8000, 0.08
+SAMPLE_RATE, GAP_SECONDS = 8000, 0.08
 _HELD_OUT_TAKES = 1
 
 Words = tuple[str, ...]
@@ -20,7 +20,7 @@ Takes = dict[tuple[str, str], list[NDArray[np.float32]]]
 
 
 def split_strings(words: Sequence[str], rng: random.Random) -> dict[str, list[Words]]:
-    """Strings of 1 to 4 words. The validation and test strings have 2 to 4, and no other split has any of them."""
+    """Return each split's strings of 1 to 4 words. Held-out strings have 2 to 4, and appear in only one split."""
     unused = {length: list(itertools.product(words, repeat=length)) for length in range(1, 5)}
     for strings in unused.values():
         rng.shuffle(strings)
@@ -34,20 +34,23 @@ def split_strings(words: Sequence[str], rng: random.Random) -> dict[str, list[Wo
 
 
 def write_corpus(recordings: Path, out: Path) -> None:
-    """One speaker says each string. The held-out strings are made of takes that training never has."""
+    """Write each split's audio and metadata.csv.
+
+    Each string is spoken by a single speaker. Held-out strings are built from takes that are never used for training.
+    """
     takes, rng = _read_takes(recordings), random.Random(0)
     speakers, words = (sorted({key[part] for key in takes}) for part in (0, 1))
-    gap = np.zeros(round(GAP_SECONDS * RATE), np.float32)
+    gap = np.zeros(round(GAP_SECONDS * SAMPLE_RATE), np.float32)
     for split, strings in split_strings(words, rng).items():
-        own = slice(-_HELD_OUT_TAKES) if split == "train" else slice(-_HELD_OUT_TAKES, None)
+        split_takes = slice(-_HELD_OUT_TAKES) if split == "train" else slice(-_HELD_OUT_TAKES, None)
         (out / split).mkdir(parents=True)
         with open(out / split / "metadata.csv", "w", newline="", encoding="utf-8") as file:
             table = csv.writer(file)
             table.writerow(["file_name", "text", "speaker"])
             for number, string in enumerate(strings):
                 speaker = rng.choice(speakers)
-                parts = [part for word in string for part in (gap, rng.choice(takes[speaker, word][own]))]
-                soundfile.write(out / split / f"{number}.wav", np.concatenate([*parts, gap]), RATE, "PCM_16")
+                parts = [part for word in string for part in (gap, rng.choice(takes[speaker, word][split_takes]))]
+                soundfile.write(out / split / f"{number}.wav", np.concatenate([*parts, gap]), SAMPLE_RATE, "PCM_16")
                 table.writerow([f"{number}.wav", " ".join(string), speaker])
 
 
@@ -55,8 +58,8 @@ def _read_takes(recordings: Path) -> Takes:
     takes: Takes = defaultdict(list)
     with open(recordings / "metadata.csv", newline="", encoding="utf-8") as file:
         for row in csv.DictReader(file):
-            wave, rate = soundfile.read(recordings / row["file_name"], dtype="float32")
-            if rate != RATE:
-                raise SystemExit(f"{row['file_name']} has {rate} samples a second; expected {RATE}.")
+            wave, sample_rate = soundfile.read(recordings / row["file_name"], dtype="float32")
+            if sample_rate != SAMPLE_RATE:
+                raise SystemExit(f"{row['file_name']} has a sample rate of {sample_rate}; expected {SAMPLE_RATE}.")
             takes[row["speaker"], row["text"]].append(0.9 * wave / np.abs(wave).max())
     return takes

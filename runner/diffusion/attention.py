@@ -1,7 +1,8 @@
-"""Attention over text and video tokens together, for the blocks of diffusers' Hunyuan, Flux and SD3 transformers.
+"""Joint attention over text and video tokens, for the blocks of diffusers' Hunyuan, Flux and SD3 transformers.
 
-Text comes first. Under sequence parallelism a rank holds a part of each, so the tokens that attention sees run: rank
-0's text, rank 0's video, rank 1's text, and so on. Positions are applied before that, and the mask is in that order.
+Text tokens come before video tokens. With sequence parallelism each rank holds a shard of both, so after the all-to-all
+the order is: rank 0's text, rank 0's video, rank 1's text, and so on. Rotary embeddings are applied before the
+all-to-all, and the attention mask is built in the order after it.
 """
 
 from __future__ import annotations
@@ -20,60 +21,75 @@ from runner.plugin import SequenceGroup
 _MASK_ALIGNMENT = 16
 
 Rotary = tuple[Tensor, Tensor]
-"""Cosines and sines, [tokens, head size], with each angle twice in a row."""
+"""The rotary embedding's cosines and sines, each [tokens, head size], with every angle repeated twice in a row."""
 
 
 class Prompt(NamedTuple):
+    """One encoded caption."""
+
     context: Tensor
-    """[tokens, width], without padding."""
+    """The text encoder's hidden states, [tokens, width], without padding."""
     pooled: Tensor
+    """The pooled text embedding, [pooled width]."""
 
 
 class Prompts(NamedTuple):
+    """A batch of encoded captions: `context` is [B, tokens, width] and `pooled` is [B, pooled width]."""
+
     context: Tensor
     mask: Tensor | None
-    """None if nothing is padded, which allows the fastest kernels."""
+    """Boolean [B, tokens], false on padding. It is None if nothing is padded, which allows the fastest kernels."""
     pooled: Tensor
 
     @classmethod
     def of(cls, prompts: Sequence[Prompt]) -> Prompts:
+        """Pad and stack prompts into a float32 batch."""
         lengths = torch.tensor([len(prompt.context) for prompt in prompts])
         context = pad_sequence([prompt.context for prompt in prompts], batch_first=True).float()
         mask = torch.arange(context.shape[1]) < lengths[:, None]
         return cls(context, None if mask.all() else mask, torch.stack([prompt.pooled for prompt in prompts]).float())
 
     def lengths(self) -> list[int] | None:
-        """Read these while the mask is on the host. With them, attention can drop the padding and needs no mask."""
+        """Return each prompt's token count, or None if nothing is padded.
+
+        With the lengths, attention can drop the padding instead of masking it. Call this while the mask is still on the
+        CPU, to avoid a device sync.
+        """
         return None if self.mask is None else self.mask.sum(1).tolist()
 
     def to(self, device: torch.device) -> Prompts:
+        """Return a copy on `device`."""
         mask = None if self.mask is None else self.mask.to(device)
         return Prompts(self.context.to(device), mask, self.pooled.to(device))
 
 
 Visible = Tensor | list[Tensor] | None
-"""Which keys a query sees: a mask, or the indices of the keys, for each row or once for all rows. None is all."""
+"""The keys that queries may attend to.
+
+It is a mask, or a list of key indices (one tensor per sample, or a single one for the whole batch), or None for all
+keys.
+"""
 
 
 class Tokens(NamedTuple):
-    """This rank's, but for the mask."""
+    """The inputs of the transformer blocks. `text`, `video` and `rotary` are this rank's shard."""
 
     text: Tensor
     video: Tensor
     rotary: Rotary
     mask: Any
-    """Boolean or None, until it is replaced by what `for_kernels` makes of it."""
+    """The mask over the whole sequence: boolean or None at first, and a `Visible` once prepared for the kernels."""
 
 
 class JointAttention:
-    """One of these is the processor of all of a network's blocks."""
+    """A diffusers attention processor with sequence parallelism. One instance serves all blocks of a network."""
 
     def __init__(self) -> None:
         self.group = SequenceGroup()
 
-    def adopt(self, network: nn.Module, stock: nn.Module) -> JointAttention:
-        """Move the parts of one of diffusers' transformers into `network`, under their names, and serve its blocks."""
-        for name, part in stock.named_children():
+    def adopt(self, network: nn.Module, transformer: nn.Module) -> JointAttention:
+        """Add a diffusers transformer's children to `network` under the same names, and process its attention."""
+        for name, part in transformer.named_children():
             network.add_module(name, part)
             if name.endswith("transformer_blocks"):
                 for block in part.children():
@@ -81,26 +97,30 @@ class JointAttention:
         return self
 
     def split(self, text: Tensor, mask: Tensor | None, video: Tensor, rotary: Rotary, times: Tensor | None) -> Tokens:
-        """`rotary` and `times` are the video's; text does not turn. With `times`, no token sees a later one."""
+        """Shard text [B, N, width] and video [B, L, width] across the sequence-parallel ranks, and build the mask.
+
+        `mask` [B, N] is false on text padding. `rotary` covers the video tokens only; text is not rotated. If `times`
+        [L] gives each video token's frame, attention is causal: no token attends to a later frame.
+        """
         group, lengths = self.group, (text.shape[1], video.shape[1])
 
-        def in_order(*both: Tensor) -> Tensor:
-            return torch.cat([group.pad(part).unflatten(1, (group.size, -1)) for part in both], 2).flatten(1)
+        def interleave_by_rank(*parts: Tensor) -> Tensor:
+            return torch.cat([group.pad(part).unflatten(1, (group.size, -1)) for part in parts], 2).flatten(1)
 
-        seen = None
+        visible = None
         if mask is not None or any(length % group.size for length in lengths):
             mask = text.new_ones(1, lengths[0], dtype=torch.bool) if mask is None else mask
-            seen = in_order(mask, mask.new_ones(len(mask), lengths[1]))[:, None, None]
+            visible = interleave_by_rank(mask, mask.new_ones(len(mask), lengths[1]))[:, None, None]
         if times is not None:
-            time = in_order(times.new_zeros(1, lengths[0]), times[None])[:, None]
-            earlier = time[..., None, :] <= time[..., None]
-            seen = earlier if seen is None else seen & earlier
+            time = interleave_by_rank(times.new_zeros(1, lengths[0]), times[None])[:, None]
+            causal = time[..., None, :] <= time[..., None]
+            visible = causal if visible is None else visible & causal
         text, video = group.own(group.pad(text)), group.own(group.pad(video))
         cos, sin = (
-            F.pad(group.own(group.pad(part[None].float()))[0], (0, 0, text.shape[1], 0), value=still)
-            for part, still in zip(rotary, (1, 0), strict=True)
+            F.pad(group.own(group.pad(part[None].float()))[0], (0, 0, text.shape[1], 0), value=identity)
+            for part, identity in zip(rotary, (1, 0), strict=True)
         )
-        return Tokens(text, video, (cos, sin), seen)
+        return Tokens(text, video, (cos, sin), visible)
 
     def __call__(
         self,
@@ -110,62 +130,73 @@ class JointAttention:
         attention_mask: Visible = None,
         image_rotary_emb: Any = None,
     ) -> Any:
+        """Run one attention layer. Return (video, text), or a single tensor if the block passes no separate text."""
         video, text = hidden_states, encoder_hidden_states
-        own = (attn.to_q, attn.to_k, attn.to_v, attn.norm_q, attn.norm_k)
+        video_layers = (attn.to_q, attn.to_k, attn.to_v, attn.norm_q, attn.norm_k)
         if getattr(attn, "add_q_proj", None) is None:
-            q, k, v = _project(video if text is None else torch.cat([text, video], 1), attn.heads, *own)
+            q, k, v = _project(video if text is None else torch.cat([text, video], 1), attn.heads, *video_layers)
         else:
-            added = (attn.add_q_proj, attn.add_k_proj, attn.add_v_proj, attn.norm_added_q, attn.norm_added_k)
-            parts = zip(_project(text, attn.heads, *added), _project(video, attn.heads, *own), strict=True)
+            text_layers = (attn.add_q_proj, attn.add_k_proj, attn.add_v_proj, attn.norm_added_q, attn.norm_added_k)
+            parts = zip(
+                _project(text, attn.heads, *text_layers), _project(video, attn.heads, *video_layers), strict=True
+            )
             q, k, v = (torch.cat(pair, 1) for pair in parts)
-        q, k = (_rotate(x, image_rotary_emb).to(v.dtype) for x in (q, k))
+        q, k = (_apply_rope(x, image_rotary_emb).to(v.dtype) for x in (q, k))
         q, k, v = (self.group.to_heads(x).transpose(1, 2) for x in (q, k, v))
-        mixed = self.group.to_tokens(_attend(q, k, v, attention_mask).transpose(1, 2)).flatten(2)
+        attended = self.group.to_tokens(_attend(q, k, v, attention_mask).transpose(1, 2)).flatten(2)
         if text is None:
-            return mixed
-        text, video = mixed.split([text.shape[1], video.shape[1]], 1)
+            return attended
+        text, video = attended.split([text.shape[1], video.shape[1]], 1)
         if getattr(attn, "to_out", None) is not None:
             video = attn.to_out[0](video)
         return video, text if getattr(attn, "to_add_out", None) is None else attn.to_add_out(text)
 
 
 def for_kernels(mask: Tensor | None, prompts: Prompts, text_lengths: Sequence[int] | None, video: int) -> Visible:
-    """The mask from `split` in the form that suits the attention kernels. `video` is the count of video tokens."""
+    """Convert the boolean mask of the sharded tokens to the form that is fastest in the attention kernels.
+
+    `video` is the number of video tokens in the whole sequence.
+    """
     if mask is None:
         return None
     if mask.shape[2] > 1:
-        return _additive(mask)
+        return _additive_mask(mask)
     text_lengths = [prompts.context.shape[1]] if prompts.mask is None else text_lengths
     if not (mask.is_cuda and text_lengths):
         return mask
-    # FlashAttention takes no mask, so the padded keys are dropped. Unlike `nonzero`, sorting makes no host wait.
+    # FlashAttention accepts no mask, so padded keys are dropped instead. Unlike `nonzero`, sorting needs no sync.
     visible_first = (~mask[:, 0, 0]).argsort(dim=1, stable=True)
     return [row[: length + video] for row, length in zip(visible_first, text_lengths, strict=True)]
 
 
-def _additive(mask: Tensor) -> Tensor:
-    """A boolean mask in the form that the kernels take. Left to convert it, every block would keep its own copy."""
+def _additive_mask(mask: Tensor) -> Tensor:
+    """Convert a boolean mask to an additive one. Otherwise SDPA converts it, and every block keeps its own copy."""
     device, keys = mask.device.type, mask.shape[-1]
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
-    # A mask whose rows are not aligned is copied too.
+    # SDPA also copies a mask whose rows are not aligned in memory.
     aligned = mask.new_full((*mask.shape[:-1], keys + -keys % _MASK_ALIGNMENT), -math.inf, dtype=dtype)
     return aligned[..., :keys].masked_fill_(mask, 0)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Visible) -> Tensor:
+    """Run scaled dot-product attention on q, k and v of shape [B, heads, tokens, head size]."""
     if not isinstance(visible, list):
         return F.scaled_dot_product_attention(q, k, v, visible)
-    rows = zip(*(x.chunk(len(visible)) for x in (q, k, v)), visible, strict=True)
-    mixed = [F.scaled_dot_product_attention(q, k.index_select(2, own), v.index_select(2, own)) for q, k, v, own in rows]
-    # Joined in the kernels' own layout, which makes the caller's reshape free.
-    return torch.cat([row.transpose(1, 2) for row in mixed]).transpose(1, 2)
+    samples = zip(*(x.chunk(len(visible)) for x in (q, k, v)), visible, strict=True)
+    attended = [
+        F.scaled_dot_product_attention(q, k.index_select(2, keys), v.index_select(2, keys)) for q, k, v, keys in samples
+    ]
+    # Concatenating in the kernels' memory layout, [B, tokens, heads, head size], saves the caller's reshape a copy.
+    return torch.cat([sample.transpose(1, 2) for sample in attended]).transpose(1, 2)
 
 
 def _project(x: Any, heads: int, *layers: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Return q, k and v, each [B, tokens, heads, head size]. `layers` are three projections, then q's and k's norms."""
     q, k, v = (layer(x).unflatten(2, (heads, -1)) for layer in layers[:3])
     return layers[3](q.float()), layers[4](k.float()), v
 
 
-def _rotate(x: Tensor, rotary: Rotary) -> Tensor:
+def _apply_rope(x: Tensor, rotary: Rotary) -> Tensor:
+    """Rotate each pair of adjacent channels of x [B, tokens, heads, head size]."""
     a, b = x.unflatten(-1, (-1, 2)).unbind(-1)
     return x * rotary[0][:, None] + torch.stack([-b, a], -1).flatten(-2) * rotary[1][:, None]

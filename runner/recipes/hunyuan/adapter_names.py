@@ -1,8 +1,12 @@
-"""Which of diffusers' layers lie behind each layer of the original's blocks, in the order of its output rows."""
+"""Maps the layer names of the original HunyuanVideo to diffusers' names, which are also ours.
+
+The original fuses some layers, such as q, k and v. Their parts are listed in the order of the fused output rows.
+"""
 
 import re
 
 Blocks = dict[tuple[str, str], dict[str, tuple[str, ...]]]
+"""For each list of blocks (the original's name, ours): each of the original's layers, and our layers that it fuses."""
 
 _DOUBLE, _SINGLE = ("double_blocks", "transformer_blocks"), ("single_blocks", "single_transformer_blocks")
 _REFINER = ("txt_in.individual_token_refiner.blocks", "context_embedder.token_refiner.refiner_blocks")
@@ -45,7 +49,7 @@ NOT_ADAPTED: Blocks = {
         "adaLN_modulation.1": ("norm_out.linear",),
     },
 }
-"""The blocks' other layers, which only a whole checkpoint holds."""
+"""The layers that never have a LoRA adapter, and so appear only in full checkpoints."""
 _FINAL = "final_layer.linear"
 _ORIGINAL = {
     (ours, member): (theirs, layer)
@@ -56,16 +60,19 @@ _ORIGINAL = {
 
 
 def original_layer(layer: str) -> str | None:
+    """Return the original's layer that contains this layer of ours, or None if that cannot have an adapter."""
     if (match := re.fullmatch(r"(\D+)\.(\d+)\.(.+)", layer)) and (found := _ORIGINAL.get((match[1], match[3]))):
         return f"{found[0]}.{match[2]}.{found[1]}"
     return _FINAL if layer == "proj_out" else None
 
 
 def all_adapters(blocks: int, single_blocks: int, refiner_blocks: int) -> dict[str, list[str]]:
+    """Map every layer of the original that can have a LoRA adapter to our layers."""
     return {_FINAL: ["proj_out"]} | all_layers(_BLOCKS, blocks, single_blocks, refiner_blocks)
 
 
 def all_layers(table: Blocks, blocks: int, single_blocks: int, refiner_blocks: int) -> dict[str, list[str]]:
+    """Expand a table into full layer names, for a model with these numbers of blocks."""
     counts = zip(table.items(), (blocks, single_blocks, refiner_blocks), strict=True)
     return {
         f"{theirs}.{number}.{layer}": [f"{ours}.{number}.{member}" for member in members]

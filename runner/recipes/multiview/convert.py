@@ -1,4 +1,4 @@
-"""The three published parts that the UNet starts from, and Animate3D's own checkpoint."""
+"""Loads the pretrained 2-D UNet, motion modules and IP-Adapter, and exports checkpoints for Animate3D."""
 
 from __future__ import annotations
 
@@ -22,15 +22,16 @@ from runner.recipes.multiview.model import stock_config
 from runner.recipes.multiview.processors import sequence_code
 
 CHECKPOINT = "animate3d_motion_modules.ckpt"
-_USUALLY_TRAINED = ("*i2v.*", "*motion_modules.*")
+_TRAINED_BY_ANIMATE3D = ("*i2v.*", "*motion_modules.*")
 _QUERY = ".attn1.to_q.weight"
 
 
 def read_parts(model: MultiViewModel, revisions: PinnedRevisions) -> WeightSource | None:
+    """Return the weights of whichever of the UNet, the motion modules and the IP-Adapter are pretrained, or None."""
     parts: list[WeightSource] = []
     if model.pretrained:
         folder = revisions.folder(model.pretrained, model.revision, model.subfolder)
-        # Stable Diffusion's config gives the count of heads as their size.
+        # Stable Diffusion's config stores the number of heads under the misleading key `attention_head_dim`.
         heads = {} if folder.json().get("num_attention_heads") else {"attention_head_dim": model.heads}
         require_config(folder, stock_config(model) | heads, "[model]")
         parts.append(base := read_folder(folder, {}))
@@ -45,12 +46,12 @@ def read_parts(model: MultiViewModel, revisions: PinnedRevisions) -> WeightSourc
         parts.append(state_dict_in(read_folder(folder, {}), "", ["*.pos_embed.pe"]))
     if model.ip_adapter.pretrained:
         path, _ = revisions.file(model.ip_adapter.pretrained, model.ip_adapter.revision, model.ip_adapter.file)
-        parts.append(_ip_adapter(open_weights(Location.of(path)), model))
+        parts.append(_rename_ip_adapter(open_weights(Location.of(path)), model))
     return ChainedWeights(*parts) if parts else None
 
 
-def _ip_adapter(file: WeightSource, model: MultiViewModel) -> WeightSource:
-    """Its layers are numbered 1, 3, 5 and so on, over the down, the up and the middle blocks."""
+def _rename_ip_adapter(file: WeightSource, model: MultiViewModel) -> WeightSource:
+    """Rename an IP-Adapter's tensors. Its layers are numbered 1, 3, 5, ... over the down, up and middle blocks."""
     levels, projection = len(model.widths), "encoder_hid_proj.image_projection_layers.0"
     layers = [f"down_blocks.{level}.attentions.{n}" for level in range(levels - 1) for n in range(model.layers)]
     layers += [f"up_blocks.{level}.attentions.{n}" for level in range(1, levels) for n in range(model.layers + 1)]
@@ -65,13 +66,20 @@ def _ip_adapter(file: WeightSource, model: MultiViewModel) -> WeightSource:
 
 
 def write_checkpoint(weights: WeightSource, model: MultiViewModel, manifest: Manifest, out: Location) -> None:
-    """The original takes either all tensors, or those that it trains itself and lays over the published parts."""
+    """Write a checkpoint for Animate3D, including the sinusoidal position tables that it stores.
+
+    Animate3D loads either all tensors, or only those that it trains itself, on top of the pretrained parts. The smaller
+    form is written if no other tensor can have changed.
+    """
     if model.prediction != "epsilon":
-        raise UserError('The original samples only from models that predict "epsilon". Use --format safetensors.')
-    usual = {key: meta for key, meta in weights.meta_tensors.items() if matches(key, _USUALLY_TRAINED)}
-    changed = [key for key in weights.meta_tensors if matches(key, manifest.train.only or ["*"])]
-    published = model.pretrained and model.ip_adapter.pretrained and not (manifest.lora or manifest.init)
-    tensors = read_tensors(weights, usual if published and usual.keys() >= set(changed) else weights.meta_tensors)
+        raise UserError('Animate3D can sample only from models that predict "epsilon". Use --format safetensors.')
+    animate3d_trained = {key: meta for key, meta in weights.meta_tensors.items() if matches(key, _TRAINED_BY_ANIMATE3D)}
+    trained = [key for key in weights.meta_tensors if matches(key, manifest.train.only or ["*"])]
+    base_is_pretrained = model.pretrained and model.ip_adapter.pretrained and not (manifest.lora or manifest.init)
+    tensors = read_tensors(
+        weights,
+        animate3d_trained if base_is_pretrained and animate3d_trained.keys() >= set(trained) else weights.meta_tensors,
+    )
     motion = model.motion
     for key in [key for key in tensors if matches(key, ["*motion_modules.*.attn?.to_q.weight"])]:
         attention, width = key.removesuffix(".to_q.weight"), len(tensors[key])

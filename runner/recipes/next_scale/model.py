@@ -1,4 +1,8 @@
-"""STAR's transformer, with its parameter names. Position i predicts token i, from the coarser scales and the text."""
+"""STAR's next-scale prediction transformer, with STAR's parameter names.
+
+The sequence holds the token maps of all scales, coarsest first, L tokens in all. Position i predicts token i from the
+coarser scales and the text.
+"""
 
 from __future__ import annotations
 
@@ -16,18 +20,19 @@ from runner.recipes.next_scale.config import NextScaleModel
 
 @dataclass
 class Past:
-    """One block's keys and values of the scales that have been sampled."""
+    """One block's KV cache, which holds the scales that have been sampled so far."""
 
     first_text_only: bool = False
-    """Give every row the first one's cross-attention."""
-    both: Tensor | None = None
+    """Give every sample in the batch the first sample's cross-attention output, as STAR's released sampler does."""
+    keys_and_values: Tensor | None = None
+    """[2, B, heads, tokens, head size]."""
 
 
 class Shared(NamedTuple):
-    """What all blocks of one call are given."""
+    """The inputs that are the same for all blocks in one forward pass."""
 
-    turns: Tensor | None
-    """Cosines and sines, [2, tokens, head size / 2]."""
+    rope: Tensor | None
+    """The rotary embedding's cosines and sines, [2, tokens, head size / 2]."""
     mask: Tensor | None
     text: Tensor
     text_mask: Tensor | None
@@ -35,17 +40,21 @@ class Shared(NamedTuple):
 
 
 def rope_angles(scales: list[int], head_size: int, extent: float, base: float) -> Tensor:
-    """[L, head size / 2]. Every scale spans the same extent. The first half turns with the column."""
-    rates = base ** (-4 * torch.arange(head_size // 4) / head_size)
-    places = []
+    """Return 2-D rotary angles [L, head size / 2]. The first half encodes the column, and the second half the row.
+
+    Coordinates are normalized so that every scale spans the same range, from 0 to `extent`.
+    """
+    frequencies = base ** (-4 * torch.arange(head_size // 4) / head_size)
+    positions = []
     for side in scales:
-        along = extent * torch.arange(side) / max(1, side - 1)
-        places.append(torch.stack([along.repeat(side), along.repeat_interleave(side)], 1))
-    return (torch.cat(places)[:, :, None] * rates).flatten(1)
+        coordinates = extent * torch.arange(side) / max(1, side - 1)
+        positions.append(torch.stack([coordinates.repeat(side), coordinates.repeat_interleave(side)], 1))
+    return (torch.cat(positions)[:, :, None] * frequencies).flatten(1)
 
 
-def rotate(x: Tensor, turns: Tensor) -> Tensor:
-    (cos, sin), (real, imaginary) = turns, x.float().unflatten(-1, (-1, 2)).unbind(-1)
+def rotate(x: Tensor, rope: Tensor) -> Tensor:
+    """Apply the rotary embedding to each pair of adjacent channels of x [B, heads, tokens, head size], in float32."""
+    (cos, sin), (real, imaginary) = rope, x.float().unflatten(-1, (-1, 2)).unbind(-1)
     return torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], -1).flatten(-2)
 
 
@@ -54,7 +63,7 @@ def _norm(x: Tensor) -> Tensor:
 
 
 class Heads(nn.Module):
-    """What self-attention and cross-attention share."""
+    """The base of self- and cross-attention: q and v biases, optional QK normalization, and the output projection."""
 
     def __init__(self, model: NextScaleModel) -> None:
         super().__init__()
@@ -64,6 +73,7 @@ class Heads(nn.Module):
         self.proj = nn.Linear(model.width, model.width)
 
     def split(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Add the biases, reshape [B, tokens, width] to [B, heads, tokens, head size], and apply QK normalization."""
         biased = (q + self.q_bias.to(q.dtype), k, v + self.v_bias.to(v.dtype))
         q, k, v = (x.unflatten(2, (-1, self.head_size)).transpose(1, 2) for x in biased)
         if self.scale_mul_1H11 is None:
@@ -72,37 +82,46 @@ class Heads(nn.Module):
         return F.normalize(q.float(), dim=3) * gain, F.normalize(k.float(), dim=3), v
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        """Run attention and the output projection, and return [B, tokens, width]."""
         scale = 0.25 / self.head_size**0.5 if self.scale_mul_1H11 is None else 1.0
-        mixed = F.scaled_dot_product_attention(q.to(v.dtype), k.to(v.dtype), v, mask, scale=scale)
-        return self.proj(mixed.transpose(1, 2).flatten(2))
+        attended = F.scaled_dot_product_attention(q.to(v.dtype), k.to(v.dtype), v, mask, scale=scale)
+        return self.proj(attended.transpose(1, 2).flatten(2))
 
 
 class SelfAttention(Heads):
+    """Attention to the tokens of the same and coarser scales, with an optional KV cache."""
+
     def __init__(self, model: NextScaleModel) -> None:
         super().__init__(model)
         self.mat_qkv = nn.Linear(model.width, 3 * model.width, bias=False)
 
-    def forward(self, x: Tensor, shared: Shared, past: Past | None) -> Tensor:
+    def forward(self, x: Tensor, context: Shared, kv_cache: Past | None) -> Tensor:
         q, k, v = self.split(*self.mat_qkv(x).chunk(3, 2))
-        if shared.turns is not None:
-            q, k = rotate(q, shared.turns), rotate(k, shared.turns)
-        if past is not None:
+        if context.rope is not None:
+            q, k = rotate(q, context.rope), rotate(k, context.rope)
+        if kv_cache is not None:
             new = torch.stack([k.to(v.dtype), v])
-            k, v = past.both = new if past.both is None else torch.cat([past.both, new], 3)
-        return self.attend(q, k, v, shared.mask)
+            cached = kv_cache.keys_and_values
+            kv_cache.keys_and_values = new if cached is None else torch.cat([cached, new], 3)
+            k, v = kv_cache.keys_and_values
+        return self.attend(q, k, v, context.mask)
 
 
 class CrossAttention(Heads):
+    """Attention from image tokens to the text."""
+
     def __init__(self, model: NextScaleModel) -> None:
         super().__init__(model)
         self.mat_q = nn.Linear(model.width, model.width, bias=False)
         self.mat_kv = nn.Linear(model.text.width, 2 * model.width, bias=False)
 
-    def forward(self, x: Tensor, shared: Shared) -> Tensor:
-        return self.attend(*self.split(self.mat_q(x), *self.mat_kv(shared.text).chunk(2, 2)), shared.text_mask)
+    def forward(self, x: Tensor, context: Shared) -> Tensor:
+        return self.attend(*self.split(self.mat_q(x), *self.mat_kv(context.text).chunk(2, 2)), context.text_mask)
 
 
 class Block(nn.Module):
+    """A transformer block: self-attention, optional cross-attention, and an MLP."""
+
     def __init__(self, model: NextScaleModel) -> None:
         super().__init__()
         self.attn = SelfAttention(model)
@@ -112,29 +131,34 @@ class Block(nn.Module):
         self.ffn.fc2 = nn.Linear(4 * model.width, model.width)
         self.ada_gss: Any = nn.Parameter(torch.empty(1, 1, 6, model.width)) if model.shared_adaln else None
 
-    def forward(self, x: Tensor, shared: Shared, kept: Tensor | None, past: Past | None) -> Tensor:
-        """`kept` is [2, B, 1, 1]: stochastic depth's factors for the self-attention and for the MLP."""
-        modulation = None if shared.modulation is None else shared.modulation.add(self.ada_gss).unbind(2)
+    def forward(self, x: Tensor, context: Shared, drop_path_scale: Tensor | None, kv_cache: Past | None) -> Tensor:
+        """Map x [B, tokens, width] to the same shape.
 
-        def branch(x: Tensor, number: int, layer: Any, *arguments: Any) -> Tensor:
+        `drop_path_scale` is [2, B, 1, 1]: the stochastic depth multipliers of the self-attention and of the MLP.
+        """
+        modulation = None if context.modulation is None else context.modulation.add(self.ada_gss).unbind(2)
+
+        def branch(x: Tensor, index: int, layer: Any, *arguments: Any) -> Tensor:
             if modulation is None:
                 y = layer(_norm(x), *arguments)
             else:
-                gate, scale, shift = modulation[number::2]
+                gate, scale, shift = modulation[index::2]
                 y = gate * layer((1 + scale) * _norm(x) + shift, *arguments)
-            return x + (y if kept is None else y * kept[number])
+            return x + (y if drop_path_scale is None else y * drop_path_scale[index])
 
-        x = branch(x, 0, self.attn, shared, past)
+        x = branch(x, 0, self.attn, context, kv_cache)
         if self.cross_attn is not None:
-            read = self.cross_attn(_norm(x), shared)
-            x = x + (read[:1] if past is not None and past.first_text_only else read)
+            cross_attended = self.cross_attn(_norm(x), context)
+            x = x + (cross_attended[:1] if kv_cache is not None and kv_cache.first_text_only else cross_attended)
         return branch(x, 1, self.ffn)
 
 
 class Transformer(nn.Module):
+    """Predicts all tokens of a scale in parallel, from the coarser scales and the text."""
+
     levels: Tensor
-    turns: Tensor | None
-    survival: Tensor
+    rope: Tensor | None
+    keep_prob: Tensor
 
     def __init__(self, model: NextScaleModel) -> None:
         super().__init__()
@@ -154,38 +178,49 @@ class Transformer(nn.Module):
         angles = rope_angles(model.scales, model.head_size, model.rope_extent, model.rope_base)
         buffers = {
             "levels": torch.tensor([level for level, side in enumerate(model.scales) for _ in range(side**2)]),
-            "turns": torch.stack([angles.cos(), angles.sin()]) if model.positions == "rope" else None,
-            "survival": 1 - torch.linspace(0, self.drop_path, model.depth).view(-1, 1, 1, 1, 1),
+            "rope": torch.stack([angles.cos(), angles.sin()]) if model.positions == "rope" else None,
+            "keep_prob": 1 - torch.linspace(0, self.drop_path, model.depth).view(-1, 1, 1, 1, 1),
         }
         for name, values in buffers.items():
             self.register_buffer(name, values, persistent=False)
 
-    def forward(self, teacher: Tensor, prompts: Prompts, places: Tensor, past: list[Past] | None = None) -> Tensor:
-        """Logits [B, places, V]. `teacher` has an input for each place but place 0, which starts from the text."""
-        levels, device = self.levels[places], teacher.device.type
+    def forward(
+        self, inputs: Tensor, prompts: Prompts, positions: Tensor, kv_cache: list[Past] | None = None
+    ) -> Tensor:
+        """Return float32 logits [B, len(positions), vocabulary] for the given positions in the sequence.
+
+        `inputs` is [B, tokens, code width]. It has an entry for every position except position 0, whose input is the
+        pooled text embedding. Sampling passes one scale at a time, with a `kv_cache` for each block.
+        """
+        levels, device = self.levels[positions], inputs.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
         with torch.autocast(device, enabled=False):
-            x = self.word_embed(teacher)
-            if len(places) > x.shape[1]:
+            x = self.word_embed(inputs)
+            if len(positions) > x.shape[1]:
                 x = torch.cat([self.encoder_proj(prompts.pooled)[:, None] + self.pos_start, x], 1)
             x = x if self.lvl_embed is None else x + self.lvl_embed(levels)
-            x = x if self.pos_1LC is None else x + self.pos_1LC[:, places]
-        shared = Shared(
-            None if self.turns is None else self.turns[:, places],
-            # Attention would make this of a boolean mask, and keep one for each block.
-            None if past else torch.where(levels[:, None] >= levels, 0, -math.inf).to(dtype),
+            x = x if self.pos_1LC is None else x + self.pos_1LC[:, positions]
+        context = Shared(
+            None if self.rope is None else self.rope[:, positions],
+            # The mask is additive because SDPA would convert a boolean one, and keep a copy for every block.
+            None if kv_cache else torch.where(levels[:, None] >= levels, 0, -math.inf).to(dtype),
             prompts.context,
             None if prompts.mask is None else prompts.mask[:, None, None],
             self._modulation(levels),
         )
-        kept = None
+        drop_path_scale = None
         if self.training and self.drop_path:
-            kept = (torch.rand(len(self.blocks), 2, len(x), 1, 1, device=x.device) < self.survival) / self.survival
-        for number, block in enumerate(self.blocks):
-            x = block(x, shared, None if kept is None else kept[number], past[number] if past else None)
+            drop_path_scale = (
+                torch.rand(len(self.blocks), 2, len(x), 1, 1, device=x.device) < self.keep_prob
+            ) / self.keep_prob
+        for i, block in enumerate(self.blocks):
+            x = block(
+                x, context, None if drop_path_scale is None else drop_path_scale[i], kv_cache[i] if kv_cache else None
+            )
         return self.head_logits(_norm(x.float()) if self.model.final_norm else x).float()
 
     def _modulation(self, levels: Tensor) -> Tensor | None:
+        """Return the shared adaLN parameters [1, tokens, 6, width], from each token's scale and the finest scale."""
         if not (self.model.shared_adaln and self.lvl_embed):
             return None
         table = self.lvl_embed(torch.arange(len(self.model.scales), device=levels.device))
@@ -194,10 +229,12 @@ class Transformer(nn.Module):
 
 
 def deviation(model: NextScaleModel) -> float:
+    """Return the standard deviation with which weights are initialized."""
     return (3 * model.width) ** -0.5
 
 
 def initialize(network: Any, name: str) -> None:
+    """Initialize the parameters that belong directly to the submodule `name`."""
     model = network.model
     for role, parameter in network.get_submodule(name).named_parameters(recurse=False):
         if role.endswith("bias"):

@@ -1,4 +1,8 @@
-"""The two networks, of the parts of diffusers' Flux and SD3 transformers. Both predict the last clip's velocity."""
+"""Pyramid Flow's two transformers, built from the layers of diffusers' Flux and SD3.
+
+The input is a list of latent clips: the history, at resolutions that may be lower, followed by the noisy clip. Both
+networks predict the velocity of that last clip.
+"""
 
 from __future__ import annotations
 
@@ -17,32 +21,42 @@ from runner.recipes.pyramid.tokens import grid, patches, positions, unpatched
 
 
 class Transformer(nn.Module):
-    def __init__(self, stock: nn.Module, *, causal: bool) -> None:
+    """The forward pass that both networks share. Subclasses embed the clips and run the blocks."""
+
+    def __init__(self, transformer: nn.Module, *, causal: bool) -> None:
         super().__init__()
-        self.attention, self.causal = JointAttention().adopt(self, stock), causal
+        self.attention, self.causal = JointAttention().adopt(self, transformer), causal
 
     def forward(
         self: Any, clips: Sequence[Tensor], timestep: Tensor, prompts: Prompts, lengths: list[int] | None = None
     ) -> Tensor:
-        """`timestep` runs from 1000 to 0, and stays float32 until it is embedded."""
-        places, embedding = positions(clips), self.time_text_embed(timestep, prompts.pooled)
-        video, rotary = self.embed(clips, places)
-        times = places[:, 0] if self.causal and sum(clip.shape[2] for clip in clips) > 1 else None
+        """Map clips, each [B, C, T, h, w] with its own T, h and w, to the velocity of the last one, in its shape.
+
+        `timestep` [B] runs from 1000 (noise) to 0, and stays in float32 until it is embedded. `lengths` are the
+        prompts' token counts.
+        """
+        token_positions, embedding = positions(clips), self.time_text_embed(timestep, prompts.pooled)
+        video, rotary = self.embed(clips, token_positions)
+        times = token_positions[:, 0] if self.causal and sum(clip.shape[2] for clip in clips) > 1 else None
         tokens = self.attention.split(self.context_embedder(prompts.context), prompts.mask, video, rotary, times)
-        tokens = tokens._replace(mask=for_kernels(tokens.mask, prompts, lengths, len(places)))
+        tokens = tokens._replace(mask=for_kernels(tokens.mask, prompts, lengths, len(token_positions)))
         predicted = self.attention.group.whole(self.proj_out(self.norm_out(self.mix(tokens, embedding), embedding)))
         last = grid(clips[-1])
-        return unpatched(predicted[:, len(places) - math.prod(last) : len(places)], last)
+        return unpatched(predicted[:, len(token_positions) - math.prod(last) : len(token_positions)], last)
 
 
 class Flux(Transformer):
+    """The Flux variant, with rotary embeddings over time, rows and columns."""
+
     def __init__(self, config: dict[str, Any], *, causal: bool) -> None:
         super().__init__(FluxTransformer2DModel(**config), causal=causal)
 
-    def embed(self: Any, clips: Sequence[Tensor], places: Tensor) -> tuple[Tensor, Rotary]:
-        return self.x_embedder(torch.cat([patches(clip) for clip in clips], 1)), self.pos_embed(places)
+    def embed(self: Any, clips: Sequence[Tensor], token_positions: Tensor) -> tuple[Tensor, Rotary]:
+        """Return the clips' patch embeddings [B, tokens, width], and their rotary embedding."""
+        return self.x_embedder(torch.cat([patches(clip) for clip in clips], 1)), self.pos_embed(token_positions)
 
     def mix(self: Any, tokens: Tokens, embedding: Tensor) -> Tensor:
+        """Run the blocks, and return this rank's video tokens [B, tokens, width]."""
         text, video, rotary, mask = tokens
         for block in (*self.transformer_blocks, *self.single_transformer_blocks):
             text, video = block(video, text, embedding, rotary, {"attention_mask": mask})
@@ -50,16 +64,22 @@ class Flux(Transformer):
 
 
 class SD3(Transformer):
+    """The SD3 variant, with absolute position embeddings in space and rotary embeddings in time."""
+
     def __init__(self, config: dict[str, Any], *, causal: bool) -> None:
-        stock = SD3Transformer2DModel(**config, out_channels=config["in_channels"])
-        for block in stock.transformer_blocks:
+        transformer = SD3Transformer2DModel(**config, out_channels=config["in_channels"])
+        for block in transformer.transformer_blocks:
             for name in ("norm_q", "norm_k", "norm_added_q", "norm_added_k"):
                 getattr(block.attn, name).eps = 1e-5
-        super().__init__(stock, causal=causal)
+        super().__init__(transformer, causal=causal)
         self.head_size, self.table_size = config["attention_head_dim"], config["pos_embed_max_size"]
 
-    def embed(self: Any, clips: Sequence[Tensor], places: Tensor) -> tuple[Tensor, Rotary]:
-        """Space is the middle of a table, as large as the noisy clip and shrunk for the others. Time is rotary."""
+    def embed(self: Any, clips: Sequence[Tensor], token_positions: Tensor) -> tuple[Tensor, Rotary]:
+        """Return the clips' patch embeddings [B, tokens, width], and their rotary embedding over time.
+
+        The spatial position embedding is a center crop of a table. The crop has the size of the noisy clip, and is
+        downsampled for clips of lower resolution.
+        """
         (_, height, width), side = grid(clips[-1]), self.table_size
         if max(height, width) > side:
             raise UserError(f"A latent has {max(height, width)} patches along a side, but model.table_size is {side}.")
@@ -70,11 +90,12 @@ class SD3(Transformer):
             frames = self.pos_embed.proj(clip.transpose(1, 2).flatten(0, 1))
             frames = frames + F.interpolate(crop, grid(clip)[1:], mode="bilinear").to(frames.dtype)
             parts.append(frames.movedim(1, 3).reshape(len(clip), -1, frames.shape[1]))
-        rates = 10000 ** (-torch.arange(0, self.head_size, 2, device=places.device) / self.head_size)
-        angles = (places[:, :1] * rates).repeat_interleave(2, 1)
+        frequencies = 10000 ** (-torch.arange(0, self.head_size, 2, device=token_positions.device) / self.head_size)
+        angles = (token_positions[:, :1] * frequencies).repeat_interleave(2, 1)
         return torch.cat(parts, 1), (angles.cos(), angles.sin())
 
     def mix(self: Any, tokens: Tokens, embedding: Tensor) -> Tensor:
+        """Run the blocks, and return this rank's video tokens [B, tokens, width]."""
         text, video, rotary, mask = tokens
         for block in self.transformer_blocks:
             text, video = block(video, text, embedding, {"attention_mask": mask, "image_rotary_emb": rotary})

@@ -1,4 +1,4 @@
-"""`[model]` with type = "tts"."""
+"""Manifest tables of the text-to-speech recipe: its model, objective, sampler and evaluation metric."""
 
 from __future__ import annotations
 
@@ -65,20 +65,25 @@ _FP8_SKIP = (
     *("input_proj", "context_proj", "span_proj", "valid_proj", "output_proj"),
     *("time_mlp.*", "speaker_film.*", "speaker_head.*"),
 )
-_FREE_BETWEEN_STAGES = (
+_MAY_CHANGE_BETWEEN_STAGES = (
     *("max_frames", "fp8_skip", "max_tokens", "griffin_lim_rounds", "per_speaker", "min_seconds", "layout"),
 )
-_BESIDE_THE_TEXT_ENCODER = ("text_norm.*", "time_mlp.*", "*_proj.*", "blocks.*", "output_norm.*", "speaker_*")
+_OUTSIDE_TEXT_ENCODER = ("text_norm.*", "time_mlp.*", "*_proj.*", "blocks.*", "output_norm.*", "speaker_*")
 _MERGED_ROWS = Join(column="merged", key="key", separator="\N{HEAVY PLUS SIGN}", none="\N{CROSS MARK}")
-"""As in Darya's data sets."""
+"""Darya's datasets have merged rows, whose latents are those of the rows that they name, concatenated."""
 
 
-class Speaker(Spec):
+class SpeakerSpec(Spec):
+    """Conditions the generator on a speaker embedding."""
+
     encoder: SpeakerEncoderSpec = Field(default_factory=SpeakerEncoderSpec.of)
     film_width: PositiveInt = 1024
+    """The hidden size of the MLP that maps the speaker embedding to FiLM scales and shifts."""
 
 
 class TTSModel(ModelSpec):
+    """A transformer that generates the latent frames of an audio codec from text, trained by flow matching."""
+
     default_sampler = "tts_euler"
     export_formats = ("original",)
     buckets_by = ("length",)
@@ -89,15 +94,17 @@ class TTSModel(ModelSpec):
     heads: PositiveInt
     mlp_width: PositiveInt
     time_features: PositiveInt = 512
+    """The size of the sinusoidal timestep embedding."""
     modulation_rank: PositiveInt = 256
+    """The rank of each sublayer's low-rank adaLN modulation."""
     max_frames: Trajectory[PositiveInt] = 376
-    """Longer rows are skipped and counted, never cropped."""
+    """The maximum number of latent frames in a sample. Longer rows are skipped and counted, never cropped."""
     text: TextEncoderSpec
     codec: CodecSpec = Field(default_factory=CodecSpec.of)
-    speaker: Speaker | None = None
-    """Adds the FiLM network and the speaker head."""
+    speaker: SpeakerSpec | None = None
+    """Turns on speaker conditioning: adds the FiLM network, and a head that predicts the speaker embedding."""
     fp8_skip: Trajectory[list[str]] = Field(default_factory=lambda: list(_FP8_SKIP))
-    """Patterns of the layers that stay out of FP8."""
+    """Name patterns of the linear layers that are not converted to FP8."""
 
     def build(self) -> torch.nn.Module:
         from runner.recipes.tts.model import Generator
@@ -111,7 +118,7 @@ class TTSModel(ModelSpec):
         if isinstance(self.codec, PrecomputedCodec):
             columns["latents"] = Column("latents", "array", join=_MERGED_ROWS)
         columns["text"] = Column("text")
-        # Stage 1 reads the speaker's column only so that one `data.columns` serves both stages.
+        # Stage 1 does not use the speaker column. It accepts it so that both stages can share one `data.columns`.
         columns["speaker"] = Column("speaker", required=bool(encoder and encoder.per_speaker), may_be_absent=True)
         return columns
 
@@ -155,11 +162,11 @@ class TTSModel(ModelSpec):
 
     @property
     def is_pretrained(self) -> bool:
-        """At most the text encoder is, unless a subclass brings more."""
+        """False, because at most the text encoder is pretrained, unless a subclass overrides `pretrained_weights`."""
         return type(self).pretrained_weights is not TTSModel.pretrained_weights
 
     def added_to_pretrained(self) -> list[str]:
-        return [*_BESIDE_THE_TEXT_ENCODER] if getattr(self.text, "pretrained", None) else []
+        return [*_OUTSIDE_TEXT_ENCODER] if getattr(self.text, "pretrained", None) else []
 
     def import_weights(self, weights: WeightSource, manifest: Manifest) -> WeightSource:
         from runner.recipes.tts.convert import read_checkpoint
@@ -175,15 +182,15 @@ class TTSModel(ModelSpec):
         return {"speech": MetricSpec.of("speech")} if self.codec.reads == "audio" else {}
 
     def conflicts_with_parent(self, parent: ModelSpec) -> ConfigErrors:
-        conflicts = stage_conflicts(self, parent, (*_FREE_BETWEEN_STAGES, "speaker"))
-        # A size that one stage leaves to the codec's config may be stated in the other.
+        conflicts = stage_conflicts(self, parent, (*_MAY_CHANGE_BETWEEN_STAGES, "speaker"))
+        # One stage may set `codec.dim` while the other reads it from the codec's config. That is not a conflict.
         codecs = (self.codec, getattr(parent, "codec", None))
         from_config = any(isinstance(codec, TransformersCodec) and codec.dim is None for codec in codecs)
         yield from (conflict for conflict in conflicts if not (from_config and conflict[0] == "codec.dim"))
 
     def check_heads(self, manifest: Manifest) -> ConfigErrors:
         if self.heads % 2 or self.width % (2 * self.heads):
-            message = f"found {self.heads}; expected an even count that splits model.width = {self.width}"
+            message = f"found {self.heads}; expected an even number that divides model.width = {self.width}"
             yield "heads", f"{message} into heads of an even size."
 
     def check_time_features(self, manifest: Manifest) -> ConfigErrors:
@@ -199,10 +206,13 @@ def tts_model(manifest: Manifest) -> TTSModel:
 
 
 class CriticSpec(Spec):
+    """The Conformer critic (discriminator), which scores the generator's hidden states."""
+
     width: PositiveInt = 512
     layers: Depth = 3
     heads: PositiveInt = 8
     kernel: PositiveInt = 15
+    """The kernel size of the depthwise convolutions. The first layer uses half of it, rounded down."""
     dropout: Trajectory[BelowOne] = 0.2
 
     def check_width(self, manifest: Manifest) -> ConfigErrors:
@@ -211,36 +221,45 @@ class CriticSpec(Spec):
 
     def check_kernel(self, manifest: Manifest) -> ConfigErrors:
         if self.kernel % 4 != 3:
-            yield "kernel", f"found {self.kernel}; it and its half must both be odd, as with 3, 7, 11, 15 or 31."
+            yield "kernel", f"found {self.kernel}; both it and kernel // 2 must be odd, such as 3, 7, 11, 15 or 31."
 
 
-class Adversarial(Spec):
+class AdversarialSpec(Spec):
+    """Adds a least-squares GAN loss, and the critic network that it needs."""
+
     weight: NonNegativeFloat = 1.0
     estimate: Literal["posterior", "noise_plus_velocity"] = "posterior"
+    """How the fake sample is computed from the velocity v: x + (1 - t)·v for "posterior", otherwise noise + v."""
     features: Literal["frozen", "live"] = "frozen"
+    """Whose hidden states the critic reads: the EMA's ("frozen") or those of the generator being trained ("live")."""
     critic: Structural[CriticSpec] = Field(default_factory=CriticSpec)
 
     def check_ema(self, manifest: Manifest) -> ConfigErrors:
         if self.features == "frozen" and manifest.ema is None:
-            yield (
-                "features",
-                '"frozen" features come from the EMA, but there is no [ema] table. Add one, or use "live".',
-            )
+            message = '"frozen" features come from the EMA, but there is no [ema] table. Add one, or use "live".'
+            yield "features", message
 
 
 class FlowObjective(ObjectiveSpec):
+    """Flow matching on a masked span of each sample, with optional speaker and adversarial losses."""
+
     span_min: Proportion = 0.7
+    """The smallest fraction of a sample's frames that is masked."""
     span_max: Proportion = 1.0
+    """The largest fraction of a sample's frames that is masked."""
     whole_row: Proportion = 0.0
     """The probability that the span covers the whole row, as it does when sampling without an audio prompt."""
     shift: Annotated[PositiveFloat, LegacyDefault(1.0)] = 1.0
-    """Above 1, more timesteps are drawn near the noise, where the order and timing of the words are decided."""
+    """The timestep shift. Above 1, more timesteps are drawn near noise, where word order and timing are decided."""
     drop_both: Proportion = 0.1
+    """The probability of dropping both the text and the speaker, for classifier-free guidance."""
     drop_text: Proportion = 0.1
+    """The probability of dropping only the text."""
     drop_speaker: Proportion = 0.0
+    """The probability of dropping only the speaker."""
     speaker_weight: NonNegativeFloat | None = None
-    """Of the speaker head's loss: 0.1 unless given."""
-    adversarial: Adversarial | None = None
+    """The weight of the speaker head's loss. The default is 0.1."""
+    adversarial: AdversarialSpec | None = None
 
     def build(self, manifest: Manifest) -> Objective[Any]:
         from runner.recipes.tts.objective import SpanInfilling
@@ -261,9 +280,9 @@ class FlowObjective(ObjectiveSpec):
         return [*network.get_submodule("halvings").children(), *network.get_submodule("layers").children()]
 
     def initializer(self, name: str) -> Initializer:
-        from runner.recipes.tts.layers import reset
+        from runner.recipes.tts.layers import reset_parameters
 
-        return reset
+        return reset_parameters
 
     def check_model(self, manifest: Manifest) -> ConfigErrors:
         yield from wrong_model(self, manifest, TTSModel, '"tts"')
@@ -282,34 +301,38 @@ class FlowObjective(ObjectiveSpec):
 
 
 class EulerSampler(SamplerSpec):
+    """Generates speech with Euler steps and classifier-free guidance."""
+
     steps: Annotated[int, Field(ge=1, le=10_000)] = 32
     shift: Annotated[PositiveFloat, LegacyDefault(1.0)] = 1.0
-    """Above 1, the steps are shorter near the noise and longer near the data."""
+    """The timestep shift. Above 1, the steps are shorter near noise and longer near the data."""
     temperature: Annotated[PositiveFloat, LegacyDefault(1.0)] = 1.0
     """Scales the initial noise. Below 1, speech varies less."""
     guidance: NonNegativeFloat = 2.0
+    """The strength of classifier-free guidance. 0 turns it off."""
     speaker_guidance: NonNegativeFloat | None = None
+    """A separate guidance strength for the speaker. It needs training with `objective.drop_speaker` above 0."""
     seconds: PositiveFloat | None = None
-    """The length of the new speech. By default it follows the audio prompt's speaking rate, or the training set's."""
+    """The duration to generate. By default it is estimated from the audio prompt's or the dataset's speaking rate."""
     min_seconds: Annotated[NonNegativeFloat, LegacyDefault(0.0)] = 1.0
-    """The floor of that estimate, for each segment. It is at most the longest training clip."""
+    """The minimum estimated duration of each segment. It is capped at the duration of the longest training clip."""
     pause: Annotated[float, Field(ge=0, le=60), LegacyDefault(0.2)] = 0.2
     """Seconds of silence between the segments of a long text."""
     speaker: str | None = None
     """A name from the data's speaker column."""
     voice: Uri | None = None
-    """A file to take the speaker vector from, in place of a name."""
+    """A file to compute the speaker embedding from, instead of naming a `speaker`."""
     audio: Uri | None = None
-    """A clip to continue."""
+    """An audio prompt: a clip that the generated speech continues."""
     audio_text: str | None = None
-    """What that clip says."""
+    """The transcript of the audio prompt."""
     trim_prompt: Annotated[bool, LegacyDefault(False)] = False
-    """Leave that clip out of the sample."""
+    """Leave the audio prompt out of the generated file."""
 
     def build(self, manifest: Manifest, assets: Assets, device: torch.device) -> Sampler:
-        from runner.recipes.tts.sampler import Speech
+        from runner.recipes.tts.sampler import TTSSampler
 
-        return Speech(self, tts_model(manifest), assets, device)
+        return TTSSampler(self, tts_model(manifest), assets, device)
 
     def check_model(self, manifest: Manifest) -> ConfigErrors:
         yield from wrong_model(self, manifest, TTSModel, '"tts"')
@@ -320,7 +343,7 @@ class EulerSampler(SamplerSpec):
 
     def check_voice(self, manifest: Manifest) -> ConfigErrors:
         if self.speaker is not None and self.voice is not None:
-            yield "voice", f'speaker is set too ("{self.speaker}"). Give one; --input speaker= clears it.'
+            yield "voice", f'speaker is set too ("{self.speaker}"). Set only one; --input speaker= clears it.'
 
     def check_audio(self, manifest: Manifest) -> ConfigErrors:
         if (self.audio is None) != (self.audio_text is None):
@@ -335,11 +358,12 @@ class EulerSampler(SamplerSpec):
 
 
 def compares_speakers(model: TTSModel) -> bool:
+    """Return whether speaker similarity can be measured, which needs a speaker encoder that reads audio."""
     return model.speaker is not None and model.speaker.encoder.reads == "audio"
 
 
 class SpeechMetricSpec(MetricSpec):
-    """Whisper's word error rate, and speaker similarity where the model has a speaker encoder."""
+    """The word error rate of Whisper's transcripts, and speaker similarity if the model has a speaker encoder."""
 
     pretrained: NameOrUri = "openai/whisper-base"
     """A Whisper model: a hub name or a local folder."""
@@ -363,10 +387,13 @@ class SpeechMetricSpec(MetricSpec):
 
     def check_best(self, manifest: Manifest) -> ConfigErrors:
         best, direction = manifest.checkpoint.best, manifest.checkpoint.best_is
-        right = {"wer": "lowest", "speaker_similarity": "highest"}
+        correct_direction = {"wer": "lowest", "speaker_similarity": "highest"}
         if best is None or best not in self.names(manifest):
             return
-        if best not in right:
+        if best not in correct_direction:
             yield "/checkpoint.best", f'"{best}" is the same at every step. Use "{best.rpartition("_")[0]}".'
-        elif direction != right[best]:
-            yield "/checkpoint.best_is", f'the {direction} "{best}" is the worst. Set it to "{right[best]}".'
+        elif direction != correct_direction[best]:
+            yield (
+                "/checkpoint.best_is",
+                f'the {direction} "{best}" is the worst. Set it to "{correct_direction[best]}".',
+            )

@@ -1,4 +1,4 @@
-"""Darya's checkpoints, in and out. Only the tensors' names differ from ours."""
+"""Imports and exports checkpoints of Darya TTS. They differ from ours only in the tensors' names."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from runner.recipes.tts.encoders.config import ModernBertText
 
 WEIGHTS_FILE, EMA_FILE = "model_state.pt", "extra_state.pt"
 _FILM_WIDTH = 1024
-_MODULATED = ("shift", "scale", "gate")
-_OURS = {
+_MODULATION_OUTPUTS = ("shift", "scale", "gate")
+_FROM_DARYA = {
     "cond_module": "time_mlp",
     "in_proj": "input_proj",
     "cond_proj": "context_proj",
@@ -27,7 +27,11 @@ _OURS = {
     "speaker_reg_head": "speaker_head",
     "attention_adaln": "attention_modulation",
     "mlp_adaln": "mlp_modulation",
-    **{f"{part}_{way}": f"{way}.{number}" for number, part in enumerate(_MODULATED) for way in ("down", "up")},
+    **{
+        f"{part}_{direction}": f"{direction}.{number}"
+        for number, part in enumerate(_MODULATION_OUTPUTS)
+        for direction in ("down", "up")
+    },
     "wq": "query",
     "wk": "key",
     "wv": "value",
@@ -37,36 +41,41 @@ _OURS = {
     "q_norm": "query_norm",
     "k_norm": "key_norm",
 }
-"""Parts of a tensor's name in Darya, with ours."""
-_THEIRS = {ours: theirs for theirs, ours in _OURS.items()}
+"""Maps each part of a tensor's name in Darya to ours."""
+_TO_DARYA = {ours: theirs for theirs, ours in _FROM_DARYA.items()}
 
 
-def _renamed(name: str, parts: dict[str, str]) -> str:
+def _rename(name: str, parts: dict[str, str]) -> str:
+    if name.startswith("text_encoder."):
+        return name
     dotted = f".{name}"
-    for old, new in parts.items() if not name.startswith("text_encoder.") else ():
+    for old, new in parts.items():
         dotted = dotted.replace(f".{old}.", f".{new}.")
     return dotted[1:]
 
 
 def read_checkpoint(file: WeightSource) -> WeightSource:
-    """Any of model_state.pt, model.safetensors and extra_state.pt, which has the EMA. Others come back as they are."""
-    # Darya never calls its reference projector.
+    """Return a Darya checkpoint under our tensor names. A file in any other layout is returned unchanged.
+
+    The file may be model_state.pt, model.safetensors, or extra_state.pt, which holds the EMA.
+    """
+    # Darya's checkpoints hold a reference projector that its model never calls.
     weights = state_dict_in(file, "ema", ["reference_proj.*"])
     if "in_proj.weight" not in weights.meta_tensors:
         return file
-    return RenamedWeights(weights, {_renamed(name, _OURS): name for name in weights.meta_tensors})
+    return RenamedWeights(weights, {_rename(name, _FROM_DARYA): name for name in weights.meta_tensors})
 
 
 def write_checkpoint(weights: WeightSource, model: TTSModel, out: Location) -> None:
-    """A checkpoint folder that Darya's inference reads, and its training with --drop_optimizer_state."""
+    """Write a checkpoint folder for Darya's inference, or for its training with --drop_optimizer_state."""
     if not isinstance(model.text, ModernBertText):
         raise UserError(f'Darya has no "{model.text.type}" text encoder, only "modernbert". Use --format safetensors.')
     if model.speaker and model.speaker.film_width != _FILM_WIDTH:
         raise UserError(f"Darya's model.speaker.film_width is always {_FILM_WIDTH}. Use --format safetensors.")
-    tensors = {_renamed(name, _THEIRS): tensor for name, tensor in read_tensors(weights, weights.meta_tensors).items()}
+    tensors = {_rename(name, _TO_DARYA): tensor for name, tensor in read_tensors(weights, weights.meta_tensors).items()}
     width, dtype = model.text.width, tensors["text_norm.weight"].dtype
-    for layer, inputs in ((0, tensors["in_proj.weight"].shape[1]), (2, width)):
-        tensors[f"reference_proj.proj.{layer}.weight"] = torch.zeros(width, inputs, dtype=dtype)
+    for layer, in_features in ((0, tensors["in_proj.weight"].shape[1]), (2, width)):
+        tensors[f"reference_proj.proj.{layer}.weight"] = torch.zeros(width, in_features, dtype=dtype)
     write_pickled(tensors, out / WEIGHTS_FILE)
     write_pickled({"step": 0, "ema": tensors}, out / EMA_FILE)
     if model.codec.standardize or (model.speaker and model.speaker.encoder.standardize):

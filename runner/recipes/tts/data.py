@@ -1,8 +1,11 @@
-"""From rows to utterances.
+"""The text-to-speech data module and dataset.
 
-The cache holds raw features, which depend on one row alone. What depends on the whole training set goes into the
-assets: `latent_scale` and `vector_scale`, which a resumed run or a later stage keeps as they are, and the named
-`speakers` and typical `lengths`, for sampling.
+The feature cache holds raw features, each of which depends on a single row. Statistics of the whole training set are
+stored in the run's assets instead:
+
+* `latent_scale` and `vector_scale` standardize the latents and the speaker embeddings. A resumed run or a later stage
+  keeps them unchanged.
+* `speakers` (each named speaker's mean embedding) and `lengths` (typical durations) are used for sampling.
 """
 
 from __future__ import annotations
@@ -15,83 +18,102 @@ from torch import Tensor
 
 from runner.plugin import CACHED, Assets, DataModule, Dataset, DatasetStats, PinnedRevisions, PreparedData
 from runner.recipes.tts.config import TTSModel
-from runner.recipes.tts.features import Latents, Tokens, Voice
-from runner.recipes.tts.stats import MOST_NAMED, Scale, dataset_stats, notes_on_voices, speaker_of
-from runner.recipes.tts.tokens import normalized
+from runner.recipes.tts.features import LatentEncoder, SpeakerEmbeddingEncoder, TokenEncoder
+from runner.recipes.tts.stats import MAX_NAMED_ENTRIES, Standardizer, dataset_stats, speaker_notes, speaker_of
+from runner.recipes.tts.tokens import normalize_text
 
 
 class Utterance(NamedTuple):
+    """One training sample."""
+
     latents: Tensor
+    """[frames, latent size], standardized if `model.codec.standardize` is set."""
     tokens: Tensor
+    """The text's token ids, [tokens]."""
     speaker: Tensor | None
-    """None if the model has no speaker; zeros if this row has none."""
+    """The speaker embedding. It is None without `[model.speaker]`, and zeros if only this row has none."""
 
 
 class RowSpeaker(NamedTuple):
+    """The speaker of a held-out row, which evaluation passes to the sampler."""
+
     name: str
-    vector: Tensor | None
+    embedding: Tensor | None
 
 
 class SpeechDataModule(DataModule):
+    """Encodes each row into codec latents, text tokens and, with `[model.speaker]`, a speaker embedding."""
+
     def __init__(self, model: TTSModel, assets: Assets, device: torch.device) -> None:
-        self.model, self.inherited = model, assets
+        self.model, self.inherited_assets = model, assets
         self.revisions = PinnedRevisions.of(assets)
-        self.tokens, self.latents = Tokens(model.text, self.revisions), Latents(model, self.revisions, device)
-        self.voice = Voice(model.speaker.encoder, self.latents, self.revisions, device) if model.speaker else None
-        self.encoders = {"latents": self.latents, "tokens": self.tokens} | ({"voice": self.voice} if self.voice else {})
+        self.tokens = TokenEncoder(model.text, self.revisions)
+        self.latents = LatentEncoder(model, self.revisions, device)
+        self.speaker_embeddings: SpeakerEmbeddingEncoder | None = None
+        if speaker := model.speaker:
+            self.speaker_embeddings = SpeakerEmbeddingEncoder(speaker.encoder, self.latents, self.revisions, device)
+        encoders = {"latents": self.latents, "tokens": self.tokens, "voice": self.speaker_embeddings}
+        self.encoders = {name: encoder for name, encoder in encoders.items() if encoder}
         self.stats_identity = "tts 2"
 
-    def compute_stats(self, samples: PreparedData) -> DatasetStats:
-        return dataset_stats(samples, self.model, self.latents.codec.channels)
+    def compute_stats(self, data: PreparedData) -> DatasetStats:
+        return dataset_stats(data, self.model, self.latents.codec.channels)
 
-    def dataset(self, samples: PreparedData, stats: DatasetStats) -> Utterances:
-        return Utterances(self, samples, stats)
+    def dataset(self, data: PreparedData, stats: DatasetStats) -> SpeechDataset:
+        return SpeechDataset(self, data, stats)
 
 
-class Utterances(Dataset):
-    def __init__(self, encoder: SpeechDataModule, samples: PreparedData, stats: DatasetStats) -> None:
-        self._model, self._samples, facts = encoder.model, samples, stats.facts
-        self._utterance = cache(self._read) if samples.fit_in_memory else self._read
-        self.assets: Assets = {**encoder.revisions.added_to(encoder.inherited), "lengths": facts["lengths"]}
+class SpeechDataset(Dataset):
+    """Reads a row's features and standardizes them into an `Utterance`."""
+
+    def __init__(self, data_module: SpeechDataModule, data: PreparedData, stats: DatasetStats) -> None:
+        self._model, self._data, facts = data_module.model, data, stats.facts
+        self._utterance = cache(self._read) if data.fit_in_memory else self._read
+        self.assets: Assets = {
+            **data_module.revisions.added_to(data_module.inherited_assets),
+            "lengths": facts["lengths"],
+        }
         if self._model.codec.standardize:
             self.assets.setdefault("latent_scale", facts["latent_scale"])
-        self._latent_scale = Scale(self.assets.get("latent_scale"))
+        self._latent_standardizer = Standardizer(self.assets.get("latent_scale"))
         self.notes: list[str] = []
         if self._model.speaker:
             if self._model.speaker.encoder.standardize:
                 self.assets.setdefault("vector_scale", facts["vector_scale"])
-            self._vector_scale = Scale(self.assets.get("vector_scale"))
-            self._speakers = {name: number for number, name in enumerate(facts["speakers"])}
-            self._means = self._vector_scale.apply(stats.tensors["means"])
-            self.assets["speakers"] = dict(zip(self._speakers, self._means[:MOST_NAMED].tolist(), strict=False))
-            self.notes += notes_on_voices(facts, per_speaker=self._model.speaker.encoder.per_speaker)
+            self._embedding_standardizer = Standardizer(self.assets.get("vector_scale"))
+            self._speaker_indices = {name: index for index, name in enumerate(facts["speakers"])}
+            self._mean_embeddings = self._embedding_standardizer.normalize(stats.tensors["means"])
+            self.assets["speakers"] = dict(
+                zip(self._speaker_indices, self._mean_embeddings[:MAX_NAMED_ENTRIES].tolist(), strict=False)
+            )
+            self.notes += speaker_notes(facts, per_speaker=self._model.speaker.encoder.per_speaker)
 
     def __getitem__(self, row: int) -> Utterance:
         return self._utterance(row)
 
     def _read(self, row: int) -> Utterance:
-        samples, vector = self._samples, None
+        data, embedding = self._data, None
         if speaker := self._model.speaker:
             if speaker.encoder.per_speaker:
-                number = self._speakers.get(speaker_of(samples, row))
-                vector = None if number is None else self._means[number]
-            elif features := samples.features("voice", row):
-                vector = self._vector_scale.apply(features["vector"])
-            vector = torch.zeros(speaker.encoder.size) if vector is None else vector
-        latents = self._latent_scale.apply(samples.features("latents", row)["latents"])
-        return Utterance(latents, samples.features("tokens", row)["tokens"], vector)
+                index = self._speaker_indices.get(speaker_of(data, row))
+                embedding = None if index is None else self._mean_embeddings[index]
+            elif features := data.features("voice", row):
+                embedding = self._embedding_standardizer.normalize(features["vector"])
+            embedding = torch.zeros(speaker.encoder.size) if embedding is None else embedding
+        latents = self._latent_standardizer.normalize(data.features("latents", row)["latents"])
+        return Utterance(latents, data.features("tokens", row)["tokens"], embedding)
 
     def example(self, row: int) -> tuple[str, dict[str, Any]]:
-        """The row's text and speaker. Its duration is not given away."""
+        """Return the row's text and speaker. The duration is withheld, so the sampler has to estimate it."""
         unset = dict.fromkeys(("speaker", "voice", "audio", "audio_text", "seconds"))
-        speaker = RowSpeaker(speaker_of(self._samples, row), self[row].speaker)
-        return normalized(self._samples.index[row]["text"]), unset | {CACHED: speaker}
+        speaker = RowSpeaker(speaker_of(self._data, row), self[row].speaker)
+        return normalize_text(self._data.index[row]["text"]), unset | {CACHED: speaker}
 
     def examples(self, count: int) -> list[tuple[str, dict[str, Any]]]:
-        """The most frequent texts, with the speakers in turn."""
+        """Return the most frequent training texts as prompts, cycling through the speakers."""
         texts = list(self.assets["lengths"]["by_text"])
         speakers = list(self.assets["speakers"]) if self._model.speaker else []
         return [
-            (texts[number % len(texts)], {"speaker": speakers[number % len(speakers)]} if speakers else {})
-            for number in range(count if texts else 0)
+            (texts[i % len(texts)], {"speaker": speakers[i % len(speakers)]} if speakers else {})
+            for i in range(count if texts else 0)
         ]

@@ -1,7 +1,8 @@
-"""Flow matching over a masked span, with the optional speaker and adversarial terms.
+"""Flow matching on a masked span, with optional speaker and adversarial losses. t = 0 is noise and t = 1 is data.
 
-The generator's phase minimises  L_flow + w_s·L_speaker + λ·L_adversarial  and hands its fake sample on.
-The critic's phase then scores that fake beside the real latents, through the generator's hidden states.
+Adversarial training makes each step two phases. The generator phase minimizes L_flow + w_s·L_speaker + λ·L_adversarial
+and passes on its fake sample. The critic phase then learns to tell that fake from the real latents. The critic never
+sees latents directly: it reads the generator's hidden states for them.
 """
 
 from __future__ import annotations
@@ -13,86 +14,106 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from runner.diffusion import flow_matching
 from runner.plugin import EMA_NETWORK, MAIN, TOKENS, Draws, LossTerm, MicroBatch, Networks, Objective, PreparedBatch
-from runner.recipes.tts import flow
+from runner.recipes.tts import losses, masks
 from runner.recipes.tts.config import CRITIC, FlowObjective
 from runner.recipes.tts.critic import score_count
 from runner.recipes.tts.data import Utterance
 from runner.recipes.tts.model import Conditioning
 
 GENERATOR = "generator"
-SPEAKER_WEIGHT = 0.1
+DEFAULT_SPEAKER_WEIGHT = 0.1
 
 
-class Noising(NamedTuple):
+class NoiseDraw(NamedTuple):
+    """The times [B] and the noise [B, T, D] for one forward pass."""
+
     t: Tensor
     noise: Tensor
 
 
-class Inputs(NamedTuple):
+class InfillingInputs(NamedTuple):
+    """A padded micro-batch with all its random draws. `valid` [B, T] is false on padding frames."""
+
     latents: Tensor
     valid: Tensor
     tokens: Tensor
     token_mask: Tensor
     speaker: Tensor | None
     span: Tensor
+    """Boolean [B, T]: the frames that the model has to generate."""
     text_kept: Tensor
     speaker_kept: Tensor
-    """The row has a vector, and it was not dropped."""
-    noising: dict[str, Noising]
-    """For "flow"; with a critic also for "fake", "judged" (its features for the generator) and "critic"."""
+    """Boolean [B]: the sample has a speaker embedding, and it was not dropped."""
+    noising: dict[str, NoiseDraw]
+    """The draws for each forward pass, by name.
+
+    "flow" is for the flow-matching loss. Adversarial training adds "fake", which generates the fake sample, and
+    "judged" and "critic", which noise the critic's input in the generator phase and in the critic phase.
+    """
 
 
-class SpanInfilling(Objective[Inputs]):
+class SpanInfilling(Objective[InfillingInputs]):
+    """Trains the generator to fill in a masked span of latents, given the text and the frames around it."""
+
     def __init__(self, spec: FlowObjective, pad_id: int) -> None:
         self._spec, self._pad_id = spec, pad_id
         self.phases: Mapping[str, tuple[str, ...]] = {GENERATOR: (MAIN,)}
         self._calls = {GENERATOR: {MAIN}}
         if spec.adversarial:
             self.phases = {**self.phases, CRITIC: (CRITIC,)}
-            self._judge = EMA_NETWORK if spec.adversarial.features == "frozen" else MAIN
-            """The network whose hidden states the critic reads."""
-            self._calls = {GENERATOR: {MAIN, self._judge, CRITIC}, CRITIC: {self._judge, CRITIC}}
+            self._feature_network = EMA_NETWORK if spec.adversarial.features == "frozen" else MAIN
+            """The name of the network whose hidden states the critic reads."""
+            self._calls = {GENERATOR: {MAIN, self._feature_network, CRITIC}, CRITIC: {self._feature_network, CRITIC}}
 
     def calls(self, phase: str) -> set[str]:
         return self._calls[phase]
 
-    def prepare(self, batch: Sequence[Utterance], micro_batch: MicroBatch, draws: Draws) -> PreparedBatch[Inputs]:
+    def prepare(
+        self, batch: Sequence[Utterance], micro_batch: MicroBatch, draws: Draws
+    ) -> PreparedBatch[InfillingInputs]:
         spec = self._spec
-        shapes = [row.latents.shape for row in batch]
+        shapes = [utterance.latents.shape for utterance in batch]
         lengths = torch.tensor([shape[0] for shape in shapes])
-        latents = pad_sequence([row.latents for row in batch], batch_first=True)
-        tokens = pad_sequence([row.tokens for row in batch], batch_first=True, padding_value=self._pad_id)
-        token_mask = flow.frame_mask(torch.tensor([len(row.tokens) for row in batch]), tokens.shape[1])
-        valid = flow.frame_mask(lengths, latents.shape[1])
+        latents = pad_sequence([utterance.latents for utterance in batch], batch_first=True)
+        tokens = pad_sequence([utterance.tokens for utterance in batch], batch_first=True, padding_value=self._pad_id)
+        token_mask = masks.length_mask(torch.tensor([len(utterance.tokens) for utterance in batch]), tokens.shape[1])
+        valid = masks.length_mask(lengths, latents.shape[1])
 
         fraction = spec.span_min + (spec.span_max - spec.span_min) * draws.uniform("span fraction")
         if spec.whole_row:
             fraction = torch.where(draws.uniform("whole row") < spec.whole_row, 1.0, fraction)
-        span = flow.span_mask(lengths, fraction, draws.uniform("span start"), latents.shape[1])
-        no_text, no_speaker = flow.dropped(draws.uniform("dropout"), spec.drop_both, spec.drop_text, spec.drop_speaker)
+        span = masks.span_mask(lengths, fraction, draws.uniform("span start"), latents.shape[1])
+        text_dropped, speaker_dropped = masks.conditioning_dropout(
+            draws.uniform("dropout"), spec.drop_both, spec.drop_text, spec.drop_speaker
+        )
         counts = {"flow": float(span.sum()), TOKENS: float(lengths.sum())}
 
-        speaker, speaker_kept = None, ~no_speaker
-        if vectors := [row.speaker for row in batch if row.speaker is not None]:
-            speaker = torch.stack(vectors)
+        speaker, speaker_kept = None, ~speaker_dropped
+        if embeddings := [utterance.speaker for utterance in batch if utterance.speaker is not None]:
+            speaker = torch.stack(embeddings)
             speaker_kept &= speaker.ne(0).any(1)
             counts["speaker"] = float(speaker_kept.sum())
 
         rotation = int(draws.joint_uniform("time shift") * len(batch))
-        stratified = flow.stratified_times(len(batch), draws.joint_uniform("time offset"), rotation)
-        times = {"flow": flow.toward_noise(stratified, spec.shift)}
+        stratified = flow_matching.stratified_times(len(batch), draws.joint_uniform("time offset"), rotation)
+        times = {"flow": flow_matching.shift_t(stratified, spec.shift)}
         if spec.adversarial:
             times |= {name: draws.uniform(f"{name} time") for name in ("fake", "judged", "critic")}
             counts |= dict.fromkeys(("adversarial", "critic"), float(score_count(lengths).sum()))
         noising = {
-            name: Noising(t, pad_sequence(draws.normal(f"{name} noise", shapes), batch_first=True))
+            name: NoiseDraw(t, pad_sequence(draws.normal(f"{name} noise", shapes), batch_first=True))
             for name, t in times.items()
         }
-        inputs = Inputs(latents, valid, tokens, token_mask, speaker, span, ~no_text, speaker_kept, noising)
+        inputs = InfillingInputs(
+            latents, valid, tokens, token_mask, speaker, span, ~text_dropped, speaker_kept, noising
+        )
         return PreparedBatch(inputs, counts)
 
-    def loss(self, phase: str, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> dict[str, LossTerm]:
+    def loss(
+        self, phase: str, networks: Networks, inputs: InfillingInputs, carry: dict[str, Tensor]
+    ) -> dict[str, LossTerm]:
         if phase == CRITIC:
             return {"critic": self._critic_term(networks, inputs, carry)}
         generator: Any = networks[MAIN]
@@ -102,55 +123,70 @@ class SpanInfilling(Objective[Inputs]):
             terms["adversarial"] = self._adversarial_term(networks, text, inputs, carry)
         return terms
 
-    def _infilling_terms(self, generator: Any, text: Tensor, inputs: Inputs) -> dict[str, LossTerm]:
+    def _infilling_terms(self, generator: Any, text: Tensor, inputs: InfillingInputs) -> dict[str, LossTerm]:
         latents, valid, span = inputs.latents, inputs.valid, inputs.span
         t, noise = inputs.noising["flow"]
         speaker = None if inputs.speaker is None else inputs.speaker * inputs.speaker_kept[:, None]
-        given = Conditioning(text, inputs.token_mask & inputs.text_kept[:, None], speaker)
+        conditioning = Conditioning(text, inputs.token_mask & inputs.text_kept[:, None], speaker)
         context = latents * ~span[..., None]
-        velocity, hidden = generator(flow.on_path(noise, latents, t, valid), context, t, span, valid, given)
-        terms = {"flow": LossTerm(flow.squared_error(velocity, latents - noise, span))}
+        velocity, hidden = generator(noisy_latents(noise, latents, t, valid), context, t, span, valid, conditioning)
+        target = flow_matching.velocity_target(noise, latents)
+        terms = {"flow": LossTerm(losses.squared_error(velocity, target, span))}
         if inputs.speaker is not None:
-            error = flow.squared_error(
-                generator.predict_speaker(hidden[-1], valid), inputs.speaker, inputs.speaker_kept
-            )
+            predicted_speaker = generator.predict_speaker(hidden[-1], valid)
+            error = losses.squared_error(predicted_speaker, inputs.speaker, inputs.speaker_kept)
             weight = self._spec.speaker_weight
-            terms["speaker"] = LossTerm(error, SPEAKER_WEIGHT if weight is None else weight)
+            terms["speaker"] = LossTerm(error, DEFAULT_SPEAKER_WEIGHT if weight is None else weight)
         return terms
 
-    def _adversarial_term(self, networks: Networks, text: Tensor, inputs: Inputs, carry: dict[str, Tensor]) -> LossTerm:
+    def _adversarial_term(
+        self, networks: Networks, text: Tensor, inputs: InfillingInputs, carry: dict[str, Tensor]
+    ) -> LossTerm:
+        """Generate a fake sample in one step, store it in `carry`, and return the loss for fooling the critic."""
         spec = self._spec.adversarial
         assert spec
-        valid, given = inputs.valid, Conditioning(text, inputs.token_mask, inputs.speaker)
+        valid, conditioning = inputs.valid, Conditioning(text, inputs.token_mask, inputs.speaker)
         t, noise = inputs.noising["fake"]
-        x = flow.on_path(noise, inputs.latents, t, valid)
-        velocity, _ = networks[MAIN](x, torch.zeros_like(x), t, valid, valid, given)
+        x = noisy_latents(noise, inputs.latents, t, valid)
+        velocity, _ = networks[MAIN](x, torch.zeros_like(x), t, valid, valid, conditioning)
         fake = x + (1 - t[:, None, None]) * velocity if spec.estimate == "posterior" else noise + velocity
         fake = fake * valid[..., None]
 
-        judge: Any = networks[self._judge]
+        feature_network: Any = networks[self._feature_network]
         if spec.features == "frozen":
-            given = given._replace(text=judge.encode_text(inputs.tokens, inputs.token_mask))
-        carry.update(fake=fake.detach(), text=given.text.detach())
-        scores, scored = networks[CRITIC](_features(judge, fake, inputs.noising["judged"], valid, given), valid)
-        return LossTerm(flow.least_squares(scores, 1, scored), spec.weight)
+            conditioning = conditioning._replace(text=feature_network.encode_text(inputs.tokens, inputs.token_mask))
+        carry.update(fake=fake.detach(), text=conditioning.text.detach())
+        features = _critic_features(feature_network, fake, inputs.noising["judged"], valid, conditioning)
+        scores, score_mask = networks[CRITIC](features, valid)
+        return LossTerm(losses.lsgan_loss(scores, 1, score_mask), spec.weight)
 
-    def _critic_term(self, networks: Networks, inputs: Inputs, carry: dict[str, Tensor]) -> LossTerm:
-        def twice(tensor: Tensor) -> Tensor:
+    def _critic_term(self, networks: Networks, inputs: InfillingInputs, carry: dict[str, Tensor]) -> LossTerm:
+        """Return the critic's loss on the fake sample from the generator phase and on the real latents."""
+
+        def repeat_batch(tensor: Tensor) -> Tensor:
             return torch.cat([tensor, tensor])
 
-        # Fake and real go through as one batch.
-        speaker = None if inputs.speaker is None else twice(inputs.speaker)
-        given, valid = Conditioning(twice(carry["text"]), twice(inputs.token_mask), speaker), twice(inputs.valid)
-        both, noising = torch.cat([carry["fake"], inputs.latents]), Noising(*map(twice, inputs.noising["critic"]))
+        # Fake and real samples are concatenated, so that each network runs only once.
+        speaker = None if inputs.speaker is None else repeat_batch(inputs.speaker)
+        conditioning = Conditioning(repeat_batch(carry["text"]), repeat_batch(inputs.token_mask), speaker)
+        valid = repeat_batch(inputs.valid)
+        fake_and_real = torch.cat([carry["fake"], inputs.latents])
+        noising = NoiseDraw(*map(repeat_batch, inputs.noising["critic"]))
         with torch.no_grad():
-            features = _features(networks[self._judge], both, noising, valid, given)
-        (fake, real), (scored, _) = (result.chunk(2) for result in networks[CRITIC](features, valid))
-        return LossTerm(flow.least_squares(fake, 0, scored) + flow.least_squares(real, 1, scored))
+            features = _critic_features(networks[self._feature_network], fake_and_real, noising, valid, conditioning)
+        (fake, real), (score_mask, _) = (result.chunk(2) for result in networks[CRITIC](features, valid))
+        return LossTerm(losses.lsgan_loss(fake, 0, score_mask) + losses.lsgan_loss(real, 1, score_mask))
 
 
-def _features(judge: Any, latents: Tensor, noising: Noising, valid: Tensor, given: Conditioning) -> Tensor:
-    """[B, T, K·d]: the hidden states for noised latents that are their own context."""
-    x = flow.on_path(noising.noise, latents, noising.t, valid)
-    _, hidden = judge(x, x, noising.t, torch.zeros_like(valid), valid, given)
-    return judge.all_frames(torch.cat(hidden, -1), valid)
+def noisy_latents(noise: Tensor, latents: Tensor, t: Tensor, valid: Tensor) -> Tensor:
+    """Return the point at time t on the path from noise to latents, [B, T, D], with zeros on padding."""
+    return flow_matching.interpolate(noise, latents, t) * valid[..., None]
+
+
+def _critic_features(
+    feature_network: Any, latents: Tensor, noising: NoiseDraw, valid: Tensor, conditioning: Conditioning
+) -> Tensor:
+    """Return the hidden states of all blocks, [B, T, blocks·width], for noised latents given as their own context."""
+    x = noisy_latents(noising.noise, latents, noising.t, valid)
+    _, hidden = feature_network(x, x, noising.t, torch.zeros_like(valid), valid, conditioning)
+    return feature_network.all_frames(torch.cat(hidden, -1), valid)

@@ -1,4 +1,4 @@
-"""Splits a long text into segments that the model can speak in one pass."""
+"""Splits a long text into segments that the model can generate in one pass."""
 
 # ruff: noqa: RUF001
 
@@ -17,27 +17,27 @@ _LONGEST_ABBREVIATION = 8
 Fits = Callable[[str], bool]
 
 
-def split_text(text: str, is_usual: Fits, is_possible: Fits) -> list[str]:
-    """Whole sentences are packed into segments of a usual length.
+def split_text(text: str, fits_preferred: Fits, fits_limit: Fits) -> list[str]:
+    """Pack whole sentences into segments for as long as `fits_preferred` holds.
 
-    Only a sentence of an impossible length is split, at its clauses and then at its words. A single word that is
-    impossible becomes a segment, for the caller to refuse.
+    A sentence is split only if it fails `fits_limit`: first at its clauses, then at its words. A single word that still
+    fails becomes a segment of its own, which the caller has to reject.
     """
     segments = [""]
-    for part in _parts(text, is_possible, (_SENTENCE_END, _CLAUSE_END, _WORD_END)):
-        if segments[-1] and not is_usual((segments[-1] + part).strip()):
+    for part in _parts(text, fits_limit, (_SENTENCE_END, _CLAUSE_END, _WORD_END)):
+        if segments[-1] and not fits_preferred((segments[-1] + part).strip()):
             segments.append("")
         segments[-1] += part
     return [segment.strip() for segment in segments]
 
 
-def _parts(text: str, is_possible: Fits, boundaries: tuple[re.Pattern[str], ...]) -> Iterator[str]:
-    """With their trailing spaces, so that together they are the text."""
+def _parts(text: str, fits_limit: Fits, boundaries: tuple[re.Pattern[str], ...]) -> Iterator[str]:
+    """Split at the coarsest boundaries that fit. Parts keep their trailing spaces, so they concatenate to `text`."""
     for part in _split_after(text, boundaries[0]):
-        if len(boundaries) == 1 or is_possible(part.strip()):
+        if len(boundaries) == 1 or fits_limit(part.strip()):
             yield part
         else:
-            yield from _parts(part, is_possible, boundaries[1:])
+            yield from _parts(part, fits_limit, boundaries[1:])
 
 
 def _split_after(text: str, boundary: re.Pattern[str]) -> Iterator[str]:

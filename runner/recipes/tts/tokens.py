@@ -1,4 +1,4 @@
-"""Text to token ids, between a begin and an end token."""
+"""Text normalization and tokenization. Every token sequence starts with a begin token and ends with an end token."""
 
 import unicodedata
 from collections.abc import Callable
@@ -10,14 +10,15 @@ from runner.recipes.tts.encoders.config import TextEncoderSpec
 _BEGIN, _END, _FIRST_BYTE = 0, 2, 3
 
 
-def normalized(text: str) -> str:
+def normalize_text(text: str) -> str:
+    """Apply Unicode NFC normalization and collapse whitespace."""
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def build_tokenizer(spec: TextEncoderSpec, revisions: PinnedRevisions) -> Callable[[str], list[int]]:
-    """The result is not yet cut to `max_tokens`."""
+    """Return a function from text to token ids. It does not truncate to `max_tokens`."""
     if spec.tokenizer is None:
-        return lambda text: [_BEGIN, *(_FIRST_BYTE + b for b in normalized(text).encode(errors="replace")), _END]
+        return lambda text: [_BEGIN, *(_FIRST_BYTE + b for b in normalize_text(text).encode(errors="replace")), _END]
 
     from transformers import AutoTokenizer
 
@@ -33,4 +34,4 @@ def build_tokenizer(spec: TextEncoderSpec, revisions: PinnedRevisions) -> Callab
         raise UserError(
             f"model.text.vocabulary is {spec.vocabulary}, but {spec.tokenizer} has {len(tokenizer)} tokens."
         )
-    return lambda text: [begin, *tokenizer.encode(normalized(text), add_special_tokens=False, verbose=False), end]
+    return lambda text: [begin, *tokenizer.encode(normalize_text(text), add_special_tokens=False, verbose=False), end]

@@ -1,4 +1,4 @@
-"""Darya's checkpoints and data sets, and its pretrained text encoder."""
+"""Darya's checkpoints and datasets, and its pretrained text encoder."""
 
 import io
 import json
@@ -19,7 +19,7 @@ from runner.errors import Exit, UserError
 from runner.hub.revisions import PinnedRevisions
 from runner.hub.weights import read_tensors
 from runner.manifest.resolve import resolve
-from runner.recipes.tts.data import Utterances
+from runner.recipes.tts.data import SpeechDataset
 from runner.recipes.tts.encoders.config import TextEncoderSpec
 from runner.recipes.tts.encoders.pretrained_text import pretrained_text
 
@@ -41,13 +41,13 @@ def stored_rows(folder, *latents):
 
 @pytest.fixture
 def trained_on(monkeypatch):
-    """The latents of each row that training reads."""
-    seen, read = {}, Utterances._read
-    monkeypatch.setattr(Utterances, "_read", lambda self, row: seen.setdefault(row, read(self, row)))
+    """A function that returns the latents of every row that training has read since the last call."""
+    seen, read = {}, SpeechDataset._read
+    monkeypatch.setattr(SpeechDataset, "_read", lambda self, row: seen.setdefault(row, read(self, row)))
     return lambda: [seen.pop(row).latents for row in sorted(seen)]
 
 
-def test_its_checkpoint_comes_in_trains_and_goes_back(store, tmp_path):
+def test_a_darya_checkpoint_is_imported_trained_and_exported(store, tmp_path):
     theirs = checkpoint_in_layout("darya")
     torch.save(theirs, tmp_path / "model_state.pt")
     settings = (*STORED, *SIZES, SPEAKER, stored_rows(tmp_path, torch.randn(5, 52), torch.randn(52, 7)))
@@ -73,7 +73,7 @@ def test_its_checkpoint_comes_in_trains_and_goes_back(store, tmp_path):
     torch.testing.assert_close(extra, {"step": 0, "ema": back}, atol=0, rtol=0)
     assert not torch.equal(back["out_proj.weight"], theirs["out_proj.weight"])
 
-    # Its other two files, sampled without a run.
+    # Darya's other two checkpoint files give the same sample, without a run.
     save_file({f"_orig_mod.{key}": values for key, values in back.items()}, tmp_path / "model.safetensors")
 
     def sampled(source, *arguments):
@@ -106,7 +106,7 @@ def test_latents_may_be_stored_channels_first_and_a_square_array_is_not_guessed(
 
 
 @pytest.mark.parametrize("cache", ["true", "false"])
-def test_a_merged_row_is_the_rows_that_it_names_in_any_shard(store, tmp_path, trained_on, cache):
+def test_a_merged_row_concatenates_the_rows_that_it_names_across_shards(store, tmp_path, trained_on, cache):
     def write(shard, *rows):
         table = [{"key": key, "text": key, "merged": merged, "latents": pickled(own)} for key, merged, own in rows]
         parquet.write_table(pa.Table.from_pylist(table), tmp_path / f"data/{shard}.parquet")
@@ -129,7 +129,7 @@ def test_a_merged_row_is_the_rows_that_it_names_in_any_shard(store, tmp_path, tr
 
 
 @pytest.fixture
-def published_bert(tmp_path):
+def pretrained_bert(tmp_path):
     torch.manual_seed(0)
     ids = {
         "pad_token_id": 0,
@@ -149,19 +149,19 @@ def published_bert(tmp_path):
     return model.model, [f"model.text.{key}={json.dumps(value)}" for key, value in text.items()]
 
 
-def require_same_states(ours, theirs, vocabulary):
+def assert_same_hidden_states(ours, theirs, vocabulary):
     ids, mask = torch.randint(3, vocabulary, (2, 12)), torch.arange(12) < torch.tensor([[12], [7]])
     with torch.no_grad():
         torch.testing.assert_close(ours(ids, mask)[mask], theirs(ids, mask).last_hidden_state[mask], atol=1e-4, rtol=0)
 
 
-def test_a_pretrained_text_encoder_starts_as_published_and_trains(store, tmp_path, published_bert):
-    theirs, text = published_bert
+def test_a_text_encoder_starts_from_its_pretrained_weights_and_trains(store, tmp_path, pretrained_bert):
+    theirs, text = pretrained_bert
     settings = (*BRIEF, *text, f"data.uri={few_clips(tmp_path / 'data', 4)}")
     run = train(store, STAGE1, *settings, "optimizer.lr=0")
     network = resolve(STAGE1, settings).manifest.model.build()
     network.load_state_dict(of_network("model", tensors(run)))
-    require_same_states(network.text_encoder.eval(), theirs, len(VOCABULARY))
+    assert_same_hidden_states(network.text_encoder.eval(), theirs, len(VOCABULARY))
 
     transformers.AutoTokenizer.from_pretrained(tmp_path / "bert").save_pretrained(tmp_path / "mine")
     own = (f"model.text.tokenizer={tmp_path}/mine", "model.text.vocabulary=300", "model.text.layers=2")
@@ -175,7 +175,7 @@ def test_a_pretrained_text_encoder_starts_as_published_and_trains(store, tmp_pat
 
 
 @pytest.mark.exhaustive
-def test_the_published_modernbert_gives_its_own_states():
+def test_the_published_modernbert_gives_the_same_hidden_states_as_in_transformers():
     name, sizes = "answerdotai/ModernBERT-base", {"width": 768, "heads": 12, "mlp_width": 1152, "layers": 22}
     spec = TextEncoderSpec.of("modernbert", pretrained=name, **sizes, vocabulary=50368, pad_id=50283)
     try:
@@ -186,4 +186,4 @@ def test_the_published_modernbert_gives_its_own_states():
     ours.load_state_dict(
         {key.removeprefix("text_encoder."): v for key, v in read_tensors(weights, weights.meta_tensors).items()}
     )
-    require_same_states(ours, transformers.AutoModel.from_pretrained(name), 50_000)
+    assert_same_hidden_states(ours, transformers.AutoModel.from_pretrained(name), 50_000)

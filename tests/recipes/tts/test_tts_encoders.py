@@ -1,4 +1,4 @@
-"""Codecs, speaker encoders and tokenizers. The pretrained ones are the libraries' real classes at a tiny size."""
+"""Codecs, speaker encoders and tokenizers. Pretrained models are tiny instances of the libraries' real classes."""
 
 import csv
 import io
@@ -10,7 +10,7 @@ import pytest
 import soundfile
 import torch
 from helpers import DEMO, SHORT, STAGE1, STAGE2, column, few_clips, log_of, resume, train
-from judge import Judge
+from judge import NearestClipClassifier
 
 from runner.errors import Exit, UserError
 from runner.hub.revisions import PinnedRevisions
@@ -71,14 +71,14 @@ def save_xvector(folder):
     return model.eval(), extractor
 
 
-def test_the_mel_codec_keeps_word_and_voice(tmp_path):
-    codec, judge = CodecSpec.of("mel").build(PinnedRevisions({}), CPU), Judge(DEMO)
+def test_the_mel_codec_preserves_the_word_and_the_speaker(tmp_path):
+    codec, classify = CodecSpec.of("mel").build(PinnedRevisions({}), CPU), NearestClipClassifier(DEMO)
     for word, voice in (("seven", "alto"), ("two", "bass"), ("nine", "soprano")):
         original = clip(f"{word}_{voice}_0")
         latents = codec.encode(original)
         assert latents.shape[1] == 64 and len(latents) == pytest.approx(original.audio.seconds * 31.25, abs=1)
         (tmp_path / "a.wav").write_bytes(codec.decode(latents).contents)
-        assert judge(tmp_path / "a.wav") == (word, voice)
+        assert classify(tmp_path / "a.wav") == (word, voice)
 
 
 @pytest.mark.parametrize("kind", ["encodec", "dac", "mimi"])
@@ -119,7 +119,7 @@ def test_a_wrong_size_or_changed_weights_are_refused(tmp_path, store, data):
     assert "has changed since" in log_of(resume(run, expect=Exit.BAD_INPUT))
 
 
-def test_an_x_vector_model_by_hub_name_keeps_to_its_first_commit(tmp_path, store, data, monkeypatch):
+def test_an_x_vector_model_from_the_hub_stays_pinned_to_its_first_commit(tmp_path, store, data, monkeypatch):
     import huggingface_hub.constants
 
     repository = tmp_path / "hub/models--lab--voices"
@@ -150,7 +150,7 @@ def test_an_x_vector_model_by_hub_name_keeps_to_its_first_commit(tmp_path, store
         SpeakerEncoderSpec.of("xvector", pretrained="lab/nothing", dim=12).build(PinnedRevisions({}), CPU)
 
 
-def test_a_model_without_an_x_vector_head_is_not_filled_at_random(tmp_path):
+def test_a_missing_x_vector_head_is_an_error_and_not_randomly_initialized(tmp_path):
     model, _ = save_xvector(tmp_path)
     model.wavlm.save_pretrained(tmp_path)
     with pytest.raises(UserError, match=r"lacks \d+ weights"):
@@ -186,7 +186,7 @@ def test_titanet_gives_nemos_own_embedding_and_trains(tmp_path, store, data):
     assert column(train(store, STAGE2, *encoder, set_all=data), "loss/speaker")[0] > 0
 
 
-def test_precomputed_latents_and_vectors_need_no_audio(tmp_path, store):
+def test_precomputed_latents_and_speaker_embeddings_need_no_audio(tmp_path, store):
     rows, random = [("latents", "speaker_vector", "text")], np.random.default_rng(0)
     for number in range(8):
         np.save(tmp_path / f"{number}.npy", random.normal(size=(3 + number, 5)).astype(np.float16))
@@ -198,7 +198,7 @@ def test_precomputed_latents_and_vectors_need_no_audio(tmp_path, store):
     speaker = 'model.speaker.encoder={type="precomputed", dim=7}'
 
     run = train(store, STAGE2, speaker, set_all=everywhere)
-    assert np.load(f"{run.samples}/step-00000003/0.npy").shape[1] == 5 and "have no speaker vector" in log_of(run)
+    assert np.load(f"{run.samples}/step-00000003/0.npy").shape[1] == 5 and "have no speaker embedding" in log_of(run)
 
     np.save(tmp_path / "0.npy", np.ones((4, 3)))
     np.save(tmp_path / "1.npy", np.array([print], dtype=object))
@@ -226,6 +226,6 @@ def test_a_tokenizer_from_a_folder_feeds_modernbert(tmp_path, store, data):
     assert train(store, STAGE1, *data, *text, "train.activation_checkpointing=true").samples.names()
 
 
-def test_long_text_is_cut_and_counted(store, data):
+def test_long_text_is_truncated_and_counted(store, data):
     log = log_of(train(store, STAGE1, *data, "model.text.max_tokens=5"))
     assert "rows is cut at model.text.max_tokens = 5" in log

@@ -1,3 +1,5 @@
+"""The generator, the critic and the Euler sampler, checked against their equations and invariants."""
+
 import math
 
 import pytest
@@ -11,7 +13,7 @@ from runner.models.random_init import build_network
 from runner.plugin import Draws, MicroBatch
 from runner.recipes.tts.critic import MaskedGroupNorm, score_count
 from runner.recipes.tts.data import Utterance
-from runner.recipes.tts.flow import frame_mask
+from runner.recipes.tts.masks import length_mask
 from runner.recipes.tts.model import Conditioning
 from runner.recipes.tts.sampler import integrate
 
@@ -26,10 +28,10 @@ def generator(*sets, manifest=STAGE2):
 
 
 def predict(network, x, t, ids, frames, tokens, speaker, text_kept=True):
-    valid, mask = frame_mask(torch.tensor(frames), x.shape[1]), frame_mask(torch.tensor(tokens), ids.shape[1])
-    given = Conditioning(network.encode_text(ids, mask), mask & text_kept, speaker)
+    valid, mask = length_mask(torch.tensor(frames), x.shape[1]), length_mask(torch.tensor(tokens), ids.shape[1])
+    conditioning = Conditioning(network.encode_text(ids, mask), mask & text_kept, speaker)
     span = valid & (torch.arange(x.shape[1]) > 1)
-    return network(x, x * 0.5, t, span, valid, given)
+    return network(x, x * 0.5, t, span, valid, conditioning)
 
 
 @pytest.fixture
@@ -49,7 +51,7 @@ def test_generator_follows_the_equations_written_out_head_by_head(batch):
     def rms(v):
         return v / (v.square().mean(-1, keepdim=True) + 1e-6).sqrt()
 
-    def turned(v):
+    def rotated(v):
         angles = torch.arange(9)[:, None] * 10000 ** (-torch.arange(0, 24, 2) / 24)
         return torch.view_as_real(torch.view_as_complex(v.reshape(9, 12, 2)) * torch.exp(1j * angles)).flatten(1)
 
@@ -70,12 +72,14 @@ def test_generator_follows_the_equations_written_out_head_by_head(batch):
                 continue
             layer, heads = block.attention, []
             for head in range(4):
-                own = slice(24 * head, 24 * head + 24)
-                q = rms(layer.query(w)[:, own]) * layer.query_norm.weight[head]
-                k, text_k = (rms(v[:, own]) * layer.key_norm.weight[head] for v in (layer.key(w), layer.text_key(z)))
-                q, k = (turned(q), turned(k)) if head < 2 else (q, k)
+                channels = slice(24 * head, 24 * head + 24)
+                q = rms(layer.query(w)[:, channels]) * layer.query_norm.weight[head]
+                k, text_k = (
+                    rms(v[:, channels]) * layer.key_norm.weight[head] for v in (layer.key(w), layer.text_key(z))
+                )
+                q, k = (rotated(q), rotated(k)) if head < 2 else (q, k)
                 weights = (q @ torch.cat([k, text_k]).T / math.sqrt(24)).softmax(-1)
-                heads.append(weights @ torch.cat([layer.value(w), layer.text_value(z)])[:, own])
+                heads.append(weights @ torch.cat([layer.value(w), layer.text_value(z)])[:, channels])
             h = h + gate.tanh() * layer.out(torch.cat(heads, -1) * layer.gate(w).sigmoid())
         torch.testing.assert_close(got.hidden[number][0], h, atol=1e-4, rtol=1e-4)
     expected = network.output_proj(rms(h) * network.output_norm.weight)
@@ -83,7 +87,7 @@ def test_generator_follows_the_equations_written_out_head_by_head(batch):
 
 
 @pytest.mark.parametrize("text_encoder", [(), MODERNBERT])
-def test_a_row_does_not_depend_on_padding_or_batch_mates(batch, text_encoder):
+def test_a_sample_does_not_depend_on_padding_or_on_the_rest_of_its_batch(batch, text_encoder):
     x, t, ids, speaker = batch
     network = generator(*text_encoder)
     together = predict(network, x, t, ids, [5, 9], [4, 7], speaker).velocity
@@ -94,7 +98,7 @@ def test_a_row_does_not_depend_on_padding_or_batch_mates(batch, text_encoder):
 
 def test_our_modernbert_masks_equal_those_of_transformers():
     encoder = generator(*MODERNBERT).text_encoder
-    ids, mask = torch.randint(3, 250, (2, 200)), frame_mask(torch.tensor([200, 90]), 200)
+    ids, mask = torch.randint(3, 250, (2, 200)), length_mask(torch.tensor([200, 90]), 200)
     theirs = encoder.bert(input_ids=ids, attention_mask=mask).last_hidden_state
     torch.testing.assert_close(encoder(ids, mask)[mask], theirs[mask])
 
@@ -120,11 +124,11 @@ def test_stage_2_begins_as_exactly_the_stage_1_function(batch):
 def test_the_critic_never_sees_padding(length):
     critic = build_network(resolve(STAGE2).manifest, "critic").eval()
     features, lengths = torch.randn(2, 21, 288), torch.tensor([length, 21])
-    scores, scored = critic(features, frame_mask(lengths, 21))
-    alone, _ = critic(features[:1, :length], frame_mask(lengths[:1], length))
+    scores, score_mask = critic(features, length_mask(lengths, 21))
+    alone, _ = critic(features[:1, :length], length_mask(lengths[:1], length))
     assert scores.shape == (2, 5)
-    assert scored.sum(1).tolist() == score_count(lengths).tolist() == [max(1, length // 4), 5]
-    torch.testing.assert_close(scores[0][scored[0]], alone[0], atol=1e-4, rtol=1e-4)
+    assert score_mask.sum(1).tolist() == score_count(lengths).tolist() == [max(1, length // 4), 5]
+    torch.testing.assert_close(scores[0][score_mask[0]], alone[0], atol=1e-4, rtol=1e-4)
 
 
 def test_masked_group_norm_is_group_norm_without_padding():
@@ -143,7 +147,7 @@ def test_full_manifests_have_the_published_parameter_counts():
     assert next(build_on_meta(stages[1].manifest, "critic").parameters()).is_meta
 
 
-def test_fp8_takes_attention_mlps_modulation_and_text_at_full_size():
+def test_fp8_converts_attention_mlps_modulation_and_the_text_encoder_at_full_size():
     manifest = resolve(ROOT / "manifests/full/tts_stage2.toml").manifest
     modules = dict(build_on_meta(manifest, "model").named_modules())
     linear = {name for name, module in modules.items() if isinstance(module, torch.nn.Linear)}
@@ -152,7 +156,7 @@ def test_fp8_takes_attention_mlps_modulation_and_text_at_full_size():
 
 
 class Recorder:
-    """Its velocity is 1 for the text plus 10 for the speaker."""
+    """A fake generator that records its inputs. Its velocity is 1 with the text, plus 10 with the speaker."""
 
     def __init__(self):
         self.calls = []
@@ -160,9 +164,9 @@ class Recorder:
     def encode_text(self, ids, mask):
         return ids[..., None].float()
 
-    def __call__(self, x, context, t, span, valid, given):
+    def __call__(self, x, context, t, span, valid, conditioning):
         self.calls.append((x[0], context, t[0], span[0]))
-        return torch.ones_like(x) * (given.text_visible[:, :1] + 10 * given.speaker)[..., None], []
+        return torch.ones_like(x) * (conditioning.text_visible[:, :1] + 10 * conditioning.speaker)[..., None], []
 
 
 @pytest.mark.parametrize(

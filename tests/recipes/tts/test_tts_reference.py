@@ -1,4 +1,4 @@
-"""The values that the original implementation gives with every draw fixed, reached through our own objective."""
+"""Compares our objective with values recorded from the original implementation, with every random draw fixed."""
 
 import pytest
 import torch
@@ -6,24 +6,25 @@ from helpers import STAGE1
 from recorded import Recorded, settings
 from torch import nn
 
+from runner.diffusion import flow_matching
 from runner.distributed.world import World
 from runner.hub.weights import ChainedWeights
 from runner.manifest.resolve import resolve
 from runner.parallel.ddp import DDPEngine
 from runner.plugin import EMA_NETWORK, MicroBatch, ObjectiveSpec, OptimizerSpec, ScheduleSpec
 from runner.plugin.config.manifest import Network
-from runner.recipes.tts import flow
+from runner.recipes.tts import losses, masks
 from runner.recipes.tts.data import Utterance
 from runner.train.model_set import ModelSet
 from runner.train.optimizer import Optimizer
 from runner.train.precision import PrecisionPolicy
 from runner.train.step_status import StepStatus
 
-ALONE = World(torch.device("cpu"))
+SINGLE_PROCESS = World(torch.device("cpu"))
 REFERENCE = Recorded("tts_flow")
 CHECKED = set()
 
-# The format fixes these: no case states them.
+# The recorded cases assume these values, but do not state them.
 SPAN_MIN, SPAN_MAX = 0.7, 1.0
 DROPOUT = {"drop_both": 0.1, "drop_text": 0.1, "drop_speaker": 0.0}
 FP8_SKIP = ["in_proj", "out_proj", "cond_proj", "span_mask_proj", "valid_audio_proj", "*.mamba.*"]
@@ -91,13 +92,13 @@ class Stub:
 
 @cases("t_sampler")
 def test_times(given, expected):
-    close(flow.stratified_times(given["batch_size"], given["offset"], given["shift"]), expected["t"])
+    close(flow_matching.stratified_times(given["batch_size"], given["offset"], given["shift"]), expected["t"])
 
 
 @cases("span_mask")
 def test_spans(given, expected):
     lengths, fraction, start = (torch.tensor(given[key]) for key in ("lengths", "fraction", "start_uniform"))
-    spans = [row.nonzero().flatten().tolist() for row in flow.span_mask(lengths, fraction, start, int(lengths.max()))]
+    spans = [row.nonzero().flatten().tolist() for row in masks.span_mask(lengths, fraction, start, int(lengths.max()))]
     assert spans == [
         list(range(s, s + n)) for s, n in zip(expected["span_start"], expected["span_length"], strict=True)
     ]
@@ -116,7 +117,7 @@ def test_flow_loss(given, expected):
             return torch.tensor(given["speaker_pred"])
 
     objective, inputs, counts = prepared(given, speaker_weight=given.get("speaker_aux_weight"))
-    losses, total = means(objective.loss("generator", {"model": Constant()}, inputs, {}), counts)
+    mean_losses, total = means(objective.loss("generator", {"model": Constant()}, inputs, {}), counts)
     total.backward()
 
     close(seen["t"], expected["t"])
@@ -126,13 +127,13 @@ def test_flow_loss(given, expected):
     span = seen["span"]
     close((inputs.latents - inputs.noising["flow"].noise)[span], torch.tensor(expected["target"])[span].tolist())
     assert (~seen["conditioning"].text_visible.any(1)).int().tolist() == expected["drop_text"]
-    close(losses["flow"], expected["fm_loss"])
+    close(mean_losses["flow"], expected["fm_loss"])
     close(total, expected["total_loss"])
     close(velocity.grad, expected["grad_v_pred"])
     if "speaker_emb" in given:
         kept = 1 - torch.tensor(expected["drop_speaker"])
         assert torch.equal(seen["conditioning"].speaker, torch.tensor(given["speaker_emb"]) * kept[:, None])
-        close(losses["speaker"], expected["speaker_aux_loss"])
+        close(mean_losses["speaker"], expected["speaker_aux_loss"])
 
 
 @pytest.mark.parametrize("features", ["live", "frozen"])
@@ -159,12 +160,12 @@ def test_adversarial_step(given, expected, estimate, features):
     # The toy critic scores every frame, where ours scores one in four.
     counts |= dict.fromkeys(("adversarial", "critic"), sum(given["lengths"]))
     carry, expected = {}, expected[estimate]
-    losses, total = means(objective.loss("generator", networks, inputs, carry), counts)
+    mean_losses, total = means(objective.loss("generator", networks, inputs, carry), counts)
     _, critic_loss = means(objective.loss("critic", networks, inputs, carry), counts)
 
     close(carry["fake"], expected["x1_hat"])
-    close(losses["flow"], expected["fm_loss"])
-    close(losses["adversarial"], expected["gen_adv_loss"])
+    close(mean_losses["flow"], expected["fm_loss"])
+    close(mean_losses["adversarial"], expected["gen_adv_loss"])
     close(total, expected["total_loss"])
     close(critic_loss, expected["disc_loss"])
     close(torch.autograd.grad(total, p)[0], expected[f"grad_p_{features}_features"])
@@ -174,13 +175,11 @@ def test_adversarial_step(given, expected, estimate, features):
 
 
 @cases("lsgan")
-def test_least_squares(given, expected):
+def test_lsgan_loss(given, expected):
     fake, real = torch.tensor(given["fake_score"]), torch.tensor(given["real_score"])
     valid = torch.ones_like(fake, dtype=torch.bool)
-    close(flow.least_squares(fake, 1, valid) / valid.sum(), expected["gen_adv_loss"])
-    close(
-        (flow.least_squares(fake, 0, valid) + flow.least_squares(real, 1, valid)) / valid.sum(), expected["disc_loss"]
-    )
+    close(losses.lsgan_loss(fake, 1, valid) / valid.sum(), expected["gen_adv_loss"])
+    close((losses.lsgan_loss(fake, 0, valid) + losses.lsgan_loss(real, 1, valid)) / valid.sum(), expected["disc_loss"])
 
 
 @cases("ema")
@@ -194,7 +193,7 @@ def test_ema(given, expected, toy, monkeypatch):
     manifest = resolve(toy, [f"ema.decay={given['decay']}", "ema.warmup=false"]).manifest
     monkeypatch.setattr(type(manifest.model), "build", build)
     monkeypatch.setattr(type(manifest.model), "repeated_blocks", lambda spec, network: [])
-    networks = ModelSet(manifest, PrecisionPolicy.choose(manifest.precision, ALONE.device), ALONE)
+    networks = ModelSet(manifest, PrecisionPolicy.choose(manifest.precision, SINGLE_PROCESS.device), SINGLE_PROCESS)
     networks.place(ChainedWeights())
     live, average = networks.modules["model"], networks.modules[EMA_NETWORK]
     average.weight.copy_(torch.tensor(given["ema_param"]))
@@ -216,13 +215,13 @@ def test_fp8_filter(given, expected):
 @cases("schedule")
 def test_schedule(given, expected):
     first, *others = given["base_lr"]
-    groups = {f"g{n}": {"match": [f"g{n}"], "lr": rate} for n, rate in enumerate(others)}
+    groups = {f"g{n}": {"match": [f"g{n}"], "lr": lr} for n, lr in enumerate(others)}
     spec = Network(
         optimizer=OptimizerSpec.of("adamw", lr=first, groups=groups),
         schedule=ScheduleSpec.of("cosine", warmup_steps=given["warmup_steps"]),
     )
     network = nn.ParameterDict({name: torch.zeros(1) for name in ("ungrouped", *groups)})
-    optimizer = Optimizer("model", spec, DDPEngine(network, ALONE), {name: name for name in network})
+    optimizer = Optimizer("model", spec, DDPEngine(network, SINGLE_PROCESS), {name: name for name in network})
     rates = [list(optimizer.rates(done, given["max_steps"]).values()) for done in given["completed_steps"]]
     close(torch.tensor(rates, dtype=torch.float64), expected["lr"], REFERENCE["schedule"]["tolerance"])
 

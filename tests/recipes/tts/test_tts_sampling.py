@@ -10,8 +10,8 @@ from runner.recipes.tts.segments import split_text
 from runner.runs.store import Store
 
 
-def split(text, usual, possible):
-    return split_text(text, lambda part: len(part) <= usual, lambda part: len(part) <= possible)
+def split(text, preferred, limit):
+    return split_text(text, lambda part: len(part) <= preferred, lambda part: len(part) <= limit)
 
 
 def test_sentences_are_packed_and_split_further_only_where_they_must_be():
@@ -25,16 +25,16 @@ def test_sentences_are_packed_and_split_further_only_where_they_must_be():
 
 
 @given(st.text("ab .,!。", min_size=1, max_size=40), st.integers(1, 9), st.integers(0, 9))
-def test_no_text_is_lost_and_only_a_single_word_can_be_too_long(text, usual, extra):
+def test_no_text_is_lost_and_only_a_single_word_can_be_too_long(text, preferred, extra):
     if text := " ".join(text.split()):
-        segments = split(text, usual, usual + extra)
+        segments = split(text, preferred, preferred + extra)
         assert "".join(segments).replace(" ", "") == text.replace(" ", "") and all(segments)
-        assert all(len(segment) <= usual + extra or " " not in segment for segment in segments)
+        assert all(len(segment) <= preferred + extra or " " not in segment for segment in segments)
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """On clips of up to 3 s. The slow speaker takes 0.25 s for each token, and the quick one 0.125 s."""
+    """A run trained on clips of up to 3 s. The slow speaker takes 0.25 s per token, and the quick one 0.125 s."""
     folder = tmp_path_factory.mktemp("data")
     wave, rate = soundfile.read(DEMO / "clips/two_bass_0.flac")
     for speaker, seconds in (("slow", 3), ("quick", 1.5)):
@@ -61,7 +61,7 @@ def seconds(spoken):
     return pytest.approx(len(spoken[0]) / 8000, abs=0.07)
 
 
-def test_the_duration_follows_the_speaker_or_the_prompt_and_has_a_floor(run, speak):
+def test_the_duration_follows_the_speaker_or_the_prompt_and_has_a_minimum(run, speak):
     assert (seconds(speak("c" * 8, "speaker=slow")), seconds(speak("c" * 8, "speaker=quick"))) == (2.5, 1.25)
     assert (seconds(speak("c", "speaker=quick")), seconds(speak("c", "speaker=quick", "min_seconds=0"))) == (1, 0.375)
     prompt = (f"audio={run[1]}/quick.wav", "audio_text=dddd")

@@ -38,7 +38,7 @@ def sample(shared, tmp_path, monkeypatch):
     return lambda *arguments: cli("sample", shared[1].folder, "--out", tmp_path, *arguments)
 
 
-def test_stage_2_takes_weights_and_normalisation_from_stage_1(shared, stage2, tmp_path):
+def test_stage_2_takes_weights_and_normalization_from_stage_1(shared, stage2, tmp_path):
     run = stage2("optimizer.lr=0", f"data.uri={few_clips(tmp_path)}")
     parent = shared[0].find(run.status()["parent"]["run"])
     assert parent.folder.uri == shared[1].status()["parent"]["run"]
@@ -72,17 +72,17 @@ def test_low_precision_follows_float32(shared, stage2, compute):
 @pytest.mark.full
 def test_compiled_training_follows_eager_and_resumes_exactly(store):
     settings = (*SHORT, "train.steps=4", "model.blocks=1")
-    unbroken = train(store, STAGE1, *settings, "train.compile=true")
+    uninterrupted = train(store, STAGE1, *settings, "train.compile=true")
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 2
     eager = train(store, STAGE1, *settings)
-    assert column(unbroken, "loss") == pytest.approx(column(eager, "loss"), rel=1e-4)
-    assert tensors(unbroken).keys() == tensors(eager).keys()
-    broken = train(store, STAGE1, *settings, "train.compile=true", stop_after=2)
+    assert column(uninterrupted, "loss") == pytest.approx(column(eager, "loss"), rel=1e-4)
+    assert tensors(uninterrupted).keys() == tensors(eager).keys()
+    interrupted = train(store, STAGE1, *settings, "train.compile=true", stop_after=2)
     torch._dynamo.reset()
-    assert results(resume(broken)) == results(unbroken)
+    assert results(resume(interrupted)) == results(uninterrupted)
 
 
-def test_fp8_is_emulated_said_so_and_refused_where_it_would_do_nothing(store):
+def test_fp8_is_emulated_with_a_notice_and_rejected_where_it_would_do_nothing(store):
     wide = (*SHORT, "model.width=256", "model.blocks=1")
     run, plain = (train(store, STAGE1, *wide, f"precision.fp8={on}") for on in ("true", "auto"))
     assert "5 layers compute in FP8, emulated" in log_of(run) and "fp8 false" in log_of(plain)
@@ -116,8 +116,8 @@ def test_a_setting_takes_effect(shared, stage2, setting):
     assert column(stage2(setting), "loss") != column(shared[1], "loss")
 
 
-def test_a_step_reads_no_value_on_the_host(stage2, monkeypatch):
-    """On a GPU each of these operations would make the host wait."""
+def test_a_step_has_no_device_to_host_sync(stage2, monkeypatch):
+    """On a GPU, each of the forbidden operations would block the host until the device catches up."""
     seen = set()
 
     class Watch(TorchDispatchMode):

@@ -1,4 +1,4 @@
-"""VAR's autoencoder, with its parameter names. Pictures are [B, 3, H, W] in [-1, 1]."""
+"""VAR's multi-scale VQ-VAE, with VAR's parameter names. Images are [B, 3, H, W], with values in [-1, 1]."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from runner.recipes.next_scale.tokenizer.config import TokenizerSpec
 from runner.recipes.next_scale.tokenizer.quantizer import CONVOLUTIONS, Codes, Quantizer
 
 
-def _conv(inputs: int, outputs: int) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, 3, padding=1)
+def _conv(in_channels: int, out_channels: int) -> nn.Conv2d:
+    return nn.Conv2d(in_channels, out_channels, 3, padding=1)
 
 
 def _norm(width: int, groups: int) -> nn.GroupNorm:
@@ -22,17 +22,21 @@ def _norm(width: int, groups: int) -> nn.GroupNorm:
 
 
 class Residual(nn.Module):
-    def __init__(self, inputs: int, outputs: int, groups: int) -> None:
+    """A ResNet block of two 3 x 3 convolutions."""
+
+    def __init__(self, in_channels: int, out_channels: int, groups: int) -> None:
         super().__init__()
-        self.norm1, self.conv1 = _norm(inputs, groups), _conv(inputs, outputs)
-        self.norm2, self.conv2 = _norm(outputs, groups), _conv(outputs, outputs)
-        self.nin_shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
+        self.norm1, self.conv1 = _norm(in_channels, groups), _conv(in_channels, out_channels)
+        self.norm2, self.conv2 = _norm(out_channels, groups), _conv(out_channels, out_channels)
+        self.nin_shortcut = nn.Identity() if in_channels == out_channels else nn.Conv2d(in_channels, out_channels, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.nin_shortcut(x) + self.conv2(F.silu(self.norm2(self.conv1(F.silu(self.norm1(x))))))
 
 
 class Attention(nn.Module):
+    """Single-head self-attention over the pixels of a feature map, with a residual connection."""
+
     def __init__(self, width: int, groups: int) -> None:
         super().__init__()
         self.norm, self.qkv = _norm(width, groups), nn.Conv2d(width, 3 * width, 1)
@@ -44,23 +48,25 @@ class Attention(nn.Module):
 
 
 class Level(nn.Module):
-    def __init__(self, widths: Sequence[int], groups: int, *, attends: bool, ends_with: str | None) -> None:
-        """`widths` are its input's and each layer's."""
+    """One resolution level: ResNet blocks with optional attention, then an optional "downsample" or "upsample"."""
+
+    def __init__(self, widths: Sequence[int], groups: int, *, use_attention: bool, resample: str | None) -> None:
+        """`widths` lists the input's channels, followed by each block's output channels."""
         super().__init__()
         self.block = nn.ModuleList(Residual(widths[n], width, groups) for n, width in enumerate(widths[1:]))
-        self.attn = nn.ModuleList(Attention(width, groups) if attends else nn.Identity() for width in widths[1:])
-        self.ends_with, width = ends_with, widths[-1]
-        if ends_with == "downsample":
+        self.attn = nn.ModuleList(Attention(width, groups) if use_attention else nn.Identity() for width in widths[1:])
+        self.resample, width = resample, widths[-1]
+        if resample == "downsample":
             self.downsample = nn.ModuleDict({"conv": nn.Conv2d(width, width, 3, stride=2)})
-        elif ends_with == "upsample":
+        elif resample == "upsample":
             self.upsample = nn.ModuleDict({"conv": _conv(width, width)})
 
     def forward(self, x: Tensor) -> Tensor:
         for block, attention in zip(self.block, self.attn, strict=True):
             x = attention(block(x))
-        if self.ends_with == "downsample":
+        if self.resample == "downsample":
             return self.downsample["conv"](F.pad(x, (0, 1, 0, 1)))
-        return self.upsample["conv"](F.interpolate(x, scale_factor=2)) if self.ends_with else x
+        return self.upsample["conv"](F.interpolate(x, scale_factor=2)) if self.resample else x
 
 
 def _middle(width: int, groups: int) -> nn.Sequential:
@@ -71,13 +77,15 @@ def _middle(width: int, groups: int) -> nn.Sequential:
 
 
 class Encoder(nn.Module):
+    """Maps images to feature maps [B, code width, h, w]."""
+
     def __init__(self, spec: TokenizerSpec) -> None:
         super().__init__()
         widths, groups = [spec.width * factor for factor in (1, *spec.multipliers)], spec.norm_groups
         self.conv_in, self.down = _conv(3, spec.width), nn.Sequential()
         for number, width in enumerate(widths[1:]):
             last, layers = number == len(widths) - 2, [widths[number], *[width] * spec.layers]
-            self.down.append(Level(layers, groups, attends=last, ends_with=None if last else "downsample"))
+            self.down.append(Level(layers, groups, use_attention=last, resample=None if last else "downsample"))
         self.mid = _middle(widths[-1], groups)
         self.norm_out, self.conv_out = _norm(widths[-1], groups), _conv(widths[-1], spec.code_width)
 
@@ -86,6 +94,8 @@ class Encoder(nn.Module):
 
 
 class Decoder(nn.Module):
+    """Maps feature maps [B, code width, h, w] to images."""
+
     def __init__(self, spec: TokenizerSpec) -> None:
         super().__init__()
         widths, groups = [spec.width * factor for factor in (*spec.multipliers, spec.multipliers[-1])], spec.norm_groups
@@ -93,7 +103,7 @@ class Decoder(nn.Module):
         self.up = nn.ModuleList()
         for number, width in enumerate(widths[:-1]):
             last, layers = number == len(widths) - 2, [widths[number + 1], *[width] * (spec.layers + 1)]
-            self.up.append(Level(layers, groups, attends=last, ends_with="upsample" if number else None))
+            self.up.append(Level(layers, groups, use_attention=last, resample="upsample" if number else None))
         self.norm_out, self.conv_out = _norm(widths[0], groups), _conv(widths[0], 3)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -104,35 +114,40 @@ class Decoder(nn.Module):
 
 
 class Tokenizer(nn.Module):
+    """The encoder, the multi-scale quantizer's weights, and the decoder."""
+
     def __init__(self, spec: TokenizerSpec, scales: Sequence[int]) -> None:
         super().__init__()
         self.scales, width = scales, spec.code_width
         self.encoder, self.quant_conv = Encoder(spec), _conv(width, width)
-        book = nn.Embedding(spec.vocabulary, width)
-        nn.init.uniform_(book.weight, -(bound := 1 / (36 * width**0.5)), bound)
+        codebook = nn.Embedding(spec.vocabulary, width)
+        nn.init.uniform_(codebook.weight, -(bound := 1 / (36 * width**0.5)), bound)
         convolutions = nn.ModuleDict({"qresi_ls": nn.ModuleList(_conv(width, width) for _ in range(CONVOLUTIONS))})
-        self.quantize: Any = nn.ModuleDict({"embedding": book, "quant_resi": convolutions})
+        self.quantize: Any = nn.ModuleDict({"embedding": codebook, "quant_resi": convolutions})
         self.post_quant_conv, self.decoder = _conv(width, width), Decoder(spec)
 
-    def features(self, pictures: Tensor) -> Tensor:
-        return self.quant_conv(self.encoder(pictures)).float()
+    def features(self, images: Tensor) -> Tensor:
+        """Encode images into float32 feature maps [B, code width, h, w], before quantization."""
+        return self.quant_conv(self.encoder(images)).float()
 
     def decode(self, features: Tensor) -> Tensor:
-        """Not clamped."""
+        """Decode feature maps into float32 images, which are not clamped to [-1, 1]."""
         return self.decoder(self.post_quant_conv(features)).float()
 
     def quantizer(self) -> Quantizer:
-        # Through the modules, since a sharding engine gathers their weights when they are called.
+        """Return a quantizer that uses this module's weights, and passes gradients to them."""
+        # The weights are read by calling their modules, because sharded strategies gather them only during a call.
         table = self.quantize.embedding
-        book = table(torch.arange(table.num_embeddings, device=table.weight.device))
-        return Quantizer(self.scales, book, lambda number, x: self.quantize.quant_resi.qresi_ls[number](x))
+        codebook = table(torch.arange(table.num_embeddings, device=table.weight.device))
+        return Quantizer(self.scales, codebook, lambda number, x: self.quantize.quant_resi.qresi_ls[number](x))
 
     def codes(self) -> Codes:
+        """Return the quantizer's weights as plain tensors."""
         layers = self.quantize.quant_resi.qresi_ls
         weights, biases = (torch.stack([getattr(layer, key) for layer in layers]) for key in ("weight", "bias"))
         return Codes(self.quantize.embedding.weight, weights, biases)
 
-    def forward(self, pictures: Tensor, commitment: float = 0.0) -> tuple[Tensor, Tensor, Tensor]:
-        """The pictures as they come back, their tokens, and the quantiser's loss for each."""
-        rebuilt, tokens, loss = self.quantizer().straight_through(self.features(pictures), commitment)
-        return self.decode(rebuilt), tokens, loss
+    def forward(self, images: Tensor, commitment: float = 0.0) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the reconstructed images, their tokens [B, L], and each image's quantization loss [B]."""
+        quantized, tokens, loss = self.quantizer().straight_through(self.features(images), commitment)
+        return self.decode(quantized), tokens, loss

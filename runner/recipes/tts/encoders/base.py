@@ -1,4 +1,4 @@
-"""What a codec and a speaker encoder are, and the two that only read stored arrays."""
+"""The codec and speaker encoder interfaces, and the implementations of both that read precomputed arrays."""
 
 import io
 from dataclasses import dataclass
@@ -15,44 +15,56 @@ from runner.recipes.tts.encoders.config import PrecomputedCodec, PrecomputedSpea
 
 @dataclass
 class AudioClip:
-    """A file, decoded at most once however many encoders read it."""
+    """A file whose audio is decoded on first use, and only once however many encoders read it."""
 
     file: File
     max_seconds: float
-    too_long: str
+    too_long_reason: str
 
     @cached_property
     def audio(self) -> Audio:
-        return read_audio(self.file, self.max_seconds, self.too_long)
+        return read_audio(self.file, self.max_seconds, self.too_long_reason)
 
 
-def sample_file(sample: GeneratedOutput) -> File:
-    return LoadedFile(f"sample{sample.suffix}", sample.contents, READER_VERSION)
+def output_as_file(output: GeneratedOutput) -> File:
+    """Wrap a generated output as an in-memory file, so that an encoder can read it."""
+    return LoadedFile(f"sample{output.suffix}", output.contents, READER_VERSION)
 
 
 class Codec(Protocol):
-    """It may have `encode_batch`, which takes and gives a list."""
+    """Converts between audio and latent frames.
+
+    A codec may also define `encode_batch`, which takes a list of clips and returns a list of latents.
+    """
 
     @property
     def frame_rate(self) -> float:
-        """Latent frames a second."""
+        """Latent frames per second."""
 
     @property
     def channels(self) -> int:
-        """D, or a divisor of it where a frame joins several of the same kind. Standardisation is by channel."""
+        """The number of channels that are standardized separately.
+
+        This is the latent size D, or a divisor of it if one latent frame stacks several frames of the same kind.
+        """
 
     def encode(self, clip: AudioClip) -> Tensor:
-        """[frames, D], float32, on the CPU."""
+        """Return the clip's latents, [frames, D], in float32 on the CPU."""
 
-    def decode(self, latents: Tensor) -> GeneratedOutput: ...
+    def decode(self, latents: Tensor) -> GeneratedOutput:
+        """Return the file that latents [frames, D] decode to."""
 
 
 class SpeakerEncoder(Protocol):
+    """Computes a speaker embedding from a clip."""
+
     def encode(self, clip: AudioClip) -> Tensor | None:
-        """[E], float32, on the CPU. None for a clip that is too short."""
+        """Return the embedding, [E], in float32 on the CPU, or None if the clip is too short."""
 
 
-class StoredLatents:
+class PrecomputedLatentReader:
+    """A codec that reads latents from array files, and writes generated latents as .npy files."""
+
     def __init__(self, spec: PrecomputedCodec) -> None:
         self.frame_rate, self.channels = spec.frame_rate, spec.dim
         self._layout = spec.layout
@@ -61,7 +73,7 @@ class StoredLatents:
         return self.read(clip.file)[0]
 
     def read(self, file: File) -> tuple[Tensor, bool]:
-        """The latents as [frames, dim], and whether they are stored transposed."""
+        """Return the latents as [frames, dim], and whether the file stores them transposed."""
         stored, dim = read_array(file), self.channels
         latents = stored[0] if stored.ndim == 3 and len(stored) == 1 else stored
         if latents.ndim == 2 and latents.numel():
@@ -73,10 +85,10 @@ class StoredLatents:
         expected = shapes.get(self._layout) or " or ".join(shapes.values())
         raise Unreadable(f"has shape {list(stored.shape)}, where model.codec.dim and .layout ask for {expected}")
 
-    def concatenated(self, files: list[File]) -> File:
-        """The latents of the rows that a merged row names, as one file."""
+    def concatenate(self, files: list[File]) -> File:
+        """Concatenate the latents of the rows that a merged row refers to into one in-memory file."""
         latents = torch.cat([self.read(file)[0] for file in files])
-        return sample_file(self.decode(latents.T if self._layout == "channels_first" else latents))
+        return output_as_file(self.decode(latents.T if self._layout == "channels_first" else latents))
 
     def decode(self, latents: Tensor) -> GeneratedOutput:
         file = io.BytesIO()
@@ -84,7 +96,9 @@ class StoredLatents:
         return GeneratedOutput(".npy", file.getvalue())
 
 
-class StoredVectors:
+class PrecomputedEmbeddingReader:
+    """A speaker encoder that reads embeddings from array files. An all-zero array means that there is no speaker."""
+
     def __init__(self, spec: PrecomputedSpeaker) -> None:
         self._size = spec.dim
 

@@ -1,4 +1,4 @@
-"""The recipe's replaceable parts: text encoders, codecs and speaker encoders."""
+"""Manifest tables of the recipe's pluggable parts: text encoders, codecs and speaker encoders."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ BYTE_VOCABULARY = 259
 
 
 class TextEncoderSpec(Component):
+    """The text encoder, which is trained together with the generator, and its tokenizer."""
+
     kind: ClassVar[str] = "text_encoder"
     default_type = "transformer"
 
@@ -39,7 +41,7 @@ class TextEncoderSpec(Component):
     mlp_width: PositiveInt
     max_tokens: Annotated[int, Field(ge=3, le=1 << 16)] = 512
     tokenizer: NameOrUri | None = None
-    """A hub name or a folder with tokenizer.json. Without one the tokens are the text's UTF-8 bytes."""
+    """A hub name or a folder with tokenizer.json. By default the tokens are the text's UTF-8 bytes."""
     revision: str | None = None
     vocabulary: PositiveInt = BYTE_VOCABULARY
     pad_id: NonNegativeInt = 1
@@ -50,7 +52,10 @@ class TextEncoderSpec(Component):
 
     @abstractmethod
     def build(self) -> torch.nn.Module:
-        """Maps ids and a mask, both [B, N], to [B, N, width]. Its `layers` are its repeated blocks."""
+        """Build a module that maps token ids and a mask, both [B, N], to [B, N, width].
+
+        The module must list its repeated blocks in an attribute `layers`.
+        """
 
     def check_heads(self, manifest: Manifest) -> ConfigErrors:
         if self.width % (2 * self.heads):
@@ -62,55 +67,59 @@ class TextEncoderSpec(Component):
         if self.pad_id >= self.vocabulary:
             yield "pad_id", f"found {self.pad_id}; expected less than the vocabulary, {self.vocabulary}."
         if self.tokenizer is None and self.revision is not None:
-            yield "revision", "pins a tokenizer, but none is named."
+            yield "revision", "pins a tokenizer's revision, but no tokenizer is set."
 
 
 class TransformerText(TextEncoderSpec):
-    """A plain bidirectional encoder with sinusoidal positions."""
+    """A bidirectional transformer encoder with sinusoidal position embeddings."""
 
     def build(self) -> torch.nn.Module:
-        from runner.recipes.tts.encoders.text import PlainEncoder
+        from runner.recipes.tts.encoders.text import TransformerTextEncoder
 
-        return PlainEncoder(self)
+        return TransformerTextEncoder(self)
 
 
 class ModernBertText(TextEncoderSpec):
-    """transformers' ModernBERT: from random weights, or pretrained, such as mmBERT."""
+    """transformers' ModernBERT, either randomly initialized or pretrained, such as mmBERT."""
 
     pretrained: Annotated[NameOrUri | None, LegacyDefault(None)] = None
-    """A hub name or a folder, of which the first `layers` are kept. Its tokenizer is the default one."""
+    """A hub name or a folder. Only its first `layers` layers are kept. `tokenizer` defaults to its tokenizer."""
 
     @model_validator(mode="before")
     @classmethod
-    def _its_own_tokenizer(cls, table: Any) -> Any:
+    def _default_to_pretrained_tokenizer(cls, table: Any) -> Any:
         is_unset = isinstance(table, dict) and table.get("tokenizer") is None
         return {**table, "tokenizer": table.get("pretrained")} if is_unset else table
 
     @property
     def tokenizer_revision(self) -> str | None:
-        """`revision` pins the pretrained encoder, where there is one."""
+        """None if the tokenizer comes from elsewhere than `pretrained`, because `revision` then pins the encoder."""
         return self.revision if self.pretrained in (None, self.tokenizer) else None
 
     def build(self) -> torch.nn.Module:
-        from runner.recipes.tts.encoders.text import ModernBert
+        from runner.recipes.tts.encoders.text import ModernBertTextEncoder
 
-        return ModernBert(self)
+        return ModernBertTextEncoder(self)
 
 
 class Pretrained(Spec):
+    """The keys that locate pretrained weights."""
+
     pretrained: NameOrUri
     """A hub name or a local path."""
     revision: str | None = None
-    """By default the newest at the run's first start. Either way the run keeps to that commit."""
+    """A hub revision; by default the latest when the run first starts. Either way, the run is pinned to that commit."""
 
 
 class MelBands(Spec):
+    """The settings of a mel spectrogram. `window` and `hop` are in audio samples."""
+
     sample_rate: Annotated[int, Field(ge=1, le=768_000)] = 8000
     window: Annotated[int, Field(ge=16, le=1 << 16)] = 256
     hop: PositiveInt = 128
     bands: PositiveInt = 32
 
-    def check_analysis(self, manifest: Manifest) -> ConfigErrors:
+    def check_stft(self, manifest: Manifest) -> ConfigErrors:
         if self.hop > self.window // 2:
             yield "hop", f"found {self.hop}; expected at most half the window, {self.window // 2}."
         if self.bands > self.window // 2:
@@ -118,18 +127,20 @@ class MelBands(Spec):
 
 
 class CodecSpec(Component):
+    """The audio codec, whose latent frames the generator learns to produce."""
+
     kind: ClassVar[str] = "codec"
     default_type = "mel"
     reads: ClassVar[str] = "audio"
-    """The role of the column that it encodes."""
+    """The role of the data column that the codec encodes."""
 
     standardize: bool = True
-    """Give each channel mean 0 and deviation 1 over the training set."""
+    """Standardize each channel to mean 0 and standard deviation 1 over the training set."""
 
     @property
     @abstractmethod
     def size(self) -> int:
-        """D, the values in one latent frame."""
+        """The size D of one latent frame."""
 
     @abstractmethod
     def build(self, revisions: PinnedRevisions, device: torch.device) -> Codec: ...
@@ -139,7 +150,7 @@ class MelCodec(CodecSpec, MelBands):
     """Log-mel frames, decoded by Griffin-Lim. It has no weights."""
 
     stack: PositiveInt = 2
-    """Mel frames in one latent frame."""
+    """The number of consecutive mel frames that are stacked into one latent frame."""
     griffin_lim_rounds: Annotated[int, Field(ge=0, le=100_000)] = 16
 
     @property
@@ -147,20 +158,20 @@ class MelCodec(CodecSpec, MelBands):
         return self.bands * self.stack
 
     def build(self, revisions: PinnedRevisions, device: torch.device) -> Codec:
-        from runner.recipes.tts.encoders.mel import Mel
+        from runner.recipes.tts.encoders.mel import GriffinLimCodec
 
-        return Mel(self)
+        return GriffinLimCodec(self)
 
 
 class PrecomputedCodec(CodecSpec):
-    """Latents from the files in the `latents` column. Samples are then latents too."""
+    """Reads latents from the files in the `latents` column. Generated samples are then latents too, not audio."""
 
     reads = "latents"
 
     dim: PositiveInt
     frame_rate: PositiveFloat
     layout: Annotated[Literal["auto", "frames_first", "channels_first"], LegacyDefault("frames_first")] = "auto"
-    """[frames, dim] or [dim, frames]. Auto goes by each array's shape."""
+    """Whether arrays are [frames, dim] or [dim, frames]. "auto" infers it from each array's shape."""
     standardize: bool = False
 
     @property
@@ -168,16 +179,16 @@ class PrecomputedCodec(CodecSpec):
         return self.dim
 
     def build(self, revisions: PinnedRevisions, device: torch.device) -> Codec:
-        from runner.recipes.tts.encoders.base import StoredLatents
+        from runner.recipes.tts.encoders.base import PrecomputedLatentReader
 
-        return StoredLatents(self)
+        return PrecomputedLatentReader(self)
 
 
 class TransformersCodec(CodecSpec, Pretrained):
-    """EnCodec, DAC or Mimi. The latents are the quantised vectors that its decoder reads."""
+    """EnCodec, DAC or Mimi. The latents are the quantized vectors that the codec's decoder reads."""
 
     dim: PositiveInt | None = None
-    """By default what the codec's config says."""
+    """The size of a latent frame. By default it is read from the codec's config."""
 
     @property
     def size(self) -> int:
@@ -192,25 +203,28 @@ class TransformersCodec(CodecSpec, Pretrained):
 
 
 class SpeakerEncoderSpec(Component):
+    """The frozen encoder that computes a speaker embedding for each clip."""
+
     kind: ClassVar[str] = "speaker_encoder"
     default_type = "mel_statistics"
     reads: ClassVar[str] = "audio"
 
     standardize: bool = False
+    """Standardize each dimension of the embedding to mean 0 and standard deviation 1 over the training set."""
     per_speaker: bool = False
-    """Give each clip the mean vector of its speaker, so that the vector cannot tell the words."""
+    """Give each clip its speaker's mean embedding, so that the speaker embedding does not leak the transcript."""
 
     @property
     @abstractmethod
     def size(self) -> int:
-        """E, the values in one vector."""
+        """The size E of a speaker embedding."""
 
     @abstractmethod
     def build(self, revisions: PinnedRevisions, device: torch.device) -> SpeakerEncoder: ...
 
 
 class MelStatistics(SpeakerEncoderSpec, MelBands):
-    """The mean and deviation over time of each log-mel band. It has no weights."""
+    """The mean and standard deviation over time of each log-mel band. It has no weights."""
 
     standardize: bool = True
     per_speaker: bool = True
@@ -221,13 +235,13 @@ class MelStatistics(SpeakerEncoderSpec, MelBands):
         return 2 * self.bands
 
     def build(self, revisions: PinnedRevisions, device: torch.device) -> SpeakerEncoder:
-        from runner.recipes.tts.encoders.mel import BandStatistics
+        from runner.recipes.tts.encoders.mel import MelStatisticsEncoder
 
-        return BandStatistics(self)
+        return MelStatisticsEncoder(self)
 
 
 class PrecomputedSpeaker(SpeakerEncoderSpec):
-    """Vectors [dim] from the files in the `speaker_vector` column."""
+    """Reads speaker embeddings of shape [dim] from the files in the `speaker_vector` column."""
 
     reads = "speaker_vector"
 
@@ -238,15 +252,17 @@ class PrecomputedSpeaker(SpeakerEncoderSpec):
         return self.dim
 
     def build(self, revisions: PinnedRevisions, device: torch.device) -> SpeakerEncoder:
-        from runner.recipes.tts.encoders.base import StoredVectors
+        from runner.recipes.tts.encoders.base import PrecomputedEmbeddingReader
 
-        return StoredVectors(self)
+        return PrecomputedEmbeddingReader(self)
 
 
 class PretrainedSpeaker(SpeakerEncoderSpec, Pretrained):
+    """A speaker encoder with pretrained weights."""
+
     dim: PositiveInt
     min_seconds: NonNegativeFloat = 0.5
-    """Shorter clips get no vector, and are counted."""
+    """Shorter clips get no speaker embedding, and are counted."""
 
     @property
     def size(self) -> int:

@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from runner.recipes.tts.encoders.pretrained_text import published_config
+from runner.recipes.tts.encoders.pretrained_text import pretrained_config
 from runner.recipes.tts.layers import SelfAttention, feed_forward, sinusoids
 
 if TYPE_CHECKING:
     from runner.recipes.tts.encoders.config import TextEncoderSpec
 
 
-class PlainLayer(nn.Module):
+class TransformerLayer(nn.Module):
+    """A pre-norm transformer encoder layer."""
+
     def __init__(self, spec: TextEncoderSpec) -> None:
         super().__init__()
         self.attention_norm = nn.LayerNorm(spec.width)
@@ -26,11 +28,13 @@ class PlainLayer(nn.Module):
         return x + self.mlp(x)
 
 
-class PlainEncoder(nn.Module):
+class TransformerTextEncoder(nn.Module):
+    """Maps token ids and a padding mask, both [B, N], to [B, N, width], with sinusoidal position embeddings."""
+
     def __init__(self, spec: TextEncoderSpec) -> None:
         super().__init__()
         self.embedding = nn.Embedding(spec.vocabulary, spec.width, padding_idx=spec.pad_id)
-        self.layers = nn.ModuleList(PlainLayer(spec) for _ in range(spec.layers))
+        self.layers = nn.ModuleList(TransformerLayer(spec) for _ in range(spec.layers))
 
     def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
         x = self.embedding(ids)
@@ -46,33 +50,35 @@ def _modernbert_config(spec: TextEncoderSpec) -> Any:
     sizes = {"hidden_size": spec.width, "num_attention_heads": spec.heads, "intermediate_size": spec.mlp_width}
     settings: dict[str, Any] = {"max_position_embeddings": max(2048, spec.max_tokens)}
     if pretrained := getattr(spec, "pretrained", None):
-        settings = published_config(pretrained, spec)
+        settings = pretrained_config(pretrained, spec)
     settings |= sizes | {"vocab_size": spec.vocabulary, "num_hidden_layers": spec.layers, "pad_token_id": spec.pad_id}
     settings |= dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"))
     return ModernBertConfig(**settings, attn_implementation="sdpa")
 
 
-class ModernBert(nn.Module):
+class ModernBertTextEncoder(nn.Module):
+    """Maps token ids and a padding mask, both [B, N], to [B, N, width], with transformers' ModernBERT."""
+
     def __init__(self, spec: TextEncoderSpec) -> None:
         from transformers import ModernBertModel
 
         super().__init__()
         config = _modernbert_config(spec)
         self.bert = ModernBertModel(config)
-        self._reach = config.local_attention // 2
+        self._window_radius = config.local_attention // 2
 
     @property
     def layers(self) -> nn.ModuleList:
         return self.bert.layers
 
     def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
-        # Given a plain mask, transformers looks at its values, which makes the host wait for the device.
-        places = torch.arange(ids.shape[1], device=ids.device)
-        distance = (places[:, None] - places).abs()
+        # The masks are built here because transformers reads a 2-D mask's values, which forces a device sync.
+        positions = torch.arange(ids.shape[1], device=ids.device)
+        distance = (positions[:, None] - positions).abs()
         visible = mask[:, None, None]
-        # Padding sees itself, so that no query is left without a key.
+        # Padding tokens attend to themselves, so that no query has all its keys masked.
         masks = {
             "full_attention": visible,
-            "sliding_attention": (visible & (distance <= self._reach)) | (distance == 0),
+            "sliding_attention": (visible & (distance <= self._window_radius)) | (distance == 0),
         }
         return self.bert(input_ids=ids, attention_mask=masks).last_hidden_state
