@@ -114,7 +114,7 @@ def test_bad_and_long_clips_are_reported_and_never_vanish(store, tmp_path):
         train(store, STAGE2, "model.speaker.encoder.min_seconds=0.4", set_all=[*settings, "data.max_unreadable=2"])
     )
     assert "8 rows for training, 1 held out" in log and "Skipped 1 row: longer than model.max_frames" in log
-    assert "Left out 2 unreadable rows" in log and "rows have no speaker vector" in log
+    assert "Left out 2 unreadable rows" in log and "rows have no speaker embedding" in log
 
 
 def test_columns_can_be_renamed(store, tmp_path):
