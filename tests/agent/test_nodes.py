@@ -64,7 +64,7 @@ def test_another_nodes_failure_is_named_and_ends_all_nodes(node, store):
 
 @pytest.mark.full
 def test_a_hang_on_another_node_is_named(node, store, tmp_path, monkeypatch):
-    gate = Gate("runner.train.loader", "Loader._slots", call=20, rank=1)
+    gate = Gate("runner.train.loader", "Loader._micro_batches", call=20, rank=1)
     (tmp_path / "gate.json").write_text(json.dumps(asdict(gate)))
     monkeypatch.setenv("FAULT_GATE", str(tmp_path))
     monkeypatch.setenv("PYTHONPATH", str(HERE / "gate"), prepend=os.pathsep)

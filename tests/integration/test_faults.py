@@ -84,7 +84,7 @@ def test_a_store_is_retried_only_after_it_has_responded_once_and_not_forever(mon
         return bucket.call(request)
 
     bucket = remote._Bucket("s3://b")
-    with pytest.raises(remote.StoreError, match="s3://b fails: no route"):
+    with pytest.raises(remote.StoreError, match="s3://b failed: no route"):
         call(Lost("no route"), 1)
     assert call(1) == 1 and call(Lost(), OSError(5, "busy"), 2) == 2
     for answer in (FileNotFoundError(), PermissionError(), OSError(22, "exists")):
