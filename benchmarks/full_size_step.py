@@ -1,4 +1,4 @@
-"""The worker half of benchmarks/full_size.py. The other ranks are played by torch's fake process group."""
+"""The worker of benchmarks/full_size.py: runs as rank 0, with torch's fake process group as the other ranks."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.full_size import Row
 from benchmarks.simulated_gpu import cudnn, runtime
-from runner.diagnostics.synthetic import Noise, largest_loop, one_step
-from runner.diagnostics.waits import counting_waits
+from runner.diagnostics.host_syncs import counting_host_syncs
+from runner.diagnostics.synthetic import TiledRandomWeights, one_step, synthetic_loop
 from runner.distributed.devices import choose_device
 from runner.distributed.shards import Shards
 from runner.distributed.world import World
@@ -34,8 +34,8 @@ from runner.train.loop import Loop
 from runner.train.memory.estimate import Estimator
 
 
-class _Alone(World):
-    """Rank 0 of many, whose peers agree with it on everything."""
+class _FakeWorld(World):
+    """Rank 0 of many, all of which contribute the same values to collectives on the host."""
 
     def gather(self, value: Any, *, while_saving: bool = False) -> list[Any]:
         return [value] * self.size
@@ -44,7 +44,7 @@ class _Alone(World):
         return [value * self.size for value in values]
 
 
-class _Unset:
+class _UninitializedWeights:
     """Weights that are never written, so that 13 B of them take no time and no host memory."""
 
     def __init__(self, meta_tensors: Mapping[str, Tensor]) -> None:
@@ -55,22 +55,23 @@ class _Unset:
 
 
 def step_as_rank_0(name: str, manifest: Manifest, gpu: int, *, real: bool) -> Row:
+    """Run two steps, and measure the second. `real` says whether the GPU is real rather than simulated."""
     parallel, device = manifest.parallel, choose_device("cuda")
     if not real:
         cudnn.replace_operators()
     with _fake_peers(parallel.world_size), contextlib.redirect_stdout(io.StringIO()), _zeroing(enabled=real):
-        world = _Alone(device, 0, parallel.world_size, 0, parallel.processes_per_node)
-        loop = largest_loop(manifest, world, Noise if real else _Unset)
-    work = _largest_work(loop)
+        world = _FakeWorld(device, 0, parallel.world_size, 0, parallel.processes_per_node)
+        loop = synthetic_loop(manifest, world, TiledRandomWeights if real else _UninitializedWeights)
+    micro_batches = _largest_micro_batches(loop)
     with _attention_kernels(enabled=not manifest.train.compile) as attention:
-        one_step(loop, work)
+        one_step(loop, micro_batches)
     torch.cuda.synchronize()
     began = time.monotonic()
-    with counting_waits(device) if real else runtime.counting_waits() as waits, _fsdp_traffic() as traffic:
-        one_step(loop, work)
+    with counting_host_syncs(device) if real else runtime.counting_waits() as waits, _fsdp_traffic() as traffic:
+        one_step(loop, micro_batches)
     torch.cuda.synchronize()
     seconds = time.monotonic() - began
-    turns = -(-loop.loader.manifest.train.micro_batches // parallel.data_size)
+    micro_batches_per_rank = -(-loop.loader.manifest.train.micro_batches // parallel.data_size)
     return Row(
         name=name,
         strategy=f"{parallel.type} on {parallel.world_size}",
@@ -82,16 +83,16 @@ def step_as_rank_0(name: str, manifest: Manifest, gpu: int, *, real: bool) -> Ro
         attention=sorted(attention),
         gathered=traffic["gathered"],
         reduced=traffic["reduced"],
-        seconds=seconds * turns / len(work) if real else None,
+        seconds=seconds * micro_batches_per_rank / len(micro_batches) if real else None,
     )
 
 
 @contextlib.contextmanager
 def _fake_peers(size: int) -> Iterator[None]:
-    """For building the strategies. The process group stays."""
+    """Patch what building the strategies needs from other ranks. The fake process group outlives the block."""
 
     def ddp(*arguments: Any, **options: Any) -> DistributedDataParallel:
-        # The fake group's all-reduce gives no result, and DDP wants one.
+        # The fake group's all-reduce returns no result, and DDP needs one.
         (reducer := DistributedDataParallel(*arguments, **options)).register_comm_hook(None, noop_hook)
         return reducer
 
@@ -106,22 +107,22 @@ def _fake_peers(size: int) -> Iterator[None]:
 
 
 def _zeroing(*, enabled: bool) -> contextlib.AbstractContextManager[Any]:
-    """Whether new weights are zeroed on the host. Pages that nothing touches cost no time."""
+    """Unless enabled, leave new weights uninitialized on the host: untouched pages cost no time."""
     stand_in = SimpleNamespace(zeros=torch.empty, empty=torch.empty)
     return contextlib.nullcontext() if enabled else mock.patch("runner.models.materialize.torch", stand_in)
 
 
-def _largest_work(loop: Loop) -> list[LoadedMicroBatch]:
-    """Two micro-batches show all that accumulation does to memory."""
+def _largest_micro_batches(loop: Loop) -> list[LoadedMicroBatch]:
+    """Return at most two micro-batches, which is enough to show the memory of gradient accumulation."""
     manifest = loop.loader.manifest
     micro_batch = manifest.objective.largest_micro_batch(manifest)
-    item = loop.loader._prepare(micro_batch, [0] * len(micro_batch.positions), 0)
+    item = loop.loader._prepare(micro_batch, [0] * len(micro_batch.positions), is_padding=False)
     return [item._replace() for _ in range(2 if manifest.train.micro_batches > manifest.parallel.data_size else 1)]
 
 
 @contextlib.contextmanager
 def _attention_kernels(*, enabled: bool) -> Iterator[set[str]]:
-    """Asks torch which kernel it takes for each call."""
+    """Collect the backend that torch selects for each attention call."""
     found, attend = set[str](), F.scaled_dot_product_attention
 
     def recording(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *rest: Any, **options: Any) -> Any:
@@ -139,7 +140,7 @@ def _attention_kernels(*, enabled: bool) -> Iterator[set[str]]:
 
 @contextlib.contextmanager
 def _fsdp_traffic() -> Iterator[Counter[str]]:
-    """The bytes of the unsharded side of each all-gather and reduce-scatter."""
+    """Count the unsharded bytes of FSDP's all-gathers and reduce-scatters."""
     traffic = Counter[str]()
 
     def counting(kind: Any, key: str, argument: str) -> Any:

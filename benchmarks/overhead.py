@@ -1,4 +1,4 @@
-"""What runner adds to a small model's step, and to a command's start."""
+"""Measures the time that runner adds to a small model's step, and to the start of a command."""
 
 import importlib.util
 import sys
@@ -32,12 +32,13 @@ def step(folder: Path) -> Iterator[str]:
         commands = [racing.launch(TTS, folder, *_SETTINGS, *layout)]
         commands += [racing.torchrun(ranks, f"benchmarks.baselines.{name}", file, 10) for name in baselines]
         ours, plain, *lightning = racing.seconds_per_step(commands, warm_up=50, seconds=25)
-        beside = f"Lightning {lightning[0] / plain:.3f}" if lightning else "Lightning is not installed"
+        lightning_text = f"Lightning {lightning[0] / plain:.3f}" if lightning else "Lightning is not installed"
         times = f"{1000 * ours:.1f} ms against {1000 * plain:.1f} ms"
-        yield f"Step time, ranks {ranks}, against a tuned loop: {ours / plain:.3f} ({times}); {beside}"
+        yield f"Step time, ranks {ranks}, against a tuned loop: {ours / plain:.3f} ({times}); {lightning_text}"
 
 
 def _network_and_rows(folder: Path) -> Path:
+    """Save the network and all training rows to one file for the baseline scripts, and return its path."""
     import torch
 
     from benchmarks.parts import opened_data
@@ -46,7 +47,7 @@ def _network_and_rows(folder: Path) -> Path:
     from runner.plugin import MAIN
 
     manifest = resolve(TTS).manifest
-    samples, dataset = opened_data(manifest, folder)
-    rows = [dataset[row][:2] for row in samples.training.tolist()]
+    data, dataset = opened_data(manifest, folder)
+    rows = [dataset[row][:2] for row in data.training.tolist()]
     torch.save((build_network(manifest, MAIN), rows), file := folder / "plain.pt")
     return file

@@ -1,4 +1,4 @@
-"""The product's parts, put together in this process, for what a whole launch cannot show."""
+"""Assembles parts of runner in this process, for measurements that a whole launch cannot give."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ CPU = torch.device("cpu")
 
 
 def opened_data(manifest: Manifest, folder: Path) -> tuple[IndexedData, Dataset]:
+    """Index and encode a manifest's data under `folder`, and return the prepared data and the dataset."""
     cache = Location.of(folder / "runs/.cache")
     summary = build_index(manifest.data, manifest.model.columns(), cache)
     with contextlib.redirect_stdout(io.StringIO()):
-        return open_data(DataContext(manifest, summary, {}, cache, folder), World(CPU))
+        return open_data(
+            DataContext(manifest=manifest, summary=summary, assets={}, cache=cache, scratch=folder), World(CPU)
+        )

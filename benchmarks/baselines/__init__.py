@@ -1,1 +1,1 @@
-"""The scripts that runner is measured against. They share its networks, and none of its loop."""
+"""The baseline scripts that runner is measured against. They use its networks, but not its training loop."""

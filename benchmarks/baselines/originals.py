@@ -1,7 +1,7 @@
-"""A plain loop that works as a recipe's original does: python -m benchmarks.baselines.originals RECIPE MANIFEST K=V...
+"""A plain loop modeled on each recipe's original code: python -m benchmarks.baselines.originals RECIPE MANIFEST K=V...
 
-It has the product's networks and arithmetic, and fused AdamW. Like the original it runs the frozen encoders at every
-step, on the whole batch, and pads text to its full length. Its files are decoded beforehand, as loader processes would.
+It uses runner's networks and losses, and fused AdamW. Like the original, it runs the frozen encoders on the whole batch
+at every step, and pads text to its full length. Files are decoded beforehand, as loader processes would do.
 """
 
 from __future__ import annotations
@@ -27,15 +27,15 @@ from runner.manifest.resolve import resolve
 from runner.media.images import read_image
 from runner.models.meta_device import swap_data
 from runner.models.meta_model import build_meta_models
+from runner.models.precision import PrecisionPolicy
 from runner.plugin import MAIN, Draws, LossTerm, MicroBatch
 from runner.recipes.next_scale.tokenizer.images import centre_square
-from runner.recipes.tts import flow
+from runner.recipes.tts import losses
 from runner.recipes.tts.model import Conditioning
-from runner.recipes.tts.objective import SpanInfilling
-from runner.train.precision import PrecisionPolicy
+from runner.recipes.tts.objective import SpanInfilling, noisy_latents
 
 Encoding = Callable[[list[int]], Any]
-"""The frozen encoders' work for these rows. Its results equal the cached ones, which the step then uses."""
+"""Runs the frozen encoders on these rows. The results equal the cached features, which the step then uses."""
 
 
 def _text(part: Any, captions: list[str], length: int, *, masked: bool) -> Any:
@@ -43,21 +43,21 @@ def _text(part: Any, captions: list[str], length: int, *, masked: bool) -> Any:
     return part.model(ids.input_ids, attention_mask=ids.attention_mask if masked else None)
 
 
-def _captions(samples: IndexedData, rows: list[int]) -> list[str]:
-    return [text if isinstance(text := samples.index[row]["text"], str) else text[0] for row in rows]
+def _captions(data: IndexedData, rows: list[int]) -> list[str]:
+    return [text if isinstance(text := data.index[row]["text"], str) else text[0] for row in rows]
 
 
-def tts(model: Any, encoder: Any, samples: IndexedData) -> Encoding:
-    clips = {row: encoder.latents.clip(samples.index[row]["audio"]) for row in samples.training.tolist()}
+def tts(model: Any, encoder: Any, data: IndexedData) -> Encoding:
+    clips = {row: encoder.latents.clip(data.index[row]["audio"]) for row in data.training.tolist()}
     for clip in clips.values():
         encoder.voice.encoder.encode(clip)
     return lambda rows: [encoder.voice.encoder.encode(clips[row]) for row in rows]
 
 
-def hunyuan(model: Any, encoder: Any, samples: IndexedData) -> Encoding:
+def hunyuan(model: Any, encoder: Any, data: IndexedData) -> Encoding:
     def encode(rows: list[int]) -> Any:
-        (row,), (caption,), latents = rows, _captions(samples, rows), encoder.latents
-        first = samples.features("latents", row)["latents"][:, :1] / latents.codec.scale
+        (row,), (caption,), latents = rows, _captions(data, rows), encoder.latents
+        first = data.features("latents", row)["latents"][:, :1] / latents.codec.scale
         for_still, for_text = (first_image(latents.codec.decode(first)) for _ in range(2))
         padded = caption + " a" * model.text.max_tokens
         return latents.still(for_still), encoder.text.context(padded, for_text, 4), encoder.text.pooled(caption)
@@ -65,56 +65,59 @@ def hunyuan(model: Any, encoder: Any, samples: IndexedData) -> Encoding:
     return encode
 
 
-def pyramid(model: Any, encoder: Any, samples: IndexedData) -> Encoding:
+def pyramid(model: Any, encoder: Any, data: IndexedData) -> Encoding:
     def encode(rows: list[int]) -> Any:
-        captions, (clip,) = _captions(samples, rows), encoder.text._clips
+        captions, (clip,) = _captions(data, rows), encoder.text._clips
         return _text(encoder.text._t5, captions, 128, masked=True), _text(clip, captions, 77, masked=False)
 
     return encode
 
 
-def multiview(model: Any, encoder: Any, samples: IndexedData) -> Encoding:
+def multiview(model: Any, encoder: Any, data: IndexedData) -> Encoding:
     views, clip = encoder.views, encoder.views._picture._model
-    videos = {row: [as_pixels(v.frames) for v in views.read(samples.index[row])] for row in samples.training.tolist()}
+    videos = {row: [as_pixels(v.frames) for v in views.read(data.index[row])] for row in data.training.tolist()}
 
     def encode(rows: list[int]) -> Any:
         pixels = torch.stack([view for row in rows for view in videos[row]]).transpose(1, 2)
-        pictures = clip(F.interpolate(pixels[:, 0], clip.config.image_size, mode="bicubic"))
-        text = _text(encoder.text._part, _captions(samples, rows), 77, masked=False)
-        return views.codec._vae.encode(pixels.flatten(0, 1)).latent_dist.sample(), pictures, text
+        images = clip(F.interpolate(pixels[:, 0], clip.config.image_size, mode="bicubic"))
+        text = _text(encoder.text._part, _captions(data, rows), 77, masked=False)
+        return views.codec._vae.encode(pixels.flatten(0, 1)).latent_dist.sample(), images, text
 
     return encode
 
 
-def next_scale(model: Any, encoder: Any, samples: IndexedData) -> Encoding:
-    tokenizer, rows = encoder.tokens.tokenizer, samples.training.tolist()
-    pictures = {row: centre_square(read_image(samples.index[row]["image"]), model) for row in rows}
+def next_scale(model: Any, encoder: Any, data: IndexedData) -> Encoding:
+    tokenizer, rows = encoder.tokens.tokenizer, data.training.tolist()
+    images = {row: centre_square(read_image(data.index[row]["image"]), model) for row in rows}
 
     def encode(rows: list[int]) -> Any:
-        tokens = tokenizer.quantizer().tokens(tokenizer.features(torch.stack([pictures[row] for row in rows])))
-        return tokens, _text(encoder.captions.text._part, _captions(samples, rows), 77, masked=True)
+        tokens = tokenizer.quantizer().tokens(tokenizer.features(torch.stack([images[row] for row in rows])))
+        return tokens, _text(encoder.captions.text._part, _captions(data, rows), 77, masked=True)
 
     return encode
 
 
 class FivePasses(SpanInfilling):
-    """Every pass of the generator reads the text anew, fake and real go apart, and each span is made on the host."""
+    """The original TTS step, with five generator passes.
+
+    Each pass encodes the text again, fake and real samples run separately, and spans are drawn on the host.
+    """
 
     def loss(self, phase: str, networks: Any, inputs: Any, carry: dict[str, Tensor]) -> dict[str, LossTerm]:
         generator, critic, valid = networks[MAIN], networks["critic"], inputs.valid
 
-        def passing(x: Tensor, context: Tensor, t: Tensor, span: Tensor) -> Any:
+        def forward(x: Tensor, context: Tensor, t: Tensor, span: Tensor) -> Any:
             text = generator.encode_text(inputs.tokens, inputs.token_mask)
             return generator(x, context, t, span, valid, Conditioning(text, inputs.token_mask, inputs.speaker))
 
         def features(latents: Tensor, draw: str) -> Tensor:
             t, noise = inputs.noising[draw]
-            x = flow.on_path(noise, latents, t, valid)
-            return torch.cat(passing(x, x, t, torch.zeros_like(valid)).hidden, -1)
+            x = noisy_latents(noise, latents, t, valid)
+            return torch.cat(forward(x, x, t, torch.zeros_like(valid)).hidden, -1)
 
         def error(given: Tensor, label: float) -> LossTerm:
             scores, scored = critic(given, valid)
-            return LossTerm(flow.least_squares(scores, label, scored))
+            return LossTerm(losses.lsgan_loss(scores, label, scored))
 
         if phase == "critic":
             with torch.no_grad():
@@ -128,8 +131,8 @@ class FivePasses(SpanInfilling):
         text = generator.encode_text(inputs.tokens, inputs.token_mask)
         terms = self._infilling_terms(generator, text, inputs._replace(span=span))
         t, noise = inputs.noising["fake"]
-        x = flow.on_path(noise, inputs.latents, t, valid)
-        fake = x + (1 - t[:, None, None]) * passing(x, torch.zeros_like(x), t, valid).velocity
+        x = noisy_latents(noise, inputs.latents, t, valid)
+        fake = x + (1 - t[:, None, None]) * forward(x, torch.zeros_like(x), t, valid).velocity
         carry["fake"] = fake.detach()
         return {**terms, "adversarial": error(features(fake, "judged"), 1)}
 
@@ -147,26 +150,26 @@ def _padded(inputs: Any, length: int) -> Any:
 def main(recipe: str, path: str, *settings: str) -> None:
     manifest: Any = resolve(path, settings).manifest
     model, size = manifest.model, manifest.train.micro_batch
-    samples, dataset = opened_data(manifest, Path(manifest.data.uri).parent)
-    rows = {row: dataset[row] for row in samples.training.tolist()}
-    # A batch has one shape, but any lengths.
+    data, dataset = opened_data(manifest, Path(manifest.data.uri).parent)
+    rows = {row: dataset[row] for row in data.training.tolist()}
+    # All rows of a batch have the same shape, but their lengths may differ.
     pools = [
-        [row for group in groups for row in samples.training[group.start : group.stop].tolist()]
-        for _, groups in itertools.groupby(samples.groups, lambda group: group.bucket[:3])
+        [row for group in groups for row in data.training[group.start : group.stop].tolist()]
+        for _, groups in itertools.groupby(data.groups, lambda group: group.bucket[:3])
     ]
     with torch.no_grad():
-        encode = globals()[recipe](model, model.data_module(manifest.data, {}, CPU), samples)
-    plans = build_meta_models(
+        encode = globals()[recipe](model, model.data_module(manifest.data, {}, CPU), data)
+    meta_models = build_meta_models(
         manifest.model_copy(update={"ema": None}), PrecisionPolicy("fp32", False, CPU), SequenceGroup()
     )
-    networks = {name: plan.network for name, plan in plans.items()}
+    networks = {name: meta_model.network for name, meta_model in meta_models.items()}
     for parameter in (parameter for network in networks.values() for parameter in network.parameters()):
         swap_data(parameter, 0.02 * torch.randn(parameter.shape))
     trained: dict[str, Any] = {
         name: [p for p in network.parameters() if p.requires_grad] for name, network in networks.items()
     }
-    optimizers = {name: torch.optim.AdamW(own, 1e-4, fused=True) for name, own in trained.items()}
-    average = copy.deepcopy(trained[MAIN]) if manifest.ema else []
+    optimizers = {name: torch.optim.AdamW(parameters, 1e-4, fused=True) for name, parameters in trained.items()}
+    ema = copy.deepcopy(trained[MAIN]) if manifest.ema else []
     objective = FivePasses(manifest.objective, 1) if recipe == "tts" else manifest.objective.build(manifest)
     text_length = model.text.max_tokens + (144 if recipe == "hunyuan" else 0)
 
@@ -180,22 +183,22 @@ def main(recipe: str, path: str, *settings: str) -> None:
         inputs, counts = objective.prepare(
             [rows[row] for row in chosen], micro_batch, Draws(manifest.seed, micro_batch)
         )
-        inputs, carry, losses = _padded(inputs, text_length), dict[str, Tensor](), []
+        inputs, carry, phase_losses = _padded(inputs, text_length), dict[str, Tensor](), []
         for phase, (name,) in objective.phases.items():
             terms = objective.loss(phase, networks, inputs, carry).items()
             loss: Any = sum(
                 term.weight * term.sum / (counts[key] or 1) for key, term in terms if isinstance(term, LossTerm)
             )
             loss.backward(inputs=trained[name])
-            losses.append(loss.item())
+            phase_losses.append(loss.item())
         for name, optimizer in optimizers.items():
             torch.nn.utils.clip_grad_norm_(trained[name], 1.0, foreach=True)
             optimizer.step()
             optimizer.zero_grad()
-        if average:
+        if ema:
             with torch.no_grad():
-                torch._foreach_lerp_(average, trained[MAIN], 0.01)
-        print(f"step {step + 1} loss {losses[0]:.4f}", flush=True)
+                torch._foreach_lerp_(ema, trained[MAIN], 0.01)
+        print(f"step {step + 1} loss {phase_losses[0]:.4f}", flush=True)
 
 
 if __name__ == "__main__":

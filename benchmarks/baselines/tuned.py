@@ -1,7 +1,7 @@
-"""TTS stage 1 as a careful engineer would write it: torchrun -m benchmarks.baselines.tuned FILE LOG_EVERY
+"""A tuned plain PyTorch loop for TTS stage 1: torchrun -m benchmarks.baselines.tuned FILE LOG_EVERY
 
-FILE has the network and all utterances, ready in memory. It uses fused AdamW and a foreach EMA, reads nothing on the
-host between logs, and neither saves, guards against bad steps, nor could resume.
+FILE holds the network and all utterances, which stay in memory. The loop uses fused AdamW and a foreach EMA, and has no
+host sync between log lines. It does not save checkpoints, skip bad steps or resume.
 """
 
 import copy
@@ -17,8 +17,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from runner.recipes.tts import flow
+from runner.recipes.tts import losses, masks
 from runner.recipes.tts.model import Conditioning
+from runner.recipes.tts.objective import noisy_latents
 
 BATCH = 16
 Batch = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -30,16 +31,19 @@ class Infilling(nn.Module):
         self.generator = generator
 
     def forward(self, latents: Tensor, lengths: Tensor, tokens: Tensor, token_counts: Tensor) -> Tensor:
-        valid, token_mask = flow.frame_mask(lengths, latents.shape[1]), flow.frame_mask(token_counts, tokens.shape[1])
+        valid, token_mask = (
+            masks.length_mask(lengths, latents.shape[1]),
+            masks.length_mask(token_counts, tokens.shape[1]),
+        )
         fraction, start, dropout, t = torch.rand(4, len(latents))
-        span = flow.span_mask(lengths, 0.7 + 0.3 * fraction, start, latents.shape[1])
+        span = masks.span_mask(lengths, 0.7 + 0.3 * fraction, start, latents.shape[1])
         given = Conditioning(
             self.generator.encode_text(tokens, token_mask), token_mask & (dropout[:, None] > 0.2), None
         )
         noise = torch.randn_like(latents)
-        x, context = flow.on_path(noise, latents, t, valid), latents * ~span[..., None]
+        x, context = noisy_latents(noise, latents, t, valid), latents * ~span[..., None]
         velocity, _ = self.generator(x, context, t, span, valid, given)
-        return flow.squared_error(velocity, latents - noise, span) / span.sum()
+        return losses.squared_error(velocity, latents - noise, span) / span.sum()
 
 
 def batches(rows: list[tuple[Tensor, Tensor]]) -> Iterator[Batch]:
@@ -60,7 +64,7 @@ def main(file: str, log_every: str) -> None:
     torch.manual_seed(rank)
     generator, rows = torch.load(file, weights_only=False)
     model: nn.Module = Infilling(generator)
-    live, average = list[Tensor](model.parameters()), list[Tensor](copy.deepcopy(model).parameters())
+    live, ema = list[Tensor](model.parameters()), list[Tensor](copy.deepcopy(model).parameters())
     if ranks > 1:
         dist.init_process_group("gloo")
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
@@ -73,7 +77,7 @@ def main(file: str, log_every: str) -> None:
         optimizer.zero_grad()
         schedule.step()
         with torch.no_grad():
-            torch._foreach_lerp_(average, live, 0.01)
+            torch._foreach_lerp_(ema, live, 0.01)
         if step % int(log_every) == 0:
             if ranks > 1:
                 dist.all_reduce(loss.detach())

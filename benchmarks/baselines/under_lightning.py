@@ -17,7 +17,7 @@ class Module(lightning.LightningModule):  # type: ignore[misc]
         super().__init__()
         self.model, self.log_every = Infilling(generator), log_every
         self.live: Any = list(self.model.parameters())
-        self.average = copy.deepcopy(self.live)
+        self.ema = copy.deepcopy(self.live)
 
     def training_step(self, batch: Batch) -> torch.Tensor:
         self.log("loss", loss := self.model(*batch))
@@ -25,7 +25,7 @@ class Module(lightning.LightningModule):  # type: ignore[misc]
 
     @torch.no_grad()
     def on_train_batch_end(self, *_: Any) -> None:
-        torch._foreach_lerp_(self.average, self.live, 0.01)
+        torch._foreach_lerp_(self.ema, self.live, 0.01)
         if self.global_step % self.log_every == 0:
             self.print(f"step {self.global_step}", flush=True)
 

@@ -1,1 +1,1 @@
-"""A seeded fault campaign against real launches. See docs/faults.md."""
+"""A seeded campaign that injects faults into real launches. See docs/faults.md."""

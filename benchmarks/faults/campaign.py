@@ -1,4 +1,4 @@
-"""Deals faults out to lanes that work side by side, and tallies how the runs ended."""
+"""Distributes the faults over parallel lanes, and records how each run ended."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.faults.launches import Broken, NotReached
+from benchmarks.faults.launches import GuaranteeViolated, NotReached
 from benchmarks.faults.moments import Fault
 from benchmarks.faults.subjects import Subject
 from benchmarks.s3_server import minio
@@ -21,11 +21,11 @@ from runner.errors import RunnerError
 class Result(NamedTuple):
     fault: Fault
     state: str
-    """The run's after the fault, or "BROKEN"."""
-    complaint: str = ""
+    """The run's state after the fault, or "BROKEN" if a guarantee was violated."""
+    problem: str = ""
 
 
-def _finish(subject: Subject, chance: random.Random) -> None:
+def _finish(subject: Subject, rng: random.Random) -> None:
     subject.start().end(0)
 
 
@@ -33,6 +33,7 @@ LAST_RESUME = Fault("no fault", "the last resume", _finish)
 
 
 def campaign(faults: Sequence[Fault], seed: int, lanes: int) -> list[Result]:
+    """Inject the faults, in `lanes` runs at a time, and return the result of each."""
     with tempfile.TemporaryDirectory(prefix="runner-faults-") as name, contextlib.ExitStack() as servers:
         if any(fault.medium == "s3" for fault in faults):
             servers.enter_context(minio(Path(name)))
@@ -47,30 +48,30 @@ def _lane(faults: Sequence[tuple[int, Fault]], seed: int, folder: Path) -> list[
     results = []
     with contextlib.ExitStack() as cleanup:
         for number, fault in faults:
-            chance = random.Random(f"{seed} {number}")
-            if (key := (chance.choice(fault.layouts), fault.medium)) not in subjects:
+            rng = random.Random(f"{seed} {number}")
+            if (key := (rng.choice(fault.layouts), fault.medium)) not in subjects:
                 subjects[key] = Subject(folder, *key, cleanup)
-            results.append(_do(fault, subjects[key], chance))
+            results.append(_inject(fault, subjects[key], rng))
         unfinished = [subject for subject in subjects.values() if subject.launches]
-        return results + [_do(LAST_RESUME, subject, random.Random(seed)) for subject in unfinished]
+        return results + [_inject(LAST_RESUME, subject, random.Random(seed)) for subject in unfinished]
 
 
-def _do(fault: Fault, subject: Subject, chance: random.Random) -> Result:
+def _inject(fault: Fault, subject: Subject, rng: random.Random) -> Result:
     began, had_saved = time.monotonic(), bool(subject.run.checkpoints.committed())
     try:
         try:
-            fault.do(subject, chance)
+            fault.inject(subject, rng)
         except NotReached:
-            subject.settle(had_saved)
+            subject.check_invariants(had_saved)
             had_saved = False
-            fault.do(subject, chance)
-        result = Result(fault, subject.settle(had_saved))
-    except (Broken, RunnerError) as error:
+            fault.inject(subject, rng)
+        result = Result(fault, subject.check_invariants(had_saved))
+    except (GuaranteeViolated, RunnerError) as error:
         outputs = "\n----\n".join(launch.output[-3000:] for launch in subject.launches[-2:])
         result = Result(fault, "BROKEN", f"\nIt should hold that {error}.\n{outputs}")
-        subject.renew()
+        subject.reset()
     print(
-        f"{result.state:8} {time.monotonic() - began:4.0f} s  {fault.name}, {subject.layout}{result.complaint}",
+        f"{result.state:8} {time.monotonic() - began:4.0f} s  {fault.name}, {subject.layout}{result.problem}",
         flush=True,
     )
     return result

@@ -9,7 +9,7 @@ import signal
 from functools import partial
 
 from benchmarks.faults.launches import Gate, Launch, require, send
-from benchmarks.faults.moments import MOMENTS, Fault, held, with_two_checkpoints
+from benchmarks.faults.moments import MOMENTS, Fault, start_and_pause, with_two_checkpoints
 from benchmarks.faults.subjects import Subject
 from runner.errors import Exit
 
@@ -26,14 +26,14 @@ def _kill(launch: Launch) -> None:
     launch.end(-signal.SIGKILL)
 
 
-def _divergence(learning_rate: float, killed: bool, subject: Subject, chance: random.Random) -> None:
-    # It needs the steps to prune every earlier checkpoint.
-    subject.renew()
+def _divergence(learning_rate: float, killed: bool, subject: Subject, rng: random.Random) -> None:
+    # Start a new run, so that enough steps remain to prune every earlier checkpoint.
+    subject.reset()
     with_two_checkpoints(subject)
     good = subject.run.checkpoint()
     identity, resume = good.identity, ("resume", subject.run.id, f"--set=optimizer.lr={learning_rate}")
     if killed:
-        gate = Gate("runner.train.loop", "Loop.update", chance.randrange(2, 6))
+        gate = Gate("runner.train.loop", "Loop.update", rng.randrange(2, 6))
         _kill(subject.command(*resume, "--allow-change", gate=gate).at_gate())
     launch = subject.command(*resume, "--allow-change")
     launch.end(Exit.FINISHED, Exit.FAILED)
@@ -43,7 +43,7 @@ def _divergence(learning_rate: float, killed: bool, subject: Subject, chance: ra
     require(advice, "it says how to roll back")
 
 
-def _rollback(moment: str | None, subject: Subject, chance: random.Random) -> None:
+def _rollback(moment: str | None, subject: Subject, rng: random.Random) -> None:
     with_two_checkpoints(subject)
     step = subject.run.checkpoints.committed()[-1].step
     rollback = ("resume", subject.run.id, f"--step={step}", "--set=parallel.timeout_minutes=30")
@@ -53,9 +53,9 @@ def _rollback(moment: str | None, subject: Subject, chance: random.Random) -> No
         subject.command(*rollback).end(Exit.FINISHED, saying=f"Resuming from step {step}.")
 
 
-def _fork_of_a_live_run(subject: Subject, chance: random.Random) -> None:
+def _fork_of_a_live_run(subject: Subject, rng: random.Random) -> None:
     with_two_checkpoints(subject)
-    parent, fork = held(subject, chance, "a step"), subject.store.run(f"fork-of-{subject.run.id}")
+    parent, fork = start_and_pause(subject, rng, "a step"), subject.store.run(f"fork-of-{subject.run.id}")
     forked = subject.command("fork", subject.run.id, "--run-id", fork.id, gate=MOMENTS["start-up"][0]).at_gate()
     parent.open_gate()
     parent.end(Exit.FINISHED)
@@ -66,8 +66,8 @@ def _fork_of_a_live_run(subject: Subject, chance: random.Random) -> None:
     fork.remove()
 
 
-def _gc_beside(moment: str, subject: Subject, chance: random.Random) -> None:
-    launch = held(subject, chance, moment)
+def _gc_beside(moment: str, subject: Subject, rng: random.Random) -> None:
+    launch = start_and_pause(subject, rng, moment)
     before = subject.store.cache.sizes().keys() - {"clock"}
     subject.command("gc").end(Exit.FINISHED, saying="Freed")
     features = {path for path in before if path.startswith("features/")}
@@ -76,7 +76,7 @@ def _gc_beside(moment: str, subject: Subject, chance: random.Random) -> None:
     launch.end(Exit.FINISHED)
 
 
-def _gc_after_a_kill(subject: Subject, chance: random.Random) -> None:
+def _gc_after_a_kill(subject: Subject, rng: random.Random) -> None:
     with_two_checkpoints(subject)
     _kill(subject.start(Gate("runner.storage", "Location.create_json", naming="commit.json")).at_gate())
     saved = subject.run.status()["checkpoints"]

@@ -1,4 +1,4 @@
-"""The faults. Each starts its subject, does the harm at some moment, and requires what the docs promise."""
+"""The faults. Each one starts its run, does the damage at some moment, and checks what the docs guarantee."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from pathlib import Path
 
 from benchmarks.faults import commands
 from benchmarks.faults.launches import HERE, Gate, Launch, require, send, until
-from benchmarks.faults.moments import MOMENTS, Fault, held, with_two_checkpoints
+from benchmarks.faults.moments import MOMENTS, Fault, start_and_pause, with_two_checkpoints
 from benchmarks.faults.subjects import LAYOUTS, Subject
 from runner.errors import Exit
 from runner.runs.attempt import STALE_SECONDS
 
 _COMMIT = Gate("runner.storage", "Location.create_json", naming="commit.json")
 _HANGS = {
-    "data loading": (Gate("runner.train.loader", "Loader._slots", 4), "loading the data of step"),
+    "data loading": (Gate("runner.train.loader", "Loader._micro_batches", 4), "loading the data of step"),
     "a collective": (Gate("runner.distributed.world", "World.sum_on_device"), "in the update of step"),
     "a forward pass": (Gate("runner.recipes.tts.model", "SwiGLU.forward"), "in the forward pass of step"),
 }
@@ -36,10 +36,10 @@ def _require_clean_stop(subject: Subject, launch: Launch) -> None:
     require("Traceback" not in launch.output, "it shows no traceback")
 
 
-def _signal(number: int, target: str, moment: str, subject: Subject, chance: random.Random) -> None:
-    restarts = chance.randrange(2) if number == signal.SIGKILL else 0
-    launch = held(subject, chance, moment, f"launch.max_restarts={restarts}")
-    rank = launch.rank(chance.randrange(subject.ranks))
+def _signal(number: int, target: str, moment: str, subject: Subject, rng: random.Random) -> None:
+    restarts = rng.randrange(2) if number == signal.SIGKILL else 0
+    launch = start_and_pause(subject, rng, moment, f"launch.max_restarts={restarts}")
+    rank = launch.rank(rng.randrange(subject.ranks))
     everyone = {"the launcher": [launch.launcher], "one rank": [rank], "a loader": rank.children()[:1]}
     send(number, *everyone.get(target, launch.family()))
     time.sleep(1.2)
@@ -52,8 +52,8 @@ def _signal(number: int, target: str, moment: str, subject: Subject, chance: ran
         launch.end(Exit.FINISHED if restarts else Exit.FAILED, saying="illed" if target == "one rank" else "DataLoader")
 
 
-def _stop_in_a_save(seconds: float, again: int | None, subject: Subject, chance: random.Random) -> None:
-    launch = held(subject, chance, "a save")
+def _stop_in_a_save(seconds: float, again: int | None, subject: Subject, rng: random.Random) -> None:
+    launch = start_and_pause(subject, rng, "a save")
     send(signal.SIGTERM, *launch.family())
     time.sleep(seconds)
     if again:
@@ -64,8 +64,8 @@ def _stop_in_a_save(seconds: float, again: int | None, subject: Subject, chance:
     require(subject.run.checkpoints.committed(), "the save is finished")
 
 
-def _full_disk(moment: str, subject: Subject, chance: random.Random) -> None:
-    launch, filler = held(subject, chance, moment), Path(subject.store.folder.uri, "filler")
+def _full_disk(moment: str, subject: Subject, rng: random.Random) -> None:
+    launch, filler = start_and_pause(subject, rng, moment), Path(subject.store.folder.uri, "filler")
     with filler.open("wb", buffering=0) as file, contextlib.suppress(OSError):
         while True:
             file.write(bytes(4096))
@@ -78,8 +78,8 @@ def _full_disk(moment: str, subject: Subject, chance: random.Random) -> None:
         filler.unlink()
 
 
-def _bad_store(setting: str, value: float, seconds: int, moment: str, subject: Subject, chance: random.Random) -> None:
-    launch = held(subject, chance, moment)
+def _bad_store(setting: str, value: float, seconds: int, moment: str, subject: Subject, rng: random.Random) -> None:
+    launch = start_and_pause(subject, rng, moment)
     setattr(subject.relay, setting, value)
     launch.open_gate()
     time.sleep(seconds)
@@ -88,7 +88,7 @@ def _bad_store(setting: str, value: float, seconds: int, moment: str, subject: S
     require("Traceback" not in launch.output, "it shows no traceback")
 
 
-def _harm(how: str, file: Path) -> None:
+def _corrupt_file(how: str, file: Path) -> None:
     data = bytearray(file.read_bytes())
     if how == "missing":
         file.unlink()
@@ -99,27 +99,27 @@ def _harm(how: str, file: Path) -> None:
         file.write_bytes(data)
 
 
-def _damage(how: str, subject: Subject, chance: random.Random) -> None:
+def _corrupt_checkpoint(how: str, subject: Subject, rng: random.Random) -> None:
     with_two_checkpoints(subject)
     newest, earlier, *_ = subject.run.checkpoints.committed()
-    _harm(how, file := Path(newest.folder.uri, chance.choice(sorted(newest.files))))
+    _corrupt_file(how, file := Path(newest.folder.uri, rng.choice(sorted(newest.files))))
     launch = subject.start()
     launch.end(Exit.FINISHED, saying=f"Resuming from step {earlier.step}.")
     require(file.name in launch.output, "it names the file")
 
 
-def _no_valid_checkpoint(how: str, subject: Subject, chance: random.Random) -> None:
+def _no_valid_checkpoint(how: str, subject: Subject, rng: random.Random) -> None:
     with_two_checkpoints(subject)
-    files = [Path(c.folder.uri, chance.choice(sorted(c.files))) for c in subject.run.checkpoints.committed()]
-    sound = {file: file.read_bytes() for file in files}
+    files = [Path(c.folder.uri, rng.choice(sorted(c.files))) for c in subject.run.checkpoints.committed()]
+    originals = {file: file.read_bytes() for file in files}
     for file in files:
-        _harm(how, file)
-    subject.start().end(Exit.BAD_INPUT, saying="has no sound checkpoint")
-    for file, data in sound.items():
+        _corrupt_file(how, file)
+    subject.start().end(Exit.BAD_INPUT, saying="has no valid checkpoint")
+    for file, data in originals.items():
         file.write_bytes(data)
 
 
-def _two_resumes(subject: Subject, chance: random.Random) -> None:
+def _two_resumes(subject: Subject, rng: random.Random) -> None:
     with_two_checkpoints(subject)
     both = [subject.start(MOMENTS["start-up"][0]) for _ in range(2)]
     until(lambda: any(launch.has_ended for launch in both), 120, "one of them is refused")
@@ -133,7 +133,7 @@ def _require_lost(subject: Subject) -> None:
     until(lambda: subject.run.status()["state"] == "lost", 80, "it counts as lost")
 
 
-def _old_attempt_wakes(gate: Gate, subject: Subject, chance: random.Random) -> None:
+def _old_attempt_wakes(gate: Gate, subject: Subject, rng: random.Random) -> None:
     old = subject.start(gate, FAULT_ELSEWHERE="1").at_gate()
     send(signal.SIGSTOP, *(family := old.family()))
     _require_lost(subject)
@@ -149,8 +149,8 @@ def _old_attempt_wakes(gate: Gate, subject: Subject, chance: random.Random) -> N
     old.end(Exit.FINISHED)
 
 
-def _shared_stage(subject: Subject, chance: random.Random) -> None:
-    subject.renew()
+def _shared_stage(subject: Subject, rng: random.Random) -> None:
+    subject.reset()
     settings = [f"--set-all={setting}" for setting in LAYOUTS[subject.layout]]
     for launch in [subject.command("launch", HERE / "later_stage.toml", *settings) for _ in range(2)]:
         launch.end(Exit.FINISHED)
@@ -158,15 +158,15 @@ def _shared_stage(subject: Subject, chance: random.Random) -> None:
     stages = [run for run in runs if run.id.startswith("run-")]
     require([len(stage.attempts()) for stage in stages] == [1], "the stage trains once")
     require(len({run.checkpoint().identity for run in runs}) == 2, "both later stages end alike")
-    # It stands for the subject, which is held against the unbroken run.
+    # The shared stage replaces the subject's run, so that it is compared with the uninterrupted one.
     subject.run = stages[0]
     for run in runs:
         if run is not stages[0]:
             run.remove()
 
 
-def _suspended(subject: Subject, chance: random.Random) -> None:
-    launch = held(subject, chance, "a step")
+def _suspended(subject: Subject, rng: random.Random) -> None:
+    launch = start_and_pause(subject, rng, "a step")
     send(signal.SIGSTOP, *launch.family())
     time.sleep(STALE_SECONDS + 2)
     subject.command("status", subject.run.id).end(Exit.FINISHED, saying="suspended")
@@ -177,24 +177,24 @@ def _suspended(subject: Subject, chance: random.Random) -> None:
     _require_clean_stop(subject, launch)
 
 
-def _data_vanishes(subject: Subject, chance: random.Random) -> None:
-    gate = replace(_HANGS["data loading"][0], action="lose a file", rank=chance.randrange(subject.ranks))
+def _data_vanishes(subject: Subject, rng: random.Random) -> None:
+    gate = replace(_HANGS["data loading"][0], action="lose a file", rank=rng.randrange(subject.ranks))
     subject.start(gate).at_gate().end(Exit.FAILED, saying="vanished.wav")
     status = subject.run.status()
     require(status["checkpoints"][-1:] == [status["step"]], "it saves its last step")
 
 
-def _other_clock(skew: int, subject: Subject, chance: random.Random) -> None:
-    launch = held(subject, chance, "a step", FAULT_CLOCK=str(skew))
+def _other_clock(skew: int, subject: Subject, rng: random.Random) -> None:
+    launch = start_and_pause(subject, rng, "a step", FAULT_CLOCK=str(skew))
     subject.start().end(Exit.BAD_INPUT, saying="is running")
     send(signal.SIGKILL, *launch.family())
     launch.end(-signal.SIGKILL)
     _require_lost(subject)
 
 
-def _hang(where: str, subject: Subject, chance: random.Random) -> None:
+def _hang(where: str, subject: Subject, rng: random.Random) -> None:
     gate, doing = _HANGS.get(where) or (_HANGS["a collective"][0], "(it is suspended)")
-    rank = chance.randrange(subject.ranks)
+    rank = rng.randrange(subject.ranks)
     # A resume begins with its checkpoint's evaluation and samples, if they are due, and would hang in those.
     step = max((checkpoint.step for checkpoint in subject.run.checkpoints.committed()), default=1)
     if where in ("a collective", "a forward pass") and step % 4 == 0:
@@ -209,13 +209,13 @@ def _hang(where: str, subject: Subject, chance: random.Random) -> None:
     require(doing in launch.output, f'it says "{doing}"')
 
 
-def _slow_sampling(subject: Subject, chance: random.Random) -> None:
-    gate = replace(MOMENTS["sampling"][0], action="dawdle", rank=chance.randrange(subject.ranks))
+def _slow_sampling(subject: Subject, rng: random.Random) -> None:
+    gate = replace(MOMENTS["sampling"][0], action="slow down", rank=rng.randrange(subject.ranks))
     subject.start(gate, _DEADLINE).at_gate().end(Exit.FINISHED)
 
 
-def _out_of_memory(moment: str, setting: str, subject: Subject, chance: random.Random) -> None:
-    gate = replace(chance.choice(MOMENTS[moment]), action="allocate", rank=chance.randrange(subject.ranks))
+def _out_of_memory(moment: str, setting: str, subject: Subject, rng: random.Random) -> None:
+    gate = replace(rng.choice(MOMENTS[moment]), action="allocate", rank=rng.randrange(subject.ranks))
     subject.start(gate, "launch.max_restarts=1").at_gate().end(Exit.FAILED, saying=setting)
 
 
@@ -232,7 +232,7 @@ def _signals() -> list[Fault]:
 
 
 _STORES = {"is slow": ("delay", 0.3, 15), "gives errors": ("errors", 0.3, 15), "is away": ("away", True, 62)}
-_DAMAGE = ("truncated", "altered", "missing")
+_CORRUPTIONS = ("truncated", "altered", "missing")
 FAULTS = [
     *_signals(),
     *(
@@ -249,8 +249,8 @@ FAULTS = [
         for how in _STORES
         for moment in ("a step", "a save")
     ),
-    *(Fault("damage", f"one file {how}", partial(_damage, how)) for how in _DAMAGE),
-    *(Fault("damage", f"a file of every checkpoint {how}", partial(_no_valid_checkpoint, how)) for how in _DAMAGE),
+    *(Fault("damage", f"one file {how}", partial(_corrupt_checkpoint, how)) for how in _CORRUPTIONS),
+    *(Fault("damage", f"a file of every checkpoint {how}", partial(_no_valid_checkpoint, how)) for how in _CORRUPTIONS),
     Fault("rivals", "two resumes", _two_resumes),
     Fault("rivals", "two launches that need one stage", _shared_stage, ("one rank",)),
     Fault("rivals", "an old attempt wakes in a step", partial(_old_attempt_wakes, MOMENTS["a step"][-3])),

@@ -1,4 +1,4 @@
-"""One start of the `runner` command, which can be held at a chosen moment."""
+"""One invocation of the `runner` command, which can be paused at a chosen function call."""
 
 from __future__ import annotations
 
@@ -19,44 +19,48 @@ from benchmarks.racing import RUNNER
 HERE = Path(__file__).parent
 
 
-class Broken(Exception):
-    """The product did not keep its promise."""
+class GuaranteeViolated(Exception):
+    """runner did not do what its docs guarantee."""
 
 
 class NotReached(Exception):
     """The run finished before the fault's moment came."""
 
 
-def require(holds: object, promise: str) -> None:
+def require(holds: object, guarantee: str) -> None:
     if not holds:
-        raise Broken(promise)
+        raise GuaranteeViolated(guarantee)
 
 
-def until(condition: Callable[[], object], seconds: float, promise: str) -> None:
+def until(condition: Callable[[], object], seconds: float, guarantee: str) -> None:
     deadline = time.monotonic() + seconds
     while not condition():
-        require(time.monotonic() < deadline, f"{promise}, within {seconds:g} seconds")
+        require(time.monotonic() < deadline, f"{guarantee}, within {seconds:g} seconds")
         time.sleep(0.1)
 
 
 @dataclass(frozen=True)
 class Gate:
+    """The call at which one process of a launch is paused, or another `action` happens. See gate/sitecustomize.py."""
+
     module: str
     function: str
     call: int = 1
     rank: int | None = 0
-    """None is the command itself."""
+    """None selects the command's own process."""
     naming: str = ""
-    """Only calls count whose first argument holds this text."""
+    """Only calls whose first argument contains this text are counted."""
     action: str = "wait"
 
 
 class Launch:
+    """A running command and all of its descendant processes."""
+
     def __init__(
         self, folder: Path, arguments: Sequence[object], gate: Gate | None, variables: Mapping[str, str]
     ) -> None:
         self._folder = Path(tempfile.mkdtemp(dir=folder))
-        # Its temporary folders outlast a kill -9, so they go where the campaign cleans up.
+        # The command's temporary folders survive a SIGKILL, so they go into a folder that the campaign removes.
         environment = {**os.environ, **variables, "TMPDIR": str(self._folder), "OMP_NUM_THREADS": "1"}
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, (str(HERE / "gate"), os.environ.get("PYTHONPATH"))))
         if gate:
@@ -79,16 +83,18 @@ class Launch:
         return self._process.poll() is not None
 
     def family(self) -> list[psutil.Process]:
+        """Return the command's process and its current descendants."""
         with contextlib.suppress(psutil.Error):
             self._seen.update(found := [self.launcher, *self.launcher.children(recursive=True)])
             return found
         return []
 
     def rank(self, number: int) -> psutil.Process:
-        """A rank comes before its loader processes."""
+        """Return a rank's process. Its loader processes have the same RANK, but are listed after it."""
         return next(process for process in self.family() if process.environ().get("RANK") == str(number))
 
     def at_gate(self) -> Launch:
+        """Wait until a process reaches the gate."""
         until(lambda: (self._folder / "reached").exists() or self.has_ended, 300, "it reaches its next steps")
         if not (self._folder / "reached").exists():
             require(self._process.returncode == 0, "it resumes")
@@ -100,11 +106,12 @@ class Launch:
         (self._folder / "open").touch()
 
     def end(self, *codes: int, saying: str = "") -> int:
+        """Wait for the command to end, and check its exit code, its output, and that it leaves no process behind."""
         until(lambda: not self.family() or self.has_ended, 400, "it ends")
         code = self._process.wait()
         require(code in codes, f"it exits with one of {codes}, not {code}")
         require(saying in self.output, f'it says "{saying}"')
-        until(lambda: not any(map(_lives, self._seen)), 15, "it leaves no process behind")
+        until(lambda: not any(map(_is_alive, self._seen)), 15, "it leaves no process behind")
         return code
 
     def kill(self) -> None:
@@ -119,7 +126,7 @@ def send(number: int, *processes: psutil.Process) -> None:
             process.send_signal(number)
 
 
-def _lives(process: psutil.Process) -> bool:
+def _is_alive(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False

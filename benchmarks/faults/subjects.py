@@ -1,4 +1,4 @@
-"""A run that faults are done to, one at each start, until it finishes and is held against an unbroken one."""
+"""A run that gets one fault at each start until it finishes, and is then compared with an uninterrupted run."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ LAYOUTS = {
     "ddp": ("parallel.processes_per_node=2", "data.workers=1"),
     "fsdp": ("parallel.processes_per_node=2", "parallel.type=fsdp"),
 }
-_USUAL = ("launch.max_restarts=0", "parallel.timeout_minutes=30")
-_one_at_a_time = threading.Lock()
+_DEFAULTS = ("launch.max_restarts=0", "parallel.timeout_minutes=30")
+_reference_lock = threading.Lock()
 
 
 def results(run: Run) -> tuple[Any, ...]:
-    """The last checkpoint's contents, the metrics but for the speed, and all samples."""
+    """Return the last checkpoint's contents, all metrics except the timings, and all samples."""
     files = sorted((entry["part"], entry["sha256"]) for entry in run.checkpoint().files.values())
     metrics = [{key: value for key, value in record.items() if key not in TIMED} for record in run.metrics()]
     samples = [(run.samples / step / "1.wav").read() for step in run.samples.names()]
@@ -36,16 +36,20 @@ def results(run: Run) -> tuple[Any, ...]:
 
 
 @functools.cache
-def _unbroken(layout: str) -> tuple[Any, ...]:
+def _uninterrupted(layout: str) -> tuple[Any, ...]:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
         subject = Subject(Path(folder), layout, "disk", cleanup)
         subject.start().end(0)
         found = results(subject.run)
-        require([record["step"] for record in found[1]] == list(range(1, 31)), "an unbroken run logs each step once")
+        require(
+            [record["step"] for record in found[1]] == list(range(1, 31)), "an uninterrupted run logs each step once"
+        )
         return found
 
 
 class Subject:
+    """The run under test, and its store."""
+
     run: Run
 
     def __init__(self, folder: Path, layout: str, medium: str, cleanup: contextlib.ExitStack) -> None:
@@ -59,10 +63,11 @@ class Subject:
         elif medium == "small disk":
             subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "none", place], check=True)
             cleanup.callback(lambda: subprocess.run(["umount", "--lazy", place], check=True))
-        cleanup.callback(self.renew)
-        self.renew()
+        cleanup.callback(self.reset)
+        self.reset()
 
-    def renew(self) -> None:
+    def reset(self) -> None:
+        """Kill the run's launches, remove it, and pick a new run id."""
         for launch in self.launches:
             launch.kill()
         if self.launches:
@@ -76,26 +81,27 @@ class Subject:
         return self.launches[-1]
 
     def start(self, gate: Gate | None = None, *settings: str, **variables: str) -> Launch:
+        """Launch the run, or resume it if it exists."""
         if self.run.attempts():
-            return self.command("resume", self.run.id, *options([*_USUAL, *settings]), gate=gate, **variables)
+            return self.command("resume", self.run.id, *options([*_DEFAULTS, *settings]), gate=gate, **variables)
         own = options([*LAYOUTS[self.layout], *settings])
         return self.command("launch", HERE / "run.toml", "--run-id", self.run.id, *own, gate=gate, **variables)
 
-    def require_unbroken(self, run: Run) -> None:
-        with _one_at_a_time:
-            expected = _unbroken(self.layout)
+    def require_same_as_uninterrupted(self, run: Run) -> None:
+        with _reference_lock:
+            expected = _uninterrupted(self.layout)
         for name, own, theirs in zip(("weights", "metrics", "samples"), results(run), expected, strict=True):
-            require(own == theirs, f"it ends with the unbroken run's {name}")
+            require(own == theirs, f"it ends with the uninterrupted run's {name}")
 
-    def settle(self, had_saved: bool) -> str:
-        """What holds after any fault. Gives the run's state."""
+    def check_invariants(self, had_saved: bool) -> str:
+        """Check what must hold after any fault, and return the run's state."""
         status = self.run.status()
-        require(status["state"] not in ("pending", "running"), "it does not pass for live")
+        require(status["state"] not in ("pending", "running"), "it is not reported as running")
         require(status["checkpoints"] or not had_saved, "it keeps a checkpoint")
         require(not had_saved or "begins at step 0" not in self.launches[-1].output, "it does not start over")
         if status["state"] == "finished":
-            self.require_unbroken(self.run)
-            self.renew()
+            self.require_same_as_uninterrupted(self.run)
+            self.reset()
         elif status["state"] != "stopped":
             require(status["message"], "it names a cause")
         return str(status["state"])

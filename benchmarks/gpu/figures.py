@@ -1,4 +1,4 @@
-"""Speed and memory at full size, on random weights and the largest samples."""
+"""Measures speed and memory at full size, on random weights and the largest samples."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from itertools import islice
 import torch
 
 from benchmarks.racing import ROOT
-from runner.diagnostics.synthetic import largest_loop, one_step
+from runner.diagnostics.synthetic import one_step, synthetic_loop
 from runner.distributed.world import World
 from runner.manifest.resolve import resolve
 from runner.plugin import TOKENS, Manifest
 from runner.train.flops import seconds_per_token
-from runner.train.loader import counts_of
+from runner.train.loader import local_counts
 from runner.train.memory.estimate import Estimator
 
 
@@ -30,8 +30,11 @@ def _manifest(device: torch.device, name: str, *settings: str) -> Manifest:
 
 
 def _tts(device: torch.device, *settings: str) -> Manifest:
-    """Stage 2's generator, of 1 B parameters, without the critic. The published micro-batch needs a larger GPU."""
-    alone = [f"unset={key}" for key in ("init", "objective.adversarial", "networks")]
+    """Return stage 2 with its generator of 1 B parameters and no critic.
+
+    The published micro-batch needs more memory.
+    """
+    without_critic = [f"unset={key}" for key in ("init", "objective.adversarial", "networks")]
     batch: tuple[str, ...] = (
         "train.micro_batch=32",
         "train.global_batch=128",
@@ -39,28 +42,28 @@ def _tts(device: torch.device, *settings: str) -> Manifest:
         "precision.fp8=false",
     )
     batch += ("train.activation_checkpointing=false",)
-    return _manifest(device, "tts_stage2.toml", *alone, *batch, "data.workers=0", *settings)
+    return _manifest(device, "tts_stage2.toml", *without_critic, *batch, "data.workers=0", *settings)
 
 
-def _wait(device: torch.device) -> float:
+def _synchronized_time(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.monotonic()
 
 
 def _speed(device: torch.device, *settings: str) -> tuple[float, str]:
-    """The seconds of a step, and what else is known of it."""
+    """Return the seconds per step, and a description with the throughput and the MFU."""
     gc.collect()
-    loop = largest_loop(manifest := _tts(device, "train.compile=true", *settings), World(device))
+    loop = synthetic_loop(manifest := _tts(device, "train.compile=true", *settings), World(device))
     with torch.compiler.set_stance("force_eager"):
         at_peak = seconds_per_token(manifest, loop)
     steps, timed = loop.loader.from_step(0), 10 if device.type == "cuda" else 1
-    for work in islice(steps, 2):
-        one_step(loop, work)
-    began = _wait(device)
-    for work in islice(steps, timed):
-        one_step(loop, work)
-    seconds, tokens = (_wait(device) - began) / timed, counts_of(work)[TOKENS]
+    for micro_batches in islice(steps, 2):
+        one_step(loop, micro_batches)
+    began = _synchronized_time(device)
+    for micro_batches in islice(steps, timed):
+        one_step(loop, micro_batches)
+    seconds, tokens = (_synchronized_time(device) - began) / timed, local_counts(micro_batches)[TOKENS]
     mfu = f"{at_peak * tokens / seconds:.1%} MFU" if at_peak else "this GPU's peak is not known"
     return seconds, f"{seconds:.3f} s a step, {tokens / seconds:,.0f} frames a second, {mfu}"
 
@@ -70,15 +73,15 @@ def bf16(device: torch.device) -> Iterator[str]:
 
 
 def fp8(device: torch.device) -> Iterator[str]:
-    (usual, _), (seconds, details) = _speed(device), _speed(device, "precision.fp8=true")
-    yield f"TTS, FP8, compiled: {usual / seconds:.2f} times as fast as bf16 (target: 1.25); {details}"
+    (bf16_seconds, _), (seconds, details) = _speed(device), _speed(device, "precision.fp8=true")
+    yield f"TTS, FP8, compiled: {bf16_seconds / seconds:.2f} times as fast as bf16 (target: 1.25); {details}"
 
 
 def _memory(device: torch.device, manifest: Manifest) -> str:
     gc.collect()
     if on_gpu := device.type == "cuda":
         torch.cuda.empty_cache()
-    loop, estimated = largest_loop(manifest, World(device)), Estimator().estimate(manifest).peak
+    loop, estimated = synthetic_loop(manifest, World(device)), Estimator().estimate(manifest).peak
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(device)
     for _ in range(2):

@@ -1,4 +1,4 @@
-"""TODO(docstring)."""
+"""The configs of the built-in exporters, for `runner export --format`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Safetensors(ExporterSpec):
-    """One file, which `init.from` takes too."""
+    """A single safetensors file, which `init.from` also accepts."""
 
     def write(self, weights: WeightSource, manifest: Manifest, assets: Assets, out: Location) -> None:
         from runner.checkpoint.export import write_weights_file
@@ -25,7 +25,7 @@ class Safetensors(ExporterSpec):
 
 
 class Foreign(ExporterSpec):
-    """A folder for another tool. Its `type` names the layout, which the model writes."""
+    """A folder in the format of another tool. `type` names the format, and the model writes it."""
 
     def require_fit(self, manifest: Manifest) -> None:
         if self.type not in (known := manifest.model.export_formats):

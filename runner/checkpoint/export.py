@@ -1,4 +1,4 @@
-"""TODO(docstring)."""
+"""Writes runner's own export format: one safetensors file with the model's config and assets in its header."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from runner.storage import Location
 def write_weights_file(
     weights: WeightSource | dict[str, Tensor], manifest: Manifest, assets: Assets, out: Location
 ) -> None:
-    """Equal weights give equal bytes: the header names no run and no time."""
+    """Write the file. The header holds no run id and no time, so equal weights give equal bytes."""
     if out.is_local and os.path.isdir(out.uri):
         raise UserError(f"This format is one file, but {out} is a folder. Name a file such as model.safetensors.")
     header = json.dumps({"format": FORMAT, "model": redact(manifest.model.dump()), "assets": assets}, sort_keys=True)

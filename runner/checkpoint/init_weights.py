@@ -1,4 +1,4 @@
-"""A run's weights outside its own resume: for `init.from`, for samples and for export."""
+"""Reads weights for purposes other than a resume: `init.from`, `runner sample` and `runner export`."""
 
 from __future__ import annotations
 
@@ -28,49 +28,58 @@ from runner.runs.run import Run
 from runner.storage import Location
 
 
-def chosen_weights(checkpoint: Checkpoint, choice: str) -> str:
-    """Either "ema" or "live"."""
+def choose_ema_or_live(checkpoint: Checkpoint, choice: str) -> str:
+    """Resolve a `weights` setting to "ema" or "live". The default is the EMA if the checkpoint has one."""
     if choice == "ema" and not checkpoint.has("ema"):
         raise UserError(f'{checkpoint.folder} holds no EMA, since the run has no [ema] table. Use "live" weights.')
     return "ema" if choice != "live" and checkpoint.has("ema") else "live"
 
 
 def trained_weights(run: Run, checkpoint: Checkpoint, which: str) -> WeightSource:
+    """Return the tensors that the run trained. `which` is "ema" or "live"."""
     parts = ("ema", "weights") if which == "ema" else ("weights",)
     stored = ChainedWeights(*(CheckpointReader(checkpoint, part) for part in parts))
     return with_shared_adapters(stored, run.latest().spec.manifest.model)
 
 
 def all_weights(run: Run, checkpoint: Checkpoint, which: str, lora: Lora | None) -> WeightSource:
-    """Trained and frozen. The run's adapters stay apart for a taker with this same `lora`, and are else merged."""
+    """Return the run's trained and frozen weights.
+
+    Its LoRA adapters are merged into the base weights, unless `lora`, the reader's own config, has the same rank, scale
+    and targets.
+    """
     source = ChainedWeights(trained_weights(run, checkpoint, which), frozen_weights(run, checkpoint))
-    own = run.latest().spec.manifest.lora
-    if own is None or (lora and (own.rank, own.scale, own.targets) == (lora.rank, lora.scale, lora.targets)):
+    trained = run.latest().spec.manifest.lora
+    if trained is None or (
+        lora and (trained.rank, trained.scale, trained.targets) == (lora.rank, lora.scale, lora.targets)
+    ):
         return source
-    return MergedLora(source, own.scale)
+    return MergedLora(source, trained.scale)
 
 
 def of_network(network: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Select one network's tensors from a mapping by checkpoint name, under their names in that network."""
     prefix = f"{network}/"
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 @dataclass(frozen=True)
 class InitWeights:
-    """What `init.from` gives, under a checkpoint's names."""
+    """The weights and assets that `init.from` provides, under checkpoint names."""
 
     label: str
+    """Describes the source in messages."""
     weights: WeightSource
     ema: WeightSource
     assets: Assets
     encoders: Mapping[str, Callable[[], bytes]] = field(default_factory=dict)
-    """The files that the new run is to keep."""
+    """Functions that read the frozen encoders' files, by name. The new run stores its own copies."""
     is_encoder: bool = False
-    """Whether the parent gives only an encoder, and no weights."""
+    """Whether the parent's network becomes a frozen encoder of this run, and provides no initial weights."""
 
     @classmethod
     def of(cls, parent: dict[str, Any], init: Init, manifest: Manifest, scratch: Path, world: World) -> InitWeights:
-        """`parent` names a file, or a run and its step."""
+        """Open the source that `parent` names: a file, or a run and its step."""
         if "file" in parent:
             return cls.from_file(Location.of(parent["file"]), manifest, scratch, world)
         return cls.from_run(parent, init, manifest)
@@ -83,13 +92,13 @@ class InitWeights:
         if init.weights == "ema" and not checkpoint.has("ema"):
             raise UserError(f'init.weights is "ema", but {run.id} has no EMA. Use "live".')
         if name := manifest.model.encoder_from(run.latest().spec.manifest.model):
-            encoder = of_main(all_weights(run, checkpoint, chosen_weights(checkpoint, init.weights), None))
+            encoder = of_main(all_weights(run, checkpoint, choose_ema_or_live(checkpoint, init.weights), None))
             files = {name: lambda: safetensors.torch.save(read_tensors(encoder, encoder.meta_tensors))}
             return cls(label, ChainedWeights(), ChainedWeights(), {}, files, is_encoder=True)
         weights = all_weights(run, checkpoint, "ema" if init.weights == "ema" else "live", lora)
         ema = all_weights(run, checkpoint, "ema", lora) if init.weights == "both" else ChainedWeights()
         assets = RunAssets(checkpoint.state()["assets"], run.folder)
-        files = {name: kept.read for name, kept in FrozenEncoderCopy.all_of(assets).items()}
+        files = {name: encoder_copy.read for name, encoder_copy in FrozenEncoderCopy.all_of(assets).items()}
         return cls(label, _adapted(weights, manifest), _adapted(ema, manifest), assets, files)
 
     @classmethod
@@ -102,7 +111,7 @@ class InitWeights:
                 file.fs.get_file(file.uri, str(copy))
         try:
             weights = open_weights(file, copy)
-            # A file brings no kept encoder with it.
+            # An exported file does not contain its run's frozen encoders.
             assets = {key: value for key, value in weights.assets.items() if key != KEY}
             return cls(
                 file.uri,
@@ -113,47 +122,65 @@ class InitWeights:
         except UserError as error:
             raise UserError(f"init.from: {error}") from error
 
-    def check(self, meta_models: Iterable[MetaModel], init: Init, beneath: WeightSource) -> list[str]:
-        """Refuse any mismatch that `init` does not allow. Says what stays fresh: what `beneath` lacks too."""
+    def check(self, meta_models: Iterable[MetaModel], init: Init, pretrained: WeightSource) -> list[str]:
+        """Reject any mismatch with the networks that `init` does not allow, and return lines for the log.
+
+        They list what is randomly initialized, because neither this source nor `pretrained` has it.
+        """
         if self.is_encoder:
             return [f"The {', '.join(self.encoders)} comes from {self.label}."]
         notes = [f"Weights come from {self.label}."]
         for meta_model in meta_models:
             name = meta_model.name
-            own = of_network(name, meta_model.changing | meta_model.frozen)
-            given = of_network(name, {k: v for k, v in self.weights.meta_tensors.items() if k not in meta_model.tied})
-            if not given and name != MAIN:
-                notes.append(f"The {name} starts fresh: the source has none.")
+            expected = of_network(name, meta_model.changing | meta_model.frozen)
+            provided = of_network(
+                name, {key: meta for key, meta in self.weights.meta_tensors.items() if key not in meta_model.tied}
+            )
+            if not provided and name != MAIN:
+                notes.append(f"The {name} is randomly initialized, since the source has no weights for it.")
                 continue
-            own = {k: o for k, o in own.items() if k in given or f"{name}/{k}" not in beneath.meta_tensors}
-            if mistakes := mismatches(own, given, init):
-                raise UserError(f"init.from: the weights of {self.label} do not fit the {name}:\n{mistakes}")
-            missing = own.keys() - given.keys()
+            expected = {
+                key: meta
+                for key, meta in expected.items()
+                if key in provided or f"{name}/{key}" not in pretrained.meta_tensors
+            }
+            if problems := mismatches(expected, provided, init):
+                raise UserError(f"init.from: the weights of {self.label} do not fit the {name}:\n{problems}")
+            missing = expected.keys() - provided.keys()
             if fresh := sorted({"the adapters" if is_adapter(key) else key.partition(".")[0] for key in missing}):
-                notes.append(f"These start fresh: {', '.join(fresh)}.")
+                notes.append(f"These are randomly initialized: {', '.join(fresh)}.")
         return notes
 
 
-def pretrained_beneath(
-    start: InitWeights | None, plans: Sequence[MetaModel], manifest: Manifest, world: World
+def checked_pretrained_weights(
+    init_weights: InitWeights | None, meta_models: Sequence[MetaModel], manifest: Manifest, world: World
 ) -> tuple[WeightSource, PinnedRevisions]:
-    """The model's pretrained weights, unless `start` has all. Both are checked against the networks, the main first."""
-    own, revisions, found = plans[0].changing | plans[0].frozen, PinnedRevisions({}), None
-    if any(not is_adapter(key) and not (start and key in start.weights.meta_tensors) for key in own):
+    """Return the model's pretrained weights under checkpoint names, and their pinned revisions.
+
+    They are not fetched if `init_weights` already provides every tensor. Both sources are checked against
+    `meta_models`, the first of which is the main network.
+    """
+    expected, revisions, found = meta_models[0].changing | meta_models[0].frozen, PinnedRevisions({}), None
+    if any(not is_adapter(key) and not (init_weights and key in init_weights.weights.meta_tensors) for key in expected):
         with world.without_timeout():
             found = manifest.model.pretrained_weights(revisions)
     pretrained = as_main(found) if found else ChainedWeights()
     if found:
         added = manifest.model.added_to_pretrained()
-        needed = {k: o for k, o in of_network(MAIN, own).items() if k in found.meta_tensors or not matches(k, added)}
-        if mistakes := mismatches(needed, found.meta_tensors):
-            raise UserError(f"The pretrained weights do not fit the model:\n{mistakes}")
-        world.say(f"Pretrained weights come from {', '.join(revisions.known)}.")
-    if start and manifest.init:
-        world.say(" ".join(start.check(plans, manifest.init, pretrained)))
+        needed = {
+            key: meta
+            for key, meta in of_network(MAIN, expected).items()
+            if key in found.meta_tensors or not matches(key, added)
+        }
+        if problems := mismatches(needed, found.meta_tensors):
+            raise UserError(f"The pretrained weights do not fit the model:\n{problems}")
+        world.say(f"Pretrained weights come from {', '.join(revisions.known) or 'the recipe'}.")
+    if init_weights and manifest.init:
+        world.say(" ".join(init_weights.check(meta_models, manifest.init, pretrained)))
     return pretrained, revisions
 
 
 def _adapted(source: WeightSource, manifest: Manifest) -> WeightSource:
+    """Pass the main network's tensors through the model's `adapt_weights`."""
     others = RenamedWeights(source, {key: key for key in source.meta_tensors if not key.startswith(f"{MAIN}/")})
     return ChainedWeights(as_main(manifest.model.adapt_weights(of_main(source), manifest)), others)

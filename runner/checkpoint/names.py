@@ -1,4 +1,4 @@
-"""TODO(docstring)."""
+"""Converts between a tensor's name in a network and its name in a checkpoint, which is `network/tensor`."""
 
 from __future__ import annotations
 
@@ -11,23 +11,24 @@ from runner.plugin import MAIN, ModelSpec
 
 
 def as_main(source: WeightSource) -> WeightSource:
-    """From names in the main network to those in a checkpoint."""
+    """Rename the main network's tensors to their checkpoint names."""
     return RenamedWeights(source, {f"{MAIN}/{name}": name for name in source.meta_tensors})
 
 
 def of_main(source: WeightSource) -> WeightSource:
+    """Select the main network's tensors from a checkpoint, under their names in the network."""
     return RenamedWeights(
         source, {key.partition("/")[2]: key for key in source.meta_tensors if key.startswith(f"{MAIN}/")}
     )
 
 
 def with_shared_adapters(source: WeightSource, model: ModelSpec) -> WeightSource:
-    """A checkpoint holds a shared A once. Here every layer has it."""
+    """List a shared LoRA A matrix under every layer that uses it. A checkpoint stores it only once."""
 
     def adapter(layer: str) -> str:
         return model.adapter_of(layer.partition("/")[2]) or layer
 
-    downs = {adapter(key.removesuffix(LORA_A)): key for key in source.meta_tensors if key.endswith(LORA_A)}
+    a_keys = {adapter(key.removesuffix(LORA_A)): key for key in source.meta_tensors if key.endswith(LORA_A)}
     layers = [key.removesuffix(LORA_B) for key in source.meta_tensors if key.endswith(LORA_B)]
-    further = {layer + LORA_A: downs[adapter(layer)] for layer in layers}
-    return RenamedWeights(source, further | {key: key for key in source.meta_tensors})
+    per_layer = {layer + LORA_A: a_keys[adapter(layer)] for layer in layers}
+    return RenamedWeights(source, per_layer | {key: key for key in source.meta_tensors})

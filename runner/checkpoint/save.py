@@ -1,124 +1,160 @@
-"""Writes checkpoints in the background. Each rank writes its own pieces, and rank 0 commits them."""
+"""Saves checkpoints in the background.
+
+1. `Saver.save` copies this rank's shards into host memory. Training waits only for this copy.
+2. A background thread checks that the weights are finite, and writes the shards to files.
+3. Rank 0 gathers the list of every rank's files, writes the index and the state, and commits the checkpoint.
+4. `Saver.prune` removes older checkpoints, once the next step has shown that the new weights are usable.
+"""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from runner.checkpoint.shard_files import ShardWriter, commit
+from runner.checkpoint.state import TrainingState
 from runner.distributed.shards import BlockQuantization, Shard, Shards
 from runner.distributed.world import World
 from runner.errors import RunnerError
 from runner.runs.attempt import Attempt
 from runner.runs.checkpoints import Checkpoint, Checkpoints
 from runner.runs.retention import spared
-from runner.train.precision import Diverged
-from runner.train.reporting import Reporter
+
+T = TypeVar("T")
 
 
-@dataclass
+class NonFiniteWeights(RunnerError):
+    """The weights hold NaN or infinity, so they were not saved."""
+
+
+class ProgressLog(Protocol):
+    """The run's record of metrics and progress, which must be on storage before a checkpoint is committed."""
+
+    def flush(self, *, durable: bool = False) -> None: ...
+
+    def saved(self, step: int) -> None: ...
+
+
 class Saver:
-    """Training waits only for a copy into host memory. One checkpoint is written at a time."""
+    """Writes one rank's part of each checkpoint, one checkpoint at a time.
 
-    attempt: Attempt
-    world: World
-    sharded: bool
-    """Whether all ranks take part. If not, only rank 0 has a saver."""
-    reporter: Reporter | None
-    """On rank 0."""
-    damaged: Collection[int]
-    mark_busy: Callable[[bool], None]
-    has_room: bool = False
-    buffers: Collection[str] = ()
-    """The names of the tensors that are no parameters. A mask or a running minimum may be infinite."""
-    _staging: dict[tuple[str, ...], Tensor] = field(default_factory=dict)
-    _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "checkpoint"))
-    _writing: Future[None] | None = None
+    Args:
+        sharded: Whether all ranks write shards. If not, only rank 0 has a saver.
+        progress: Given on rank 0, and None on the other ranks.
+        mark_busy: Tells the supervisor whether a write is in progress, so that it lets the write finish.
+        corrupt_steps: Checkpoints known to be corrupt, which do not count toward `checkpoint.keep`.
+        buffer_names: Tensors that are not parameters. A mask or a running minimum may be infinite.
+    """
+
+    def __init__(
+        self,
+        *,
+        attempt: Attempt,
+        world: World,
+        sharded: bool,
+        progress: ProgressLog | None,
+        mark_busy: Callable[[bool], None],
+        corrupt_steps: Collection[int] = (),
+        buffer_names: Collection[str] = (),
+    ) -> None:
+        self.sharded, self.mark_busy = sharded, mark_busy
+        self.has_reserved = False
+        self._attempt, self._world, self._progress = attempt, world, progress
+        self._corrupt_steps, self._buffer_names = set(corrupt_steps), buffer_names
+        self._checkpoints = Checkpoints(attempt.run_folder)
+        self._staging: dict[tuple[str, ...], Tensor] = {}
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
 
     @property
     def is_writing(self) -> bool:
-        return self._writing is not None and not self._writing.done()
+        return self._pending is not None and not self._pending.done()
 
     def reserve(self, parts: dict[str, Shards]) -> None:
-        """Get the host memory now, in the background. Fresh pages would make the first save several times slower."""
+        """Allocate the host memory in the background. Page faults would make the first save several times slower."""
 
-        def touch() -> None:
-            if self.world.device.type == "cuda":
-                torch.cuda.set_device(self.world.device)
+        def allocate() -> None:
+            if self._world.device.type == "cuda":
+                torch.cuda.set_device(self._world.device)
             for part, shards in parts.items():
                 for key, shard in shards.items():
-                    self._room(shard.values, part, key, "values").zero_()
+                    self._staging_tensor(shard.values, part, key, "values").zero_()
 
-        self.has_room, self._writing = True, self._thread.submit(touch)
+        self.has_reserved = True
+        self._pending = self._thread.submit(allocate)
 
-    def save(self, step: int, parts: dict[str, Shards], state: dict[str, Any]) -> None:
+    def save(self, step: int, parts: dict[str, Shards], state: TrainingState) -> None:
+        """Copy the shards of each part to host memory, and start writing them."""
         self.wait()
         staged = {
             part: {key: self._stage(shards[key], part, key) for key in sorted(shards)} for part, shards in parts.items()
         }
-        if self.world.device.type == "cuda":
-            torch.cuda.synchronize(self.world.device)
+        if self._world.device.type == "cuda":
+            torch.cuda.synchronize(self._world.device)
         self.mark_busy(True)
-        self._writing = self._thread.submit(self._write, step, staged, state)
+        self._pending = self._thread.submit(self._write, step, staged, state)
 
     def prune(self, newest: int, best: int | None, blow_ups: Collection[int]) -> None:
-        """Remove older checkpoints, once the one of this step is committed."""
-        checkpoints, spec = Checkpoints(self.attempt.run_folder), self.attempt.spec.manifest.checkpoint
+        """Remove the checkpoints that `[checkpoint]` does not keep, after that of step `newest` is committed."""
+        spec = self._attempt.spec.manifest.checkpoint
 
-        def prune(writing: Future[None] | None) -> None:
-            if writing:
-                writing.result()
-            kept = spared(spec, [checkpoint.step for checkpoint in checkpoints.committed()], best, blow_ups)
-            checkpoints.prune(self.attempt, newest, 1 if spec.keep == "all" else spec.keep, self.damaged, kept)
+        def prune(write: Future[None] | None) -> None:
+            if write:
+                write.result()
+            protected = spared(spec, [checkpoint.step for checkpoint in self._checkpoints.committed()], best, blow_ups)
+            keep = 1 if spec.keep == "all" else spec.keep
+            self._checkpoints.prune(self._attempt, newest, keep, self._corrupt_steps, protected)
 
-        if self.reporter:
-            self._writing = self._thread.submit(prune, self._writing)
+        if self._world.is_main:
+            self._pending = self._thread.submit(prune, self._pending)
 
     def wait(self) -> None:
-        """Until this rank has done its part of the last checkpoint. Raises if that could not be saved."""
-        writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
+        """Block until this rank has written its part of the last checkpoint. Raise if the save failed."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
 
     def raise_if_failed(self) -> None:
-        if self._writing and self._writing.done():
+        """Raise the error of a background save that has failed, without blocking."""
+        if self._pending and self._pending.done():
             self.wait()
 
-    def _room(self, tensor: Tensor, *key: str) -> Tensor:
+    def _staging_tensor(self, tensor: Tensor, *key: str) -> Tensor:
+        """Return the host tensor that every save copies `tensor` into."""
         if key not in self._staging:
             self._staging[key] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
         return self._staging[key]
 
     def _stage(self, shard: Shard, *name: str) -> Shard:
         def copy(tensor: Tensor, role: str) -> Tensor:
-            return self._room(tensor, *name, role).copy_(tensor, non_blocking=True)
+            return self._staging_tensor(tensor, *name, role).copy_(tensor, non_blocking=True)
 
         quantization = shard.quantization and BlockQuantization(
             *map(copy, shard.quantization, BlockQuantization._fields)
         )
         return replace(shard, values=copy(shard.values, "values"), quantization=quantization)
 
-    def _write(self, step: int, parts: dict[str, Shards], state: dict[str, Any]) -> None:
-        checkpoints = Checkpoints(self.attempt.run_folder)
+    def _write(self, step: int, parts: dict[str, Shards], state: TrainingState) -> None:
+        checkpoint = self._checkpoints.at(step)
         try:
             self._require_finite(step, parts)
-            ranks = self._write_shards(checkpoints.at(step), parts)
-            if self.reporter:
-                # No resume will log these steps again.
-                self.reporter.flush(durable=True)
-                commit(checkpoints.at(step), self.attempt, ranks, state)
-                self.damaged = set(self.damaged) - {step}
-                self.reporter.saved(step)
+            writers = self._write_shards(checkpoint, parts)
+            if self._progress:
+                # A resume from this checkpoint will not log the steps before it again.
+                self._progress.flush(durable=True)
+                commit(checkpoint, self._attempt, writers, state.dump())
+                self._corrupt_steps.discard(step)
+                self._progress.saved(step)
         except OSError as error:
-            # What was written of it would keep a full disk full.
+            # Remove the partial files, which would keep a full disk full.
             with contextlib.suppress(OSError):
-                checkpoints.at(step).abandon(self.attempt)
+                checkpoint.abandon(self._attempt)
             message = f"Saving the checkpoint of step {step} failed: {str(error).rstrip('.')}. Earlier ones are kept."
             raise RunnerError(message) from error
         finally:
@@ -126,31 +162,34 @@ class Saver:
 
     def _require_finite(self, step: int, parts: dict[str, Shards]) -> None:
         shards = (item for part in ("weights", "ema") for item in parts[part].items())
-        own = next((key for key, shard in shards if not _is_finite(shard.values, key in self.buffers)), None)
-        if name := next(filter(None, self.world.gather(own, while_saving=True) if self.sharded else [own]), None):
-            raise Diverged(
-                f"The weights of step {step} are not finite, as in {name}, so they were not saved. "
+        local = next((key for key, shard in shards if not _is_finite(shard.values, key in self._buffer_names)), None)
+        if name := next(filter(None, self._gather(local)), None):
+            raise NonFiniteWeights(
+                f"The weights of step {step} are not finite (see {name}), so they were not saved. "
                 "Resume with a lower optimizer.lr and --allow-change."
             )
 
     def _write_shards(self, checkpoint: Checkpoint, parts: dict[str, Shards]) -> list[ShardWriter]:
-        written, failure = ShardWriter(self.world.rank), None
+        """Write this rank's files, and return what every rank wrote. Raise on all ranks if any of them failed."""
+        writer, failure = ShardWriter(self._world.rank), None
         try:
             for part, shards in parts.items():
-                written.add(checkpoint, self.attempt, part, shards, self.world.activity.pulse)
+                writer.add(checkpoint, self._attempt, part, shards, self._world.activity.pulse)
         except Exception as error:
-            # The others wait for this rank's word, whatever it is.
+            # The other ranks wait in the gather below, so this rank must reach it whatever went wrong.
             failure = str(error) or type(error).__name__
-        own = (written, failure)
-        ranks = self.world.gather(own, while_saving=True) if self.sharded else [own]
-        if failures := [failure for _, failure in ranks if failure]:
+        results = self._gather((writer, failure))
+        if failures := [failure for _, failure in results if failure]:
             raise OSError(failures[0])
-        return [written for written, _ in ranks]
+        return [writer for writer, _ in results]
+
+    def _gather(self, value: T) -> list[T]:
+        return self._world.gather(value, while_saving=True) if self.sharded else [value]
 
 
-def _is_finite(tensor: Tensor, may_be_infinite: bool) -> bool:
+def _is_finite(tensor: Tensor, allow_infinity: bool) -> bool:
     if not tensor.is_floating_point() or not tensor.numel():
         return True
-    # The extremes are NaN if any value is, and finding them takes no memory.
+    # The minimum and maximum are NaN if any value is. Unlike isfinite(), they need no temporary of the tensor's size.
     extremes = torch.stack(torch.aminmax(tensor if tensor.itemsize > 1 else tensor.float()))
-    return not extremes.isnan().any() if may_be_infinite else bool(extremes.isfinite().all())
+    return not extremes.isnan().any() if allow_infinity else bool(extremes.isfinite().all())

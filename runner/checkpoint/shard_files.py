@@ -1,7 +1,9 @@
-"""Tensors in a checkpoint's files. Each rank writes the pieces that it holds, and reads those that it needs.
+"""The file format of a checkpoint's tensors. Each rank writes the shards that it holds, and reads those that it needs.
 
-A safetensors file has at most one piece of a tensor, under the tensor's name. An 8-bit piece has `NAME#scales` and
-`NAME#codebook` beside it. The index says, by part and name, a tensor's shape, its type and where its pieces are.
+A shard is a contiguous range of a flattened tensor, so a checkpoint can be read under any strategy and any number of
+ranks. A safetensors file holds at most one shard of a tensor, under the tensor's name. An 8-bit shard also has
+`NAME#scales` and `NAME#codebook` in that file. The index lists each tensor by part and name, with its shape, its dtype
+and, under "pieces", the file, start and stop of each shard.
 """
 
 from __future__ import annotations
@@ -23,11 +25,12 @@ from runner.runs.attempt import Attempt
 from runner.runs.checkpoints import Checkpoint, CorruptCheckpoint
 
 FILE_BYTES = 64 << 20
+"""The size at which a new file is started. A single larger shard gets a file of its own."""
 
 
 @dataclass
 class ShardWriter:
-    """What one rank has written of a checkpoint."""
+    """Writes one rank's shards, and records their files and index entries for `commit`."""
 
     rank: int
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -41,79 +44,85 @@ class ShardWriter:
         shards: Shards,
         on_file: Callable[[], None] = lambda: None,
     ) -> None:
-        # Other ranks need the single numbers too, and should not have to read a large file for them.
-        small = {key: shard.values for key, shard in shards.items() if not shard.shape}
-        large = {key: shard.values for key, shard in shards.items() if shard.shape}
-        for batch in (*batches(small, FILE_BYTES), *batches(large, FILE_BYTES)):
+        """Write these shards to new files of one part of the checkpoint, calling `on_file` after each file."""
+        # Scalars, such as step counts, get their own files: every rank needs them, and should not have to read a large
+        # file for them.
+        scalars = {key: shard.values for key, shard in shards.items() if not shard.shape}
+        others = {key: shard.values for key, shard in shards.items() if shard.shape}
+        for batch in (*batches(scalars, FILE_BYTES), *batches(others, FILE_BYTES)):
             suffix = f"-{self.rank}-{len(self.files)}.safetensors"
             for key in list(batch):
                 shard = shards[key]
                 dtype = str(torch.float32 if shard.quantization else shard.values.dtype).removeprefix("torch.")
-                place = [part + suffix, shard.start, shard.stop]
-                self.index.setdefault(part, {})[key] = {"shape": shard.shape, "dtype": dtype, "pieces": [place]}
+                location = [part + suffix, shard.start, shard.stop]
+                self.index.setdefault(part, {})[key] = {"shape": shard.shape, "dtype": dtype, "pieces": [location]}
                 if shard.quantization:
                     batch |= {f"{key}#{name}": tensor for name, tensor in shard.quantization._asdict().items()}
             self.files.update([checkpoint.write(owner, part, suffix, serialized(batch))])
             on_file()
 
 
-def commit(checkpoint: Checkpoint, owner: Attempt, ranks: Iterable[ShardWriter], state: dict[str, Any]) -> None:
+def commit(checkpoint: Checkpoint, owner: Attempt, writers: Iterable[ShardWriter], state: dict[str, Any]) -> None:
+    """Merge the ranks' index entries, check that the shards tile every tensor, and commit the checkpoint."""
     files: dict[str, dict[str, Any]] = {}
     index: dict[str, dict[str, Any]] = {}
-    for written in ranks:
-        files |= written.files
-        for part, entries in written.index.items():
+    for writer in writers:
+        files |= writer.files
+        for part, entries in writer.index.items():
             for key, entry in entries.items():
                 index.setdefault(part, {}).setdefault(key, entry | {"pieces": []})["pieces"] += entry["pieces"]
     for entries in index.values():
         for key, entry in entries.items():
-            starts, stops = zip(*sorted(place[1:] for place in entry["pieces"]), strict=True)
+            starts, stops = zip(*sorted(location[1:] for location in entry["pieces"]), strict=True)
             if (*starts, math.prod(entry["shape"])) != (0, *stops):
-                raise RuntimeError(f"The ranks' pieces of {key} do not make it up: {entry}")
+                raise RuntimeError(f"The ranks' shards of {key} have gaps or overlaps: {entry}")
     for part, contents in (("index", index), ("state", state)):
         files.update([checkpoint.write(owner, part, ".json", json.dumps(contents).encode())])
     checkpoint.commit(owner, files)
 
 
 class CheckpointReader:
-    """One part of a checkpoint, as a source. A part that it lacks is empty."""
+    """A weight source for one part of a checkpoint. It is empty if the checkpoint lacks that part."""
 
     def __init__(self, checkpoint: Checkpoint, part: str) -> None:
         self._checkpoint, self._index = checkpoint, checkpoint.index.get(part, {})
         self.meta_tensors = {key: meta_tensor(e["shape"], getattr(torch, e["dtype"])) for key, e in self._index.items()}
-        self._names = {name.partition("-")[2]: name for name in checkpoint.files}
-        self._last: tuple[str, Mapping[str, Tensor]] = ("", {})
+        self._file_names = {name.partition("-")[2]: name for name in checkpoint.files}
+        self._cached_file: tuple[str, Mapping[str, Tensor]] = ("", {})
 
     def fill(self, targets: Shards) -> None:
-        needs: dict[str, list[tuple[str, int]]] = {}
-        recoded: Shards = {}
+        by_file: dict[str, list[tuple[str, int]]] = {}
+        to_requantize: Shards = {}
         for key, target in targets.items():
-            places = [p for p in self._index[key]["pieces"] if max(p[1], target.start) < min(p[2], target.stop)]
-            if target.quantization and [place[1:] for place in places] != [[target.start, target.stop]]:
-                recoded[key] = target.like(torch.empty(target.values.shape))
-            for file, start, _ in places:
-                needs.setdefault(file, []).append((key, start))
-        for file, wanted in needs.items():
+            locations = [p for p in self._index[key]["pieces"] if max(p[1], target.start) < min(p[2], target.stop)]
+            if target.quantization and [location[1:] for location in locations] != [[target.start, target.stop]]:
+                # The quantization blocks start elsewhere, so assemble the shard in float32 and quantize it again.
+                to_requantize[key] = target.like(torch.empty(target.values.shape))
+            for file, start, _ in locations:
+                by_file.setdefault(file, []).append((key, start))
+        for file, shards_in_file in by_file.items():
             tensors = self._read(file)
-            for key, start in wanted:
-                coded = f"{key}#scales" in tensors
+            for key, start in shards_in_file:
+                is_quantized = f"{key}#scales" in tensors
                 quantization = (
                     BlockQuantization(*(tensors[f"{key}#{name}"] for name in BlockQuantization._fields))
-                    if coded
+                    if is_quantized
                     else None
                 )
-                recoded.get(key, targets[key]).copy_from(Shard(tensors[key], targets[key].shape, start, quantization))
-        for key, shard in recoded.items():
+                to_requantize.get(key, targets[key]).copy_from(
+                    Shard(tensors[key], targets[key].shape, start, quantization)
+                )
+        for key, shard in to_requantize.items():
             targets[key].copy_from(shard)
 
     def _read(self, file: str) -> Mapping[str, Tensor]:
-        # A block's tensors mostly lie in the file that had the last block's.
-        if self._last[0] != file:
-            self._last = ("", {})
+        # Blocks are loaded in order, so the next block's tensors are usually in the file that was read last.
+        if self._cached_file[0] != file:
+            self._cached_file = ("", {})
             try:
-                self._last = (file, safetensors.torch.load(self._checkpoint.read(self._names[file])))
+                self._cached_file = (file, safetensors.torch.load(self._checkpoint.read(self._file_names[file])))
             except safetensors.SafetensorError as error:
                 raise CorruptCheckpoint(
-                    f"{self._checkpoint.folder / self._names[file]} is no safetensors file"
+                    f"{self._checkpoint.folder / self._file_names[file]} is not a safetensors file"
                 ) from error
-        return self._last[1]
+        return self._cached_file[1]

@@ -1,1 +1,1 @@
-"""`runner doctor --train`: checks on this machine's own devices that training computes the right thing."""
+"""`runner doctor --train`: checks that training computes correct results on this machine's devices."""

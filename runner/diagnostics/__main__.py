@@ -1,6 +1,6 @@
-"""The worker process of `runner doctor --train`. It exits 1 if a check fails.
+"""The worker process of `runner doctor --train`. It exits with 1 if a check fails.
 
-`--tiny` takes the CPU's sizes on a GPU too, for the simulated one.
+`--tiny` uses the CPU's small sizes on a GPU too, which the simulated GPU needs.
 """
 
 import signal

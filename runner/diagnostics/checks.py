@@ -1,4 +1,4 @@
-"""Runs the checks in turn."""
+"""The list of checks, and the function that runs them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ CHECKS = {check.__name__: check for check in (formats, collectives, resume)}
 
 
 def run_checks(names: Iterable[str], device: torch.device, *, tiny: bool) -> Iterator[Result]:
-    """A check that crashes counts as wrong, and the others still run."""
+    """Run the named checks in order. A check that raises counts as failed, and the others still run."""
     with tempfile.TemporaryDirectory(prefix="runner-") as folder:
         for manifest in ("tts_stage1.toml", "tts_stage2.toml"):
             Path(folder, manifest).write_text(shipped(f"manifests/{manifest}"), "utf-8")
@@ -28,5 +28,5 @@ def run_checks(names: Iterable[str], device: torch.device, *, tiny: bool) -> Ite
                 yield from CHECKS[name](device, Path(folder), tiny=tiny)
             except RunnerError as error:
                 yield Result("WRONG", f"{name}: {error}")
-            except Exception as error:  # Drivers, compilers and kernels each fail in their own way.
+            except Exception as error:  # Drivers, compilers and kernels raise all kinds of exceptions.
                 yield Result("WRONG", f"{name}: {type(error).__name__}: {str(error).strip()}")

@@ -1,4 +1,4 @@
-"""Checks that each number format trains as float32 does, and that the host never waits for the device in a step."""
+"""Checks that each number format trains like float32, and that a training step causes no host sync."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from pathlib import Path
 import torch
 
 from runner import api
+from runner.checkpoint.load import TrainedWeights
+from runner.diagnostics.host_syncs import counting_host_syncs
 from runner.diagnostics.results import Result
-from runner.diagnostics.synthetic import largest_loop, one_step
-from runner.diagnostics.waits import counting_waits
+from runner.diagnostics.synthetic import one_step, synthetic_loop
 from runner.distributed.world import World
-from runner.hub.weights import ChainedWeights
 from runner.models.random_init import RandomInit
 from runner.plugin import MAIN
 from runner.train.loop import Loop
@@ -31,22 +31,24 @@ _VARIANTS = {
     "8-bit AdamW": ["optimizer.type=adamw8bit", "optimizer.betas=[0.9, 0.99]"],
     "compiled": ["train.compile=true"],
 }
-_OLDEST_CAPABILITY = {"bf16": (8, 0), "cuDNN attention": (8, 0), "FP8": (8, 9), "compiled": (7, 0)}
+_MIN_CAPABILITY = {"bf16": (8, 0), "cuDNN attention": (8, 0), "FP8": (8, 9), "compiled": (7, 0)}
 
 
 def formats(device: torch.device, manifests: Path, *, tiny: bool) -> Iterator[Result]:
-    def start(settings: list[str], on: torch.device = device) -> Loop:
+    """Train a small TTS model in float32 and in each variant, and compare the final losses."""
+
+    def build_loop(settings: list[str], on: torch.device = device) -> Loop:
         return _loop(manifests / "tts_stage1.toml", settings, on, tiny=tiny)
 
     steps = 16 if tiny else 40
-    exact = _losses(start([]), steps)
-    first, wanted = statistics.fmean(exact[:4]), statistics.fmean(exact[-4:])
+    reference = _losses(build_loop([]), steps)
+    first, expected = statistics.fmean(reference[:4]), statistics.fmean(reference[-4:])
     yield Result.of(
-        wanted < (1 - 2 * _TOLERANCE) * first, f"in float32 the loss falls from {first:.3f} to {wanted:.3f}"
+        expected < (1 - 2 * _TOLERANCE) * first, f"in float32 the loss falls from {first:.3f} to {expected:.3f}"
     )
     if device.type == "cuda":
-        error = abs(_losses(start([], torch.device("cpu")), 2)[1] - exact[1])
-        yield Result.of(error < _FLOAT32_TOLERANCE, f"the second step's loss is {error:.1g} from the CPU's")
+        error = abs(_losses(build_loop([], torch.device("cpu")), 2)[1] - reference[1])
+        yield Result.of(error < _FLOAT32_TOLERANCE, f"the second step's loss differs from the CPU's by {error:.1g}")
     for name, settings in _VARIANTS.items():
         if reason := _unsupported(name, device):
             yield Result("skipped", f"{name}: {reason}")
@@ -54,29 +56,29 @@ def formats(device: torch.device, manifests: Path, *, tiny: bool) -> Iterator[Re
         # Generating CPU kernels would take minutes.
         on_cpu = device.type == "cpu"
         with torch.compiler.set_stance(force_backend="aot_eager") if on_cpu else contextlib.nullcontext():
-            yield from _compare(name, start(settings), steps, wanted)
+            yield from _compare(name, build_loop(settings), steps, expected)
 
 
 def _unsupported(name: str, device: torch.device) -> str | None:
     if device.type == "cpu":
         return "it needs a GPU" if name == "cuDNN attention" else None
-    if torch.cuda.get_device_capability(device) < _OLDEST_CAPABILITY.get(name, (0, 0)):
-        return "this GPU lacks it"
+    if torch.cuda.get_device_capability(device) < _MIN_CAPABILITY.get(name, (0, 0)):
+        return "this GPU does not support it"
     if name == "compiled" and (torch._dynamo.config.disable or not (shutil.which("gcc") or shutil.which("clang"))):
         return "torch.compile is turned off, or has no C compiler"
     return None
 
 
-def _compare(name: str, loop: Loop, steps: int, wanted: float) -> Iterator[Result]:
-    device, found = loop.world.device, statistics.fmean(_losses(loop, steps)[-4:])
-    yield Result.of(abs(found / wanted - 1) < _TOLERANCE, f"{name} reaches {found:.3f}")
-    # On the host, 8-bit AdamW reads its step counts, which looks like waiting.
+def _compare(name: str, loop: Loop, steps: int, expected: float) -> Iterator[Result]:
+    device, final_loss = loop.world.device, statistics.fmean(_losses(loop, steps)[-4:])
+    yield Result.of(abs(final_loss / expected - 1) < _TOLERANCE, f"{name} reaches a loss of {final_loss:.3f}")
+    # On the CPU, 8-bit AdamW reads its step counts, which would be counted as host syncs.
     if device.type == "cuda" or name != "8-bit AdamW":
-        work = loop.loader[loop.done]
-        with counting_waits(device) as waits:
-            one_step(loop, work)
-        places = f", at {', '.join(waits)}" if waits else ""
-        yield Result.of(not waits, f"{name} makes the host wait {waits.total()} times in a step{places}")
+        micro_batches = loop.loader[loop.steps_done]
+        with counting_host_syncs(device) as syncs:
+            one_step(loop, micro_batches)
+        places = f", at {', '.join(syncs)}" if syncs else ""
+        yield Result.of(not syncs, f"{name} causes {syncs.total()} host syncs in a step{places}")
     if name == "FP8":
         layers = (layer for layer in loop.networks.modules[MAIN].modules() if type(layer).__name__ == "Float8Linear")
         emulated = {layer.config.emulate for layer in layers}  # type: ignore[union-attr]
@@ -89,10 +91,10 @@ def _loop(file: Path, settings: list[str], device: torch.device, *, tiny: bool) 
     sizes += [f"train.{key}_batch={2 if tiny else 16}" for key in ("global", "micro")]
     manifest = api.resolve(file, [*sizes, "precision.compute=fp32", *settings]).manifest
     with contextlib.redirect_stdout(io.StringIO()):
-        loop = largest_loop(manifest, World(device))
-    loop.networks.load(RandomInit(manifest, loop.networks.meta_models[MAIN].changing), ChainedWeights())
+        loop = synthetic_loop(manifest, World(device))
+    loop.networks.load(TrainedWeights(weights=RandomInit(manifest, loop.networks.meta_models[MAIN].changing)))
     return loop
 
 
 def _losses(loop: Loop, steps: int) -> list[float]:
-    return [one_step(loop).totals.named()["loss"] for _ in range(steps)]
+    return [one_step(loop).totals.to_metrics()["loss"] for _ in range(steps)]

@@ -1,4 +1,4 @@
-"""Checks with real launches on all devices: the strategies agree with one process, and a resume is exact."""
+"""Checks, with real launches on all devices, that a resume is exact and that the strategies match one process."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _TOLERANCE = 1e-3
 
 
 class _Launcher:
-    """TTS stage 2 in float32, with the critic, loader processes and pinned memory."""
+    """Launches TTS stage 2 in float32 on random data, with its critic, loader processes and pinned memory."""
 
     def __init__(self, device: torch.device, manifests: Path, folder: Path) -> None:
         self.processes, self._manifest = process_count(device), manifests / "tts_stage2.toml"
@@ -54,15 +54,16 @@ class _Launcher:
 def resume(device: torch.device, manifests: Path, *, tiny: bool) -> Iterator[Result]:
     with tempfile.TemporaryDirectory(prefix="runner-") as folder:
         launcher = _Launcher(device, manifests, Path(folder))
-        unbroken = launcher.launch("ddp")
+        uninterrupted = launcher.launch("ddp")
         launcher.launch("resumed", f"train.steps={_STEPS // 2}")
-        same = launcher.resume("resumed").checkpoint().identity == unbroken.checkpoint().identity
-        yield Result.of(same, f"a resumed run {'equals' if same else 'differs from'} an unbroken one, bit for bit")
+        same = launcher.resume("resumed").checkpoint().identity == uninterrupted.checkpoint().identity
+        yield Result.of(same, f"a resumed run {'equals' if same else 'differs from'} an uninterrupted one, bit for bit")
         layouts = {"one process": "parallel.processes_per_node=1"} if launcher.processes > 1 else {}
         layouts |= {"FSDP": "parallel.type=fsdp", "ZeRO-2": "parallel.type=deepspeed"}
         for name, setting in layouts.items():
             pairs = zip(
-                launcher.launch(name.replace(" ", "-").lower(), setting).metrics(), unbroken.metrics(), strict=True
+                launcher.launch(name.replace(" ", "-").lower(), setting).metrics(), uninterrupted.metrics(), strict=True
             )
-            error = max(abs(own["loss"] - other["loss"]) for own, other in pairs)
-            yield Result.of(error < _TOLERANCE, f"{name} is within {error:.1g} of DDP's losses on {launcher.processes}")
+            error = max(abs(record["loss"] - reference["loss"]) for record, reference in pairs)
+            text = f"{name} is within {error:.1g} of the losses of DDP on {launcher.processes} processes"
+            yield Result.of(error < _TOLERANCE, text)

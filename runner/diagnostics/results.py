@@ -1,4 +1,4 @@
-"""One line of a check's outcome."""
+"""The outcome of a check."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 
 
 class Result(NamedTuple):
+    """One line of the output of `runner doctor --train`."""
+
     verdict: Literal["ok", "WRONG", "skipped"]
     text: str
 

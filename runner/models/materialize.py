@@ -1,4 +1,4 @@
-"""A network that has its memory, under its engine."""
+"""Allocates a meta model's parameters and hands them to its parallel strategy."""
 
 from __future__ import annotations
 
@@ -6,55 +6,69 @@ import torch
 
 from runner.distributed.shards import Shard, Shards
 from runner.hub.weights import WeightSource
-from runner.models.meta_device import Unit, swap_data, units
+from runner.models.meta_device import BlockParameters, parameters_by_block, swap_data
 from runner.models.meta_model import MetaModel
 from runner.models.quantization import QuantizedLinear
 from runner.plugin import Engine
 
 
 class MaterializedModel:
-    """Only one unit is ever whole, before its engine takes it. Frozen weights are set now, and the rest are zeros."""
+    """A network that has real memory, managed by a strategy's engine.
+
+    Parameters are allocated one block at a time, and the engine shards each block before the next one is allocated.
+    Frozen weights are read from `frozen` on the way. Trained weights are zeros until `load` is called.
+    """
 
     def __init__(
-        self, meta_model: MetaModel, engine: Engine, frozen: WeightSource, lender: MaterializedModel | None = None
+        self,
+        meta_model: MetaModel,
+        engine: Engine,
+        frozen: WeightSource,
+        *,
+        share_with: MaterializedModel | None = None,
     ) -> None:
-        """A `lender` is the same network with whole weights. This one shares its frozen ones."""
+        """`share_with` is an unsharded copy of the same network, whose frozen weights this one reuses."""
         self.meta_model, self.engine, self.module = meta_model, engine, meta_model.network
         for buffer in self.module.buffers():
             buffer.data = buffer.data.to(engine.world.device)
-        for unit in units(self.module, meta_model.blocks):
-            for path, parameter in unit.parameters.items():
-                if lender and meta_model.key(path) not in meta_model.changing:
-                    swap_data(parameter, lender.module.get_parameter(path).detach())
+        for group in parameters_by_block(self.module, meta_model.blocks):
+            for path, parameter in group.parameters.items():
+                if share_with and meta_model.key(path) not in meta_model.changing:
+                    swap_data(parameter, share_with.module.get_parameter(path).detach())
                 else:
                     swap_data(parameter, torch.zeros(parameter.shape))
-            if lender is None:
-                self._set_frozen(unit, frozen)
-            engine.adopt(unit.module, unit.parameters.values())
+            if share_with is None:
+                self._set_frozen(group, frozen)
+            engine.adopt(group.module, group.parameters.values())
         engine.start()
+        # Each block waits on a collective, so hang detection counts block calls to find the rank that lags.
         for block in meta_model.blocks if engine.splits_weights else ():
             block.register_forward_pre_hook(engine.world.activity.advance, prepend=True)
         weights = self.by_key(engine.weights())
         self.parameters = {key: weights[key] for key in meta_model.changing if key in weights}
-        """This rank's pieces of those that a checkpoint holds."""
+        """This rank's shards of the parameters that a checkpoint holds, by checkpoint name."""
 
     def by_key(self, shards: Shards) -> Shards:
+        """Rename shards from their names in the network to their names in a checkpoint."""
         return {self.meta_model.key(path): shard for path, shard in shards.items()}
 
     def buffers(self) -> Shards:
         return {key: Shard.whole(buffer) for key, buffer in self.meta_model.buffers().items()}
 
-    def changing(self) -> Shards:
+    def state(self) -> Shards:
+        """Return this rank's shards of the trained parameters, and the persistent buffers."""
         return self.parameters | self.buffers()
 
     def load(self, source: WeightSource) -> None:
-        source.fill({key: shard for key, shard in self.changing().items() if key in source.meta_tensors})
+        """Copy in the trained parameters and the buffers that `source` has. The others are left as they are."""
+        source.fill({key: shard for key, shard in self.state().items() if key in source.meta_tensors})
         self.engine.release()
 
-    def _set_frozen(self, unit: Unit, frozen: WeightSource) -> None:
+    def _set_frozen(self, group: BlockParameters, frozen: WeightSource) -> None:
+        """Read a block's frozen weights, and quantize those of its quantized layers."""
         targets: Shards = {}
         layers: dict[str, QuantizedLinear] = {}
-        for path, parameter in unit.parameters.items():
+        for path, parameter in group.parameters.items():
             parent, _, leaf = path.rpartition(".")
             if leaf == "packed" and isinstance(layer := self.module.get_submodule(parent), QuantizedLinear):
                 key = self.meta_model.key(f"{parent}.weight")
@@ -63,4 +77,4 @@ class MaterializedModel:
                 targets[key] = Shard.whole(parameter)
         frozen.fill(targets)
         for key, layer in layers.items():
-            layer.pack(targets[key].values.to(self.engine.world.device))
+            layer.quantize(targets[key].values.to(self.engine.world.device))

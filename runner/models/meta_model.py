@@ -1,12 +1,13 @@
-"""One network in its final form, still without memory.
+"""Applies the manifest's transformations to a network while it is still on the meta device.
 
-The order matters: FP8, adapters, freezing, packing, splitting the tokens, recomputing, compiling.
+The order matters: FP8, LoRA, freezing, quantization, sequence parallelism, activation checkpointing, compilation.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -15,15 +16,16 @@ from torch.utils.checkpoint import checkpoint
 from runner.distributed.sequence import SequenceGroup
 from runner.errors import UserError
 from runner.hub.weights import meta_tensor
+from runner.models.from_pretrained import explaining_from_pretrained
 from runner.models.lora import add_adapters, stored_name, train_only
-from runner.models.meta_device import blocks_of, build_on_meta
+from runner.models.meta_device import blocks_of, build_on_meta, initializer_of
+from runner.models.precision import PrecisionPolicy
 from runner.models.quantization import quantize_frozen_layers
 from runner.plugin import EMA_NETWORK, MAIN, Manifest, ModelSpec
-from runner.train.precision import PrecisionPolicy
 
 
 def network_names(manifest: Manifest) -> list[str]:
-    """The main one comes first."""
+    """Return the names of all of a run's networks, the main one first."""
     return [
         *manifest.trained_networks(),
         *manifest.objective.frozen_networks(),
@@ -32,13 +34,21 @@ def network_names(manifest: Manifest) -> list[str]:
 
 
 class MetaModel:
-    def __init__(self, manifest: Manifest, name: str, formats: PrecisionPolicy, sequence: SequenceGroup) -> None:
-        self.name, self.origin = name, MAIN if name == EMA_NETWORK else name
-        self.network = network = build_on_meta(manifest, self.origin)
+    """One network in its final structure, with its parameters on the meta device."""
+
+    def __init__(self, manifest: Manifest, name: str, precision: PrecisionPolicy, sequence: SequenceGroup) -> None:
+        self.name = name
+        self.origin = MAIN if name == EMA_NETWORK else name
+        """The network whose architecture and checkpoint names this one has. The EMA copy has the main one's."""
+        with explaining_from_pretrained(self.origin, has_initializer=initializer_of(manifest, self.origin) is not None):
+            self.network = network = build_on_meta(manifest, self.origin)
+            # A model that transformers has loaded fails only here, when it first changes mode on the meta device.
+            network.train()
         self.blocks = blocks_of(manifest, self.origin, network)
         self.notes: list[str] = []
-        if name == MAIN and formats.fp8:
-            self.notes.append(_convert_to_fp8(network, manifest.model, formats.device))
+        """Lines for the run's log."""
+        if name == MAIN and precision.fp8:
+            self.notes.append(_convert_to_fp8(network, manifest.model, precision.device))
         if self.origin == MAIN and (manifest.lora or manifest.train.only):
             if manifest.lora:
                 add_adapters(network, self.blocks, manifest.lora, manifest.model)
@@ -47,32 +57,39 @@ class MetaModel:
             network.requires_grad_(False)
 
         self.changing: dict[str, Tensor] = {}
-        """The outlines of what a checkpoint holds, by their stored names: trained parameters, and buffers."""
+        """Meta tensors of what a checkpoint holds, by checkpoint name: trained parameters and persistent buffers."""
         self.frozen: dict[str, Tensor] = {}
+        """Meta tensors of the frozen parameters before quantization, by checkpoint name."""
         for path, parameter in network.named_parameters():
             (self.changing if parameter.requires_grad else self.frozen)[self.key(path)] = meta_tensor(parameter.shape)
         self.changing |= {key: meta_tensor(buffer.shape, buffer.dtype) for key, buffer in self.buffers().items()}
         self.tied = {self.key(path) for path in network.state_dict()} - self.changing.keys() - self.frozen.keys()
-        """Further names of the same tensors."""
+        """The additional names of tied tensors. A checkpoint holds each tensor once, under its first name."""
 
         self.quantized_layers = 0
-        if (form := manifest.precision.frozen) != "fp32":
+        if (dtype := manifest.precision.frozen) != "fp32":
             trained = {parameter for parameter in network.parameters() if parameter.requires_grad}
-            self.quantized_layers = quantize_frozen_layers(network, self.blocks, form, trained)
+            self.quantized_layers = quantize_frozen_layers(network, self.blocks, dtype, trained)
             if self.quantized_layers and name != EMA_NETWORK:
-                self.notes.append(f"{self.quantized_layers} frozen layers of the {name} keep their weights in {form}.")
+                self.notes.append(f"{self.quantized_layers} frozen layers of the {name} keep their weights in {dtype}.")
         if self.origin == MAIN and sequence.size > 1:
             manifest.model.split_sequence(network, sequence)
-        self.learns = name in manifest.trained_networks()
-        if not self.learns:
+        self.is_trained = name in manifest.trained_networks()
+        if not self.is_trained:
             network.requires_grad_(False)
-        network.train(self.learns)
+        network.train(self.is_trained)
 
     def key(self, path: str) -> str:
-        """A tensor's name in a checkpoint, from its name in the network."""
+        """Return a tensor's name in a checkpoint, given its name in the network."""
         return f"{self.origin}/{stored_name(path)}"
 
+    def parameters(self) -> dict[str, Tensor]:
+        """Return meta tensors of the trained and the frozen parameters, by checkpoint name."""
+        buffers = self.buffers()
+        return {key: meta for key, meta in (self.changing | self.frozen).items() if key not in buffers}
+
     def buffers(self) -> dict[str, Tensor]:
+        """Return the persistent buffers themselves, by checkpoint name."""
         return {
             self.key(f"{path}.{name}".lstrip(".")): buffer
             for path, module in self.network.named_modules()
@@ -80,40 +97,51 @@ class MetaModel:
             if name not in module._non_persistent_buffers_set
         }
 
-    def recompute(self, share: float) -> None:
-        if share and not self.blocks and self.origin == MAIN:
-            raise UserError("train.activation_checkpointing is on, but this model declares no blocks to recompute.")
+    def enable_activation_checkpointing(self, fraction: float) -> None:
+        """Checkpoint the activations of this fraction of the blocks, evenly spaced."""
+        if fraction and not self.blocks and self.origin == MAIN:
+            raise UserError("train.activation_checkpointing is on, but this model declares no repeated blocks.")
         for number, block in enumerate(self.blocks):
-            if math.ceil((number + 1) * share) > math.ceil(number * share):
-                # partial binds this block now. A closure would look it up late, and recompute the last one.
+            if math.ceil((number + 1) * fraction) > math.ceil(number * fraction):
+                # partial binds this block's forward now. A lambda would look it up late, and call the last block.
                 block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
 
     def compile(self) -> None:
-        # A block is compiled anew for each way that it is called: trained, frozen, without gradient.
+        """Compile each block, or the whole network if it has no blocks."""
+        # A block is recompiled for each way that it is called: trained, frozen, under no_grad.
         torch._dynamo.config.recompile_limit = 64
         for block in self.blocks or [self.network]:
-            # The forward alone, so that a strategy's hooks stay outside. Dynamic from the start: otherwise the first
-            # step after a resume would run other kernels.
+            # Only the forward method is compiled, so that a strategy's hooks stay outside the graph. Shapes are dynamic
+            # from the start, because otherwise the first step after a resume would run different kernels.
             block.forward = torch.compile(block.forward, dynamic=True)
 
 
-def build_meta_models(manifest: Manifest, formats: PrecisionPolicy, sequence: SequenceGroup) -> dict[str, MetaModel]:
-    found = {name: MetaModel(manifest, name, formats, sequence) for name in network_names(manifest)}
-    if manifest.precision.frozen != "fp32" and not any(meta_model.quantized_layers for meta_model in found.values()):
+def build_meta_models(manifest: Manifest, precision: PrecisionPolicy, sequence: SequenceGroup) -> dict[str, MetaModel]:
+    """Build all of a run's networks on the meta device, by name."""
+    meta_models = {name: MetaModel(manifest, name, precision, sequence) for name in network_names(manifest)}
+    if manifest.precision.frozen != "fp32" and not any(
+        meta_model.quantized_layers for meta_model in meta_models.values()
+    ):
         raise UserError('precision.frozen would do nothing, since no linear layer in a block is frozen. Use "fp32".')
-    for meta_model in found.values():
-        meta_model.recompute(float(manifest.train.activation_checkpointing))
-    return found
+    for meta_model in meta_models.values():
+        meta_model.enable_activation_checkpointing(float(manifest.train.activation_checkpointing))
+    return meta_models
+
+
+def frozen_tensors(meta_models: Mapping[str, MetaModel]) -> dict[str, Tensor]:
+    """Return meta tensors of all networks' frozen parameters, by checkpoint name."""
+    return {key: meta for meta_model in meta_models.values() for key, meta in meta_model.frozen.items()}
 
 
 def _convert_to_fp8(network: nn.Module, spec: ModelSpec, device: torch.device) -> str:
-    chosen = {name for name, module in network.named_modules() if spec.converts_to_fp8(name, module)}
-    if not chosen:
+    """Swap the layers that the model selects for torchao's FP8 layers, and return a line for the log."""
+    names = {name for name, module in network.named_modules() if spec.converts_to_fp8(name, module)}
+    if not names:
         raise UserError("precision.fp8 is on, but no layer of this model qualifies for FP8. Set it to false.")
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     emulate = device.type != "cuda"
-    # Padding lets a product's inner size be any number of rows, where FP8 kernels want a multiple of 16.
+    # FP8 matmuls need an inner dimension that is a multiple of 16. Padding allows any number of tokens.
     config = Float8LinearConfig(emulate=emulate, pad_inner_dim=not emulate)
-    convert_to_float8_training(network, module_filter_fn=lambda _, name: name in chosen, config=config)
-    return f"{len(chosen)} layers compute in FP8{', emulated on the CPU' if emulate else ''}."
+    convert_to_float8_training(network, module_filter_fn=lambda _, name: name in names, config=config)
+    return f"{len(names)} layers compute in FP8{', emulated on the CPU' if emulate else ''}."

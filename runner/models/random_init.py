@@ -1,4 +1,4 @@
-"""A network's first weights. They depend on the seed and the names alone, whichever rank makes whichever block."""
+"""Random initial weights that depend only on the seed and the parameter names, not on how the ranks shard them."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from runner.distributed.shards import Shard, Shards
 from runner.hub.lora import LORA_A, is_adapter
 from runner.hub.weights import meta_tensor
 from runner.models.meta_device import (
-    Unit,
+    BlockParameters,
+    ancestor_names,
     blocks_of,
+    build_from_recipe,
     build_on_meta,
-    construct,
-    enclosing,
     initializer_of,
+    parameters_by_block,
     swap_data,
-    units,
 )
 from runner.plugin import Manifest
 from runner.plugin.draws import seed_torch
@@ -28,7 +28,11 @@ _CPU = torch.device("cpu")
 
 
 class RandomInit:
-    """Parameters only: a network's buffers are fresh when it is built."""
+    """A weight source that initializes parameters on demand. Buffers get their values when the network is built.
+
+    If the recipe has an initializer, only the blocks that this rank needs are initialized, one at a time. Otherwise the
+    recipe builds the whole network.
+    """
 
     def __init__(self, manifest: Manifest, meta_tensors: Mapping[str, Tensor]) -> None:
         self._manifest, self.meta_tensors = manifest, meta_tensors
@@ -45,7 +49,7 @@ class RandomInit:
             self._fill_network(name, shards)
 
     def _adapter(self, key: str, shape: tuple[int, ...]) -> Tensor:
-        """As peft starts them, so that the network computes what it did without."""
+        """Initialize a LoRA matrix as peft does. B is zero, so the adapter starts as a no-op."""
         if not key.endswith(LORA_A):
             return torch.zeros(shape)
         seed_torch(_CPU, self._manifest.seed, "init", key)
@@ -55,36 +59,37 @@ class RandomInit:
 
     def _fill_network(self, name: str, targets: Shards) -> None:
         if initializer_of(self._manifest, name) is None:
-            network = construct(self._manifest, name)
+            network = build_from_recipe(self._manifest, name)
             for path, shard in targets.items():
                 shard.copy_from(Shard.whole(network.get_parameter(path)))
             return
         network = build_on_meta(self._manifest, name)
-        for number, unit in enumerate(units(network, blocks_of(self._manifest, name, network))):
-            if wanted := unit.parameters.keys() & targets.keys():
-                self._initialize(name, network, unit, number)
-                for path in wanted:
-                    targets[path].copy_from(Shard.whole(unit.parameters[path]))
-                for parameter in unit.parameters.values():
+        for number, group in enumerate(parameters_by_block(network, blocks_of(self._manifest, name, network))):
+            if needed := group.parameters.keys() & targets.keys():
+                self._initialize(name, network, group, number)
+                for path in needed:
+                    targets[path].copy_from(Shard.whole(group.parameters[path]))
+                for parameter in group.parameters.values():
                     swap_data(parameter, meta_tensor(parameter.shape))
 
     @torch.no_grad()
-    def _initialize(self, name: str, network: nn.Module, unit: Unit, number: int) -> None:
+    def _initialize(self, name: str, network: nn.Module, group: BlockParameters, number: int) -> None:
+        """Allocate one block's parameters and run the initializer on each module that contains one of them."""
         initializer = initializer_of(self._manifest, name)
         assert initializer
-        for parameter in unit.parameters.values():
+        for parameter in group.parameters.values():
             swap_data(parameter, torch.full(parameter.shape, math.nan))
-        modules = {outer for path in unit.parameters for outer in enclosing(path)}
-        # A module's name begins with its parent's, so children come first.
+        modules = {ancestor for path in group.parameters for ancestor in ancestor_names(path)}
+        # A module's name starts with its parent's, so the reverse order visits children first.
         for module in sorted(modules, reverse=True):
             seed_torch(_CPU, self._manifest.seed, "init", name, number, module)
             initializer(network, module)
-        if missed := [path for path, parameter in unit.parameters.items() if parameter.isnan().any()]:
-            raise RuntimeError(f"The initializer of the {name} gives no values to {missed[0]}.")
+        if uninitialized := [path for path, parameter in group.parameters.items() if parameter.isnan().any()]:
+            raise RuntimeError(f"The initializer of the {name} does not initialize {uninitialized[0]}.")
 
 
 def build_network(manifest: Manifest, name: str) -> nn.Module:
-    """The recipe's whole network on the host, with the weights that a run starts from."""
+    """Return the recipe's whole network on the CPU, with the random weights that a run starts from."""
     network = build_on_meta(manifest, name)
     for parameter in network.parameters():
         swap_data(parameter, torch.empty(parameter.shape))

@@ -1,6 +1,10 @@
-"""The worker half: the loop and all that it drives. Only specs.py is free of torch."""
+"""The training loop and everything that runs in a worker process.
+
+Start reading at `loop`, the algorithm. `session` builds what the loop needs, `callbacks` does the work between steps,
+and `worker` is the process's entry point. Only `config` can be imported without loading torch.
+"""
 
 import logging
 
-# Importing torchao, as transformers does too, makes torch warn of what no user can mend.
+# Importing torchao, which transformers also does, makes torch log a warning that no user can act on.
 logging.getLogger("torch.utils._pytree").addFilter(lambda record: "is an Enum subclass" not in record.getMessage())

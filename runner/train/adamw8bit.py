@@ -1,11 +1,13 @@
-"""AdamW with both moments in 8 bits, for weights on the host, on the kernels of bitsandbytes.
+"""AdamW with both moments quantized to 8 bits: the base class, and the optimizer for weights on the CPU.
 
-That library's own optimizer class hides its state's coding. See eight_bit_gpu.py for weights on a GPU.
+The optimizer class of bitsandbytes does not expose how its state is quantized, which a checkpoint needs for
+resharding, so its kernels are called directly. `adamw8bit_gpu` has the optimizer for weights on a GPU.
 """
 
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from functools import cache
 from typing import Any
 
@@ -13,49 +15,67 @@ import torch
 from torch import Tensor
 
 from runner.distributed.shards import BLOCK, BlockQuantization
-from runner.train.adamw import AdamW
 
-SMALLEST_CODED = 4096
-"""Smaller tensors, such as biases and gains, keep float32 moments."""
-MOMENTS = {"exp_avg": True, "exp_avg_sq": False}
-"""Whether each is signed."""
+MIN_QUANTIZED_NUMEL = 4096
+"""Smaller tensors, such as biases and norm weights, keep float32 moments."""
+MOMENT_IS_SIGNED = {"exp_avg": True, "exp_avg_sq": False}
+
+
+def quantization_key(moment: str) -> str:
+    """Return the key under which a parameter's optimizer state holds the `BlockQuantization` of a moment."""
+    return f"{moment}#quantization"
 
 
 @cache
 def codebook(device: torch.device, *, signed: bool) -> Tensor:
+    """Return the 256 values that the 8-bit codes stand for."""
     from bitsandbytes.functional import create_dynamic_map
 
     return create_dynamic_map(signed=signed).to(device, non_blocking=True)
 
 
-class AdamW8bit(AdamW):
-    _step_supports_amp_scaling = False
+class QuantizedOptimizer(torch.optim.Optimizer, ABC):
+    """An optimizer with quantized state. It allocates that state itself, also for a checkpoint to be loaded into."""
 
-    def first_state(self, values: Tensor) -> dict[str, Any]:
+    @abstractmethod
+    def initial_state(self, parameter: Tensor) -> dict[str, Any]:
+        """Return a parameter's state before its first step."""
+
+    def _state_of(self, parameter: Tensor) -> dict[str, Any]:
+        if not self.state.get(parameter):
+            self.state[parameter] = self.initial_state(parameter)
+        return self.state[parameter]
+
+
+class AdamW8bit(QuantizedOptimizer):
+    """8-bit AdamW for weights on the CPU. Its results equal those of `bitsandbytes.optim.AdamW8bit`."""
+
+    def initial_state(self, parameter: Tensor) -> dict[str, Any]:
         state: dict[str, Any] = {"step": torch.zeros(())}
-        coded = values.numel() >= SMALLEST_CODED
-        for key, signed in MOMENTS.items():
-            state[key] = torch.zeros_like(values, dtype=torch.uint8 if coded else None)
-            if coded:
-                scales = values.new_zeros(math.ceil(values.numel() / BLOCK))
-                state[f"{key}#coding"] = BlockQuantization(scales, codebook(values.device, signed=signed).clone())
+        quantized = parameter.numel() >= MIN_QUANTIZED_NUMEL
+        for key, signed in MOMENT_IS_SIGNED.items():
+            state[key] = torch.zeros_like(parameter, dtype=torch.uint8 if quantized else None)
+            if quantized:
+                scales = parameter.new_zeros(math.ceil(parameter.numel() / BLOCK))
+                table = codebook(parameter.device, signed=signed).clone()
+                state[quantization_key(key)] = BlockQuantization(scales, table)
         return state
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            for values in group["params"]:
-                if values.grad is not None:
-                    self._update_one(values, values.grad.contiguous(), group)
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    self._update(parameter, parameter.grad.contiguous(), group)
 
-    def _update_one(self, values: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+    def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
         from bitsandbytes.functional import optimizer_update_8bit_blockwise, optimizer_update_32bit
 
-        state = self._state_of(values)
+        state = self._state_of(parameter)
         state["step"] += 1
         arguments = {
             "g": gradient,
-            "p": values,
+            "p": parameter,
             "state1": state["exp_avg"],
             "state2": state["exp_avg_sq"],
             "beta1": group["betas"][0],
@@ -65,8 +85,8 @@ class AdamW8bit(AdamW):
             "step": int(state["step"]),
             **{key: group[key] for key in ("lr", "eps", "weight_decay")},
         }
-        if first := state.get("exp_avg#coding"):
-            second = state["exp_avg_sq#coding"]
+        if first := state.get(quantization_key("exp_avg")):
+            second = state[quantization_key("exp_avg_sq")]
             codebooks = {"qmap1": first.codebook, "qmap2": second.codebook}
             optimizer_update_8bit_blockwise(
                 "adam", absmax1=first.scales, absmax2=second.scales, **codebooks, **arguments

@@ -1,4 +1,4 @@
-"""Decides the settings that are "auto" and depend on the device. The rest of a worker sees only the results."""
+"""Resolves the "auto" settings that depend on the device. The rest of a worker sees only the resolved values."""
 
 from __future__ import annotations
 
@@ -10,30 +10,33 @@ import torch
 
 from runner.distributed.world import World
 from runner.errors import UserError
+from runner.models.precision import PrecisionPolicy
 from runner.parallel.config import FSDP
 from runner.plugin import Manifest
 from runner.plugin.config.launch import size_in_bytes
-from runner.train.precision import PrecisionPolicy
 
 
-def decide(manifest: Manifest, formats: PrecisionPolicy, world: World, previous: int | None = None) -> Manifest:
-    """All ranks call this together. `previous` is the micro-batch that "auto" chose at the run's last start."""
-    manifest = manifest.with_values("precision", compute=formats.compute, fp8=formats.fp8)
+def decide(manifest: Manifest, precision: PrecisionPolicy, world: World, previous: int | None = None) -> Manifest:
+    """Return the manifest with "auto" resolved. All ranks call this together.
+
+    `previous` is the micro-batch size that "auto" chose at the run's last start.
+    """
+    manifest = manifest.with_values("precision", compute=precision.compute, fp8=precision.fp8)
     manifest = manifest.with_values("train", attention=_attention(manifest, world.device))
-    manifest = manifest.parallel.for_compute_dtype(manifest, formats.compute)
+    manifest = manifest.parallel.for_compute_dtype(manifest, precision.compute)
     if manifest.train.micro_batch_is_auto or _may_defer_reduction(manifest):
         # Importing the estimator takes a second.
-        from runner.train.memory.fitting import fitted
+        from runner.train.memory.fitting import fit_to_memory
 
         memory = min(world.gather(_device_memory(manifest, world)))
-        tables = world.from_main(lambda: _decided_values(fitted(manifest, memory, previous)))
+        tables = world.from_main(lambda: _decided_values(fit_to_memory(manifest, memory, previous)))
         for table, values in tables.items():
             manifest = manifest.with_values(table, **values)
     return manifest
 
 
 def choices(manifest: Manifest, world: World) -> dict[str, Any]:
-    """What a start prints and records, from a decided manifest."""
+    """Return the settings of a resolved manifest that a start prints and records."""
     on_gpu, parallel = world.device.type == "cuda", manifest.parallel
     return {
         "device": torch.cuda.get_device_name(world.device) if on_gpu else "cpu",
@@ -64,10 +67,10 @@ def _attention(manifest: Manifest, device: torch.device) -> str:
         return "flash"
     capability = torch.cuda.get_device_capability(device)
     if train.attention == "cudnn" and capability < (8, 0):
-        raise UserError('train.attention is "cudnn", which this GPU lacks. Use "auto".')
-    # Where torch itself would prefer cuDNN.
+        raise UserError('train.attention is "cudnn", which this GPU does not support. Use "auto".')
+    # The conditions under which torch itself would prefer cuDNN.
     suits_cudnn = capability >= (9, 0) and manifest.precision.compute != "fp32" and not train.deterministic
-    # torch's own switch, with which runs asked for cuDNN before there was a setting.
+    # torch's own switch for cuDNN attention, which existing jobs may set instead of train.attention.
     if suits_cudnn and os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") == "0":
         return "cudnn"
     if train.attention == "auto":
@@ -80,11 +83,11 @@ def _may_defer_reduction(manifest: Manifest) -> bool:
 
 
 def _device_memory(manifest: Manifest, world: World) -> int:
-    """The bytes that one rank has, or fewer if `[resources]` says so."""
+    """Return the bytes of memory available to one rank, capped by `[resources]`."""
     resources = manifest.resources
     if world.device.type == "cuda":
-        found = [torch.cuda.get_device_properties(world.device).total_memory]
+        sizes = [torch.cuda.get_device_properties(world.device).total_memory]
     else:
-        of_node = [psutil.virtual_memory().total, *([size_in_bytes(resources.memory)] if resources.memory else [])]
-        found = [size // world.local_size for size in of_node]
-    return min([*found, *([size_in_bytes(resources.gpu_memory)] if resources.gpu_memory else [])])
+        node_sizes = [psutil.virtual_memory().total, *([size_in_bytes(resources.memory)] if resources.memory else [])]
+        sizes = [size // world.local_size for size in node_sizes]
+    return min([*sizes, *([size_in_bytes(resources.gpu_memory)] if resources.gpu_memory else [])])

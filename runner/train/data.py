@@ -1,4 +1,7 @@
-"""Readies a run's data: on its ranks at a start, and in processes of their own for `prepare` and `check --data`."""
+"""Encodes a run's data into the feature cache and opens it.
+
+At the start of a run the ranks do this. `runner prepare` and `runner check --data` use processes of their own.
+"""
 
 from __future__ import annotations
 
@@ -33,13 +36,15 @@ from runner.train.kernels import set_process_defaults
 
 T = TypeVar("T")
 
-_ROWS_WORTH_A_PROCESS = 256
-_ROWS_WORTH_A_LOADER, _MOST_LOADERS = 8, 8
+_MIN_ROWS_PER_PROCESS = 256
+_MIN_ROWS_PER_LOADER, _MAX_LOADERS = 8, 8
 _MOST_ROWS_IN_A_RANK = 500_000
 
 
 @dataclass(frozen=True)
 class DataContext:
+    """What is needed to prepare one stage's data, on any device or in another process."""
+
     manifest: Manifest
     summary: Summary
     assets: Assets
@@ -48,121 +53,135 @@ class DataContext:
 
     def preparation(self, device: torch.device) -> Preparation:
         model, data = self.manifest.model, self.manifest.data
-        recipe = model.data_module(data, self.assets, device)
-        return Preparation(data, model.columns(), self.summary, recipe, self.cache, self.scratch, model.buckets_by)
+        data_module = model.data_module(data, self.assets, device)
+        return Preparation(data, model.columns(), self.summary, data_module, self.cache, self.scratch, model.buckets_by)
 
     def loader_processes(self, missing: Missing, device: torch.device, encoding_processes: int) -> int:
-        """How many decode for each process that encodes: `data.workers`, or else what the cores allow."""
+        """Return how many processes decode files for each encoding process: `data.workers`, or what the cores allow."""
         rows, cores = max(map(len, missing.values()), default=0) // encoding_processes, len(os.sched_getaffinity(0))
         if device.type == "cuda":
-            usual = min(_MOST_LOADERS, cores // torch.cuda.device_count(), rows // _ROWS_WORTH_A_LOADER)
+            default = min(_MAX_LOADERS, cores // torch.cuda.device_count(), rows // _MIN_ROWS_PER_LOADER)
         else:
-            usual = int(cores > encoding_processes and rows >= _ROWS_WORTH_A_PROCESS)
-        return min(rows, self.manifest.data.workers or usual)
+            default = int(cores > encoding_processes and rows >= _MIN_ROWS_PER_PROCESS)
+        return min(rows, self.manifest.data.workers or default)
 
 
 def open_data(
-    setting: DataContext,
+    context: DataContext,
     world: World,
     record: Callable[[dict[str, Any]], None] | None = None,
     *,
     for_training: bool = True,
 ) -> tuple[IndexedData, Dataset]:
-    """All ranks call this together. `record` is told what they read in the cache: the encoders, then the plan."""
-    preparation = setting.preparation(world.device)
+    """Encode the rows that the cache lacks, and return the prepared data and the recipe's dataset.
+
+    All ranks call this together. `record` is told which cache entries the run uses: first the encoders' features, then
+    also the plan.
+    """
+    preparation = context.preparation(world.device)
     if record:
         record(preparation.cache_use(planned=False))
     with world.without_timeout():
         if world.local_rank == 0:
             preparation.fetch_index()
     if (plan := world.from_main(preparation.known_plan)) is None:
-        missing = world.from_main(lambda: _over_all_rows(setting, preparation, Preparation.missing))
+        missing = world.from_main(lambda: _over_all_rows(context, preparation, Preparation.missing))
         world.say(preparation.describe(missing))
         with world.without_timeout():
-            loaders = setting.loader_processes(missing, world.device, world.size)
+            loaders = context.loader_processes(missing, world.device, world.size)
             preparation.encode(missing, world.rank, world.size, loaders=loaders)
-        plan = world.from_main(lambda: _over_all_rows(setting, preparation, Preparation.make_plan))
-        # A new one has no encoder loaded.
-        preparation = setting.preparation(world.device)
+        plan = world.from_main(lambda: _over_all_rows(context, preparation, Preparation.make_plan))
+        # Replace the preparation with one that has no encoder loaded, to free the device's memory.
+        preparation = context.preparation(world.device)
         if any(map(len, missing.values())):
             gc.collect()
             torch.cuda.empty_cache()
     with world.without_timeout():
         if world.local_rank == 0 and not preparation.fetch_plan(plan):
-            raise RunnerError(f"The data's plan in {setting.cache} is damaged or gone. Starting again rebuilds it.")
+            raise RunnerError(f"The data's plan in {context.cache} is corrupt or missing. Starting again rebuilds it.")
     if record:
         record(preparation.cache_use(planned=True))
-    samples, stats = preparation.open(plan)
-    dataset = preparation.recipe.dataset(samples, stats)
-    # The first note counts the rows for training.
+    data, stats = preparation.open(plan)
+    dataset = preparation.recipe.dataset(data, stats)
+    # The first note gives the number of training rows.
     if notes := [*plan.notes[0 if for_training else 1 :], *dataset.notes]:
         world.say("\n".join(notes))
-    return samples, dataset
+    return data, dataset
 
 
 def prepare(spec: dict[str, Any], cache: str | None, processes: int | None) -> list[list[str]]:
-    """For each stage, what its data holds. Without a cache this only checks, and keeps nothing."""
+    """Fill the feature cache for every stage, and return lines that describe each stage's data.
+
+    Without a cache, this only checks the data and keeps nothing.
+    """
     stages = []
     with tempfile.TemporaryDirectory(prefix="runner-") as scratch:
         for number, stage in enumerate(RunSpec.load(spec).stages()):
-            # A check counts the bytes that it encodes, so each stage has a cache of its own.
+            # A check measures the bytes that it encodes, so each stage gets an empty cache of its own.
             manifest, folder = stage.manifest, Location.of(cache or Path(scratch, f"cache-{number}"))
             summary = build_index(manifest.data, manifest.model.columns(), folder, strict=cache is not None)
-            setting = DataContext(manifest, summary, {}, folder, Path(scratch))
-            preparation = setting.preparation(choose_device("auto"))
+            context = DataContext(manifest, summary, {}, folder, Path(scratch))
+            preparation = context.preparation(choose_device("auto"))
             preparation.fetch_index()
-            stages.append(_prepared(setting, preparation, processes) if cache else _checked(setting, preparation))
+            stages.append(
+                _prepare_stage(context, preparation, processes) if cache else _check_stage(context, preparation)
+            )
     return stages
 
 
-def _prepared(setting: DataContext, preparation: Preparation, processes: int | None) -> list[str]:
+def _prepare_stage(context: DataContext, preparation: Preparation, processes: int | None) -> list[str]:
     if not (plan := preparation.known_plan()):
         missing = preparation.missing()
-        print(f"{setting.manifest.name}: {preparation.describe(missing)}", flush=True)
-        _encode_in_parallel(setting, preparation, missing, processes, keep_features=True)
+        print(f"{context.manifest.name}: {preparation.describe(missing)}", flush=True)
+        _encode_in_parallel(context, preparation, missing, processes, keep_features=True)
         plan = preparation.make_plan()
     return [*plan.notes, *plan.sizes]
 
 
-def _checked(setting: DataContext, preparation: Preparation) -> list[str]:
-    encoded = _encode_in_parallel(setting, preparation, preparation.missing(), None, keep_features=False)
-    samples, plan = preparation.arrange(Tally.MOST_LISTED)
-    return [*plan.notes, *plan.sizes, *preparation.describe_size(samples, encoded)]
+def _check_stage(context: DataContext, preparation: Preparation) -> list[str]:
+    encoded = _encode_in_parallel(context, preparation, preparation.missing(), None, keep_features=False)
+    data, plan = preparation.arrange(Tally.MOST_LISTED)
+    return [*plan.notes, *plan.sizes, *preparation.describe_size(data, encoded)]
 
 
 def _encode_in_parallel(
-    setting: DataContext, preparation: Preparation, missing: Missing, processes: int | None, *, keep_features: bool
+    context: DataContext, preparation: Preparation, missing: Missing, processes: int | None, *, keep_features: bool
 ) -> Counter[str]:
     rows = max(map(len, missing.values()), default=0)
-    usual = torch.cuda.device_count() or min(8, len(os.sched_getaffinity(0)), rows // _ROWS_WORTH_A_PROCESS)
-    workers = max(1, min(rows, processes or usual))
-    loaders = setting.loader_processes(missing, choose_device("auto"), workers)
+    default = torch.cuda.device_count() or min(8, len(os.sched_getaffinity(0)), rows // _MIN_ROWS_PER_PROCESS)
+    workers = max(1, min(rows, processes or default))
+    loaders = context.loader_processes(missing, choose_device("auto"), workers)
     if workers == 1:
         return preparation.encode(missing, 0, 1, keep_features=keep_features, loaders=loaders)
-    shares = (partial(Preparation.encode, missing=missing, worker=n, workers=workers) for n in range(workers))
-    work = [partial(share, keep_features=keep_features, loaders=loaders) for share in shares]
-    return sum(_in_processes(setting, work), Counter())
+    encode = partial(Preparation.encode, missing=missing, workers=workers, keep_features=keep_features, loaders=loaders)
+    return sum(_in_processes(context, [partial(encode, worker=n) for n in range(workers)]), Counter())
 
 
-def _over_all_rows(setting: DataContext, preparation: Preparation, work: Callable[[Preparation], T]) -> T:
-    """This takes memory for each row, which a rank should not have to find beside its model."""
-    return work(preparation) if setting.summary.rows <= _MOST_ROWS_IN_A_RANK else _in_processes(setting, [work])[0]
+def _over_all_rows(context: DataContext, preparation: Preparation, job: Callable[[Preparation], T]) -> T:
+    """Run a job whose memory grows with the number of rows.
+
+    For a large dataset it runs in a separate process, so that the rank's memory stays free for the model.
+    """
+    return job(preparation) if context.summary.rows <= _MOST_ROWS_IN_A_RANK else _in_processes(context, [job])[0]
 
 
-def _in_processes(setting: DataContext, shares: Sequence[Callable[[Preparation], T]]) -> list[T]:
-    stored = {**vars(setting), "manifest": RunSpec(setting.manifest).dump()}
-    with ProcessPoolExecutor(len(shares), multiprocessing.get_context("spawn"), _follow, (os.getpid(),)) as pool:
-        futures = [pool.submit(_do_share, stored, work, number, len(shares)) for number, work in enumerate(shares)]
+def _in_processes(context: DataContext, jobs: Sequence[Callable[[Preparation], T]]) -> list[T]:
+    """Run each job in a spawned process, and return their results."""
+    stored = {**vars(context), "manifest": RunSpec(context.manifest).dump()}
+    with ProcessPoolExecutor(
+        len(jobs), multiprocessing.get_context("spawn"), _exit_with_parent, (os.getpid(),)
+    ) as pool:
+        futures = [pool.submit(_run_job, stored, job, number, len(jobs)) for number, job in enumerate(jobs)]
         return [future.result() for future in futures]
 
 
-def _follow(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     os.environ[PARENT_VARIABLE] = str(parent)
     die_with_parent()
 
 
-def _do_share(stored: dict[str, Any], work: Callable[[Preparation], T], number: int, shares: int) -> T:
+def _run_job(stored: dict[str, Any], job: Callable[[Preparation], T], number: int, processes: int) -> T:
     set_process_defaults()
-    torch.set_num_threads(max(1, torch.get_num_threads() // shares))
-    setting = replace(DataContext(**stored), manifest=RunSpec.load(stored["manifest"]).manifest)
-    return work(setting.preparation(choose_device("auto", number % max(1, torch.cuda.device_count()))))
+    torch.set_num_threads(max(1, torch.get_num_threads() // processes))
+    context = replace(DataContext(**stored), manifest=RunSpec.load(stored["manifest"]).manifest)
+    return job(context.preparation(choose_device("auto", number % max(1, torch.cuda.device_count()))))

@@ -1,4 +1,4 @@
-"""A float32 moving average of the main network's trained weights. Each rank averages the pieces that it holds."""
+"""An exponential moving average (EMA) of the main network's trained weights, in float32."""
 
 import math
 
@@ -11,38 +11,44 @@ from runner.train.step_status import StepStatus
 
 
 class EMA:
-    def __init__(self, own: MaterializedModel, live: MaterializedModel, spec: Ema) -> None:
-        self._own, self._live, self._spec = own, live, spec
-        keys = [key for key, shard in own.parameters.items() if shard.values.numel()]
-        self._averaged = [[network.parameters[key].values for key in keys] for network in (own, live)]
-        self._has_buffers = bool(own.buffers())
+    """Each rank averages the shards that it holds. Buffers are copied, not averaged."""
 
-    def decay(self, done: int) -> float:
-        return min(self._spec.decay, (1 + done) / (10 + done)) if self._spec.warmup else self._spec.decay
+    def __init__(self, ema: MaterializedModel, live: MaterializedModel, spec: Ema) -> None:
+        self._ema, self._live, self._spec = ema, live, spec
+        keys = [key for key, shard in ema.parameters.items() if shard.values.numel()]
+        self._ema_shards = [ema.parameters[key].values for key in keys]
+        self._live_shards = [live.parameters[key].values for key in keys]
+        self._has_buffers = bool(ema.buffers())
+
+    def decay(self, steps_done: int) -> float:
+        return min(self._spec.decay, (1 + steps_done) / (10 + steps_done)) if self._spec.warmup else self._spec.decay
 
     @torch.no_grad()
-    def update(self, done: int, verdict: StepStatus) -> None:
-        """The update after `done` earlier steps. A skipped step has weight 0, so the host need not know of it."""
-        if (done + 1) % self._spec.every:
+    def update(self, steps_done: int, status: StepStatus) -> None:
+        """Update the average in the step that follows `steps_done` completed ones.
+
+        A skipped step gets a weight of 0, so no host sync is needed. With `ema.every`, the decays of all steps since
+        the last update are multiplied.
+        """
+        if (steps_done + 1) % self._spec.every:
             return
-        own, live = self._averaged
-        if own:
-            kept = math.prod(map(self.decay, range(done + 1 - self._spec.every, done + 1)))
-            weight = (1 - kept) * (1 - verdict.beside(own[0]).skip)
-            _lerp(own, live, weight)
+        if self._ema_shards:
+            decay = math.prod(map(self.decay, range(steps_done + 1 - self._spec.every, steps_done + 1)))
+            weight = (1 - decay) * (1 - status.on_device_of(self._ema_shards[0]).skip)
+            _lerp(self._ema_shards, self._live_shards, weight)
         if self._has_buffers:
-            for copy, buffer in zip(self._own.buffers().values(), self._live.buffers().values(), strict=True):
+            for copy, buffer in zip(self._ema.buffers().values(), self._live.buffers().values(), strict=True):
                 copy.copy_from(buffer)
-        self._own.engine.release()
+        self._ema.engine.release()
 
 
 def _lerp(averages: list[Tensor], live: list[Tensor], weight: Tensor) -> None:
-    """average += weight * (live - average), for a weight that is a scalar on the same device."""
+    """Compute `average += weight * (live - average)` in place. `weight` is a scalar on the same device."""
     if not weight.is_cuda:
         torch._foreach_lerp_(averages, live, [weight] * len(averages))
         return
-    # With such a weight, lerp launches a kernel for each tensor. This SGD step is the same update in a few kernels:
-    # average -= lr * (-gradient + weight_decay * average).
+    # With a tensor as its weight, lerp launches one kernel per tensor. This fused SGD step is the same update in a few
+    # kernels: average -= lr * (-live + weight_decay * average).
     torch._fused_sgd_(
         *(averages, live, []),
         lr=weight,

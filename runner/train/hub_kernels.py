@@ -1,7 +1,7 @@
-"""Keeps bitsandbytes from downloading code.
+"""Prevents bitsandbytes from downloading code.
 
-On a CPU with AVX512-BF16, importing it fetches an unpinned kernel from the hub and runs it. We never call that kernel.
-diffusers imports bitsandbytes too, so this acts on the import itself.
+On a CPU with AVX512-BF16, importing bitsandbytes fetches an unpinned kernel from the Hugging Face Hub and runs it.
+runner never calls that kernel. diffusers imports bitsandbytes too, so the import itself is intercepted.
 """
 
 from __future__ import annotations
@@ -16,6 +16,8 @@ _IMPORTER, _DOWNLOADER = "bitsandbytes.backends.cpu.ops", "kernels"
 
 
 class _Finder:
+    """An import hook that makes the `kernels` package unavailable while bitsandbytes' CPU backend is imported."""
+
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         spec: Any = PathFinder.find_spec(name, path) if name == _IMPORTER else None
@@ -25,19 +27,20 @@ class _Finder:
 
         def load_without_downloader(module: ModuleType) -> None:
             modules: dict[str, Any] = sys.modules
-            earlier, modules[_DOWNLOADER] = modules.get(_DOWNLOADER), None
+            previous, modules[_DOWNLOADER] = modules.get(_DOWNLOADER), None
             try:
                 load(module)
             finally:
                 del modules[_DOWNLOADER]
-                modules.update({_DOWNLOADER: earlier} if earlier else {})
+                modules.update({_DOWNLOADER: previous} if previous else {})
 
         spec.loader.exec_module = load_without_downloader
         return spec
 
 
 def block_download() -> None:
+    """Install the import hook. Call this before anything imports bitsandbytes."""
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
-        # It would advise installing the downloader.
+        # Silence its warning, which advises installing the `kernels` package.
         logging.getLogger(_IMPORTER).setLevel(logging.ERROR)

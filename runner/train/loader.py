@@ -1,9 +1,8 @@
-"""This rank's slots, step after step, prepared ahead of the loop."""
+"""Loads this rank's micro-batches, step after step, ahead of the training loop."""
 
 from __future__ import annotations
 
 import itertools
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -21,17 +20,21 @@ from runner.distributed.world import World
 from runner.plugin import Dataset, Draws, Manifest, MicroBatch, Objective
 from runner.train.kernels import nondeterministic_allowed
 
-_STEPS_AHEAD = 32
-"""For fetching remote files."""
-_BURST_STEPS, _QUICK_SECONDS = 16, 0.005
+_DOWNLOAD_STEPS_AHEAD = 32
 
 
 class LoadedMicroBatch(NamedTuple):
+    """A micro-batch on the CPU, as the objective's `prepare` returned it."""
+
     micro_batch: MicroBatch
     inputs: Any
     counts: dict[str, float]
+    """The denominator of each loss term in this micro-batch."""
     weight: float
-    """This rank's share of the slot. It is 0 for a filler, which makes all ranks call the networks alike."""
+    """This rank's share of the micro-batch: 1, or 1/n if n sequence-parallel ranks share it.
+
+    It is 0 for a padding micro-batch, which a rank runs only so that all ranks take part in the same collectives.
+    """
 
     def inputs_on(self, device: torch.device) -> Any:
         if device.type == "cpu":
@@ -41,11 +44,13 @@ class LoadedMicroBatch(NamedTuple):
 
 @dataclass(frozen=True)
 class Loader:
+    """Maps a step to this rank's micro-batches. It has no state, so training can start at any step."""
+
     manifest: Manifest
     objective: Objective[Any]
     dataset: Dataset
     order: Order
-    samples: IndexedData
+    data: IndexedData
     world: World
 
     @property
@@ -53,100 +58,91 @@ class Loader:
         return self.order.steps
 
     def __getitem__(self, step: int) -> list[LoadedMicroBatch]:
-        """The work of the step that follows `step` finished ones."""
+        """Return this rank's micro-batches for a step, counted from 0."""
         return [
-            self._prepare(micro_batch, self.order.rows(step, micro_batch.positions), n)
-            for n, micro_batch in self._micro_batches(step)
+            self._prepare(micro_batch, self.order.rows(step, micro_batch.positions), is_padding=is_padding)
+            for micro_batch, is_padding in self._micro_batches(step)
         ]
 
-    def held_out_work(self, step: int) -> Iterator[LoadedMicroBatch]:
-        """Bucket after bucket, so that the ranks have the same shape at each turn."""
+    def from_step(self, start: int) -> Iterator[list[LoadedMicroBatch]]:
+        """Yield the micro-batches of each step from `start` on, prefetched by `data.workers` processes."""
+        steps, workers, pin = range(start, self.steps), self.manifest.data.workers, self.world.device.type == "cuda"
+        if self.data.on_the_fly:
+            return self._encode_on_the_fly(self.data.on_the_fly, steps, workers, pin=pin)
+        return prefetched(self._load_step, steps, workers, pin=pin)
+
+    def held_out_batches(self, step: int) -> Iterator[LoadedMicroBatch]:
+        """Yield this rank's share of the held-out rows, bucket by bucket, so that all ranks run the same shapes."""
         size = self.manifest.train.micro_batch
-        for _, groups in itertools.groupby(self.samples.held_out_groups, lambda group: group.bucket):
+        for _, groups in itertools.groupby(self.data.held_out_groups, lambda group: group.bucket):
             bucket = list(groups)
             start, stop = bucket[0].start, bucket[-1].stop
             for first in self.world.share(range(start, stop, size), self.world.sequence.size):
                 positions = range(first or start, min(stop, (first or start) + size))
                 micro_batch = MicroBatch(step, self.steps, positions.start, positions, training=False)
-                yield self._prepare(
-                    micro_batch, self.samples.held_out[positions.start : positions.stop].tolist(), first
-                )
+                rows = self.data.held_out[positions.start : positions.stop].tolist()
+                yield self._prepare(micro_batch, rows, is_padding=first is None)
 
     def held_out_counts(self) -> dict[str, float]:
-        return next(self.held_out_work(0)).counts
+        """Return the counts of the first held-out micro-batch, whose keys name the terms that evaluation reports."""
+        return next(self.held_out_batches(0)).counts
 
-    def from_step(self, start: int) -> Iterator[list[LoadedMicroBatch]]:
-        workers, pin = self.manifest.data.workers, self.world.device.type == "cuda"
-        if self.samples.on_the_fly:
-            return self._encoding_on_the_fly(self.samples.on_the_fly, range(start, self.steps), workers, pin=pin)
-        if not workers and not pin:
-            return self._in_bursts(start)
-        return prefetched(self._in_turn, range(start, self.steps), workers, pin=pin)
-
-    def _encoding_on_the_fly(
-        self, encoders: OnTheFly, steps: range, workers: int, *, pin: bool
-    ) -> Iterator[list[LoadedMicroBatch]]:
-        """A forked process cannot use the GPU, so loader processes only decode, and the rank encodes."""
-
-        def load(step: int) -> list[LoadedRows]:
-            with self._fetching_ahead(step):
-                return [
-                    encoders.load(self.order.rows(step, micro_batch.positions))
-                    for _, micro_batch in self._micro_batches(step)
-                ]
-
-        for step, loaded in zip(steps, prefetched(load, steps, workers), strict=True):
-            with self._fetching_ahead(step):
-                work = [
-                    self._prepare(micro_batch, self.order.rows(step, micro_batch.positions), number, own)
-                    for (number, micro_batch), own in zip(self._micro_batches(step), loaded, strict=True)
-                ]
-            yield SharedBatch.of(work).pin_memory().opened() if pin else work
-
-    def _in_bursts(self, step: int) -> Iterator[list[LoadedMicroBatch]]:
-        """Quick steps are prepared several at a time, while the CPU's caches are warm, and by all ranks at once."""
-        quick = False
-        while step < self.steps:
-            began, stop = time.monotonic(), step + (_BURST_STEPS - step % _BURST_STEPS if quick else 1)
-            ready = [self._in_turn(later) for later in range(step, min(stop, self.steps))]
-            step, quick = stop, time.monotonic() - began < _QUICK_SECONDS * len(ready)
-            yield from ready
-
-    def _in_turn(self, step: int) -> list[LoadedMicroBatch]:
-        with self._fetching_ahead(step):
+    def _load_step(self, step: int) -> list[LoadedMicroBatch]:
+        with self._downloading_ahead(step):
             return self[step]
 
-    def _fetching_ahead(self, step: int) -> AbstractContextManager[None]:
-        later = min(step + _STEPS_AHEAD, self.steps - 1)
-        return self.samples.fetching_ahead(
+    def _encode_on_the_fly(
+        self, encoders: OnTheFly, steps: range, workers: int, *, pin: bool
+    ) -> Iterator[list[LoadedMicroBatch]]:
+        """Decode files in the loader processes and encode them here, because a forked process cannot use the GPU."""
+
+        def decode(step: int) -> list[LoadedRows]:
+            with self._downloading_ahead(step):
+                return [
+                    encoders.load(self.order.rows(step, micro_batch.positions))
+                    for micro_batch, _ in self._micro_batches(step)
+                ]
+
+        for step, decoded in zip(steps, prefetched(decode, steps, workers), strict=True):
+            with self._downloading_ahead(step):
+                batches = [
+                    self._prepare(micro_batch, self.order.rows(step, micro_batch.positions), rows, is_padding=padding)
+                    for (micro_batch, padding), rows in zip(self._micro_batches(step), decoded, strict=True)
+                ]
+            yield SharedBatch.of(batches).pin_memory().opened() if pin else batches
+
+    def _downloading_ahead(self, step: int) -> AbstractContextManager[None]:
+        """If the block reads remote files, start downloading those that a later step needs."""
+        later = min(step + _DOWNLOAD_STEPS_AHEAD, self.steps - 1)
+        return self.data.fetching_ahead(
             lambda: [
                 row
-                for _, micro_batch in self._micro_batches(later)
+                for micro_batch, _ in self._micro_batches(later)
                 for row in self.order.rows(later, micro_batch.positions)
             ]
         )
 
-    def _micro_batches(self, step: int) -> Iterator[tuple[int | None, MicroBatch]]:
-        """Each with its number, which is None for a filler."""
+    def _micro_batches(self, step: int) -> Iterator[tuple[MicroBatch, bool]]:
+        """Yield this rank's micro-batches, each with whether it is padding. Padding repeats the step's first."""
         train = self.manifest.train
         for number in self.world.share(range(train.micro_batches), self.world.sequence.size):
             first = (number or 0) * train.micro_batch
-            yield number, MicroBatch(step, self.steps, number or 0, range(first, first + train.micro_batch))
+            yield MicroBatch(step, self.steps, number or 0, range(first, first + train.micro_batch)), number is None
 
     def _prepare(
-        self, micro_batch: MicroBatch, rows: list[int], number: int | None, loaded: LoadedRows | None = None
+        self, micro_batch: MicroBatch, rows: list[int], decoded: LoadedRows | None = None, *, is_padding: bool
     ) -> LoadedMicroBatch:
-        if encoders := self.samples.on_the_fly:
-            # Every evaluation has the same stand-ins.
+        if encoders := self.data.on_the_fly:
+            # The step picks the substitutes for unusable rows, and every evaluation must use the same ones.
             step = micro_batch.step if micro_batch.training else 0
-            with nondeterministic_allowed(), encoders.micro_batch(rows, step, loaded) as usable:
-                batch = [self.dataset[row] for row in usable]
+            with nondeterministic_allowed(), encoders.micro_batch(rows, step, decoded) as usable:
+                samples = [self.dataset[row] for row in usable]
         else:
-            batch = [self.dataset[row] for row in rows]
-        inputs, counts = self.objective.prepare(batch, micro_batch, Draws(self.manifest.seed, micro_batch))
-        return LoadedMicroBatch(micro_batch, inputs, counts, weight=(number is not None) / self.world.sequence.size)
+            samples = [self.dataset[row] for row in rows]
+        inputs, counts = self.objective.prepare(samples, micro_batch, Draws(self.manifest.seed, micro_batch))
+        return LoadedMicroBatch(micro_batch, inputs, counts, weight=0.0 if is_padding else 1 / self.world.sequence.size)
 
 
-def counts_of(work: Sequence[LoadedMicroBatch]) -> dict[str, float]:
-    """This rank's part of each term's count."""
-    return {term: sum(item.weight * item.counts[term] for item in work) for term in work[0].counts}
+def local_counts(micro_batches: Sequence[LoadedMicroBatch]) -> dict[str, float]:
+    """Return this rank's contribution to each loss term's denominator."""
+    return {term: sum(batch.weight * batch.counts[term] for batch in micro_batches) for term in micro_batches[0].counts}

@@ -1,88 +1,94 @@
-"""All of a run's networks, with their optimisers and the EMA."""
+"""All of a run's networks, with their optimizers and the EMA."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from torch import Tensor
-
+from runner.checkpoint.load import TrainedWeights
 from runner.distributed.shards import Shards
 from runner.distributed.world import World
 from runner.hub.weights import WeightSource
 from runner.models.lora import stored_name
 from runner.models.materialize import MaterializedModel
-from runner.models.meta_model import build_meta_models
+from runner.models.meta_model import MetaModel
 from runner.plugin import EMA_NETWORK, MAIN, Manifest
 from runner.plugin.config.manifest import Network
-from runner.plugin.engine import T
 from runner.train.ema import EMA
 from runner.train.optimizer import Optimizer
-from runner.train.precision import PrecisionPolicy
+
+T = TypeVar("T")
 
 
-class Trained:
+class TrainedNetwork:
+    """A network that has an optimizer."""
+
     def __init__(self, name: str, materialized: MaterializedModel, spec: Network) -> None:
         self.materialized, self.engine = materialized, materialized.engine
         parameters = {path: p for path, p in materialized.module.named_parameters() if p.requires_grad}
         self.optimizer = Optimizer(name, spec, self.engine, {path: stored_name(path) for path in parameters})
         self.masters = materialized.by_key(self.engine.masters())
-        self._parameters, self._learning = list(parameters.values()), True
+        """This rank's shards of the float32 master weights, which the optimizer updates."""
+        self._parameters, self._requires_grad = list(parameters.values()), True
 
-    def set_learning(self, learning: bool) -> None:
-        if learning != self._learning:
-            self._learning = learning
+    def set_requires_grad(self, requires_grad: bool) -> None:
+        if requires_grad != self._requires_grad:
+            self._requires_grad = requires_grad
             for parameter in self._parameters:
-                parameter.requires_grad_(learning)
+                parameter.requires_grad_(requires_grad)
 
 
 class ModelSet:
-    def __init__(self, manifest: Manifest, formats: PrecisionPolicy, world: World) -> None:
-        """Nothing has memory until `place`."""
-        self._manifest, self._world = manifest, world
-        self.meta_models = build_meta_models(manifest, formats, world.sequence)
-        self.modules = {name: meta_model.network for name, meta_model in self.meta_models.items()}
-        self.frozen: dict[str, Tensor] = {}
+    """The main network, its EMA copy and the objective's auxiliary networks, each under its parallel strategy.
+
+    The constructor allocates the networks, reads their frozen weights and builds the optimizers. The trained weights
+    are zeros until `load` is called. `state` and `load` play the roles of `state_dict` and `load_state_dict`.
+    """
+
+    def __init__(
+        self, *, manifest: Manifest, meta_models: Mapping[str, MetaModel], frozen_weights: WeightSource, world: World
+    ) -> None:
+        self._world, self.meta_models = world, meta_models
+        self.modules = {name: meta_model.network for name, meta_model in meta_models.items()}
         self.materialized: dict[str, MaterializedModel] = {}
-        for meta_model in self.meta_models.values():
-            self.frozen |= meta_model.frozen
+        for name, meta_model in meta_models.items():
             for note in meta_model.notes:
                 world.say(note)
             if manifest.train.compile and meta_model.origin == MAIN:
                 meta_model.compile()
-
-    def place(self, frozen: WeightSource) -> None:
-        manifest, materialized = self._manifest, self.materialized
-        for name, meta_model in self.meta_models.items():
-            engine = manifest.parallel.build(name, meta_model.network, self._world)
-            lender = materialized[MAIN] if name == EMA_NETWORK and not engine.splits_weights else None
-            materialized[name] = MaterializedModel(meta_model, engine, frozen, lender)
+            engine = manifest.parallel.build(name, meta_model.network, world)
+            share_with = self.materialized[MAIN] if name == EMA_NETWORK and not engine.splits_weights else None
+            self.materialized[name] = MaterializedModel(meta_model, engine, frozen_weights, share_with=share_with)
         self.trained = {
-            name: Trained(name, materialized[name], spec) for name, spec in manifest.trained_networks().items()
+            name: TrainedNetwork(name, self.materialized[name], spec)
+            for name, spec in manifest.trained_networks().items()
         }
-        self.ema = EMA(materialized[EMA_NETWORK], materialized[MAIN], manifest.ema) if manifest.ema else None
-        self.is_sharded = any(network.engine.shard_group for network in materialized.values())
+        self.ema = EMA(self.materialized[EMA_NETWORK], self.materialized[MAIN], manifest.ema) if manifest.ema else None
+        self.is_sharded = any(network.engine.shard_group for network in self.materialized.values())
 
-    def load(self, weights: WeightSource, ema: WeightSource, optimizer: WeightSource | None = None) -> None:
-        """What `ema` lacks starts as the weights."""
+    def load(self, source: TrainedWeights) -> None:
+        """Copy this rank's shards of the weights, the EMA and the optimizer state from `source`."""
         for name, network in self.materialized.items():
             if name != EMA_NETWORK:
-                network.load(weights)
+                network.load(source.weights)
         if self.ema:
-            live = self.materialized[MAIN].changing()
-            for key, shard in self.materialized[EMA_NETWORK].changing().items():
+            live = self.materialized[MAIN].state()
+            for key, shard in self.materialized[EMA_NETWORK].state().items():
                 shard.copy_from(live[key])
-            self.materialized[EMA_NETWORK].load(ema)
+            self.materialized[EMA_NETWORK].load(source.ema)
         for trained in self.trained.values():
             for key, master in trained.masters.items():
                 master.copy_from(trained.materialized.parameters[key])
-            if optimizer:
-                trained.optimizer.load(optimizer)
+            if source.optimizer:
+                trained.optimizer.load(source.optimizer)
 
     def state(self) -> dict[str, Shards]:
-        """This rank's share of a checkpoint's parts. Names are `network/tensor`, and `network/tensor/moment`."""
+        """Return the shards that this rank writes into each part of a checkpoint.
+
+        Weights are named `network/tensor`, and optimizer state `network/tensor/key`.
+        """
         parts: dict[str, Shards] = {"weights": {}, "ema": {}, "optimizer": {}}
         for name, network in self.materialized.items():
             part, trained = parts["ema" if name == EMA_NETWORK else "weights"], self.trained.get(name)
@@ -95,24 +101,30 @@ class ModelSet:
 
     @contextmanager
     def calling(self, names: Collection[str] | None) -> Iterator[Callable[..., Any]]:
-        """Gives `run(work, learning, last)`, in which these networks may be called. None stands for all."""
+        """Yield `run(forward, trained, last)`, which calls `forward` with these networks ready. None means all.
+
+        `trained` names the networks that get gradients from the backward pass that follows, and `last` those for
+        which it is the step's last. Weights that a strategy gathered are released when the block ends.
+        """
         engines = {
             name: network.engine for name, network in self.materialized.items() if names is None or name in names
         }
 
-        def run(work: Callable[[], T], learning: Collection[str] = (), last: Collection[str] = ()) -> T:
+        def run(forward: Callable[[], T], trained: Collection[str] = (), last: Collection[str] = ()) -> T:
             for name, engine in engines.items():
-                work = partial(engine.run, work, learning=name in learning, last=name in last)
-            return work()
+                forward = partial(engine.run, forward, learning=name in trained, last=name in last)
+            return forward()
 
         yield run
         for engine in engines.values():
             engine.release()
 
-    def learn_only(self, names: Collection[str]) -> None:
+    def enable_gradients_only(self, names: Collection[str]) -> None:
+        """Let these networks' trained parameters require gradients, and freeze those of the others."""
         for name, network in self.trained.items():
-            network.set_learning(name in names)
+            network.set_requires_grad(name in names)
 
     def set_training_mode(self, training: bool) -> None:
+        """Call `train(training)` on the networks that have optimizers. The others always stay in eval mode."""
         for name in self.trained:
             self.modules[name].train(training)

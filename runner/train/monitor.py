@@ -1,4 +1,4 @@
-"""Follows every step's loss and skip decision on the host, without making the host wait at every step."""
+"""Tracks every step's loss and skip decision on the host, without a host sync in every step."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from runner.runs.divergence import DivergenceDetector
 from runner.train.loader import Loader
 from runner.train.loop import StepResult
 
-_MOST_PENDING = 1000
-_MOST_ROWS_LISTED = 256
+_MAX_PENDING = 1000
+_MAX_ROWS_LISTED = 256
 
 
 class StepMonitor:
-    """Steps are queued on the device, and read when the host waits anyway: to log or to save."""
+    """Queues each step's results on the device, and reads them when logging or saving syncs anyway."""
 
     def __init__(self, loader: Loader, detector: DivergenceDetector) -> None:
         self._loader, self.detector = loader, detector
@@ -25,11 +25,11 @@ class StepMonitor:
 
     def add(self, step: int, result: StepResult) -> None:
         self._pending[step] = (next(iter(result.totals.losses.values())), result.skip)
-        if len(self._pending) >= _MOST_PENDING:
+        if len(self._pending) >= _MAX_PENDING:
             self.read()
 
     def read(self) -> None:
-        """Waits for the device."""
+        """Pass the queued losses to the divergence detector, and log the skipped steps. This causes a host sync."""
         pending, self._pending = self._pending, {}
         if not pending:
             return
@@ -50,5 +50,5 @@ class StepMonitor:
         else:
             reason = "a gradient or an auxiliary loss is not finite"
         rows = list(dict.fromkeys(loader.order.rows(step - 1, range(train.global_batch))))
-        labels = [loader.samples.index.label(row) for row in rows]
-        return f"Step {step} was skipped: {reason}. The rows in its batch:\n{listing(labels, _MOST_ROWS_LISTED)}"
+        labels = [loader.data.index.label(row) for row in rows]
+        return f"Step {step} was skipped: {reason}. The rows in its batch:\n{listing(labels, _MAX_ROWS_LISTED)}"

@@ -1,4 +1,4 @@
-"""`runner sample` in one process: from a run's checkpoint, or from the weights that a manifest starts from."""
+"""Runs `runner sample` in one process, from a run's checkpoint or from a manifest's initial weights."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from runner.checkpoint.init_weights import InitWeights, all_weights, chosen_weights, pretrained_beneath
+from runner.checkpoint.init_weights import InitWeights, all_weights, checked_pretrained_weights, choose_ema_or_live
 from runner.distributed.devices import choose_device
 from runner.distributed.world import World
 from runner.errors import UserError
@@ -18,55 +18,59 @@ from runner.hub.lora import is_adapter
 from runner.hub.weights import ChainedWeights, WeightSource
 from runner.models.materialize import MaterializedModel
 from runner.models.meta_model import MetaModel
+from runner.models.precision import PrecisionPolicy
 from runner.models.random_init import RandomInit
 from runner.parallel.ddp import DDPEngine
 from runner.plugin import MAIN, Manifest, SamplerSpec
 from runner.runs.outputs import Output
 from runner.runs.run import Run
 from runner.storage import Location
-from runner.train.precision import PrecisionPolicy
-from runner.train.sampling import Request, requests
+from runner.train.sampling import SampleRequest, build_requests
 
 
-class _Setup:
+class _OfflineSampler:
+    """The main network on one device. It is allocated only after the prompts have been checked and encoded."""
+
     def __init__(self, manifest: Manifest) -> None:
         self._manifest, self.world = manifest, World(choose_device("auto"))
-        # The machine that samples need not have what the one that trained had.
-        self._formats = PrecisionPolicy.choose(type(manifest.precision)(), self.world.device)
-        self.meta_model = MetaModel(manifest, MAIN, self._formats, self.world.sequence)
+        # Use the default precision, since this machine may not support the one that the run trained in.
+        self._precision = PrecisionPolicy.choose(type(manifest.precision)(), self.world.device)
+        self.meta_model = MetaModel(manifest, MAIN, self._precision, self.world.sequence)
 
-    def requests(self, spec: SamplerSpec, assets: Assets) -> list[Request]:
-        return requests(spec, [(prompt, {}) for prompt in spec.prompts], self._manifest, assets, self.world.device)
+    def build_requests(self, spec: SamplerSpec, assets: Assets) -> list[SampleRequest]:
+        return build_requests(
+            spec, [(prompt, {}) for prompt in spec.prompts], self._manifest, assets, self.world.device
+        )
 
-    def write(self, todo: Sequence[Request], weights: WeightSource, out: Location) -> list[dict[str, Any]]:
+    def write(self, requests: Sequence[SampleRequest], weights: WeightSource, out: Location) -> list[dict[str, Any]]:
         network: torch.nn.Module = self.meta_model.network.requires_grad_(False).eval()
         MaterializedModel(self.meta_model, DDPEngine(network, self.world), weights).load(weights)
-        return [request.write(request.generate(network, self._formats), out) for request in todo]
+        return [request.write(request.generate(network, self._precision), out) for request in requests]
 
 
 def from_checkpoint(run: Run, step: int, spec: SamplerSpec, out: str) -> dict[str, Any]:
+    """Write a sample for each prompt with a checkpoint's weights."""
     manifest, checkpoint = run.latest().spec.manifest, run.checkpoint(step)
-    setup, which = _Setup(manifest), chosen_weights(checkpoint, spec.weights)
-    todo = setup.requests(spec, RunAssets(checkpoint.state()["assets"], run.folder))
+    sampler, which = _OfflineSampler(manifest), choose_ema_or_live(checkpoint, spec.weights)
+    requests = sampler.build_requests(spec, RunAssets(checkpoint.state()["assets"], run.folder))
     weights = all_weights(run, checkpoint, which, manifest.lora)
-    return {"weights": which, "files": setup.write(todo, weights, Output.at(out, run.cache))}
+    return {"weights": which, "files": sampler.write(requests, weights, Output.at(out, run.cache))}
 
 
 def from_manifest(manifest: Manifest, parent: dict[str, Any] | None, spec: SamplerSpec, out: Output) -> dict[str, Any]:
-    """From `init.from` over the pretrained weights: what a run of this manifest has at step 0. No data is read."""
-    setup = _Setup(manifest)
-    meta_model, world = setup.meta_model, setup.world
+    """Write a sample for each prompt with the weights that a run of this manifest has at step 0. No data is read."""
+    sampler = _OfflineSampler(manifest)
+    meta_model, world = sampler.meta_model, sampler.world
     with tempfile.TemporaryDirectory(prefix="runner-") as scratch:
-        start = (
+        init = (
             InitWeights.of(parent, manifest.init, manifest, Path(scratch), world) if parent and manifest.init else None
         )
-        if start and start.is_encoder:
-            raise UserError(f"init.from gives only the {', '.join(start.encoders)}, and no weights to sample from.")
-        pretrained, _ = pretrained_beneath(start, [meta_model], manifest, world)
-        given = ChainedWeights(*((start.ema, start.weights) if start else ()), pretrained)
-        own, buffers = meta_model.changing | meta_model.frozen, meta_model.buffers()
-        fresh = {key: meta for key, meta in own.items() if key not in given.meta_tensors and key not in buffers}
+        if init and init.is_encoder:
+            raise UserError(f"init.from gives only the {', '.join(init.encoders)}, and no weights to sample from.")
+        pretrained, _ = checked_pretrained_weights(init, [meta_model], manifest, world)
+        provided = ChainedWeights(*((init.ema, init.weights) if init else ()), pretrained)
+        fresh = {key: meta for key, meta in meta_model.parameters().items() if key not in provided.meta_tensors}
         if untrained := [key.partition("/")[2] for key in fresh if not is_adapter(key)]:
-            print(f"Note: {len(untrained)} tensors have their initial values, such as {untrained[0]}.")
-        todo = setup.requests(spec, start.assets if start else {})
-        return {"files": setup.write(todo, ChainedWeights(given, RandomInit(manifest, fresh)), out)}
+            print(f"Note: {len(untrained)} tensors are randomly initialized, such as {untrained[0]}.")
+        requests = sampler.build_requests(spec, init.assets if init else {})
+        return {"files": sampler.write(requests, ChainedWeights(provided, RandomInit(manifest, fresh)), out)}

@@ -1,6 +1,7 @@
-"""A network's optimiser: parameter groups, schedule, clipping, and its state by parameter name.
+"""Wraps a network's torch optimizer: parameter groups, schedule, gradient clipping, and state by parameter name.
 
-It steps plain tensors, the pieces that the engine gives this rank. So any optimiser works under any strategy.
+The torch optimizer sees only plain tensors, the shards that the engine gives this rank. So any optimizer works under
+any strategy.
 """
 
 from __future__ import annotations
@@ -19,56 +20,61 @@ from runner.hub.weights import WeightSource
 from runner.models.lora import require_matches
 from runner.plugin import MAIN, Engine, OptimizerSpec
 from runner.plugin.config.manifest import Network
-from runner.train.adamw import AdamW
+from runner.train.adamw8bit import QuantizedOptimizer, quantization_key
 from runner.train.step_status import StepStatus
 
 
 def group_members(network: str, names: Collection[str], spec: OptimizerSpec) -> dict[str, list[str]]:
-    """The parameters that no group claims come first, under the name ""."""
+    """Assign parameter names to the spec's groups. Those that match no group come first, under the name ""."""
     table = "optimizer" if network == MAIN else f"networks.{network}.optimizer"
     for group_name, group in spec.groups.items():
         require_matches(f"{table}.groups.{group_name}.match", group.match, names, "trained parameter")
     members: dict[str, list[str]] = {name: [] for name in ("", *spec.groups)}
     for name in names:
-        claims = [group_name for group_name, group in spec.groups.items() if matches(name, group.match)]
-        if len(claims) > 1:
-            raise UserError(f"{table}.groups: {name} matches both {claims[0]} and {claims[1]}. Narrow one of them.")
-        members[claims[0] if claims else ""].append(name)
+        matching = [group_name for group_name, group in spec.groups.items() if matches(name, group.match)]
+        if len(matching) > 1:
+            raise UserError(f"{table}.groups: {name} matches both {matching[0]} and {matching[1]}. Narrow one of them.")
+        members[matching[0] if matching else ""].append(name)
     return {group_name: names for group_name, names in members.items() if names}
 
 
 class Optimizer:
+    """Updates this rank's shards of one network's master weights."""
+
     def __init__(self, network: str, spec: Network, engine: Engine, names: dict[str, str]) -> None:
-        """`names` has the stored name of each trained parameter, by its name in the engine."""
+        """`names` maps each trained parameter's name in the engine to its name in checkpoints and patterns."""
         self._network, self._spec, self._engine = network, spec, engine
-        held = {path: shard for path, shard in engine.masters().items() if shard.values.numel()}
-        self._by_path = {path: shard.values for path, shard in held.items()}
-        self._shards = {names[path]: shard for path, shard in held.items()}
+        local = {path: shard for path, shard in engine.masters().items() if shard.values.numel()}
+        self._by_path = {path: shard.values for path, shard in local.items()}
+        self._shards = {names[path]: shard for path, shard in local.items()}
 
         def setting(group_name: str, key: str) -> float:
-            own = getattr(spec.optimizer.groups.get(group_name), key, None)
-            return getattr(spec.optimizer, key) if own is None else own
+            override = getattr(spec.optimizer.groups.get(group_name), key, None)
+            return getattr(spec.optimizer, key) if override is None else override
 
         members = group_members(network, names.values(), spec.optimizer)
-        self._base_rates = {group_name: setting(group_name, "lr") for group_name in members}
+        self._base_lrs = {group_name: setting(group_name, "lr") for group_name in members}
         groups = [
-            {"name": name, "params": own, "lr": setting(name, "lr"), "weight_decay": setting(name, "weight_decay")}
-            for name, everyone in members.items()
-            if (own := [(member, self._shards[member].values) for member in everyone if member in self._shards])
+            {"name": name, "params": params, "lr": setting(name, "lr"), "weight_decay": setting(name, "weight_decay")}
+            for name, group_names in members.items()
+            if (params := [(member, self._shards[member].values) for member in group_names if member in self._shards])
         ]
         self._torch = spec.optimizer.build(groups) if groups else None
         self._gradients: list[Tensor] = []
 
-    def rates(self, done: int, total: int) -> dict[str, float]:
-        """By group, for the step that follows `done` of `total`."""
-        factor = self._spec.schedule.factor(done, total)
-        return {name: rate * factor for name, rate in self._base_rates.items()}
+    def rates(self, steps_done: int, total_steps: int) -> dict[str, float]:
+        """Return each group's learning rate for the step that follows `steps_done` completed ones."""
+        factor = self._spec.schedule.factor(steps_done, total_steps)
+        return {name: lr * factor for name, lr in self._base_lrs.items()}
 
-    def scheduled_decay(self, done: int, total: int) -> float | None:
-        return self._spec.optimizer.scheduled_decay(done, total)
+    def scheduled_weight_decay(self, steps_done: int, total_steps: int) -> float | None:
+        return self._spec.optimizer.scheduled_decay(steps_done, total_steps)
 
     def collect_gradients(self) -> Tensor:
-        """Gives the norm of the whole gradient, which is the same on every rank."""
+        """Attach the engine's gradients to the master weights, and return the global gradient norm.
+
+        The norm still includes the loss scale, and is the same on every rank.
+        """
         for path, gradient in self._engine.gradients().items():
             if (values := self._by_path.get(path)) is not None:
                 fits = gradient.shape == values.shape
@@ -81,22 +87,24 @@ class Optimizer:
             dist.all_reduce(square, group=self._engine.shard_group)
         return square.sqrt()
 
-    def step(self, done: int, total: int, verdict: StepStatus) -> None:
+    def step(self, steps_done: int, total_steps: int, step_status: StepStatus) -> None:
+        """Unscale and clip the gradients, update the weights unless the step is skipped, and clear the gradients."""
         if self._torch and self._gradients:
-            rates, clip_norm = self.rates(done, total), self._spec.optimizer.clip_norm
-            decay, stated = self.scheduled_decay(done, total), self._spec.optimizer.groups
+            learning_rates, clip_norm = self.rates(steps_done, total_steps), self._spec.optimizer.clip_norm
+            decay, group_specs = self.scheduled_weight_decay(steps_done, total_steps), self._spec.optimizer.groups
             for group in self._torch.param_groups:
-                group["lr"] = rates[group["name"]]
-                if decay is not None and getattr(stated.get(group["name"]), "weight_decay", None) is None:
+                group["lr"] = learning_rates[group["name"]]
+                if decay is not None and getattr(group_specs.get(group["name"]), "weight_decay", None) is None:
                     group["weight_decay"] = decay
-            own = verdict.beside(self._gradients[0])
-            scale, norm = own.loss_scale, own.gradient_norms[self._network]
+            status = step_status.on_device_of(self._gradients[0])
+            scale, norm = status.loss_scale, status.gradient_norms[self._network]
             divisor = scale if clip_norm is None else scale * ((norm + 1e-6) / clip_norm).clamp(min=1)
             if getattr(self._torch, "_step_supports_amp_scaling", False):
-                # A fused kernel divides and skips by itself: no further pass over the gradients, and no wait.
-                vars(self._torch).update(grad_scale=divisor, found_inf=own.skip)
+                # This is GradScaler's protocol for fused optimizers. The kernel divides and skips by itself, which
+                # saves a pass over the gradients and a host sync.
+                vars(self._torch).update(grad_scale=divisor, found_inf=status.skip)
                 self._torch.step()
-            elif not verdict.on_host.skip:
+            elif not step_status.on_host.skip:
                 torch._foreach_div_(self._gradients, divisor)
                 self._torch.step()
         self._gradients.clear()
@@ -105,16 +113,22 @@ class Optimizer:
         self._engine.finish_step()
 
     def state(self) -> Shards:
-        """What is not kept for each value, such as a count of steps, comes from the rank with the tensor's start."""
-        found: Shards = {}
+        """Return this rank's shards of the optimizer state.
+
+        State that is not elementwise, such as a step count, comes from the rank that holds the start of the parameter.
+        """
+        shards: Shards = {}
         for name, shard in self._shards.items():
             for key, entry in self._entries(shard).items():
                 if shard.start == 0 or entry.shape == shard.shape:
-                    found[f"{self._network}/{name}/{key}"] = entry
-        return found
+                    shards[f"{self._network}/{name}/{key}"] = entry
+        return shards
 
     def load(self, source: WeightSource) -> None:
-        """Rates and groups come from the manifest, so a checkpoint does not bind them."""
+        """Load the per-parameter state.
+
+        Learning rates and groups come from the manifest, so a resume can change them.
+        """
         if self._torch is None:
             return
         self._torch.state.clear()
@@ -125,24 +139,29 @@ class Optimizer:
         targets: Shards = {}
         for name, shard in self._shards.items():
             if meta_tensors := stored.get(f"{self._network}/{name}"):
-                self._torch.state[shard.values] = self._blank_state(shard, meta_tensors)
+                self._torch.state[shard.values] = self._empty_state(shard, meta_tensors)
                 targets |= {f"{self._network}/{name}/{key}": entry for key, entry in self._entries(shard).items()}
         source.fill(targets)
 
     def _entries(self, shard: Shard) -> Shards:
+        """Return a parameter's state as shards.
+
+        Keys with "#" describe another entry, and are not entries themselves.
+        """
         assert self._torch
         state, entries = self._torch.state.get(shard.values, {}), {}
         for key, value in state.items():
             if value is not None and "#" not in key:
                 tensor = torch.as_tensor(value)
                 entry = shard.like(tensor) if tensor.shape == shard.values.shape else Shard.whole(tensor)
-                entries[key] = replace(entry, quantization=state.get(f"{key}#coding"))
+                entries[key] = replace(entry, quantization=state.get(quantization_key(key)))
         return entries
 
-    def _blank_state(self, shard: Shard, meta_tensors: dict[str, Tensor]) -> dict[str, object]:
+    def _empty_state(self, shard: Shard, meta_tensors: dict[str, Tensor]) -> dict[str, object]:
+        """Allocate a parameter's state in the stored shapes, on the devices where the torch optimizer expects it."""
         assert self._torch
-        if isinstance(self._torch, AdamW):
-            return self._torch.first_state(shard.values)
+        if isinstance(self._torch, QuantizedOptimizer):
+            return self._torch.initial_state(shard.values)
         fused = self._torch.defaults.get("fused")
         return {
             key: torch.empty(

@@ -1,4 +1,4 @@
-"""Rank 0's account of the run: metrics, progress and log lines. A thread does the writing."""
+"""Records a run's metrics, progress and log lines on rank 0."""
 
 from __future__ import annotations
 
@@ -15,43 +15,48 @@ from runner.runs.run import START_MARK
 
 
 class Reporter:
-    def __init__(self, attempt: Attempt, done: int, steps: int, earlier_metrics: dict[str, Any]) -> None:
+    """Collects metrics and progress in memory. A background thread calls `flush`, so steps never wait for storage."""
+
+    def __init__(self, attempt: Attempt, *, step: int, total_steps: int, last_metrics: dict[str, Any]) -> None:
         self._attempt = attempt
         self._journal = Journal(attempt.folder / "metrics", ".jsonl")
-        self._journal.append(json.dumps({START_MARK: done}))
-        self._progress = {"step": done, "steps": steps, "checkpoint": done or None, "metrics": earlier_metrics}
+        self._journal.append(json.dumps({START_MARK: step}))
+        self._progress = {"step": step, "steps": total_steps, "checkpoint": step or None, "metrics": last_metrics}
         self._written: dict[str, Any] = {}
-        self._flushing = threading.Lock()
+        self._flush_lock = threading.Lock()
 
-    def stepped(self, done: int) -> None:
-        self._progress["step"] = done
+    def stepped(self, step: int) -> None:
+        self._progress["step"] = step
 
-    def log_step(self, done: int, metrics: dict[str, float]) -> None:
-        self._progress["metrics"] = self._record(done, metrics)
+    def log_step(self, step: int, metrics: dict[str, float]) -> None:
+        self._progress["metrics"] = self._record(step, metrics)
         print(step_line(self._progress))
 
-    def log_evaluation(self, done: int, metrics: dict[str, float], also_shown: Sequence[str] = ()) -> None:
-        self._record(done, metrics)
+    def log_evaluation(self, step: int, metrics: dict[str, float], also_shown: Sequence[str] = ()) -> None:
+        """Record an evaluation's metrics, and print its loss and the metrics named in `also_shown`."""
+        self._record(step, metrics)
         others = "".join(f", {name} {metrics[f'eval/{name}']:.4g}" for name in also_shown)
-        print(f"Held-out loss at step {done}: {loss_text(metrics['eval/loss'])}{others}")
+        print(f"Held-out loss at step {step}: {loss_text(metrics['eval/loss'])}{others}")
 
-    def note(self, **facts: Any) -> None:
-        """Further entries of progress.json."""
-        self._progress.update(facts)
+    def note(self, **entries: Any) -> None:
+        """Add entries to progress.json."""
+        self._progress.update(entries)
 
     def saved(self, step: int) -> None:
+        """Record that the checkpoint of this step is committed."""
         self._progress["checkpoint"] = step
         self.flush()
 
     def flush(self, *, durable: bool = False) -> None:
-        with self._flushing:
+        """Write the new metrics, and progress.json if it has changed."""
+        with self._flush_lock:
             self._journal.flush(durable=durable)
             if (progress := dict(self._progress)) != self._written:
                 self._attempt.write("progress", progress, durable=False)
                 self._written = progress
 
-    def _record(self, done: int, metrics: dict[str, float]) -> dict[str, Any]:
+    def _record(self, step: int, metrics: dict[str, float]) -> dict[str, Any]:
         # JSON has no NaN.
-        record = {"step": done, **{key: value if math.isfinite(value) else None for key, value in metrics.items()}}
+        record = {"step": step, **{key: value if math.isfinite(value) else None for key, value in metrics.items()}}
         self._journal.append(json.dumps(record))
         return record

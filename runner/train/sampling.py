@@ -11,26 +11,28 @@ from typing import Any
 import torch
 
 from runner.hub.assets import Assets, RunAssets
+from runner.models.precision import PrecisionPolicy
 from runner.plugin import CACHED, Dataset, GeneratedOutput, Manifest, Sampler, SamplerSpec
 from runner.plugin.draws import seed_torch
 from runner.storage import Location, digest
 from runner.train.kernels import nondeterministic_allowed
 from runner.train.loader import Loader
 from runner.train.loop import Loop
-from runner.train.precision import PrecisionPolicy
 
 
 @dataclass(frozen=True)
-class Request:
+class SampleRequest:
+    """One prompt to generate a sample for, with the sampler that is set up for it."""
+
     number: int
     prompt: str
     seed: int
     sampler: Sampler
 
     @torch.no_grad()
-    def generate(self, network: torch.nn.Module, formats: PrecisionPolicy) -> GeneratedOutput:
-        seed_torch(formats.device, self.seed, "sample", self.number)
-        with formats.autocast(), nondeterministic_allowed():
+    def generate(self, network: torch.nn.Module, precision: PrecisionPolicy) -> GeneratedOutput:
+        seed_torch(precision.device, self.seed, "sample", self.number)
+        with precision.autocast(), nondeterministic_allowed():
             return self.sampler.generate(network, self.prompt, (self.seed, self.number))
 
     def write(self, sample: GeneratedOutput, folder: Location) -> dict[str, Any]:
@@ -38,19 +40,22 @@ class Request:
 
 
 def _write(number: int, prompt: str, sample: GeneratedOutput, folder: Location) -> dict[str, Any]:
-    """The file is named by the prompt's number, never by its text. Gives its entry for index.json."""
+    """Write a sample and return its entry for index.json. The file is named by number, never by the prompt's text."""
     (folder / (name := f"{number}{sample.suffix}")).write(sample.contents)
     return {"file": name, "prompt": prompt, "note": sample.note}
 
 
-def requests(
+def build_requests(
     spec: SamplerSpec,
     prompts: Sequence[tuple[str, dict[str, Any]]],
     manifest: Manifest,
     assets: Assets,
     device: torch.device,
-) -> list[Request]:
-    """A prompt's own inputs fill those that the spec leaves empty. All are checked now, before any work."""
+) -> list[SampleRequest]:
+    """Check all prompts and return a request for each, with the samplers' encoders unloaded again.
+
+    Each prompt comes with its own sampler inputs, which fill in those that `spec` leaves unset.
+    """
     samplers: dict[str, Sampler] = {}
 
     def sampler_for(inputs: dict[str, Any]) -> Sampler:
@@ -58,54 +63,55 @@ def requests(
             samplers[key] = spec.model_copy(update=inputs).build(manifest, assets, device)
         return samplers[key]
 
-    found = []
+    requests = []
     for number, (prompt, inputs) in enumerate(prompts):
-        own = {key: value for key, value in inputs.items() if key != CACHED and getattr(spec, key) is None}
-        sampler = sampler_for(own)
-        if listed := spec.inputs_of(number):
-            sampler = sampler.with_inputs(listed) or sampler_for(own | listed)
+        overrides = {key: value for key, value in inputs.items() if key != CACHED and getattr(spec, key) is None}
+        sampler = sampler_for(overrides)
+        if per_prompt := spec.inputs_of(number):
+            sampler = sampler.with_inputs(per_prompt) or sampler_for(overrides | per_prompt)
         if CACHED in inputs:
             sampler = sampler.with_cached(inputs[CACHED])
         sampler.check(prompt)
-        found.append(Request(number, prompt, spec.seed, sampler))
+        requests.append(SampleRequest(number, prompt, spec.seed, sampler))
     for sampler in samplers.values():
         sampler.unload()
     gc.collect()
     torch.cuda.empty_cache()
-    return found
+    return requests
 
 
 def generate_on_ranks(
-    loop: Loop, name: str, todo: Sequence[Request], interrupted: Callable[[], bool]
-) -> Iterator[tuple[Request, GeneratedOutput]]:
-    """Shares the requests among the ranks, which all call this. Each sample is yielded on one rank.
+    loop: Loop, name: str, requests: Sequence[SampleRequest], interrupted: Callable[[], bool]
+) -> Iterator[tuple[SampleRequest, GeneratedOutput]]:
+    """Divide the requests among the ranks, and yield each sample on exactly one rank. All ranks call this together.
 
-    The caller may take its time over a sample: no collective times out meanwhile.
+    No collective times out while the caller processes a sample.
     """
     world, networks = loop.world, loop.networks
-    together = world.size if networks.materialized[name].engine.splits_weights else world.sequence.size
-    for request in world.share(todo, together):
+    ranks_per_sample = world.size if networks.materialized[name].engine.splits_weights else world.sequence.size
+    for request in world.share(requests, ranks_per_sample):
         if interrupted():
             return
         with world.without_timeout():
             if request:
                 with torch.no_grad(), networks.calling([name]) as run:
-                    sample = run(partial(request.generate, networks.modules[name], loop.formats))
-                if world.rank % together == 0:
+                    sample = run(partial(request.generate, networks.modules[name], loop.precision))
+                if world.rank % ranks_per_sample == 0:
                     yield request, sample
 
 
 def write_preview(loader: Loader, folder: Location) -> None:
-    """The start of the first batch, where the data set can show its rows."""
+    """Write previews of the first rows of the first batch, if the dataset implements `preview`."""
     if type(loader.dataset).preview is Dataset.preview:
         return
     rows = loader.order.rows(0, range(min(8, loader.manifest.train.global_batch)))
-    shown = filter(None, map(loader.dataset.preview, loader.samples.usable(rows)))
-    (folder / "index.json").write_json([_write(n, *preview, folder) for n, preview in enumerate(shown)])
+    previews = filter(None, map(loader.dataset.preview, loader.data.usable(rows)))
+    (folder / "index.json").write_json([_write(n, *preview, folder) for n, preview in enumerate(previews)])
 
 
-def training_requests(manifest: Manifest, dataset: Dataset, run: Location, device: torch.device) -> list[Request]:
+def training_requests(manifest: Manifest, dataset: Dataset, run: Location, device: torch.device) -> list[SampleRequest]:
+    """Return the requests of `[sample]`: its prompts, or else examples from the dataset."""
     if (spec := manifest.sample) is None:
         return []
     prompts = [(prompt, {}) for prompt in spec.prompts] if spec.prompts else dataset.examples(spec.count)
-    return requests(spec, prompts, manifest, RunAssets(dataset.assets, run), device)
+    return build_requests(spec, prompts, manifest, RunAssets(dataset.assets, run), device)

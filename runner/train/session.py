@@ -1,19 +1,24 @@
-"""One start of one rank: sets everything up from the stored spec, runs the loop and saves."""
+"""One rank's work in one start of a run: build everything from the stored spec, run the loop and save."""
 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from runner.activity import Activity
 from runner.checkpoint.load import Restorer
-from runner.checkpoint.save import Saver
+from runner.checkpoint.save import NonFiniteWeights, Saver
 from runner.data.index import Summary
 from runner.data.order import Order
 from runner.distributed.world import World
 from runner.errors import Exit, UserError
 from runner.hub.assets import Assets, RunAssets
+from runner.models.meta_model import build_meta_models
+from runner.models.precision import PrecisionPolicy
+from runner.plugin import Manifest
 from runner.processes import StopFlag, repeating
 from runner.runs.attempt import Attempt, Superseded, package_versions
 from runner.runs.divergence import DivergenceDetector
@@ -25,12 +30,12 @@ from runner.train.data import DataContext, open_data
 from runner.train.evaluation import require_metric
 from runner.train.flops import seconds_per_token
 from runner.train.kernels import configure_torch, nondeterministic_allowed, set_process_defaults
-from runner.train.loader import Loader, counts_of
+from runner.train.loader import Loader, local_counts
 from runner.train.loop import Loop
 from runner.train.meter import Meter
 from runner.train.model_set import ModelSet
 from runner.train.monitor import StepMonitor
-from runner.train.precision import Diverged, LossScaler, PrecisionPolicy
+from runner.train.precision import Diverged, LossScaler
 from runner.train.profiling import ProfilerWindow
 from runner.train.reporting import Reporter
 from runner.train.sample_metrics import SampleEvaluation
@@ -38,140 +43,192 @@ from runner.train.sampling import training_requests, write_preview
 
 
 class Session:
+    """Builds the data loader, the networks and the loop, at the step where the run left off. `train` then runs it."""
+
     def __init__(self, attempt: Attempt, scratch: Scratch, world: World) -> None:
         set_process_defaults()
         self.attempt, self.scratch, self.world = attempt, scratch, world
-        self.run, stated = Run(attempt.run_folder), attempt.spec.manifest
-        self.formats = PrecisionPolicy.choose(stated.precision, world.device)
-        before = self.run.last_written("choices") if world.is_main else {}
-        self.manifest = auto.decide(stated, self.formats, world, before.get("auto_micro_batch"))
-        configure_torch(self.manifest)
-        if world.is_main:
-            self._record_choices(before)
-        self.networks = ModelSet(self.manifest, self.formats, world)
-        self.loss_scaler = LossScaler(self.formats, self.manifest.train)
+        self.run = Run(attempt.run_folder)
+        precision = PrecisionPolicy.choose(attempt.spec.manifest.precision, world.device)
+        self.manifest = manifest = self._resolve_auto_settings(precision)
+        meta_models = build_meta_models(manifest, precision, world.sequence)
+        restorer = Restorer(
+            attempt=attempt, manifest=manifest, meta_models=meta_models, scratch=scratch.folder, world=world
+        )
 
-        # Frozen encoders do their work, and leave, before the networks fill the device.
-        restorer = Restorer(attempt, self.manifest, self.networks, scratch.folder, world)
+        # The frozen encoders do their work and are unloaded before the networks take the device's memory.
         with nondeterministic_allowed():
-            loader = self._load_data(restorer.assets())
+            loader = self._build_loader(restorer.assets())
+            with world.without_timeout():
+                self.sample_evaluation = self._build_sample_evaluation(loader)
+        if manifest.checkpoint.best:
+            sample_metrics = self.sample_evaluation.names if self.sample_evaluation else ()
+            require_metric(manifest.checkpoint.best, loader, sample_metrics)
         with world.without_timeout(), nondeterministic_allowed():
-            self.on_samples = self._sample_evaluation(loader)
-        if self.manifest.checkpoint.best:
-            require_metric(self.manifest.checkpoint.best, loader, self.on_samples.names if self.on_samples else ())
-        with world.without_timeout(), nondeterministic_allowed():
-            self.requests = training_requests(self.manifest, loader.dataset, self.run.folder, world.device)
-        self.restored = restorer.restore()
-        self.first_step = self.restored.step
-        if self.first_step:
-            self.loss_scaler.load(self.restored.state["guard"])
+            self.sample_requests = training_requests(manifest, loader.dataset, self.run.folder, world.device)
+
+        self.networks = ModelSet(
+            manifest=manifest, meta_models=meta_models, frozen_weights=restorer.frozen_weights(), world=world
+        )
+        self.restored = restorer.restore(self.networks.load)
+        self.first_step, state = self.restored.step, self.restored.state
         if self.first_step > loader.steps:
-            raise UserError(f"The run is at step {self.first_step}, past the {loader.steps} steps that it is to have.")
-        seen = self.restored.state.get("seen", {"samples": self.first_step * self.manifest.train.global_batch})
-        parts = (self.networks, loader, self.formats, self.loss_scaler, world, Meter(world.device, **seen))
-        self.loop = Loop(self.manifest.seed, loader.objective, *parts)
-        if self.manifest.train.compile and 0 < self.first_step < loader.steps:
-            self._compile_as_the_first_step_did()
-        self.loop.done = self.first_step
+            raise UserError(f"The run is at step {self.first_step}, past the {loader.steps} steps that it should have.")
+        seen = state.seen or {"samples": self.first_step * manifest.train.global_batch, "tokens": 0}
+        self.loop = Loop(
+            seed=manifest.seed,
+            objective=loader.objective,
+            networks=self.networks,
+            loader=loader,
+            precision=precision,
+            loss_scaler=LossScaler(precision, manifest.train, state.loss_scaler),
+            world=world,
+            meter=Meter(world.device, samples=seen["samples"], tokens=seen["tokens"]),
+            steps_done=self.first_step,
+        )
+        if manifest.train.compile and 0 < self.first_step < loader.steps:
+            self._compile_on_the_first_batch()
 
     def train(self, stop: StopFlag) -> Exit:
+        """Train until the last step or a stop request, save a checkpoint, and return the exit code."""
         loop, world = self.loop, self.world
-        detector = self._detector()
+        with self._callbacks(stop) as callbacks:
+            with callbacks.inference():
+                loop.meter.seconds_per_token = seconds_per_token(self.manifest, loop)
+            if loop.steps_done:
+                callbacks.evaluate_and_sample()
+            elif world.is_main:
+                with nondeterministic_allowed():
+                    write_preview(loop.loader, self.run.samples / "first-batch")
+            callbacks.profiler.update(loop.steps_done)
+            try:
+                loop.run(callbacks, stop)
+            except Exception as error:
+                if not isinstance(error, Diverged | NonFiniteWeights | Superseded):
+                    callbacks.save_before_failing()
+                raise
+            if encoders := loop.loader.data.on_the_fly:
+                for line in encoders.summary():
+                    print(line)
+            callbacks.save()
+            callbacks.prune()
+            callbacks.finish_saving()
+        # torchrun kills all ranks as soon as one exits with a nonzero code, as a stopped rank does.
+        world.barrier()
+        return Exit.FINISHED if loop.steps_done == loop.loader.steps and not callbacks.interrupted else Exit.STOPPED
+
+    @contextlib.contextmanager
+    def _callbacks(self, stop: StopFlag) -> Iterator[Callbacks]:
+        """Build the callbacks. On exit, also after an error, finish the profile, the checkpoint and the metrics."""
+        loop, world, detector = self.loop, self.world, self._divergence_detector()
         with contextlib.ExitStack() as cleanup:
             reporter = saver = None
             if world.is_main:
-                reporter = Reporter(self.attempt, loop.done, loop.loader.steps, self.run.last_logged(loop.done))
-                reporter.note(skipped_steps=int(self.loss_scaler.skipped), blow_ups=detector.ongoing)
+                step = loop.steps_done
+                reporter = Reporter(
+                    self.attempt, step=step, total_steps=loop.loader.steps, last_metrics=self.run.last_logged(step)
+                )
+                reporter.note(skipped_steps=int(loop.loss_scaler.skipped), blow_ups=detector.ongoing)
                 reporter.flush()
                 cleanup.callback(reporter.flush, durable=True)
                 cleanup.enter_context(repeating(reporter.flush, 0.25 if self.run.folder.is_local else 2))
             if world.is_main or self.networks.is_sharded:
-                buffers = {key for network in self.networks.materialized.values() for key in network.buffers()}
-                settings = (self.networks.is_sharded, reporter, self.restored.damaged, self.scratch.mark_saving)
-                saver = Saver(self.attempt, world, *settings, buffers=buffers)
-                # Also after a failure: a checkpoint that is on its way is worth finishing.
+                saver = Saver(
+                    attempt=self.attempt,
+                    world=world,
+                    sharded=self.networks.is_sharded,
+                    progress=reporter,
+                    mark_busy=self.scratch.mark_saving,
+                    corrupt_steps=self.restored.corrupt,
+                    buffer_names={key for network in self.networks.materialized.values() for key in network.buffers()},
+                )
                 cleanup.callback(saver.wait)
-            constants = {key: value for key, value in self.restored.state.items() if key in ("frozen", "pretrained")}
-            constants = {"assets": loop.loader.dataset.assets, **constants}
-            best = world.from_main(lambda: self.run.best(loop.done))
-            profiler = ProfilerWindow(self.manifest.log.profile * world.is_main, self.run.folder / "profiles")
+            profiler = ProfilerWindow(self.manifest.log.profile if world.is_main else [], self.run.folder / "profiles")
             cleanup.callback(profiler.close)
-            outlets = (reporter, saver, best, profiler, StepMonitor(loop.loader, detector))
-            callbacks = Callbacks(
-                self.manifest, loop, constants, self.requests, self.run.samples, stop, *outlets, loop.done
+            yield Callbacks(
+                manifest=self.manifest,
+                loop=loop,
+                stop=stop,
+                reporter=reporter,
+                monitor=StepMonitor(loop.loader, detector),
+                profiler=profiler,
+                saver=saver,
+                initial_state=replace(self.restored.state, assets=loop.loader.dataset.assets),
+                saved_step=loop.steps_done,
+                best=world.from_main(lambda: self.run.best(loop.steps_done)),
+                sample_requests=self.sample_requests,
+                samples_folder=self.run.samples,
+                sample_evaluation=self.sample_evaluation,
             )
-            callbacks.on_samples = self.on_samples
-            with callbacks.inference():
-                loop.meter.seconds_per_token = seconds_per_token(self.manifest, loop)
-            if loop.done:
-                callbacks.inspect()
-            elif world.is_main:
-                with nondeterministic_allowed():
-                    write_preview(loop.loader, self.run.samples / "first-batch")
-            profiler.reach(loop.done)
-            try:
-                loop.run(callbacks, stop)
-            except Exception as error:
-                if not isinstance(error, Diverged | Superseded):
-                    callbacks.save_before_failing()
-                raise
-            for line in loop.loader.samples.on_the_fly.summary() if loop.loader.samples.on_the_fly else ():
-                print(line)
-            callbacks.save()
-            callbacks.prune()
-            callbacks.finish_saving()
-        # torchrun ends all ranks as soon as one exits with 75.
-        world.barrier()
-        return Exit.FINISHED if loop.done == loop.loader.steps and not callbacks.cut_short else Exit.STOPPED
 
-    def _sample_evaluation(self, loader: Loader) -> SampleEvaluation | None:
+    def _resolve_auto_settings(self, precision: PrecisionPolicy) -> Manifest:
+        """Return the manifest with its "auto" settings resolved for this device, and configure torch for it."""
+        previous = self.run.last_written("choices") if self.world.is_main else {}
+        manifest = auto.decide(self.attempt.spec.manifest, precision, self.world, previous.get("auto_micro_batch"))
+        configure_torch(manifest)
+        if self.world.is_main:
+            self._record_choices(auto.choices(manifest, self.world), previous)
+        return manifest
+
+    def _record_choices(self, choices: dict[str, Any], previous: dict[str, Any]) -> None:
+        """Print and store this start's settings and package versions, and say how they differ from the last start's."""
+        print(f"Training with {', '.join(f'{key} {str(value).lower()}' for key, value in choices.items())}.")
+        current: dict[str, Any] = {"choices": choices, "packages": package_versions()}
+        if previous:
+            changed = [
+                f"{key} {previous[table].get(key)} -> {value}"
+                for table in current
+                for key, value in current[table].items()
+                # A choice that an older version of runner did not record does not count as changed.
+                if previous[table].get(key, None if table == "packages" else value) != value
+            ]
+            if changed:
+                print(f"Results may differ by rounding from those of an uninterrupted run: {', '.join(changed)}.")
+        was_auto = self.attempt.spec.manifest.train.micro_batch_is_auto
+        self.attempt.write("choices", current | ({"auto_micro_batch": choices["micro_batch"]} if was_auto else {}))
+
+    def _build_loader(self, assets: Assets) -> Loader:
+        manifest, world = self.manifest, self.world
+        summary = Summary.load(self.attempt.read("index"))
+        context = DataContext(
+            manifest=manifest, summary=summary, assets=assets, cache=self.run.cache, scratch=self.scratch.folder
+        )
+        data, dataset = open_data(context, world, partial(self.attempt.write, "cache") if world.is_main else None)
+        order = Order(manifest.data, summary, data.training, data.groups, manifest.train, manifest.seed)
+        if order.padding:
+            world.say(
+                f"An epoch has {order.steps_per_epoch} steps. {order.padding} repeated samples fill up the last "
+                "batches of the buckets."
+            )
+        objective = manifest.objective.build(manifest)
+        return Loader(manifest=manifest, objective=objective, dataset=dataset, order=order, data=data, world=world)
+
+    def _build_sample_evaluation(self, loader: Loader) -> SampleEvaluation | None:
         if not (self.manifest.eval and self.manifest.eval.metrics):
             return None
         evaluation = SampleEvaluation(loader, RunAssets(loader.dataset.assets, self.run.folder))
         evaluation.unload()
         return evaluation
 
-    def _detector(self) -> DivergenceDetector:
-        if stored := self.restored.state.get("divergence"):
+    def _divergence_detector(self) -> DivergenceDetector:
+        """Load the detector from the checkpoint. For a checkpoint of an older version, replay the logged losses."""
+        if stored := self.restored.state.divergence:
             return DivergenceDetector.load(stored)
         logged = self.run.metrics() if self.first_step and self.world.is_main else []
         return DivergenceDetector.replay(record for record in logged if record["step"] <= self.first_step)
 
-    def _record_choices(self, before: dict[str, Any]) -> None:
-        choices = auto.choices(self.manifest, self.world)
-        print(f"Training with {', '.join(f'{key} {str(value).lower()}' for key, value in choices.items())}.")
-        now: dict[str, Any] = {"choices": choices, "packages": package_versions()}
-        if before:
-            changed = [
-                f"{key} {before[table].get(key)} -> {value}"
-                for table in now
-                for key, value in now[table].items()
-                # An older runner recorded fewer choices.
-                if before[table].get(key, None if table == "packages" else value) != value
-            ]
-            if changed:
-                print(f"Results may differ by rounding from an unbroken run's: {', '.join(changed)}.")
-        was_auto = self.attempt.spec.manifest.train.micro_batch_is_auto
-        self.attempt.write("choices", now | ({"auto_micro_batch": choices["micro_batch"]} if was_auto else {}))
+    def _compile_on_the_first_batch(self) -> None:
+        """Run forward and backward on the batch of step 0, and discard the gradients and the changes to buffers.
 
-    def _load_data(self, assets: Assets) -> Loader:
-        manifest, world = self.manifest, self.world
-        summary, train = Summary.load(self.attempt.read("index")), manifest.train
-        setting = DataContext(manifest, summary, assets, self.run.cache, self.scratch.folder)
-        samples, dataset = open_data(setting, world, partial(self.attempt.write, "cache") if world.is_main else None)
-        order = Order(manifest.data, summary, samples.training, samples.groups, train, manifest.seed)
-        if order.padding:
-            world.say(f"An epoch has {order.steps_per_epoch} steps, in which {order.padding} repeats pad the buckets.")
-        return Loader(manifest, manifest.objective.build(manifest), dataset, order, samples, world)
-
-    def _compile_as_the_first_step_did(self) -> None:
-        """The compiler tunes its kernels to the first shapes that it sees, so show it those of an unbroken run."""
+        torch.compile tunes its kernels to the first shapes that it sees. For an exact resume, those must be the
+        shapes that an uninterrupted run saw first.
+        """
         buffers = [buffer for network in self.networks.modules.values() for buffer in network.buffers()]
-        kept = [buffer.clone() for buffer in buffers]
-        work = self.loop.loader[0]
-        self.loop.accumulate(work, counts_of(work))
+        originals = [buffer.clone() for buffer in buffers]
+        micro_batches = self.loop.loader[0]
+        self.loop.accumulate(micro_batches, local_counts(micro_batches))
         for network in self.networks.trained.values():
             network.engine.finish_step()
-        for buffer, value in zip(buffers, kept, strict=True):
-            buffer.copy_(value)
+        for buffer, original in zip(buffers, originals, strict=True):
+            buffer.copy_(original)
         self.world.activity.begin(Activity.STARTING)

@@ -1,4 +1,4 @@
-"""What the optimizers and the EMA need to know of a step."""
+"""What the optimizers and the EMA need to know about a step."""
 
 from __future__ import annotations
 
@@ -11,21 +11,21 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class StepStatus:
-    """Scalars on the device."""
+    """The skip decision, the loss scale and the gradient norms, as scalar tensors on the device."""
 
     skip: Tensor
     """1 to skip the step, else 0."""
     loss_scale: Tensor
-    """The gradients are this many times too large."""
+    """The factor by which the gradients are scaled up."""
     gradient_norms: dict[str, Tensor]
-    """Of the unscaled gradients, by network."""
+    """The norm of each network's unscaled gradients."""
 
     @cached_property
     def on_host(self) -> StepStatus:
-        """Makes the host wait for the device, once however many ask."""
+        """A copy on the CPU. It is cached, so a step has at most one host sync for it."""
         skip, loss_scale, *norms = torch.stack([self.skip, self.loss_scale, *self.gradient_norms.values()]).cpu()
         return StepStatus(skip, loss_scale, dict(zip(self.gradient_norms, norms, strict=True)))
 
-    def beside(self, tensor: Tensor) -> StepStatus:
-        """On the tensor's device. Offloaded weights are stepped on the host."""
+    def on_device_of(self, tensor: Tensor) -> StepStatus:
+        """Return the status on the same device as `tensor`. Offloaded weights are updated on the CPU."""
         return self if tensor.device == self.skip.device else self.on_host

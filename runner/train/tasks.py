@@ -1,7 +1,7 @@
-"""Short jobs that need torch, run for the control half in a process of their own.
+"""Short jobs that need torch, which the command line runs in a subprocess so that it never imports torch itself.
 
-The request is JSON on standard input. The answer is JSON in the file that the one argument names, since libraries
-print what they like.
+The request is JSON on standard input. The result is written as JSON to the file that the only argument names, because
+libraries print to standard output.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from runner.checkpoint.init_weights import all_weights, chosen_weights, trained_weights
+from runner.checkpoint.init_weights import all_weights, choose_ema_or_live, trained_weights
 from runner.checkpoint.names import of_main
 from runner.errors import RunnerError, exit_code_of
 from runner.hub.weights import DTYPES, CastWeights
@@ -28,24 +28,24 @@ from runner.train.offline_sampling import from_checkpoint, from_manifest
 
 
 def sample(run: str, step: int, sampler: dict[str, Any], out: str) -> dict[str, Any]:
+    """Generate samples from a run's checkpoint."""
     return from_checkpoint(Run(Location.of(run)), step, SamplerSpec.model_validate(sampler), out)
 
 
 def sample_published(
     spec: dict[str, Any], parent: dict[str, Any] | None, sampler: dict[str, Any], out: str, cache: str
 ) -> dict[str, Any]:
+    """Generate samples from a manifest's initial weights, without a run."""
     folder = Output.at(out, Location.of(cache))
     return from_manifest(RunSpec.load(spec).manifest, parent, SamplerSpec.model_validate(sampler), folder)
 
 
 def export(run: str, step: int, exporter: str, weights: str, out: str, dtype: str | None = None) -> dict[str, Any]:
+    """Write a checkpoint's main network in an exporter's format."""
     stored = Run(Location.of(run))
     checkpoint = stored.checkpoint(step)
-    which, spec, manifest = (
-        chosen_weights(checkpoint, weights),
-        ExporterSpec.of(exporter),
-        stored.latest().spec.manifest,
-    )
+    which = choose_ema_or_live(checkpoint, weights)
+    spec, manifest = ExporterSpec.of(exporter), stored.latest().spec.manifest
     if spec.takes_adapters(manifest):
         source = of_main(trained_weights(stored, checkpoint, which))
     else:
@@ -57,13 +57,14 @@ def export(run: str, step: int, exporter: str, weights: str, out: str, dtype: st
 
 
 def check_model(spec: dict[str, Any]) -> list[list[str]]:
-    """For each stage, its networks' sizes and the memory that they need. Nothing is allocated."""
+    """Return lines that give each stage's parameter counts and estimated memory. No weights are allocated."""
     from runner.train.memory.report import describe
 
     return [describe(stage) for stage in RunSpec.load(spec).stages()]
 
 
 def score(**arguments: Any) -> dict[str, Any]:
+    """Evaluate a checkpoint. See `offline_evaluation.score`."""
     from runner.train import offline_evaluation
 
     return offline_evaluation.score(**arguments)
@@ -74,8 +75,8 @@ def main(answer_file: str) -> None:
     ignore_closed_output()
     set_process_defaults()
     request = json.load(sys.stdin)
-    known = (sample, sample_published, export, score, check_model, prepare)
-    task: Any = {task.__name__: task for task in known}[request.pop("task")]
+    tasks = (sample, sample_published, export, score, check_model, prepare)
+    task: Any = {task.__name__: task for task in tasks}[request.pop("task")]
     try:
         answer = {"result": task(**request)}
     except (RunnerError, OSError) as error:

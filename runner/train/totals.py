@@ -1,4 +1,4 @@
-"""Adds up a step's terms and measures, and names them for the log."""
+"""Sums a step's loss terms and metrics over micro-batches and ranks, and names them for the log."""
 
 from __future__ import annotations
 
@@ -14,45 +14,52 @@ from runner.plugin import LossTerm, LossTerms, Metric
 
 @dataclass
 class Totals:
-    """Means over the whole step, or one rank's part of them. They stay on the device until they are `named`."""
+    """Means over the global batch, or one rank's contribution to them. They stay on the device until `to_metrics`."""
 
     losses: dict[str, Tensor] = field(default_factory=dict)
-    """Each phase's weighted total, by `phase`, and its terms, by `phase/term`."""
+    """Each phase's weighted total under `phase`, and its terms under `phase/term`."""
     metrics: dict[str, Metric] = field(default_factory=dict)
-    """By `phase/name`."""
+    """Keyed by `phase/name`."""
 
-    def add(self, phase: str, terms: LossTerms, shares: Mapping[str, float]) -> Tensor:
-        """Gives this slot's part of the phase's total."""
+    def add(self, phase: str, terms: LossTerms, factors: Mapping[str, float]) -> Tensor:
+        """Add one micro-batch's terms, and return its contribution to the phase's weighted loss.
+
+        `factors` turn each term's sum into its contribution to the mean over the global batch.
+        """
         weighted, means = [], {}
         for name, term in terms.items():
-            mean = term.sum.float() * shares[name]
+            mean = term.sum.float() * factors[name]
             if isinstance(term, LossTerm):
                 weighted.append(term.weight * mean)
                 means[f"{phase}/{name}"] = mean
             else:
-                earlier = self.metrics[key].sum if (key := f"{phase}/{name}") in self.metrics else 0
-                self.metrics[key] = term._replace(sum=earlier + mean.detach())
+                previous = self.metrics[key].sum if (key := f"{phase}/{name}") in self.metrics else 0
+                self.metrics[key] = term._replace(sum=previous + mean.detach())
         total = torch.stack(weighted).sum()
         for key, value in {phase: total, **means}.items():
             self.losses[key] = self.losses.get(key, 0) + value.detach()
         return total
 
-    def over_ranks(self, world: World) -> Totals:
-        own = [*self.losses.values(), *(measure.sum for measure in self.metrics.values())]
-        joined = world.sum_on_device(torch.cat([tensor.flatten() for tensor in own]))
-        sums = (part.view_as(tensor) for part, tensor in zip(joined.split([t.numel() for t in own]), own, strict=True))
+    def all_reduce(self, world: World) -> Totals:
+        """Return the sums over all ranks, using a single all-reduce."""
+        local = [*self.losses.values(), *(metric.sum for metric in self.metrics.values())]
+        joined = world.sum_on_device(torch.cat([tensor.flatten() for tensor in local]))
+        sums = (
+            part.view_as(tensor) for part, tensor in zip(joined.split([t.numel() for t in local]), local, strict=True)
+        )
         losses = {key: next(sums) for key in self.losses}
-        return Totals(losses, {name: measure._replace(sum=next(sums)) for name, measure in self.metrics.items()})
+        return Totals(losses, {name: metric._replace(sum=next(sums)) for name, metric in self.metrics.items()})
 
-    def named(self) -> dict[str, float]:
-        """`loss` is the first phase's total and `loss/TERM` a term. Later phases' totals are `loss/PHASE`.
+    def to_metrics(self) -> dict[str, float]:
+        """Return the values under their logged names. This causes a host sync.
 
-        A term or measure whose name an earlier phase has taken keeps its phase: `loss/PHASE/TERM`, `PHASE/MEASURE`.
+        `loss` is the first phase's total, `loss/PHASE` a later phase's total, and `loss/TERM` a term. A term or metric
+        whose name an earlier phase has used includes its phase: `loss/PHASE/TERM` or `PHASE/METRIC`.
         """
         names = ["loss"]
         for key in [*self.losses][1:]:
             names.append(short if (short := f"loss/{key.rpartition('/')[2]}") not in names else f"loss/{key}")
         for key in self.metrics:
             names.append(short if (short := key.partition("/")[2]) not in names else key)
-        measured = (summary(mean) if summary else mean for mean, summary in self.metrics.values())
-        return dict(zip(names, torch.stack([*self.losses.values(), *measured]).tolist(), strict=True))
+        values = (summary(mean) if summary else mean for mean, summary in self.metrics.values())
+        return dict(zip(names, torch.stack([*self.losses.values(), *values]).tolist(), strict=True))

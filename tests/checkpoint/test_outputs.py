@@ -1,4 +1,4 @@
-"""`--out` never destroys a file, and `export` writes any dtype without holding the model."""
+"""`--out` never destroys a file, and `export` writes any dtype without holding the whole model in memory."""
 
 import errno
 import os
@@ -89,20 +89,20 @@ def test_a_full_disk_in_an_export_is_a_failure_and_leaves_the_old_file(store, to
 def test_an_export_has_the_dtype_asked_for_and_one_batch_in_memory(store, toy, out, monkeypatch):
     from runner.hub import serialization
 
-    run, read_whole, held = train(store, toy), serialization.read_whole, weakref.WeakSet()
+    run, read_tensors, held = train(store, toy), serialization.read_tensors, weakref.WeakSet()
 
     def counted(*arguments):
         assert len(held) <= 1
-        held.update((found := read_whole(*arguments)).values())
+        held.update((found := read_tensors(*arguments)).values())
         return found
 
     monkeypatch.setattr(serialization, "BATCH_BYTES", 1)
-    monkeypatch.setattr(serialization, "read_whole", mock.Mock(side_effect=counted))
+    monkeypatch.setattr(serialization, "read_tensors", mock.Mock(side_effect=counted))
     for name, dtype in {"bf16": torch.bfloat16, "float16": torch.float16, "fp32": torch.float32}.items():
         assert cli_with_workers(*COMMANDS["export"], run.id, "--dtype", name, "--out", out / name).code == 0
         expected = {key.removeprefix("model/"): tensor.to(dtype) for key, tensor in tensors(run, "ema").items()}
         torch.testing.assert_close(load_file(out / name), expected, rtol=0, atol=0)
-    assert serialization.read_whole.call_count == 3 * len(expected)
+    assert serialization.read_tensors.call_count == 3 * len(expected)
     assert "fp32, bf16, fp16" in cli_with_workers(*COMMANDS["export"], run.id, "--dtype=int8", "--out", out / "x").err
 
 

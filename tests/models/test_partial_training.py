@@ -1,4 +1,4 @@
-"""LoRA, train.only, frozen networks, and the narrow formats of frozen weights and of the optimiser's state."""
+"""LoRA, train.only, frozen networks, and the quantization of frozen weights and of the optimizer's state."""
 
 import math
 from pathlib import Path
@@ -12,7 +12,7 @@ from torch import nn
 from runner.checkpoint.init_weights import of_network
 from runner.errors import Exit
 from runner.manifest.resolve import resolve
-from runner.models.meta_device import construct, swap_data
+from runner.models.meta_device import build_from_recipe, swap_data
 from runner.models.quantization import QuantizedLinear
 from runner.models.random_init import build_network
 from runner.runs.store import Store
@@ -24,7 +24,7 @@ LORA = ("lora.rank=2", "lora.alpha=6", "optimizer.lr=0.02")
 
 @pytest.fixture(scope="module")
 def speech(tmp_path_factory):
-    """A base run, and a function that trains on from it."""
+    """A base run, and a function that fine-tunes it."""
     folder = tmp_path_factory.mktemp("partial")
     store, small = Store(folder / "runs"), (*SHORT, "model.blocks=2", f"data.uri={few_clips(folder / 'data')}")
     base = train(store, STAGE1, *small, run_id="base")
@@ -37,10 +37,10 @@ def exported(run, file, which="live"):
 
 
 def test_lora_starts_as_its_base_stores_only_adapters_and_exports_merged(speech, tmp_path):
-    base, onward = speech
-    run = onward(*LORA, 'lora.targets=["blocks.*.mlp.w?"]')
-    # Frozen too, since torch 2.11 rounds a product with a frozen weight otherwise than one with a trained weight.
-    idle = onward("optimizer.lr=0", 'train.only=["output_norm.*"]')
+    base, fine_tune = speech
+    run = fine_tune(*LORA, 'lora.targets=["blocks.*.mlp.w?"]')
+    # Also frozen, because torch 2.11 rounds a matmul differently for a frozen weight than for a trained one.
+    idle = fine_tune("optimizer.lr=0", 'train.only=["output_norm.*"]')
     assert column(run, "loss")[0] == column(idle, "loss")[0] and column(run, "loss")[1] != column(idle, "loss")[1]
     layers = [f"blocks.{block}.mlp.w{number}" for block in (0, 1) for number in (1, 2, 3)]
     for which, part in (("live", "weights"), ("ema", "ema")):
@@ -51,11 +51,11 @@ def test_lora_starts_as_its_base_stores_only_adapters_and_exports_merged(speech,
         torch.testing.assert_close(exported(run, tmp_path / which, which), expected)
 
 
-def test_the_next_run_merges_adapters_or_goes_on_with_them_and_computes_the_same(speech, tmp_path):
-    onward = speech[1]
-    first = onward(*LORA)
+def test_the_next_run_merges_adapters_or_continues_them_and_computes_the_same(speech, tmp_path):
+    fine_tune = speech[1]
+    first = fine_tune(*LORA)
     still = (f"init.from={first.id}", "optimizer.lr=0")
-    merged, same, other = onward(*still), onward(*LORA, *still), onward("lora.rank=3", *still)
+    merged, same, other = fine_tune(*still), fine_tune(*LORA, *still), fine_tune("lora.rank=3", *still)
     torch.testing.assert_close(tensors(same), tensors(first), atol=0, rtol=0)
     assert "the adapters" in log_of(other) and not any("lora" in name for name in tensors(merged))
     for run in (same, other):
@@ -63,18 +63,18 @@ def test_the_next_run_merges_adapters_or_goes_on_with_them_and_computes_the_same
 
     sampler = first.latest().spec.manifest.sample.dump() | {"prompts": ["zero"]}
     tasks.sample(first.folder.uri, None, sampler, str(tmp_path))
-    during = onward(*LORA, 'sample.prompts=["zero"]').samples / "step-00000003/0.wav"
+    during = fine_tune(*LORA, 'sample.prompts=["zero"]').samples / "step-00000003/0.wav"
     assert (tmp_path / "0.wav").read_bytes() == during.read()
 
 
 @pytest.mark.parametrize(("form", "error"), [("bf16", 0.003), ("int8", 0.01), ("fp8", 0.04), ("nf4", 0.12)])
-def test_a_packed_layer_is_small_near_its_weights_and_keeps_none_for_the_backward(form, error):
+def test_a_quantized_layer_is_small_and_accurate_and_saves_no_dequantized_weight(form, error):
     torch.manual_seed(0)
     linear = nn.Linear(131, 67)
     linear.weight.data[0] = 0
     layer = QuantizedLinear(linear, form)
     swap_data(layer.packed, torch.zeros(layer.packed.shape))
-    layer.pack(linear.weight.detach())
+    layer.quantize(linear.weight.detach())
     assert layer.packed.nbytes / linear.weight.numel() == pytest.approx({"bf16": 2, "nf4": 0.56}.get(form, 1), rel=0.04)
 
     x, saved = torch.randn(2, 3, 131, requires_grad=True), []
@@ -91,9 +91,12 @@ def test_a_packed_layer_is_small_near_its_weights_and_keeps_none_for_the_backwar
 def test_frozen_weights_are_stored_once_outlive_the_parent_and_may_change_their_format(store, toy):
     parent = train(store, toy, run_id="parent")
     before, settings = tensors(parent), ("init.from=parent", 'train.only=["head.*"]', "checkpoint.keep=9")
-    unbroken, run = train(store, toy, *settings), train(store, toy, *settings, stop_after=2)
+    uninterrupted, run = train(store, toy, *settings), train(store, toy, *settings, stop_after=2)
     parent.remove()
-    assert results(resume(run)) == results(unbroken) and set(tensors(run)) == {"model/head.weight", "model/head.bias"}
+    assert results(resume(run)) == results(uninterrupted) and set(tensors(run)) == {
+        "model/head.weight",
+        "model/head.bias",
+    }
     assert all(name.startswith("attempt1-") for name in run.checkpoints.frozen.files)
     after = exported(run, toy.with_name("out"))
     assert {name for name in after if not torch.equal(after[name], before[f"model/{name}"])} == {
@@ -156,9 +159,9 @@ def test_8_bit_state_moves_to_another_layout(store, toy):
         assert 0 < (own - expected).norm() / expected.norm() < 0.05
 
 
-def test_weights_made_block_by_block_are_spread_as_the_recipe_builds_them():
+def test_weights_initialized_block_by_block_have_the_recipes_distribution():
     manifest = resolve(STAGE1, ["model.text.type=modernbert", "model.text.layers=2"]).manifest
-    made, built = build_network(manifest, "model").state_dict(), construct(manifest, "model").state_dict()
+    made, built = build_network(manifest, "model").state_dict(), build_from_recipe(manifest, "model").state_dict()
     for name, tensor in built.items():
         if not name.startswith(("span_proj", "valid_proj")):
             assert float(made[name].norm()) == pytest.approx(float(tensor.norm()), rel=4 / math.sqrt(tensor.numel())), (

@@ -1,3 +1,5 @@
+"""Helpers that run commands and training inside the test process, and that read back what a run stored."""
+
 import atexit
 import contextlib
 import csv
@@ -69,6 +71,7 @@ SHORT += ("sample.count=1", "sample.steps=2", "data.held_out=0.02")
 
 
 def unavailable(reason):
+    """Skip a test whose prerequisite is missing. In CI, fail it instead."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
@@ -84,7 +87,7 @@ class Result:
 
 
 def cli(*arguments):
-    """The command, in this process. Any exception that a user would see as a traceback fails the test."""
+    """Run a command in this process. Any exception that a user would see as a traceback fails the test."""
     out, err = io.StringIO(), io.StringIO()
     with (
         mock.patch.object(sys, "argv", ["runner", *map(str, arguments)]),
@@ -95,13 +98,13 @@ def cli(*arguments):
         pytest.raises(SystemExit) as ended,
     ):
         app.main()
-    # With that, Triton would report its own objects as leaks when pytest ends.
+    # With gc.freeze at exit, Triton would report its own objects as leaks when pytest ends.
     atexit.unregister(gc.freeze)
     return Result(ended.value.code or 0, out.getvalue(), err.getvalue())
 
 
 def cli_with_workers(*arguments):
-    """As `cli`, for commands that train or load weights: their workers run in this process too."""
+    """Like `cli`, for commands that train or load weights: their workers run in this process too."""
     from runner.train import tasks
 
     def start(submission, detach):
@@ -126,31 +129,32 @@ def cli_with_workers(*arguments):
 
 
 def check_data(manifest, uri, *settings):
-    """`runner check --data` of the last stage's model on other data."""
+    """Run `runner check --data` with the last stage's model on other data."""
     return cli_with_workers(
         "check", manifest, "--data", *options("--set-all", (f"data.uri={uri}",)), *options("--set", settings)
     )
 
 
 def advised(message, verb):
-    """The arguments of the last such command that a message tells the user to run."""
+    """Return the arguments of the last `runner VERB` command that a message tells the user to run."""
     return shlex.split(re.findall(rf": runner ({verb} .*)", message)[-1])
 
 
 def files_in(folder):
-    """Contents by relative path."""
+    """Return the contents of all files under a folder, by relative path."""
     folder = Path(str(folder))
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def spawn(*arguments, **keywords):
-    """The command as a user runs it, in a process group of its own."""
+    """Start a command as a user would, in its own process group."""
     command = [*RUNNER, *map(str, arguments)]
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen(command, start_new_session=True, **output, **keywords)
 
 
 def finish(process, code=0, timeout=420):
+    """Wait for a spawned command, check its exit code, and return its output."""
     try:
         output = process.communicate(timeout=timeout)[0]
     finally:
@@ -160,6 +164,7 @@ def finish(process, code=0, timeout=420):
 
 
 def until(condition, timeout=120):
+    """Poll `condition` until it returns something true, and return that."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
@@ -181,7 +186,7 @@ def reaches(run, step, timeout=120):
 
 
 def trains_after_resumes(run, resumes, timeout=120):
-    """Until the workers have started again so many times, and have then logged two steps."""
+    """Wait until the workers have resumed this many times, and have then logged two steps."""
 
     def trains():
         lines = [line for attempt in run.attempts() for line in LogReader(attempt).new_lines()]
@@ -192,7 +197,7 @@ def trains_after_resumes(run, resumes, timeout=120):
 
 
 def supervise(submission, stop_after=None, around=nullcontext):
-    """A real attempt without the seconds that torchrun takes to start. A rank that is alone runs in this process."""
+    """Run a real attempt without torchrun, which takes seconds to start. A single rank runs in this process."""
 
     def work(attempt, stop, say, meeting, abort):
         outcome, output = run_attempt(attempt, stop, stop_after, around)
@@ -239,8 +244,8 @@ def resume(run, *sets, allow_change=False, step=None, stop_after=None, expect=No
 
 
 def _expect(run, code, stop_after):
-    usual = Exit.FINISHED if stop_after is None else Exit.STOPPED
-    assert run.latest().health().exit_code == (usual if code is None else code), log_of(run)
+    default = Exit.FINISHED if stop_after is None else Exit.STOPPED
+    assert run.latest().health().exit_code == (default if code is None else code), log_of(run)
     return run
 
 
@@ -249,6 +254,7 @@ def log_of(run):
 
 
 def tensors(run, part="weights", step=None):
+    """Return all tensors of one part of a checkpoint, unsharded."""
     from runner.checkpoint.shard_files import CheckpointReader
     from runner.hub.weights import read_tensors
 
@@ -257,7 +263,7 @@ def tensors(run, part="weights", step=None):
 
 
 def pixels_of(file):
-    """[frames, 3, height, width] of a video, or [3, height, width] of a picture."""
+    """Return a video as [frames, 3, height, width], or an image as [3, height, width]."""
     from runner.media.images import as_tensor, read_image
     from runner.media.video import read_video
 
@@ -268,19 +274,19 @@ def pixels_of(file):
 
 
 def meta_model(manifest):
-    """The main network's, without memory."""
+    """Return the manifest's main network on the meta device."""
     import torch
 
     from runner.distributed.sequence import SequenceGroup
     from runner.models.meta_model import MetaModel
-    from runner.train.precision import PrecisionPolicy
+    from runner.models.precision import PrecisionPolicy
 
     with torch.device("meta"):
         return MetaModel(manifest, "model", PrecisionPolicy("bf16", False, torch.device("cpu")), SequenceGroup())
 
 
 def results(run):
-    """All that a resume must reproduce: the last checkpoint's contents, and the metrics but for the speed."""
+    """Return what an exact resume must reproduce: the last checkpoint, and all metrics except the timings."""
     from runner.train.meter import TIMED
 
     files = sorted((entry["part"], entry["sha256"]) for entry in run.checkpoint().files.values())
@@ -288,17 +294,17 @@ def results(run):
 
 
 def replays_exactly(run, step):
-    """Take a finished run back to this checkpoint, as if it had been lost there, and resume it."""
-    unbroken = results(run)
+    """Roll a finished run back to this checkpoint, as if it had crashed, and assert that the resume is exact."""
+    uninterrupted = results(run)
     run.checkpoint().folder.remove()
     (run.latest().folder / "progress.json").remove()
     run.latest().report(Health("stopped"))
-    assert f"Resuming from step {step}." in log_of(resume(run)) and results(run) == unbroken
+    assert f"Resuming from step {step}." in log_of(resume(run)) and results(run) == uninterrupted
 
 
 @contextlib.contextmanager
 def rows_read():
-    """The numbers of the rows that training in this process takes, in order."""
+    """Collect the numbers of the rows that training in this process reads, in order."""
     from runner.data.order import Order
 
     found, rows = [], Order.rows
@@ -307,11 +313,12 @@ def rows_read():
 
 
 def column(run, key):
+    """Return one metric's value in every logged record."""
     return [record[key] for record in run.metrics()]
 
 
 def few_clips(folder, count=12):
-    """A small copy of the demo data."""
+    """Write a small copy of the demo speech data."""
     with (DEMO / "metadata.csv").open() as table:
         rows = list(csv.reader(table))
     rows = [rows[0], *rows[1 :: 360 // count][:count]]

@@ -1,4 +1,4 @@
-"""What the ranks in ranks.py would each spend seconds on importing."""
+"""The slow imports, done once in the fork server of ranks.py instead of in every rank."""
 
 import atexit
 import gc

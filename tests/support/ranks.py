@@ -1,4 +1,4 @@
-"""Real ranks over gloo, forked from a process that has the heavy imports behind it."""
+"""Runs real ranks over gloo, forked from a server process that has already done the slow imports."""
 
 import contextlib
 import io
@@ -20,14 +20,15 @@ _CONTEXT.set_forkserver_preload(["preload"])
 
 
 def stopping_after(step):
+    """Return a patch that requests a stop after this step."""
     from runner.train.callbacks import Callbacks
 
     after_step = Callbacks.after_step
 
-    def stop_in_time(callbacks, done, *arguments, **keywords):
-        if done == step:
+    def stop_in_time(callbacks, steps_done, *arguments, **keywords):
+        if steps_done == step:
             callbacks.stop.request()
-        after_step(callbacks, done, *arguments, **keywords)
+        after_step(callbacks, steps_done, *arguments, **keywords)
 
     return mock.patch.object(Callbacks, "after_step", stop_in_time)
 
@@ -46,7 +47,7 @@ def _rank(run_folder, number, folder, environment, stop_after, around):
 
 
 def run_ranks(attempt, stop_after, around, timeout=900, context=_CONTEXT):
-    """The outcome of the rank that ended first, and what all printed. `around` is a context for each rank's work."""
+    """Return the outcome of the rank that ended first, and all ranks' output. Each rank runs inside `around()`."""
     size = attempt.spec.manifest.parallel.world_size
     with socket.create_server(("127.0.0.1", 0)) as probe:
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}

@@ -66,7 +66,7 @@ def simulating():
 
 
 def on_gpu(function, *arguments, **variables):
-    """The result of a module-level function. `variables` are the stub's, such as its capacity."""
+    """Return the result of a module-level function on the simulated GPU. `variables` set the stub's, like capacity."""
     return _server().submit(_in_fork, function, arguments, variables).result()
 
 
@@ -95,19 +95,19 @@ def _in_fork(function, arguments, variables):
 
 @dataclass
 class Observed:
-    """Over all ranks and starts."""
+    """What the training steps did on the simulated GPU, summed over all ranks and starts."""
 
     waits: Counter = field(default_factory=Counter)
-    """Inside the steps after a start's first, by the line that waited."""
+    """Host syncs by source line, in all steps except the first of each start."""
     operators: Counter = field(default_factory=Counter)
-    """What ran on the device inside steps."""
+    """The operators that ran on the device during steps."""
     steps: int = 0
-    """How many the waits were counted in."""
+    """The number of steps in which host syncs were counted."""
 
 
 @contextlib.contextmanager
 def simulated_workers(**variables):
-    """Within this, the runs of `helpers.train` and `helpers.resume` have simulated GPUs."""
+    """Give simulated GPUs to the runs that `helpers.train` and `helpers.resume` start inside this block."""
     observed = Observed()
 
     def run_attempt(attempt, stop, stop_after, around):
@@ -143,7 +143,7 @@ def _observing(folder, around, variables):
         with runtime.counting_waits() as waits:
             result = method(loop, *arguments)
         observed.operators.update(mode.operators - before)
-        if loop.done > first_steps.setdefault(id(loop), loop.done):
+        if loop.steps_done > first_steps.setdefault(id(loop), loop.steps_done):
             observed.waits.update(waits)
             observed.steps += method.__name__ == "update"
         return result

@@ -1,4 +1,4 @@
-"""The settings that a worker decides from its device, and what runs stored before them keep."""
+"""The "auto" settings that a worker resolves for its device, and the behavior of runs stored before they existed."""
 
 import os
 import shutil
@@ -15,11 +15,11 @@ from runner.errors import Exit
 from runner.manifest.layers import ManifestError
 from runner.manifest.resolve import resolve
 from runner.manifest.validate import micro_batch_sizes
+from runner.models.precision import PrecisionPolicy
 from runner.parallel.fsdp import HAS_DTYPE_OVERRIDES
 from runner.train import auto, tasks
 from runner.train.memory.estimate import Estimator
-from runner.train.memory.fitting import fitted
-from runner.train.precision import PrecisionPolicy
+from runner.train.memory.fitting import fit_to_memory
 
 AUTO = "train.micro_batch=auto"
 SMALL = ("model.blocks=1", "model.text.max_tokens=32", "model.max_frames=200", "unset=sample", "unset=eval")
@@ -58,8 +58,8 @@ def test_auto_is_printed_recorded_and_kept_on_resume(store, tmp_path):
     run = train(store, STAGE1, *settings, AUTO, memory, stop_after=2)
     assert run.status()["choices"]["micro_batch"] == 2 and "micro_batch 2" in log_of(run)
     resume(run, "resources.gpu_memory=1Gi")
-    assert results(run) == results(stated := train(store, STAGE1, *settings, "train.micro_batch=2"))
-    assert resume(stated, AUTO, "train.steps=4").status()["choices"]["micro_batch"] == 8
+    assert results(run) == results(explicit := train(store, STAGE1, *settings, "train.micro_batch=2"))
+    assert resume(explicit, AUTO, "train.steps=4").status()["choices"]["micro_batch"] == 8
 
     hopeless = train(store, STAGE1, *settings, AUTO, "resources.gpu_memory=1Mi", expect=Exit.BAD_INPUT)
     assert "even 1 needs" in log_of(hopeless)
@@ -67,7 +67,7 @@ def test_auto_is_printed_recorded_and_kept_on_resume(store, tmp_path):
 
 def test_fsdp_defers_its_reduction_only_where_that_saves_traffic_and_fits():
     def defers(memory, *settings):
-        return fitted(resolve(STAGE1, [*SMALL, *FSDP, *settings]).manifest, memory).parallel.defers
+        return fit_to_memory(resolve(STAGE1, [*SMALL, *FSDP, *settings]).manifest, memory).parallel.defers
 
     assert defers(1 << 30, "train.micro_batch=2") and not defers(1 << 20, "train.micro_batch=2")
     assert not defers(1 << 30, "train.micro_batch=8")
@@ -82,9 +82,9 @@ def test_deferring_changes_no_result(store, toy):
 
 
 def attention(manifest, *settings, capability=(9, 0), environment=()):
-    stated, device = resolve(manifest, settings).manifest, torch.device("cuda", 0)
+    explicit, device = resolve(manifest, settings).manifest, torch.device("cuda", 0)
     with mock.patch("torch.cuda.get_device_capability", lambda _: capability), mock.patch.dict(os.environ, environment):
-        return auto.decide(stated, PrecisionPolicy.choose(stated.precision, device), World(device)).train.attention
+        return auto.decide(explicit, PrecisionPolicy.choose(explicit.precision, device), World(device)).train.attention
 
 
 def test_the_attention_backend_is_the_recipes_where_the_gpu_suits_it():
@@ -101,8 +101,8 @@ def test_the_attention_backend_is_the_recipes_where_the_gpu_suits_it():
         ([*FSDP, "parallel.gather_dtype=bf16", "precision.compute=fp16"], "must be that too"),
     ],
 )
-def test_settings_that_could_not_take_effect_are_refused(settings, complaint):
-    with pytest.raises(ManifestError, match=complaint):
+def test_settings_that_could_not_take_effect_are_refused(settings, message):
+    with pytest.raises(ManifestError, match=message):
         resolve(STAGE1, settings)
 
 
@@ -112,7 +112,7 @@ def test_a_plugins_model_is_gathered_in_float32_unless_it_says_otherwise(toy):
         assert manifest.parallel.for_compute_dtype(manifest, "bf16").parallel.gather_dtype == dtype
 
 
-def test_a_stored_run_keeps_its_old_behaviour(store):
+def test_a_stored_run_keeps_its_old_behavior(store):
     shutil.copytree(ROOT / "tests/stored/format-1", (run := store.run("old")).folder.uri)
     manifest = run.latest().spec.manifest
     assert (manifest.parallel.gather_dtype, manifest.parallel.reduce_every) == ("fp32", "micro_batch")

@@ -1,4 +1,4 @@
-"""Training that goes wrong must not cost the good checkpoints, commit bad ones, or pass for finished."""
+"""A diverging run must not lose its good checkpoints, commit bad ones, or count as finished."""
 
 import contextlib
 import json
@@ -18,13 +18,13 @@ FSDP = pytest.param(("parallel.type=fsdp", "parallel.processes_per_node=2"), id=
 
 
 def test_the_checkpoint_from_before_a_blow_up_is_kept_and_the_advice_rolls_back_to_it(store, toy):
-    unbroken, run = train(store, toy, *SGD, *OFTEN), train(store, toy, *SGD, *OFTEN, stop_after=20)
+    uninterrupted, run = train(store, toy, *SGD, *OFTEN), train(store, toy, *SGD, *OFTEN, stop_after=20)
     failed = cli_with_workers("resume", run.id, "--set", "optimizer.lr=30", "--allow-change")
     assert failed.code == Exit.FAILED and 20 in run.status()["checkpoints"]
     assert "The checkpoint of step 20 is from before that" in failed.err
     assert "The checkpoint of step 20" in cli("status", run.id).out
     assert cli_with_workers(*advised(failed.err, "resume")).code == 0
-    assert results(run) == results(unbroken) and run.status()["checkpoints"] == [58, 60]
+    assert results(run) == results(uninterrupted) and run.status()["checkpoints"] == [58, 60]
 
 
 def test_a_blow_up_that_stays_finite_is_remembered_through_a_resume(store, toy):
@@ -42,7 +42,7 @@ def test_with_keep_1_the_last_good_checkpoint_outlives_the_first_bad_one(store, 
     assert resume(run, "optimizer.lr=30", allow_change=True).status()["checkpoints"] == [15, 30]
 
 
-def test_a_spike_that_passes_keeps_nothing_for_long(store, toy):
+def test_a_transient_spike_protects_no_checkpoint(store, toy):
     run = train(store, toy, *OFTEN, "objective.spike_steps=[15]")
     assert run.status()["checkpoints"] == [58, 60] and "blew up" not in cli("status", run.id).out
 
@@ -63,9 +63,9 @@ def test_a_spike_that_passes_keeps_nothing_for_long(store, toy):
 def test_which_curves_have_blown_up(loss, blow_ups):
     from runner.runs.divergence import DivergenceDetector
 
-    detector, chance = DivergenceDetector(), random.Random(0)
+    detector, rng = DivergenceDetector(), random.Random(0)
     for step in range(1, 600):
-        detector.observe(step, loss(step, chance.gauss()))
+        detector.observe(step, loss(step, rng.gauss()))
         detector = DivergenceDetector.load(json.loads(json.dumps(detector.state(), allow_nan=False)))
     assert detector.ongoing[:1] == blow_ups
 
@@ -79,7 +79,7 @@ def test_weights_that_are_not_finite_are_never_committed(store, toy, layout):
 
 
 @pytest.mark.parametrize("setting", ["optimizer.lr=1e308", "objective.nonfinite_steps=[1, 2, 3]"])
-def test_a_run_that_has_learnt_nothing_has_failed(store, toy, setting):
+def test_a_run_that_has_learned_nothing_has_failed(store, toy, setting):
     result = cli_with_workers("launch", toy, "--run-id", "r", "--set", "train.steps=3", "--set", setting)
     assert result.code == Exit.FAILED and store.find("r").status()["checkpoints"] == []
 
@@ -108,7 +108,7 @@ def data_vanishes(step, position):
             raise UserError("The data has vanished.")
         return prepare(objective, batch, micro_batch, draws)
 
-    with mock.patch.object(Regression, "prepare", failing), mock.patch("runner.train.loader._BURST_STEPS", 1):
+    with mock.patch.object(Regression, "prepare", failing):
         yield
 
 

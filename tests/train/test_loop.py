@@ -1,4 +1,4 @@
-"""The loop, on the toy recipe and in this process."""
+"""The training loop, on the toy recipe and in this process."""
 
 import math
 
@@ -9,10 +9,11 @@ from helpers import cli, column, log_of, results, resume, rows_read, tensors, tr
 from runner.checkpoint.init_weights import of_network
 from runner.errors import Exit
 from runner.manifest.resolve import resolve
+from runner.models.precision import PrecisionPolicy
 from runner.models.random_init import build_network
 from runner.plugin import Draws, MicroBatch
 from runner.plugin.config.manifest import Train
-from runner.train.precision import LossScaler, PrecisionPolicy
+from runner.train.precision import LossScaler
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
@@ -34,7 +35,7 @@ def test_the_loop_equals_a_plain_one(store, toy, optimizer):
     schedule = torch.optim.lr_scheduler.LambdaLR(
         plain, lambda n: n / 2 if n < 2 else (1 + math.cos(math.pi * (n - 2) / 8)) / 2
     )
-    average = {name: value.clone() for name, value in network.state_dict().items()}
+    ema = {name: value.clone() for name, value in network.state_dict().items()}
     expected = []
     for step in range(10):
         micro_batch = MicroBatch(step, 10, 0, range(12))
@@ -48,13 +49,13 @@ def test_the_loop_equals_a_plain_one(store, toy, optimizer):
         plain.step()
         schedule.step()
         decay = min(0.9, (1 + step) / (10 + step))
-        average = {name: decay * average[name] + (1 - decay) * value for name, value in network.state_dict().items()}
+        ema = {name: decay * ema[name] + (1 - decay) * value for name, value in network.state_dict().items()}
 
     assert max(norm for _, norm, *_ in expected) > 0.5
     logged = [[record[key] for key in ("loss", "grad_norm", "lr", "lr/head")] for record in run.metrics()]
     torch.testing.assert_close(logged, expected, atol=1e-6, rtol=1e-5)
     torch.testing.assert_close(of_network("model", tensors(run)), network.state_dict())
-    torch.testing.assert_close(of_network("model", tensors(run, "ema")), average)
+    torch.testing.assert_close(of_network("model", tensors(run, "ema")), ema)
 
 
 @pytest.mark.parametrize(
@@ -67,12 +68,12 @@ def test_the_loop_equals_a_plain_one(store, toy, optimizer):
         ("optimizer.type=adafactor",),
     ],
 )
-def test_a_run_stopped_at_every_other_step_equals_an_unbroken_one(store, toy, settings):
+def test_a_run_stopped_at_every_other_step_equals_an_uninterrupted_one(store, toy, settings):
     settings += ("model.dropout=0.3", "data.held_out=0.2", "eval.every=2", "objective.nonfinite_steps=[6, 7]")
-    broken = train(store, toy, *settings, stop_after=2)
+    interrupted = train(store, toy, *settings, stop_after=2)
     for step in (4, 6, 8):
-        assert resume(broken, stop_after=step).checkpoint().step == broken.status()["step"] == step
-    assert results(resume(broken)) == results(train(store, toy, *settings))
+        assert resume(interrupted, stop_after=step).checkpoint().step == interrupted.status()["step"] == step
+    assert results(resume(interrupted)) == results(train(store, toy, *settings))
 
 
 def test_loader_processes_and_evaluation_disturb_nothing(store, toy):
@@ -112,7 +113,7 @@ def test_nonfinite_steps_in_a_row_fail_the_run_and_keep_the_good_checkpoint(stor
     assert "not finite in 3 steps in a row" in status["message"]
 
 
-def test_a_spike_in_an_early_slot_drops_the_whole_step_and_is_logged_as_it_was(store, toy):
+def test_a_spike_in_an_early_micro_batch_skips_the_whole_step_and_is_logged_as_it_was(store, toy):
     settings = ("checkpoint.every=1", "checkpoint.keep=10", "train.spike_loss=20", "schedule.type=linear")
     run = train(store, toy, "objective.spike_steps=[5]", *settings)
     for part in ("weights", "ema", "optimizer"):
@@ -137,18 +138,18 @@ def test_an_ema_with_an_interval_decays_for_every_step_in_it(store, toy):
     torch.testing.assert_close(tensors(run, "ema", 6), expected)
 
 
-def test_fp16_overflow_lowers_the_scale_and_is_no_fault_until_none_is_left():
+def test_fp16_overflow_lowers_the_scale_and_is_a_fault_only_at_scale_1():
     loss_scaler = LossScaler(
         PrecisionPolicy("fp16", False, torch.device("cpu")), Train(global_batch=1, micro_batch=1, max_nonfinite=2)
     )
     fine, overflow = torch.ones(1), torch.ones(1) / 0
     for _ in range(16):
-        assert loss_scaler.judge(fine, overflow) == 1 and loss_scaler.healthy(0)
+        assert loss_scaler.update(fine, overflow) == 1 and loss_scaler.check_health(0)
     assert loss_scaler.scale == 1
-    assert loss_scaler.judge(fine, overflow) == 1 and not loss_scaler.healthy(0)
+    assert loss_scaler.update(fine, overflow) == 1 and not loss_scaler.check_health(0)
     for _ in range(2000):
-        assert loss_scaler.judge(fine, fine) == 0
-    assert loss_scaler.scale == 2 and loss_scaler.healthy(0)
+        assert loss_scaler.update(fine, fine) == 0
+    assert loss_scaler.scale == 2 and loss_scaler.check_health(0)
 
 
 def test_fp16_follows_fp32(store, toy):
@@ -163,14 +164,14 @@ def test_checkpoints_follow_steps_or_minutes_and_one_is_written_at_the_end(store
     assert timed.status()["checkpoints"] == [8, 9, 10]
 
 
-def test_rates_scale_with_the_batch_and_the_decay_follows_its_cosine(store, toy):
+def test_learning_rates_scale_with_the_batch_and_weight_decay_follows_its_cosine(store, toy):
     group = 'optimizer.groups.head={match=["head.*"], lr=%s, weight_decay=0}'
     decay = ("optimizer.weight_decay=0.5", "optimizer.final_weight_decay=0", "checkpoint.every=1", "checkpoint.keep=10")
     scaled = train(store, toy, *decay, group % 0.25, "optimizer.lr=0.125", "optimizer.lr_batch=48")
     plain = train(store, toy, *decay, group % 0.0625, "optimizer.lr=0.03125")
     assert results(scaled) == results(plain)
     assert column(plain, "weight_decay") == pytest.approx([(1 + math.cos(math.pi * n / 9)) / 4 for n in range(10)])
-    # With so large an eps, the decay alone moves the weights.
+    # With such a large eps, only weight decay moves the weights.
     still = train(store, toy, *decay, group % 0.1, "optimizer.eps=1e12", "optimizer.lr=0.1")
     torch.testing.assert_close(*(tensors(still, step=step)["model/head.weight"] for step in (1, 10)))
     first, last = (tensors(still, step=step)["model/body.0.weight"] for step in (1, 10))
@@ -210,7 +211,7 @@ def test_a_group_must_match_and_must_not_overlap(store, toy, groups, message):
     assert message in log_of(train(store, toy, f"optimizer.groups={groups}", expect=Exit.BAD_INPUT))
 
 
-def test_draws_belong_to_the_position_not_to_the_slot():
+def test_draws_depend_on_the_position_not_on_the_micro_batch():
     whole, half = Draws(1, MicroBatch(5, 9, 0, range(4))), Draws(1, MicroBatch(5, 9, 1, range(2, 4)))
     assert torch.equal(whole.uniform("a")[2:], half.uniform("a"))
     assert torch.equal(whole.normal("a", [(3,)] * 4)[3], half.normal("a", [(5,), (3,)])[1])

@@ -47,10 +47,10 @@ def resident_peak():
 
 @contextlib.contextmanager
 def measuring(file):
-    """The most that malloc had handed out in a step, and the process's peak at any time. Both beyond the start."""
+    """Record malloc's peak during a step and the process's peak resident memory, both relative to the start."""
     from runner.train.loop import Loop
 
-    libc, over, stepping, most = ctypes.CDLL(None), threading.Event(), threading.Event(), [0]
+    libc, over, stepping, peak = ctypes.CDLL(None), threading.Event(), threading.Event(), [0]
     libc.mallinfo2.restype = _Malloc
 
     def allocated():
@@ -60,7 +60,7 @@ def measuring(file):
     def watch():
         while not over.wait(0.001):
             if stepping.is_set():
-                most[0] = max(most[0], allocated() - before)
+                peak[0] = max(peak[0], allocated() - before)
 
     def watched(method):
         def run(*arguments):
@@ -74,24 +74,24 @@ def measuring(file):
     before, at_start = allocated(), resident_peak()
     threading.Thread(target=watch).start()
     steps = mock.patch.multiple(Loop, accumulate=watched(Loop.accumulate), update=watched(Loop.update))
-    # The room for a checkpoint is host memory, which beside a GPU is no part of a step's.
+    # A checkpoint's staging memory is on the host, so on a GPU it would not count toward a step's memory.
     with steps, mock.patch("runner.checkpoint.save.Saver.reserve"):
         yield
     over.set()
     with file.open("a") as lines:
-        print(json.dumps({"tensors": most[0], "resident": resident_peak() - at_start}), file=lines)
+        print(json.dumps({"tensors": peak[0], "resident": resident_peak() - at_start}), file=lines)
 
 
 def measure(store, folder, size, layout):
-    """Two steps and a save; then a resume, a step and a save. Every row has the largest shape."""
+    """Run two steps and a save, then a resume, a step and a save. Every row has the largest shape."""
     np.save(folder / "row.npy", np.random.default_rng(0).standard_normal((128, 16), dtype=np.float32))
     (folder / "metadata.csv").write_text("latents,text\n" + "".join(f"row.npy,{n}{'x' * 29}\n" for n in range(4)))
     settings = [*WIDE, *SIZES[size], *LAYOUTS[layout], f"data.uri={folder}", "parallel.processes_per_node=2"]
     settings += ['model.codec={type="precomputed", dim=16, frame_rate=12.5}', "unset=eval", "unset=sample"]
     settings += ["train.steps=3", "train.global_batch=4", "train.micro_batch=2", "data.held_out=0", "checkpoint.keep=1"]
-    around = partial(measuring, figures := folder / f"{layout}.jsonl")
+    around = partial(measuring, records_file := folder / f"{layout}.jsonl")
     resume(train(store, STAGE1, *settings, stop_after=2, around=around), around=around).remove()
-    records = [json.loads(line) for line in figures.read_text().splitlines()]
+    records = [json.loads(line) for line in records_file.read_text().splitlines()]
     found = {key: max(record[key] for record in records) for key in ("resident", "tensors")}
     found["estimate"] = Estimator().estimate(resolve(STAGE1, settings).manifest).peak
     print(f"\n| {layout} | {' | '.join(f'{value / 2**30:.2f}' for value in found.values())} |")
@@ -120,7 +120,7 @@ def report(*settings, manifest=STAGE1):
 
 
 @pytest.mark.full
-def test_the_settings_that_it_names_do_fit():
+def test_the_suggested_settings_fit():
     base = ("parallel.processes_per_node=2", "train.global_batch=32", "model.blocks=2", "model.text.max_tokens=64")
     assert "That fits" in report(*base, "resources.gpu_memory=1Gi")
     tight = (*base, "resources.gpu_memory=24Mi")
@@ -131,7 +131,7 @@ def test_the_settings_that_it_names_do_fit():
     assert "larger GPUs" in hopeless and "adamw8bit" in hopeless and "optimizer.betas=[0.9, 0.99]" in hopeless
 
 
-def test_it_gives_the_trained_share_and_says_what_it_cannot_know(toy):
+def test_the_report_gives_the_trained_fraction_and_says_what_it_leaves_out(toy):
     text = report("lora.rank=2", 'lora.targets=["blocks.0.mlp.w2"]', "unset=optimizer.groups", manifest=STAGE2)
     assert f"of which {2 * (192 + 96)} train (0.0" in text and re.search(r"critic: .* train \(100%\)", text)
     result = cli("check", toy, "--model", *options("--set", ["resources.gpu_memory=1Gi"]))

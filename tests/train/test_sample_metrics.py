@@ -139,7 +139,7 @@ def test_spellings_of_the_same_words_are_no_errors(whisper):
 
 @pytest.fixture
 def sentences(real_data, tmp_path):
-    """A copy of eight read sentences."""
+    """A copy of eight recordings of sentences read aloud."""
     with (real_data / "sentences/metadata.csv").open() as table:
         rows = list(csv.DictReader(table))[:8]
     (folder := tmp_path / "sentences").mkdir()

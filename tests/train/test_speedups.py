@@ -1,4 +1,4 @@
-"""Each shortcut gives what the plain way does. The GPU benchmark runs at its tiny size."""
+"""Each optimized code path gives the same result as the plain one. The GPU benchmark runs at its tiny size."""
 
 import pickle
 
@@ -9,14 +9,13 @@ import torch.nn.functional as F
 from helpers import TOKENIZER, train
 
 from runner.data.shared_memory import SharedBatch
-from runner.diagnostics.synthetic import largest_loop, one_step
+from runner.diagnostics.synthetic import one_step, synthetic_loop
 from runner.distributed.world import World
 from runner.hub.serialization import serialized
 from runner.manifest.resolve import resolve
 from runner.plugin import MAIN, Draws, LossTerm, MicroBatch
 from runner.plugin.draws import derive
 from runner.recipes.next_scale.tokenizer.quantizer import enlarged_by_products
-from runner.train.adamw import AdamW
 
 
 def mixed_tensors(size):
@@ -31,28 +30,13 @@ def mixed_tensors(size):
     }
 
 
-def test_adamw_equals_torchs_bit_for_bit_through_skips_and_missing_gradients():
-    ours, theirs = ([torch.linspace(-1, 1, size) for size in (70, 3, 1)] for _ in range(2))
-    settings = {"lr": 0.1, "weight_decay": 0.2, "betas": (0.8, 0.9), "eps": 1e-8}
-    optimizers = AdamW([{"params": ours}], settings), torch.optim.AdamW(theirs, fused=True, **settings)
-    for step in range(6):
-        for optimizer, parameters in zip(optimizers, (ours, theirs), strict=True):
-            for number, values in enumerate(parameters):
-                values.grad = None if number == 1 and step in (0, 4) else (values + step).sin()
-            vars(optimizer).update(grad_scale=torch.tensor(2.0), found_inf=torch.tensor(float(step == 2)))
-            optimizer.step()
-    for own, other in zip(ours, theirs, strict=True):
-        states = [optimizer.state[values] for optimizer, values in zip(optimizers, (own, other), strict=True)]
-        torch.testing.assert_close([own, states[0]], [other, states[1]], atol=0, rtol=0)
-
-
 def test_our_safetensors_files_are_the_librarys():
     tensors = {key: tensor.contiguous().clone() for key, tensor in mixed_tensors(6).items()}
     assert serialized(tensors) == safetensors.torch.save(tensors)
 
 
 @pytest.mark.parametrize("size", [6, 1 << 18])
-def test_a_parcel_keeps_values_strides_and_alignment(size):
+def test_a_shared_batch_keeps_values_strides_and_alignment(size):
     sent = mixed_tensors(size)
     got, term = pickle.loads(pickle.dumps(SharedBatch.of([sent, LossTerm(sent["count"], 2.0)]))).opened()
     torch.testing.assert_close(got, sent, atol=0, rtol=0, check_stride=True)
@@ -64,7 +48,7 @@ def test_uniform_draws_are_the_hashes_of_their_positions():
     assert Draws(5, MicroBatch(3, 9, 2, range(8, 12))).uniform("it's").tolist() == expected
 
 
-def test_the_deterministic_enlargement_is_bicubic():
+def test_the_deterministic_upsampling_is_bicubic():
     codes = torch.randn(2, 3, 5, 5)
     torch.testing.assert_close(enlarged_by_products(codes, 13), F.interpolate(codes, (13, 13), mode="bicubic"))
 
@@ -87,7 +71,7 @@ def test_the_gpu_benchmark_runs_at_its_tiny_size(capsys):
 
 def test_the_diagnostics_take_a_step_without_data():
     manifest = resolve(TOKENIZER, ["schedule.warmup_steps=0"]).manifest
-    loop = largest_loop(manifest, World(torch.device("cpu")))
+    loop = synthetic_loop(manifest, World(torch.device("cpu")))
     before = {name: value.detach().clone() for name, value in loop.networks.modules[MAIN].named_parameters()}
-    assert one_step(loop).totals.named()["loss"] > 0
+    assert one_step(loop).totals.to_metrics()["loss"] > 0
     assert any(not torch.equal(value, before[name]) for name, value in loop.networks.modules[MAIN].named_parameters())

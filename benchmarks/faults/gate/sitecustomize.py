@@ -1,6 +1,7 @@
-"""Python imports this into every process of a launch under test. It holds one of them at a chosen call.
+"""Pauses one process of a launch under test at a chosen call. Python imports this module into all of them.
 
-The folder $FAULT_GATE has gate.json. The process that gets there first writes `reached`, and goes on at `open`.
+The folder $FAULT_GATE holds gate.json. The first process to reach the gate creates the file `reached`, and continues
+when the file `open` appears.
 """
 
 import functools
@@ -22,7 +23,7 @@ def _at_gate(folder, gate, arguments):
         sys.modules["torch"].empty(1 << 46)
     elif gate["action"] == "lose a file":
         (folder / "vanished.wav").read_bytes()
-    elif gate["action"] == "dawdle":
+    elif gate["action"] == "slow down":
         pauses = iter([5] * 4)
         arguments[1].register_forward_hook(lambda *_: time.sleep(next(pauses, 0)))
     else:
@@ -68,6 +69,6 @@ if _folder := os.environ.get("FAULT_GATE"):
 if _skew := float(os.environ.get("FAULT_CLOCK", 0)):
     time.time = lambda true=time.time: true() + _skew
 
-# Or it would be known by its process, and not by its heartbeat.
+# With another host name, the run's liveness is judged by its heartbeat instead of by its process id.
 if _skew or os.environ.get("FAULT_ELSEWHERE"):
     socket.gethostname = lambda: "elsewhere"

@@ -1,1 +1,1 @@
-"""What a run needs of one device, worked out from the real networks without their memory."""
+"""Estimates a run's memory on one device, by tracing its real networks on fake tensors."""

@@ -1,4 +1,4 @@
-"""Settings under which a run that is too large for its GPU would fit."""
+"""Searches for settings under which a run that is too large for its GPU would fit."""
 
 from __future__ import annotations
 
@@ -13,8 +13,11 @@ from runner.train.config import AdamW
 from runner.train.memory.estimate import Estimator
 
 
-def settings_that_fit(stage: RunSpec, estimator: Estimator, room: float) -> tuple[list[str], float]:
-    """As few as will do, with a large micro-batch, and their peak. If none will, those of the lowest peak."""
+def settings_that_fit(stage: RunSpec, estimator: Estimator, budget: float) -> tuple[list[str], float]:
+    """Return `--set` settings that bring the peak within `budget` bytes, and the resulting peak.
+
+    It looks for few settings and a large micro-batch. If nothing fits, it returns the settings with the lowest peak.
+    """
 
     def peak(remedies: list[list[str]]) -> float:
         try:
@@ -26,38 +29,43 @@ def settings_that_fit(stage: RunSpec, estimator: Estimator, room: float) -> tupl
 
     train = stage.manifest.train
     sizes = [size for size in train.divisors if size <= train.micro_batch]
-    # A recipe may need several rows at a time.
-    least = next(size for size in sizes if peak([[f"train.micro_batch={size}"]]) < float("inf"))
-    smallest_batch, chosen = [f"train.micro_batch={least}"], list[list[str]]()
+    # A recipe may require a minimum micro-batch size.
+    min_size = next(size for size in sizes if peak([[f"train.micro_batch={size}"]]) < float("inf"))
+    smallest_batch, chosen = [f"train.micro_batch={min_size}"], list[list[str]]()
     for remedy in _remedies(stage.manifest, smallest_batch):
-        if peak(chosen) > room and peak([*chosen, remedy]) < peak(chosen):
+        if peak(chosen) > budget and peak([*chosen, remedy]) < peak(chosen):
             chosen.append(remedy)
-    if peak(chosen) <= room:
+    if peak(chosen) <= budget:
         for remedy in chosen[-2::-1]:
             rest = [other for other in chosen if other is not remedy]
-            # A small micro-batch is slow, so nothing is given up that lets it be larger.
-            if (remedy is smallest_batch or smallest_batch not in chosen) and peak(rest) <= room:
+            # Drop the remedies that are not needed. A small micro-batch is slow, so keep those that allow a larger one.
+            if (remedy is smallest_batch or smallest_batch not in chosen) and peak(rest) <= budget:
                 chosen = rest
         if smallest_batch in chosen:
-            smallest = peak(chosen)
+            peak_at_min_size = peak(chosen)
             chosen.remove(smallest_batch)
-            guess = least + int((train.micro_batch - least) * (room - smallest) / (peak(chosen) - smallest))
+            guess = min_size + int(
+                (train.micro_batch - min_size) * (budget - peak_at_min_size) / (peak(chosen) - peak_at_min_size)
+            )
             smaller = ([f"train.micro_batch={size}"] for size in reversed(sizes) if size <= guess)
-            chosen.append(next(size for size in smaller if peak([*chosen, size]) <= room))
+            chosen.append(next(size for size in smaller if peak([*chosen, size]) <= budget))
     return [setting for remedy in chosen for setting in remedy], peak(chosen)
 
 
 def _remedies(manifest: Manifest, smallest_batch: list[str]) -> Iterator[list[str]]:
-    """Those that leave the result alone come first, but for offloading, which is slow."""
+    """Yield remedies in order of preference: first those that do not change results, and slow offloading last."""
     full_sharding = ["parallel.type=fsdp", *(["parallel.sharding=full"] if manifest.parallel.type == "fsdp" else [])]
     if manifest.parallel.world_size > 1:
         yield full_sharding
     yield ["train.activation_checkpointing=true"]
     yield smallest_batch
     if type(optimizer := manifest.optimizer) is AdamW:
-        # A change of type drops the keys that only the former type had.
+        # Changing the optimizer's type resets its type-specific keys, so repeat those that the manifest sets.
         defaults = AdamW.of(lr=0)
-        kept = [key for key in ("betas", "eps") if getattr(optimizer, key) != getattr(defaults, key)]
-        yield ["optimizer.type=adamw8bit", *(f"optimizer.{key}={json.dumps(getattr(optimizer, key))}" for key in kept)]
+        customized = [key for key in ("betas", "eps") if getattr(optimizer, key) != getattr(defaults, key)]
+        yield [
+            "optimizer.type=adamw8bit",
+            *(f"optimizer.{key}={json.dumps(getattr(optimizer, key))}" for key in customized),
+        ]
     yield ["precision.frozen=nf4"]
     yield [*full_sharding, "parallel.offload=true"]

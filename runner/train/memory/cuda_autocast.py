@@ -1,4 +1,4 @@
-"""Makes the CPU's autocast, under which a trace runs, keep in float32 what CUDA's autocast does."""
+"""Makes CPU autocast, under which the memory trace runs, use float32 for the same operators as CUDA autocast."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ _FLOAT32 = (
     *(aten.upsample_nearest2d.default, aten.upsample_nearest3d.default, aten.upsample_bilinear2d.default),
     *(aten.exp.default, aten.log.default, aten.rsqrt.default, aten.pow.Tensor_Scalar, aten.softplus.default),
 )
-"""Of the operators that CUDA autocasts to float32 and the CPU does not, those that make large tensors in networks."""
+"""The operators with large outputs that CUDA autocast runs in float32 and CPU autocast does not."""
 
 
 @contextlib.contextmanager
 def cuda_autocast_rules() -> Iterator[None]:
-    """They are registered with the dispatcher, so they also hold when activations are recomputed."""
+    """Register CUDA's rules with the dispatcher, so that they also apply inside activation checkpointing."""
     with torch.library._scoped_library("aten", "IMPL") as library:
         for operator in _FLOAT32:
             library.impl(operator, partial(_in_float32, operator), "AutocastCPU")
@@ -32,14 +32,14 @@ def cuda_autocast_rules() -> Iterator[None]:
 
 
 def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
-    """On CUDA this is one kernel that keeps only its input, as layer norm does. On the CPU it is several."""
+    """Substitute layer norm, which saves only its input like CUDA's fused RMS norm. The CPU's version saves more."""
     return _in_float32(aten.layer_norm.default, x, shape, weight).to(x.dtype)
 
 
 def _in_float32(operator: Any, *arguments: Any, **keywords: Any) -> Any:
     with torch.autocast("cpu", enabled=False):
-        return operator(*tree_map_only(Tensor, _widened, arguments), **keywords)
+        return operator(*tree_map_only(Tensor, _to_float32, arguments), **keywords)
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def _to_float32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor

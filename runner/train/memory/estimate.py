@@ -1,4 +1,4 @@
-"""One device's memory: a trace of the step, under the footprint of the run's strategy."""
+"""Estimates one device's memory from a trace of a step and the footprint of the run's strategy."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from torch.utils._pytree import tree_leaves
 from runner.models.meta_model import network_names
 from runner.plugin import EMA_NETWORK, Footprint, Manifest, OptimizerSpec
 from runner.storage import digest
-from runner.train.memory.trace import Moment, Sizes, Trace, trace
+from runner.train.memory.trace import NetworkSizes, Snapshot, Trace, trace
 
-_PROBE = 1 << 18
+_PROBE_NUMEL = 1 << 18
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """In bytes. The peak is below the sum where activations go as gradients come."""
+    """Memory in bytes. The peak can be below the sum of the parts, since activations are freed as gradients appear."""
 
     parts: dict[str, float]
     peak: float
@@ -25,11 +25,12 @@ class Estimate:
 
 
 def gib(size: float) -> str:
+    """Format a number of bytes in GiB or MiB."""
     return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 
 
-def compute_format(manifest: Manifest) -> str:
-    """This machine need not be the one that trains, so "auto" is decided by what the manifest asks for."""
+def compute_dtype(manifest: Manifest) -> str:
+    """Return the compute dtype. "auto" follows what the manifest requests, since another machine may train."""
     if manifest.precision.compute != "auto":
         return manifest.precision.compute
     device, resources = manifest.parallel.device, manifest.resources
@@ -38,65 +39,74 @@ def compute_format(manifest: Manifest) -> str:
 
 
 class Estimator:
-    """For variants of one stage. Tracing takes seconds, so it is repeated only for settings that bear on it."""
+    """Estimates variants of one stage. A trace takes seconds, so it is reused while the relevant settings are equal."""
 
     def __init__(self) -> None:
         self._traces: dict[str, Trace] = {}
 
     def trace(self, manifest: Manifest) -> Trace:
-        manifest = manifest.parallel.for_compute_dtype(manifest, compute_format(manifest))
+        manifest = manifest.parallel.for_compute_dtype(manifest, compute_dtype(manifest))
         gathering = [manifest.parallel.footprint(name, trained=True).gather_dtype for name in network_names(manifest)]
         key = digest([manifest.train.dump(), manifest.precision.dump(), manifest.parallel.sequence, gathering])
         if key not in self._traces:
-            self._traces[key] = trace(manifest, compute_format(manifest))
+            self._traces[key] = trace(manifest, compute_dtype(manifest))
         return self._traces[key]
 
     def estimate(self, manifest: Manifest) -> Estimate:
         traced, trained = self.trace(manifest), manifest.trained_networks()
         accumulates = manifest.train.micro_batches > manifest.parallel.data_size
-        parts = dict.fromkeys(("weights", "EMA", "optimiser", "gradients", "gathering"), 0.0)
-        growing: dict[str, float] = {}
-        passing = 0.0
+        parts = dict.fromkeys(("weights", "EMA", "optimizer", "gradients", "gathering"), 0.0)
+        gradient_factors: dict[str, float] = {}
+        max_transient = 0.0
         for name, sizes in traced.sizes.items():
-            footprint, changing = manifest.parallel.footprint(name, trained=name in trained), sum(sizes.changing)
-            borrows = name == EMA_NETWORK and footprint.gathers is None
+            footprint, trained_bytes = manifest.parallel.footprint(name, trained=name in trained), sum(sizes.trained)
+            shares_frozen = name == EMA_NETWORK and footprint.gathers is None
             parts["EMA" if name == EMA_NETWORK else "weights"] += footprint.weights * (
-                changing if borrows else sizes.weights
+                trained_bytes if shares_frozen else sizes.weights
             )
-            kept, briefly = _gathering(sizes, footprint) if sizes.called else (0, 0)
-            parts["gathering"] += kept
-            passing = max(passing, briefly)
+            persistent, transient = _gathered_bytes(sizes, footprint) if sizes.called else (0, 0)
+            parts["gathering"] += persistent
+            max_transient = max(max_transient, transient)
             if name in trained:
                 state = footprint.optimizer * _state_ratio(trained[name].optimizer)
-                parts["optimiser"] += changing * (state + footprint.masters)
-                parts["gradients"] += changing * (footprint.buffers + (footprint.accumulated if accumulates else 0))
-                growing[name] = footprint.gradients
-        parts["gathering"] += passing
+                parts["optimizer"] += trained_bytes * (state + footprint.masters)
+                parts["gradients"] += trained_bytes * (
+                    footprint.buffers + (footprint.accumulated if accumulates else 0)
+                )
+                gradient_factors[name] = footprint.gradients
+        parts["gathering"] += max_transient
 
-        finished = {name: sum(traced.sizes[name].changing) for name in growing}
-        moments = traced.moments or [Moment(0, finished)]
+        gradient_bytes = {name: sum(traced.sizes[name].trained) for name in gradient_factors}
+        snapshots = traced.snapshots or [Snapshot(0, gradient_bytes)]
         peak = sum(parts.values()) + max(
-            moment.activations + sum(growing[name] * size for name, size in moment.gradients.items() if not accumulates)
-            for moment in moments
+            snapshot.activations
+            + sum(gradient_factors[name] * size for name, size in snapshot.gradients.items() if not accumulates)
+            for snapshot in snapshots
         )
-        parts["gradients"] += 0 if accumulates else sum(growing[name] * size for name, size in finished.items())
-        parts["activations"] = max(moment.activations for moment in moments)
-        return Estimate(parts, peak, traced.moments is not None)
+        parts["gradients"] += (
+            0 if accumulates else sum(gradient_factors[name] * size for name, size in gradient_bytes.items())
+        )
+        parts["activations"] = max(snapshot.activations for snapshot in snapshots)
+        return Estimate(parts, peak, traced.snapshots is not None)
 
 
-def _gathering(sizes: Sizes, footprint: Footprint) -> tuple[float, float]:
-    """What is whole for all of a phase, and what is for a moment, while the next weights arrive and gradients leave."""
+def _gathered_bytes(sizes: NetworkSizes, footprint: Footprint) -> tuple[float, float]:
+    """Return the bytes of unsharded tensors, as a pair.
+
+    The first is held for a whole phase. The second is held briefly, while the next block's weights are gathered and the
+    last block's gradients are reduced.
+    """
     if footprint.gathers is None:
         return 0, footprint.reduces * sizes.trained_in_block
     if footprint.gathers == "layer":
         return 0, sizes.layer + 2 * sizes.block + footprint.reduces * sizes.trained_in_block
-    whole = sizes.gathered if footprint.gathers == "network" else sizes.outside_blocks
-    return whole + sizes.trained_outside_blocks, 2 * sizes.block + footprint.reduces * sizes.trained_in_block
+    unsharded = sizes.gathered if footprint.gathers == "network" else sizes.outside_blocks
+    return unsharded + sizes.trained_outside_blocks, 2 * sizes.block + footprint.reduces * sizes.trained_in_block
 
 
 def _state_ratio(spec: OptimizerSpec) -> float:
-    """The bytes of state for a byte of weights, from one real step on one matrix."""
-    values = torch.zeros(_PROBE).view(512, -1)
+    """Return the bytes of optimizer state per byte of weights, measured with a real step on one matrix."""
+    values = torch.zeros(_PROBE_NUMEL).view(512, -1)
     values.grad = torch.ones_like(values)
     optimizer = spec.build([{"params": [values], "lr": spec.lr, "weight_decay": 0.0}])
     optimizer.step()

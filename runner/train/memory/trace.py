@@ -1,4 +1,4 @@
-"""Runs the objective's forwards and backwards on tensors that have no memory, and counts what they would have."""
+"""Runs the objective's forward and backward passes on fake tensors, and counts the memory that real ones would take."""
 
 from __future__ import annotations
 
@@ -16,65 +16,73 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from runner.distributed.sequence import SequenceGroup
 from runner.hub.weights import DTYPES
-from runner.models.meta_device import units
+from runner.models.meta_device import parameters_by_block
 from runner.models.meta_model import MetaModel, build_meta_models
+from runner.models.precision import PrecisionPolicy
 from runner.plugin import Draws, LossTerm, Manifest
 from runner.train.memory.cuda_autocast import cuda_autocast_rules
-from runner.train.precision import PrecisionPolicy
 
-Dtypes = dict[Tensor, torch.dtype]
-"""For the parameters that a strategy gathers in another dtype than their own."""
+GatherDtypes = dict[Tensor, torch.dtype]
+"""The dtype of each parameter that a strategy all-gathers in a dtype other than its own."""
 
 
-class Moment(NamedTuple):
+class Snapshot(NamedTuple):
+    """The memory in use at the time when one more gradient has been computed."""
+
     activations: int
-    """The most bytes since the last moment: all that is neither a weight nor a finished gradient."""
+    """The peak bytes since the previous snapshot, of everything except weights and finished gradients."""
     gradients: dict[str, int]
-    """The finished gradients' bytes, by network."""
+    """The bytes of the finished gradients, by network."""
 
 
 @dataclass
-class Sizes:
-    """Of one network, in bytes."""
+class NetworkSizes:
+    """The sizes of one network's weights, in bytes."""
 
     meta_model: MetaModel
     called: bool = True
     """Whether a training step calls it."""
     weights: int = 0
-    changing: list[int] = field(default_factory=list)
-    """Of each parameter that is trained or averaged."""
+    trained: list[int] = field(default_factory=list)
+    """The size of each parameter that is trained, or averaged by the EMA."""
     gathered: int = 0
-    """All weights while they are whole, when some are in 16 bits."""
+    """All weights when unsharded, in the dtypes that they are all-gathered in."""
     outside_blocks: int = 0
     trained_outside_blocks: int = 0
     block: int = 0
-    """The largest while it is whole, as are the next."""
+    """The largest block when unsharded."""
     trained_in_block: int = 0
+    """The most trained weights in any one block."""
     layer: int = 0
+    """The largest single parameter."""
 
 
 @dataclass(frozen=True)
 class Trace:
-    sizes: dict[str, Sizes]
-    moments: list[Moment] | None
-    """None if the model does not know its largest sample."""
+    """The sizes of each network, and the memory in use over one micro-batch."""
+
+    sizes: dict[str, NetworkSizes]
+    snapshots: list[Snapshot] | None
+    """None if the model does not implement `largest_sample`."""
 
 
-class _Alone(SequenceGroup):
-    """A rank that receives as much as it sends."""
+class _LoopbackSequenceGroup(SequenceGroup):
+    """Stands in for sequence parallelism in one process: an all-to-all returns as much as it was given."""
 
     def _trade(self, parts: Tensor) -> Tensor:
         return parts.clone(memory_format=torch.contiguous_format)
 
 
-class _Counter(TorchDispatchMode):
+class _MemoryCounter(TorchDispatchMode):
+    """Tracks the bytes of the live tensors that operators have created."""
+
     def __init__(self, existing: Iterable[Tensor]) -> None:
         super().__init__()
         self._seen = weakref.WeakSet(tensor.untyped_storage() for tensor in existing)
-        self._live = self._most = 0
+        self._live = self._peak = 0
         self._gradients: dict[str, int] = {}
         self._finished: set[int] = set()
-        self.moments: list[Moment] = []
+        self.snapshots: list[Snapshot] = []
 
     def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         result = operation(*arguments, **(keywords or {}))
@@ -87,52 +95,55 @@ class _Counter(TorchDispatchMode):
 
     def _add(self, size: int) -> None:
         self._live += size
-        self._most = max(self._most, self._live)
+        self._peak = max(self._peak, self._live)
 
     def gradient_finished(self, network: str, parameter: Tensor) -> None:
         if id(parameter) not in self._finished:
             self._finished.add(id(parameter))
             self._live -= parameter.nbytes
-            self.close_moment()
+            self.take_snapshot()
             self._gradients[network] = self._gradients.get(network, 0) + parameter.numel() * torch.float32.itemsize
 
-    def close_moment(self) -> None:
-        self.moments.append(Moment(self._most, dict(self._gradients)))
-        self._most = self._live
+    def take_snapshot(self) -> None:
+        self.snapshots.append(Snapshot(self._peak, dict(self._gradients)))
+        self._peak = self._live
 
 
 def trace(manifest: Manifest, compute: str) -> Trace:
-    formats = PrecisionPolicy(compute, False, torch.device("cpu"))
+    """Trace one micro-batch of the model's largest sample, in this compute dtype."""
+    precision = PrecisionPolicy(compute, False, torch.device("cpu"))
     with torch.device("meta"):
-        plans = build_meta_models(manifest, formats, _Alone(manifest.parallel.sequence))
-    dtypes = {name: _gather_dtypes(manifest, plan) for name, plan in plans.items()}
-    sizes = {name: _sizes(plan, dtypes[name]) for name, plan in plans.items()}
+        meta_models = build_meta_models(manifest, precision, _LoopbackSequenceGroup(manifest.parallel.sequence))
+    dtypes = {name: _gather_dtypes(manifest, meta_model) for name, meta_model in meta_models.items()}
+    sizes = {name: _sizes(meta_model, dtypes[name]) for name, meta_model in meta_models.items()}
     objective, sample = manifest.objective.build(manifest), manifest.model.largest_sample(manifest.data)
     calls = [objective.calls(phase) for phase in objective.phases]
     for name in sizes:
         sizes[name].called = any(names is None or name in names for names in calls)
-    return Trace(sizes, None if sample is None else _moments(manifest, plans, dtypes, formats, sample))
+    return Trace(sizes, None if sample is None else _snapshots(manifest, meta_models, dtypes, precision, sample))
 
 
-def _gather_dtypes(manifest: Manifest, plan: MetaModel) -> Dtypes:
-    if (dtype := manifest.parallel.footprint(plan.name, trained=plan.learns).gather_dtype) == "fp32":
+def _gather_dtypes(manifest: Manifest, meta_model: MetaModel) -> GatherDtypes:
+    if (dtype := manifest.parallel.footprint(meta_model.name, trained=meta_model.is_trained).gather_dtype) == "fp32":
         return {}
     from runner.parallel.fsdp import autocast_parameters
 
-    return {parameter: DTYPES[dtype] for block in plan.blocks for parameter in autocast_parameters(block)}
+    return {parameter: DTYPES[dtype] for block in meta_model.blocks for parameter in autocast_parameters(block)}
 
 
-def _sizes(plan: MetaModel, dtypes: Dtypes) -> Sizes:
-    sizes = Sizes(plan, weights=sum(buffer.nbytes for buffer in plan.network.buffers()))
-    for unit in units(plan.network, plan.blocks):
-        size = sum(parameter.nbytes for parameter in unit.parameters.values())
-        trained = sum(parameter.nbytes for parameter in unit.parameters.values() if parameter.requires_grad)
-        gathered = sum(p.numel() * dtypes.get(p, p.dtype).itemsize for p in unit.parameters.values())
+def _sizes(meta_model: MetaModel, dtypes: GatherDtypes) -> NetworkSizes:
+    sizes = NetworkSizes(meta_model, weights=sum(buffer.nbytes for buffer in meta_model.network.buffers()))
+    for group in parameters_by_block(meta_model.network, meta_model.blocks):
+        size = sum(parameter.nbytes for parameter in group.parameters.values())
+        trained = sum(parameter.nbytes for parameter in group.parameters.values() if parameter.requires_grad)
+        gathered = sum(p.numel() * dtypes.get(p, p.dtype).itemsize for p in group.parameters.values())
         sizes.weights += size
         sizes.gathered += gathered
-        sizes.changing += [p.nbytes for path, p in unit.parameters.items() if plan.key(path) in plan.changing]
-        sizes.layer = max([sizes.layer, *(parameter.nbytes for parameter in unit.parameters.values())])
-        if unit.module is plan.network:
+        sizes.trained += [
+            p.nbytes for path, p in group.parameters.items() if meta_model.key(path) in meta_model.changing
+        ]
+        sizes.layer = max([sizes.layer, *(parameter.nbytes for parameter in group.parameters.values())])
+        if group.module is meta_model.network:
             sizes.outside_blocks, sizes.trained_outside_blocks = size, trained
         else:
             sizes.block, sizes.trained_in_block = max(sizes.block, gathered), max(sizes.trained_in_block, trained)
@@ -143,7 +154,7 @@ def _fake(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return torch.empty(tensor.shape, dtype=dtype or tensor.dtype)
 
 
-def _make_fake(network: nn.Module, dtypes: Dtypes) -> Iterable[Tensor]:
+def _make_fake(network: nn.Module, dtypes: GatherDtypes) -> Iterable[Tensor]:
     fakes: dict[Tensor, Tensor] = {
         p: nn.Parameter(_fake(p, dtypes.get(p)), p.requires_grad) for p in network.parameters()
     }
@@ -154,30 +165,34 @@ def _make_fake(network: nn.Module, dtypes: Dtypes) -> Iterable[Tensor]:
     return fakes.values()
 
 
-def _moments(
-    manifest: Manifest, plans: dict[str, MetaModel], dtypes: dict[str, Dtypes], formats: PrecisionPolicy, sample: Any
-) -> list[Moment]:
+def _snapshots(
+    manifest: Manifest,
+    meta_models: dict[str, MetaModel],
+    dtypes: dict[str, GatherDtypes],
+    precision: PrecisionPolicy,
+    sample: Any,
+) -> list[Snapshot]:
     objective, rows = manifest.objective.build(manifest), manifest.train.micro_batch
     micro_batch = manifest.objective.largest_micro_batch(manifest)
     inputs, _ = objective.prepare([sample] * rows, micro_batch, Draws(manifest.seed, micro_batch))
-    networks = {name: plan.network for name, plan in plans.items()}
+    networks = {name: meta_model.network for name, meta_model in meta_models.items()}
 
     with FakeTensorMode(allow_non_fake_inputs=True), cuda_autocast_rules():
         tensors = [tensor for name, network in networks.items() for tensor in _make_fake(network, dtypes[name])]
         trained = {name: [p for p in network.parameters() if p.requires_grad] for name, network in networks.items()}
-        with _Counter(tensors) as counter:
+        with _MemoryCounter(tensors) as counter:
             for name, parameters in trained.items():
                 for parameter in parameters:
                     parameter.register_post_accumulate_grad_hook(partial(counter.gradient_finished, name))
             inputs, carry = tree_map_only(Tensor, _fake, inputs), dict[str, Tensor]()
-            for phase, learning in objective.phases.items():
+            for phase, trained_in_phase in objective.phases.items():
                 for name, parameters in trained.items():
                     for parameter in parameters:
-                        parameter.requires_grad_(name in learning)
-                with formats.autocast():
+                        parameter.requires_grad_(name in trained_in_phase)
+                with precision.autocast():
                     terms = objective.loss(phase, networks, inputs, carry)
                 torch.stack(
                     [term.sum.float() for term in terms.values() if isinstance(term, LossTerm)]
                 ).sum().backward()
-            counter.close_moment()
-    return counter.moments
+            counter.take_snapshot()
+    return counter.snapshots

@@ -57,8 +57,8 @@ def test_launch_takes_both_speech_stages_from_audio_to_wav_files(store, speech):
     output = done.stdout + done.stderr
     assert done.returncode == 0 and output.count("device simulated h100") == 2, output
     assert "names no speakers" in output
-    wave, rate = soundfile.read((store.run("r").samples / "step-00000002/0.wav").uri)
-    assert rate == 24000 and 0.5 < len(wave) / rate < 5 and wave.std() > 1e-4
+    wave, sample_rate = soundfile.read((store.run("r").samples / "step-00000002/0.wav").uri)
+    assert sample_rate == 24000 and 0.5 < len(wave) / sample_rate < 5 and wave.std() > 1e-4
 
 
 @pytest.mark.parametrize("stage", ["tts_stage1", "tts_stage2"])
@@ -69,7 +69,7 @@ def test_speech_from_audio_steps_within_72_gib_at_the_published_size(speech, sta
 
 
 @pytest.mark.parametrize("name", IN_CI)
-def test_a_full_size_manifest_fits_as_estimated_and_never_waits(name):
+def test_a_full_size_manifest_fits_as_estimated_and_has_no_host_sync(name):
     row = full_size.measure(full_size.FOLDER / f"{name}.toml")
     print(row)
     assert not row.misses() and row.attention

@@ -24,9 +24,9 @@ def brief(tmp_path):
 def planting(mistake):
     import torch
 
-    from runner.recipes.tts import flow
+    from runner.recipes.tts import losses
 
-    squared_error = flow.squared_error
+    squared_error = losses.squared_error
 
     def planted(prediction, *rest):
         if mistake == "host tensor":
@@ -35,7 +35,7 @@ def planting(mistake):
             prediction.sum().item()
         return squared_error(prediction, *rest)
 
-    with mock.patch.object(flow, "squared_error", planted):
+    with mock.patch.object(losses, "squared_error", planted):
         yield
 
 
@@ -47,7 +47,7 @@ def test_a_planted_host_tensor_fails_on_the_simulator_alone(store, brief):
     assert "Expected all tensors to be on the same device" in run.status()["message"]
 
 
-def test_a_planted_wait_is_counted_at_its_line(store, brief):
+def test_a_planted_host_sync_is_counted_at_its_line(store, brief):
     with simulated_workers() as observed:
         train(store, STAGE1, *brief, around=partial(planting, "wait"))
     ((place, count),) = observed.waits.items()
@@ -85,12 +85,13 @@ def test_a_driver_that_is_too_old_is_an_error_and_never_a_cpu_run(store, brief):
 
 
 def eight_bit_steps():
-    """The GPU's optimizer beside the host's, through a skipped step, a missing gradient and several chunks."""
+    """Compare the GPU's optimizer with the CPU's, through a skipped step, a missing gradient and several chunks."""
     import torch
 
     from benchmarks.simulated_gpu import runtime
     from runner.distributed.shards import Shard
     from runner.train import adamw8bit_gpu
+    from runner.train.adamw8bit import quantization_key
     from runner.train.config import AdamW8bit
 
     torch.manual_seed(0)
@@ -115,7 +116,7 @@ def eight_bit_steps():
 
     def moment(optimizer, values, key):
         state = optimizer.state[values]
-        return Shard(state[key], values.shape, 0, state.get(f"{key}#coding")).decoded().values.cpu()
+        return Shard(state[key], values.shape, 0, state.get(quantization_key(key))).decoded().values.cpu()
 
     for values, twin in zip(on_host, on_device, strict=True):
         assert (twin.cpu() - values).abs().mean() < 1e-6 and device.state[twin]["step"] == host.state[values]["step"]
@@ -123,7 +124,7 @@ def eight_bit_steps():
             assert torch.dist(moment(device, twin, key), expected := moment(host, values, key)) < 1e-3 * expected.norm()
 
 
-def test_8_bit_adamw_on_a_gpu_follows_the_librarys_kernel_and_skips_without_waiting():
+def test_8_bit_adamw_on_a_gpu_matches_bitsandbytes_and_skips_without_a_host_sync():
     on_gpu(eight_bit_steps)
 
 
@@ -149,7 +150,7 @@ def test_the_ema_takes_a_few_kernels_for_many_tensors():
 
 
 def attention_memory(blocks):
-    """The bytes that so many blocks keep for their backward, under one temporal mask."""
+    """Return the bytes per block that are saved for the backward pass, when all blocks use one temporal mask."""
     import torch
 
     from runner.diffusion.attention import JointAttention, _attend, for_kernels
@@ -186,10 +187,10 @@ def test_an_encoder_that_does_not_fit_is_offloaded_and_gives_the_same_features(t
 
     sizes = {"vocab_size": 16, "d_model": 512, "d_ff": 512, "num_layers": 24, "num_heads": 8}
     transformers.T5EncoderModel(transformers.T5Config(**sizes)).save_pretrained(tmp_path)
-    whole, peak, said = on_gpu(encoded, str(tmp_path))
-    assert peak > 140 << 20 and not said
-    offloaded, peak, said = on_gpu(encoded, str(tmp_path), capacity=130 << 20)
-    assert offloaded == whole and peak < 130 << 20 and "offloaded to host memory" in said
+    whole, peak, output_text = on_gpu(encoded, str(tmp_path))
+    assert peak > 140 << 20 and not output_text
+    offloaded, peak, output_text = on_gpu(encoded, str(tmp_path), capacity=130 << 20)
+    assert offloaded == whole and peak < 130 << 20 and "offloaded to host memory" in output_text
 
 
 def test_auto_takes_the_largest_micro_batch_that_the_gpu_holds(store, tmp_path):

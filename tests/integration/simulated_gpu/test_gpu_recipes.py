@@ -38,7 +38,7 @@ IMAGE = IMAGES / "red_disc_black_0.png"
 
 
 def few_rows(source, folder, count):
-    """The settings for a small copy of a demo data set."""
+    """Copy a few rows of a demo dataset, and return the settings that use the copy."""
     header, *rows = (source / "metadata.csv").read_text().splitlines()
     rows = rows[:: len(rows) // count][:count]
     folder.mkdir()
@@ -84,7 +84,7 @@ def test_a_recipe_gives_the_cpus_losses_resumes_samples_and_exports(tmp_path, na
     assert column(run, "grad_norm") == pytest.approx(column(on_cpu, "grad_norm"), rel=1e-3)
     assert run.metrics()[-1]["eval/loss"] == pytest.approx(on_cpu.metrics()[-1]["eval/loss"], abs=1e-4)
     assert observed.steps and "_safe_softmax" not in observed.operators
-    # The tokenizer has a plugin's optimizer, which cannot skip a step on the device, so the host asks once.
+    # The tokenizer uses a plugin's optimizer, which cannot skip on the device, so each step has one host sync.
     assert observed.waits.total() == (observed.steps if name == "tokenizer" else 0)
     assert json.loads((run.samples / "step-00000003/index.json").read())
 

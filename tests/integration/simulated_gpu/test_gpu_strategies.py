@@ -38,7 +38,7 @@ def on_cpu(base):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_a_strategy_gives_the_cpus_losses_and_we_never_make_the_host_wait(base, on_cpu, name):
+def test_a_strategy_gives_the_cpus_losses_and_our_code_causes_no_host_sync(base, on_cpu, name):
     with simulated_workers() as observed:
         run = train(base[0], STAGE1, *base[1], TWO, *(f"parallel.{setting}" for setting in LAYOUTS[name]))
         if "offload" not in name:
@@ -48,7 +48,7 @@ def test_a_strategy_gives_the_cpus_losses_and_we_never_make_the_host_wait(base, 
     torch.testing.assert_close(tensors(run, "ema"), tensors(on_cpu, "ema"), atol=1e-3, rtol=0)
     ours = {place.partition(":")[0]: count for place, count in observed.waits.items() if place.startswith("runner/")}
     if "offload" in name:
-        # The host steps the weights, so it must wait for the gradients and learn whether to skip.
+        # The CPU updates the weights, so it must wait for the gradients and for the skip decision.
         assert ours.pop("runner/train/step_status.py") == observed.steps
         assert ours == ({"runner/parallel/zero.py": observed.steps} if name == "zero3-offload" else {})
     else:

@@ -1,4 +1,4 @@
-"""A third party's metric on generated samples. It suits any recipe that has a sampler."""
+"""A third-party metric on generated samples. It works with any recipe that has a sampler."""
 
 import zlib
 

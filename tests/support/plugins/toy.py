@@ -1,3 +1,5 @@
+"""The network, data and objective of the toy recipe. Its configs are in toy_specs.py."""
+
 import os
 import time
 
@@ -32,16 +34,16 @@ class Numbers(DataModule):
     def __init__(self):
         self.encoders = {"x": Number()}
 
-    def dataset(self, samples, stats):
-        return NumberDataset(samples)
+    def dataset(self, data, stats):
+        return NumberDataset(data)
 
 
 class NumberDataset(Dataset):
-    def __init__(self, samples):
-        self.samples, self.assets, self.notes = samples, {}, []
+    def __init__(self, data):
+        self.data, self.assets, self.notes = data, {}, []
 
     def __getitem__(self, row):
-        return self.samples.features("x", row)["x"]
+        return self.data.features("x", row)["x"]
 
 
 class Regression(Objective):
@@ -52,7 +54,7 @@ class Regression(Objective):
     def prepare(self, batch, micro_batch, draws):
         x = torch.stack(batch)
         target = x.sin() + 0.1 * torch.stack(draws.normal("noise", [(1,)] * len(batch)))
-        # Slots differ in how many elements count, so a mean of means would be wrong.
+        # Micro-batches differ in how many elements count, so a mean of means would be wrong.
         scored = draws.uniform("scored") < 0.7
         faulty = micro_batch.training and self.last in micro_batch.positions
         if faulty and micro_batch.step + 1 in self.spec.nonfinite_steps:

@@ -1,4 +1,4 @@
-"""A recipe from outside the package, found by entry point: regression on numbers, with faults on demand."""
+"""A third-party recipe, found by entry point: regression on numbers, with faults on demand."""
 
 from pydantic import Field
 
@@ -31,12 +31,12 @@ class ToyObjective(ObjectiveSpec):
     nonfinite_steps: list[int] = Field(default_factory=list)
     """In these steps, counted from 1, the last position's loss is NaN."""
     spike_steps: list[int] = Field(default_factory=list)
-    """In these the first slot's loss is huge."""
+    """In these steps, the first micro-batch's loss is huge."""
     crash_step: Operational[int | None] = None
     """In this step the rank that has the last position raises."""
     pause: Operational[float] = 0.0
     teacher: bool = False
-    """Adds a frozen network's answer to the target."""
+    """Adds a frozen network's output to the target."""
     say: Operational[str | None] = None
     """An environment variable to print."""
 
