@@ -85,7 +85,7 @@ TEXT = "<b>to be</b>\n    or not"
 def one_sample_of_each_kind():
     """Give the toy recipe, which has no sampler, one that generates a text, an image, an audio clip and a video."""
     from runner.plugin import GeneratedOutput
-    from runner.train.sampling import Request
+    from runner.train.sampling import SampleRequest
 
     png, wav = io.BytesIO(), io.BytesIO()
     Image.new("RGB", (4, 4), "red").save(png, "PNG")
@@ -93,12 +93,12 @@ def one_sample_of_each_kind():
     video = next((ROOT / "runner/demo").rglob("*.mp4")).read_bytes()
     contents = {".txt": TEXT.encode(), ".png": png.getvalue(), ".wav": wav.getvalue(), ".mp4": video}
     sampler = mock.Mock(generate=lambda network, prompt, seed: GeneratedOutput(prompt, contents[prompt]))
-    requests = [Request(number, prompt, 0, sampler) for number, prompt in enumerate(contents)]
+    requests = [SampleRequest(number, prompt, 0, sampler) for number, prompt in enumerate(contents)]
     build = Callbacks.__init__
 
-    def with_samples(callbacks, manifest, loop, constants, _, *others):
+    def with_samples(callbacks, *, manifest, **others):
         manifest = manifest.model_copy(update={"sample": SimpleNamespace(every=5, at_steps=[], weights="live")})
-        build(callbacks, manifest, loop, constants, requests, *others)
+        build(callbacks, **others | {"manifest": manifest, "sample_requests": requests})
 
     with mock.patch.object(Callbacks, "__init__", with_samples):
         yield contents

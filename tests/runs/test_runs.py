@@ -224,7 +224,7 @@ def test_what_may_change_on_resume(store, toy):
     assert len(run.attempts()) == 1
 
     notes = plan_resume(run, amend(run.latest().spec, ["train.steps=20", "train.micro_batch=6"])).notes
-    assert "the rate at step 5 goes from 0.005 to 0.00854" in " ".join(notes)
+    assert "the learning rate at step 5 goes from 0.005 to 0.00854" in " ".join(notes)
     resume(run, "optimizer.lr=1", "schedule.type=constant", allow_change=True)
     assert column(run, "lr")[5:] == [1] * 5
 
@@ -319,7 +319,7 @@ def test_init_from_an_export_and_resume_without_the_parent(store, toy, second, t
 def test_init_refuses_weights_that_do_not_fit(store, toy, second, tmp_path):
     first = train(store, toy)
     log = log_of(train(store, second, f"init.from={first.id}", "model.width=4", expect=Exit.BAD_INPUT))
-    assert "head.weight is [1, 8] there and [1, 4] here" in log
+    assert "head.weight is [1, 8] in the weights and [1, 4] in the model" in log
 
     from safetensors.torch import save_file
 
