@@ -1,4 +1,4 @@
-"""Writes docs/reference.md from the specs: python scripts/make_reference.py."""
+"""Writes docs/reference.md from the config classes: python scripts/make_reference.py."""
 
 from pathlib import Path
 
@@ -6,9 +6,10 @@ from runner.manifest.reference import markdown
 
 HEAD = """# Manifest reference
 
-Every key, written from the specs by `scripts/make_reference.py`. [Manifests](manifests.md) tells how files merge.
+Every manifest key, generated from the config classes by `scripts/make_reference.py`.
+[Manifests](manifests.md) explains how files are merged.
 The last column says how a key may [change on resume](checkpoints.md#changes-on-resume): **O**perational, **T**rajectory
-or **S**tructural. "Step" always means optimiser step.
+or **S**tructural. "Step" always means optimizer step.
 """
 
 if __name__ == "__main__":

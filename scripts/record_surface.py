@@ -1,4 +1,4 @@
-"""Adds today's commands, flags, manifest keys and public functions to tests/stored/surface.txt. It removes nothing."""
+"""Adds today's commands, flags, manifest keys and public API to tests/stored/surface.txt. It removes nothing."""
 
 import inspect
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from runner import api
+from runner import api, plugin
 from runner.cli.app import app
 from runner.manifest.fields import NamedTables, Shape, shape_of
 from runner.plugin import Component, Manifest
@@ -45,14 +45,28 @@ def _functions() -> Iterator[str]:
     public = {name: getattr(api, name) for name in api.__all__}
     public |= {f"Handle.{name}": member for name, member in vars(api.Handle).items() if not name.startswith("_")}
     for name, member in public.items():
-        yield f"api.{name}"
-        parameters = inspect.signature(member).parameters.values() if inspect.isfunction(member) else ()
-        for number, parameter in enumerate(parameters, 1):
-            yield f"api.{name} {'keyword' if parameter.kind is parameter.KEYWORD_ONLY else number}: {parameter.name}"
+        yield from _signature(f"api.{name}", member)
+
+
+def _plugin_api() -> Iterator[str]:
+    for name in plugin.__all__:
+        yield from _signature(f"plugin.{name}", value := getattr(plugin, name))
+        if inspect.isclass(value) and value.__module__.startswith("runner."):
+            for member in {*vars(value), *inspect.get_annotations(value)} - {"model_config"}:
+                if not member.startswith("_"):
+                    found = vars(value).get(member)
+                    yield from _signature(f"plugin.{name}.{member}", getattr(found, "__func__", found))
+
+
+def _signature(name: str, value: Any) -> Iterator[str]:
+    yield name
+    parameters = inspect.signature(value).parameters.values() if inspect.isfunction(value) else ()
+    for number, parameter in enumerate(parameters, 1):
+        yield f"{name} {'keyword' if parameter.kind is parameter.KEYWORD_ONLY else number}: {parameter.name}"
 
 
 def surface() -> set[str]:
-    return {*_commands(typer.main.get_command(app), "runner"), *_keys(Manifest, "", set()), *_functions()}
+    return {*_commands(typer.main.get_command(app), "runner"), *_keys(Manifest, "", set()), *_functions(), *_plugin_api()}
 
 
 if __name__ == "__main__":

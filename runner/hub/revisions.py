@@ -70,8 +70,8 @@ class PinnedRevisions:
     ) -> PretrainedFolder:
         """Pin `source`, and return the folder that holds one model or tokenizer.
 
-        `subfolder` selects a component of a pipeline, such as "vae"; the default is the top level. `file` is a small file
-        in that folder, which is downloaded to resolve the revision.
+        `subfolder` selects a component of a pipeline, such as "vae", and defaults to the top level. `file` is a small
+        file in that folder, which is downloaded to resolve the revision.
         """
         if source.startswith("/"):
             path = str(Path(source, subfolder))

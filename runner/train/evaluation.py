@@ -44,9 +44,8 @@ def evaluate(loop: Loop, *, use_ema: bool, interrupted: Callable[[], bool]) -> d
             with loop.networks.calling(None) as run, loop.precision.autocast():
                 terms = run(partial(loop.objective.loss, phase, networks, inputs, carry))
             for name, term in terms.items():
-                phase_sums[name] = term._replace(
-                    sum=(phase_sums[name].sum if name in phase_sums else 0) + term.sum.double() * batch.weight
-                )
+                previous = phase_sums[name].sum if name in phase_sums else 0
+                phase_sums[name] = term._replace(sum=previous + term.sum.double() * batch.weight)
         # Phases that have a term of the same name share its count, so it is added only once.
         for name in dict.fromkeys(name for phase_sums in sums.values() for name in phase_sums):
             counts[name] += batch.counts.get(name, 0) * batch.weight

@@ -56,8 +56,8 @@ class Optimizer:
         self._base_lrs = {group_name: setting(group_name, "lr") for group_name in members}
         groups = [
             {"name": name, "params": params, "lr": setting(name, "lr"), "weight_decay": setting(name, "weight_decay")}
-            for name, group_names in members.items()
-            if (params := [(member, self._shards[member].values) for member in group_names if member in self._shards])
+            for name, parameter_names in members.items()
+            if (params := [(key, self._shards[key].values) for key in parameter_names if key in self._shards])
         ]
         self._torch = spec.optimizer.build(groups) if groups else None
         self._gradients: list[Tensor] = []

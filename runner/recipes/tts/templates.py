@@ -19,7 +19,7 @@ type = "transformers"
 pretrained = "kyutai/mimi"
 """,
     r"^(?:#.*\n)*\[model\.speaker\.encoder\]\n(?:.+\n)+": """\
-# One speaker embedding for each name in the speaker column. To clone unseen voices use "titanet", which needs that extra.
+# One embedding for each name in the speaker column. To clone unseen voices use "titanet", which needs that extra.
 [model.speaker.encoder]
 type = "mel_statistics"
 """,

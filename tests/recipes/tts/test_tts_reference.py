@@ -10,6 +10,8 @@ from runner.diffusion import flow_matching
 from runner.distributed.world import World
 from runner.hub.weights import ChainedWeights
 from runner.manifest.resolve import resolve
+from runner.models.meta_model import build_meta_models
+from runner.models.precision import PrecisionPolicy
 from runner.parallel.ddp import DDPEngine
 from runner.plugin import EMA_NETWORK, MicroBatch, ObjectiveSpec, OptimizerSpec, ScheduleSpec
 from runner.plugin.config.manifest import Network
@@ -17,7 +19,6 @@ from runner.recipes.tts import losses, masks
 from runner.recipes.tts.data import Utterance
 from runner.train.model_set import ModelSet
 from runner.train.optimizer import Optimizer
-from runner.train.precision import PrecisionPolicy
 from runner.train.step_status import StepStatus
 
 SINGLE_PROCESS = World(torch.device("cpu"))
@@ -193,8 +194,11 @@ def test_ema(given, expected, toy, monkeypatch):
     manifest = resolve(toy, [f"ema.decay={given['decay']}", "ema.warmup=false"]).manifest
     monkeypatch.setattr(type(manifest.model), "build", build)
     monkeypatch.setattr(type(manifest.model), "repeated_blocks", lambda spec, network: [])
-    networks = ModelSet(manifest, PrecisionPolicy.choose(manifest.precision, SINGLE_PROCESS.device), SINGLE_PROCESS)
-    networks.place(ChainedWeights())
+    precision = PrecisionPolicy.choose(manifest.precision, SINGLE_PROCESS.device)
+    meta_models = build_meta_models(manifest, precision, SINGLE_PROCESS.sequence)
+    networks = ModelSet(
+        manifest=manifest, meta_models=meta_models, frozen_weights=ChainedWeights(), world=SINGLE_PROCESS
+    )
     live, average = networks.modules["model"], networks.modules[EMA_NETWORK]
     average.weight.copy_(torch.tensor(given["ema_param"]))
     for done, (weight, buffer) in enumerate(zip(given["param_per_step"], given["buffer_per_step"], strict=True)):

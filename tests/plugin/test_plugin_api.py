@@ -1,0 +1,70 @@
+"""`runner.plugin`: what it exports, what importing it costs, and how it reports misspelt hooks."""
+
+import inspect
+import subprocess
+import sys
+from graphlib import TopologicalSorter
+
+import grimp
+import pytest
+
+from runner import plugin
+from runner.errors import UserError
+from runner.plugin import hooks
+
+BASE_CLASSES = [name for name in plugin.__all__ if name.endswith("Spec")]
+BASE_CLASSES += ["DataModule", "Dataset", "Encoder", "Manifest", "Objective", "PinnedRevisions", "Sampler", "Template"]
+
+
+def test_the_base_classes_and_the_built_in_configs_import_no_torch():
+    code = f"""
+import sys
+from importlib.metadata import distribution
+from runner.plugin import {", ".join(BASE_CLASSES)}
+assert [entry.load() for entry in distribution("runner").entry_points if entry.group.startswith("runner.")]
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_every_exported_class_and_function_has_a_docstring():
+    values = {name: getattr(plugin, name) for name in plugin.__all__}
+    ours = {name: value for name, value in values.items() if inspect.isclass(value) or inspect.isfunction(value)}
+    # Dataclasses and named tuples generate one that starts with their name.
+    assert len(ours) > 60 and not [name for name, value in ours.items() if (value.__doc__ or name).startswith(name)]
+
+
+def test_an_unknown_name_is_an_import_error():
+    with pytest.raises(ImportError):
+        from runner.plugin import ModelSpek  # noqa: F401
+
+
+@pytest.mark.parametrize(
+    ("base", "typo", "hook"),
+    [
+        ("Objective", "call", "calls"),
+        ("Sampler", "unlaod", "unload"),
+        ("Dataset", "previews", "preview"),
+        ("ModelSpec", "pretrained_weight", "pretrained_weights"),
+        ("DataModule", "compute_stat", "compute_stats"),
+    ],
+)
+def test_a_misspelt_hook_is_an_error_that_names_it(base, typo, hook):
+    with pytest.raises(UserError, match=f"`{typo}`.*Did you mean `{hook}`"):
+        type("Mine", (getattr(plugin, base),), {typo: lambda self: None, "__module__": "mine"})
+
+
+def test_other_methods_are_allowed(monkeypatch):
+    reports = []
+    monkeypatch.setattr(hooks, "report_misspelling", reports.append)
+    for names in (["load", "_unlaod"], ["unload", "unloads"], ["unloads"]):
+        type("Mine", (plugin.Sampler,), dict.fromkeys(names, lambda self: None))
+    assert len(reports) == 1
+
+
+def test_no_import_cycle_remains_but_through_a_config():
+    """Type-only imports count. lint-imports checks between the packages, and this also checks within them."""
+    graph = grimp.build_graph("runner", cache_dir=None)
+    modules = {module for module in graph.modules if "config" not in module.split(".")}
+    imports = {module: graph.find_modules_directly_imported_by(module) & modules for module in modules}
+    assert len(list(TopologicalSorter(imports).static_order())) > 200
