@@ -17,7 +17,7 @@ from typing import Any
 from runner.credentials import PLACEHOLDER, reveal
 from runner.errors import UserError
 
-PATIENCE_SECONDS = 300
+RETRY_SECONDS = 300
 """How long a failing request is retried."""
 _DEFINITIVE_ERRORS = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
 """Errors that are the store's answer to a request, so that retrying would not help."""
@@ -61,14 +61,14 @@ class _Bucket:
                     raise
                 detail = _redacted(str(error), arguments).rstrip(".") or type(error).__name__
                 reason = f"A request to the store {self._root} failed: {detail}."
-                deadline = deadline or time.monotonic() + PATIENCE_SECONDS
+                deadline = deadline or time.monotonic() + RETRY_SECONDS
                 if not self._has_answered or time.monotonic() > deadline:
                     # Let later calls fail at once, instead of each waiting for the whole retry period.
                     self._has_answered = False
                     raise StoreError(reason) from error
                 if not self._in_outage:
                     self._in_outage = True
-                    print(f"{reason} Retrying for up to {PATIENCE_SECONDS // 60} minutes.", file=sys.stderr)
+                    print(f"{reason} Retrying for up to {RETRY_SECONDS // 60} minutes.", file=sys.stderr)
             time.sleep(pause := min(2 * pause, 4))
 
 

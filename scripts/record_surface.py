@@ -9,7 +9,7 @@ import typer
 
 from runner import api, plugin
 from runner.cli.app import app
-from runner.manifest.fields import NamedTables, Shape, shape_of
+from runner.manifest.fields import NamedTables, TableType, table_type_of
 from runner.plugin import Component, Manifest
 from runner.plugin.config import registry
 
@@ -25,14 +25,14 @@ def _commands(command: Any, name: str) -> Iterator[str]:
         yield from _commands(inner, f"{name} {word}")
 
 
-def _keys(shape: Shape, path: str, seen: set[Any]) -> Iterator[str]:
+def _keys(shape: TableType, path: str, seen: set[Any]) -> Iterator[str]:
     if isinstance(shape, NamedTables):
         yield from _keys(shape.entry, f"{path}NAME.", seen)
     elif shape and shape not in seen:
         seen.add(shape)
         for key, name in shape.keys_to_fields().items():
             yield f"key {path}{key}"
-            yield from _keys(shape_of(shape.model_fields[name].annotation), f"{path}{key}.", seen)
+            yield from _keys(table_type_of(shape.model_fields[name].annotation), f"{path}{key}.", seen)
         if issubclass(shape, Component) and "kind" in vars(shape):
             for name, entry in sorted(registry.registered(shape.kind).items()):
                 if entry.value.startswith("runner."):
@@ -66,7 +66,12 @@ def _signature(name: str, value: Any) -> Iterator[str]:
 
 
 def surface() -> set[str]:
-    return {*_commands(typer.main.get_command(app), "runner"), *_keys(Manifest, "", set()), *_functions(), *_plugin_api()}
+    return {
+        *_commands(typer.main.get_command(app), "runner"),
+        *_keys(Manifest, "", set()),
+        *_functions(),
+        *_plugin_api(),
+    }
 
 
 if __name__ == "__main__":

@@ -74,7 +74,7 @@ def pyramid(model: Any, encoder: Any, data: IndexedData) -> Encoding:
 
 
 def multiview(model: Any, encoder: Any, data: IndexedData) -> Encoding:
-    views, clip = encoder.views, encoder.views._picture._model
+    views, clip = encoder.views, encoder.views._image_encoder._model
     videos = {row: [as_pixels(v.frames) for v in views.read(data.index[row])] for row in data.training.tolist()}
 
     def encode(rows: list[int]) -> Any:

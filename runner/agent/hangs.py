@@ -29,7 +29,7 @@ class HangDetector:
 
     def timed_out(self, ranks: Iterable[int]) -> bool:
         """Read the ranks' activity, and return whether it has been unchanged for longer than the timeout."""
-        snapshots = {rank: self._scratch.sighting(rank) for rank in ranks}
+        snapshots = {rank: self._scratch.activity_snapshot(rank) for rank in ranks}
         self._busy = {
             rank: snapshot
             for rank, snapshot in snapshots.items()

@@ -11,7 +11,7 @@ from torch import Tensor
 from runner.credentials import redact
 from runner.errors import UserError
 from runner.hub.assets import Assets
-from runner.hub.files import _METADATA_KEY, FORMAT
+from runner.hub.files import FORMAT, METADATA_KEY
 from runner.hub.serialization import write_streamed
 from runner.hub.weights import WeightSource
 from runner.plugin import Manifest
@@ -26,6 +26,6 @@ def write_weights_file(
         raise UserError(f"This format is one file, but {out} is a folder. Name a file such as model.safetensors.")
     header = json.dumps({"format": FORMAT, "model": redact(manifest.model.dump()), "assets": assets}, sort_keys=True)
     if isinstance(weights, dict):
-        out.write(safetensors.torch.save(weights, {_METADATA_KEY: header}), durable=True)
+        out.write(safetensors.torch.save(weights, {METADATA_KEY: header}), durable=True)
     else:
-        write_streamed(weights, {_METADATA_KEY: header}, out)
+        write_streamed(weights, {METADATA_KEY: header}, out)

@@ -24,7 +24,7 @@ from runner.distributed.world import World
 from runner.errors import RunnerError
 from runner.runs.attempt import Attempt
 from runner.runs.checkpoints import Checkpoint, Checkpoints
-from runner.runs.retention import spared
+from runner.runs.retention import protected_steps
 
 T = TypeVar("T")
 
@@ -107,7 +107,9 @@ class Saver:
         def prune(write: Future[None] | None) -> None:
             if write:
                 write.result()
-            protected = spared(spec, [checkpoint.step for checkpoint in self._checkpoints.committed()], best, blow_ups)
+            protected = protected_steps(
+                spec, [checkpoint.step for checkpoint in self._checkpoints.committed()], best, blow_ups
+            )
             keep = 1 if spec.keep == "all" else spec.keep
             self._checkpoints.prune(self._attempt, newest, keep, self._corrupt_steps, protected)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from runner.errors import Exit
 from runner.launch.observe import clean_up, health_of, poll_seconds, status_of
-from runner.manifest.layers import shown
+from runner.manifest.layers import display_path
 from runner.processes import StopFlag
 from runner.runs.advice import divergence_advice
 from runner.runs.attempt import Attempt
@@ -139,7 +139,7 @@ def follow(
             time.sleep(poll_seconds(attempt))
 
 
-def conclude(run: Run) -> int:
+def report_outcome(run: Run) -> int:
     """Print how the run ended and what to do next, clean up its job, and return the exit code."""
     status = status_of(run)
     if note := clean_up(run.latest(), entirely=False):
@@ -155,7 +155,7 @@ def conclude(run: Run) -> int:
                 entry["file"] for entry in (run.samples / run.samples.names()[-1] / "index.json").read_json() or []
             ]
             names = " ".join(files) if len(files) < 4 else f"{files[0]} ... {files[-1]}"
-            print(f"Samples: {shown(status['samples'])}/ ({names}; their prompts are in index.json)")
+            print(f"Samples: {display_path(status['samples'])}/ ({names}; their prompts are in index.json)")
         return Exit.FINISHED
     resume_hint = f"Resume{f' from step {saved[-1]}' if saved else ''} with: {run.command('resume')}"
     if state == "stopped":

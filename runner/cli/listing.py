@@ -10,7 +10,7 @@ import typer
 from runner.cli.options import Json, Runs
 from runner.errors import UserError, suggest
 from runner.launch import observe
-from runner.manifest.layers import shown
+from runner.manifest.layers import display_path
 from runner.runs.comparison import differing
 from runner.runs.evaluations import Evaluation, as_metrics, stored_evaluations
 from runner.runs.progress import loss_text
@@ -99,7 +99,7 @@ def state_of(status: dict[str, Any]) -> str:
 def evaluation_text(evaluation: Evaluation) -> str:
     """Format an evaluation's loss, followed by its step, weights and overridden settings."""
     loss = "not finite" if evaluation["metrics"]["loss"] is None else loss_text(evaluation["metrics"]["loss"])
-    changes = [shown(change) if change.startswith("/") else change for change in evaluation["changes"]]
+    changes = [display_path(change) if change.startswith("/") else change for change in evaluation["changes"]]
     return f"{loss} (step {evaluation['step']}, {', '.join([evaluation['weights'], *changes])})"
 
 

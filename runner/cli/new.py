@@ -12,7 +12,7 @@ import tomli
 import typer
 
 from runner.errors import UserError, suggest
-from runner.manifest.layers import shown
+from runner.manifest.layers import display_path
 from runner.plugin import Column, DataSource, Template
 from runner.plugin.config import registry
 from runner.shipped import shipped
@@ -45,7 +45,7 @@ def new(
     for name, text in files.items():
         (folder / name).write_text(text, "utf-8")
         print(f"Wrote {folder / name}")
-    path = shlex.quote(shown(str(folder / PurePosixPath(manifest).name)))
+    path = shlex.quote(display_path(str(folder / PurePosixPath(manifest).name)))
     print(f"Check it with:  runner check {path}{' --data' * bool(data)}\nTrain it with:  runner launch {path}")
 
 

@@ -1,6 +1,6 @@
 """The summary of a stage's settings that `check` and `launch` print."""
 
-from runner.manifest.layers import shown
+from runner.manifest.layers import display_path
 from runner.plugin import Manifest
 
 
@@ -17,13 +17,13 @@ def describe(manifest: Manifest) -> list[str]:
         )
         idle = accumulation_steps * parallel.data_size - train.micro_batches
     start = (
-        f", from {shown(manifest.init.source) if '/' in manifest.init.source else manifest.init.source}"
+        f", from {display_path(manifest.init.source) if '/' in manifest.init.source else manifest.init.source}"
         if manifest.init
         else ""
     )
     strategy = parallel.type + (f", {parallel.sequence} ranks per sequence" if parallel.sequence > 1 else "")
     lines = [
-        f"{manifest.name}: {length} of {manifest.objective.type} on {shown(manifest.data.uri)}{start}",
+        f"{manifest.name}: {length} of {manifest.objective.type} on {display_path(manifest.data.uri)}{start}",
         f"  {batch}, processes {parallel.world_size} "
         f"({strategy}, {manifest.launch.on}), {accumulation}restarts {manifest.launch.restarts}",
         *(

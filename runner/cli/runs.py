@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from runner.cli.follow import additional_advice, conclude, follow, skipped_text
+from runner.cli.follow import additional_advice, follow, report_outcome, skipped_text
 from runner.cli.listing import evaluation_text, loss_of, state_of, steps_of
 from runner.cli.options import Json, RunName, Runs
 from runner.errors import Exit
 from runner.launch import observe
-from runner.manifest.layers import shown
+from runner.manifest.layers import display_path
 from runner.runs.evaluations import stored_evaluations
 from runner.runs.journal import LogReader
 from runner.runs.store import Store
@@ -42,7 +42,7 @@ def status(run: RunName, as_json: Json = False, store: Runs = None) -> None:
         "checkpoints": ", ".join(map(str, found["checkpoints"])),
         "best": found.get("best") and f"{found['best']}, with {found['best_metric']} {found['best_value']:.5g}",
         "evaluated": "\n".join(map(evaluation_text, found["evaluations"])),
-        "forked from": fork and f"{shown(fork['run'])}, step {fork['step']}",
+        "forked from": fork and f"{display_path(fork['run'])}, step {fork['step']}",
         "trains with": ", ".join(f"{key} {str(value).lower()}" for key, value in found.get("choices", {}).items()),
         "job": found["job"] and f"{found['job']['id']} ({found['job']['on']})",
         "image": found["image"] and (found["image"]["digest"] or found["image"]["name"]),
@@ -80,7 +80,7 @@ def stop(run: RunName, store: Runs = None) -> None:
         print(f"{found.id} is not running: it is {health.state}.")
         return
     observe.wait_for_end(found, stopping=True)
-    raise typer.Exit(0 if conclude(found) in (Exit.FINISHED, Exit.STOPPED) else Exit.FAILED)
+    raise typer.Exit(0 if report_outcome(found) in (Exit.FINISHED, Exit.STOPPED) else Exit.FAILED)
 
 
 def wait(run: RunName, store: Runs = None) -> None:
@@ -92,7 +92,7 @@ def wait(run: RunName, store: Runs = None) -> None:
     if sys.stdout.isatty() and observe.health_of(found.latest()).live:
         follow(found.latest())
     observe.wait_for_end(found)
-    raise typer.Exit(conclude(found))
+    raise typer.Exit(report_outcome(found))
 
 
 def metrics(run: RunName, store: Runs = None) -> None:

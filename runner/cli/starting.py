@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 import sys
 
-from runner.cli.follow import conclude, follow
+from runner.cli.follow import follow, report_outcome
 from runner.errors import Exit, UserError
 from runner.launch import observe
 from runner.launch.submit import Submission, plan_launch
@@ -91,4 +91,4 @@ def _follow(submission: Submission, attempt: Attempt, stop: StopFlag) -> int:
             observe.ask_to_stop(submission.run)
 
     follow(attempt, stop=stop, on_stop=forward_stop)
-    return conclude(submission.run)
+    return report_outcome(submission.run)

@@ -13,7 +13,7 @@ from runner.credentials import redact
 from runner.errors import UserError
 from runner.launch import sampling, scoring
 from runner.launch.tasks import run_task
-from runner.manifest.layers import shown
+from runner.manifest.layers import display_path
 from runner.manifest.resolve import resolve, resolve_sampler
 from runner.plugin import ExporterSpec, Manifest
 from runner.runs.checkpoints import Checkpoint
@@ -104,7 +104,7 @@ def sample(
         print(f"From the {result['weights']} weights of step {step}:")
     for entry in result["files"]:
         note = f" ({entry['note']})" if entry["note"] else ""
-        print(f"{shown((folder / entry['file']).uri)}  {entry['prompt']!r}{note}")
+        print(f"{display_path((folder / entry['file']).uri)}  {entry['prompt']!r}{note}")
 
 
 def export(

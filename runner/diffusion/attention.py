@@ -63,7 +63,7 @@ class Prompts(NamedTuple):
         return Prompts(self.context.to(device), mask, self.pooled.to(device))
 
 
-Visible = Tensor | list[Tensor] | None
+AttentionMask = Tensor | list[Tensor] | None
 """The keys that queries may attend to.
 
 It is a mask, or a list of key indices (one tensor per sample, or a single one for the whole batch), or None for all
@@ -71,14 +71,14 @@ keys.
 """
 
 
-class Tokens(NamedTuple):
+class ShardedTokens(NamedTuple):
     """The inputs of the transformer blocks. `text`, `video` and `rotary` are this rank's shard."""
 
     text: Tensor
     video: Tensor
     rotary: Rotary
     mask: Any
-    """The mask over the whole sequence: boolean or None at first, and a `Visible` once prepared for the kernels."""
+    """The mask over the whole sequence: boolean or None at first, and an `AttentionMask` once prepared for the kernels."""
 
 
 class JointAttention:
@@ -96,7 +96,9 @@ class JointAttention:
                     block.attn.set_processor(self)  # type: ignore[union-attr,operator]
         return self
 
-    def split(self, text: Tensor, mask: Tensor | None, video: Tensor, rotary: Rotary, times: Tensor | None) -> Tokens:
+    def split(
+        self, text: Tensor, mask: Tensor | None, video: Tensor, rotary: Rotary, times: Tensor | None
+    ) -> ShardedTokens:
         """Shard text [B, N, width] and video [B, L, width] across the sequence-parallel ranks, and build the mask.
 
         `mask` [B, N] is false on text padding. `rotary` covers the video tokens only; text is not rotated. If `times`
@@ -120,14 +122,14 @@ class JointAttention:
             F.pad(group.own(group.pad(part[None].float()))[0], (0, 0, text.shape[1], 0), value=identity)
             for part, identity in zip(rotary, (1, 0), strict=True)
         )
-        return Tokens(text, video, (cos, sin), visible)
+        return ShardedTokens(text, video, (cos, sin), visible)
 
     def __call__(
         self,
         attn: Any,
         hidden_states: Tensor,
         encoder_hidden_states: Tensor | None = None,
-        attention_mask: Visible = None,
+        attention_mask: AttentionMask = None,
         image_rotary_emb: Any = None,
     ) -> Any:
         """Run one attention layer. Return (video, text), or a single tensor if the block passes no separate text."""
@@ -152,7 +154,9 @@ class JointAttention:
         return video, text if getattr(attn, "to_add_out", None) is None else attn.to_add_out(text)
 
 
-def for_kernels(mask: Tensor | None, prompts: Prompts, text_lengths: Sequence[int] | None, video: int) -> Visible:
+def prepare_attention_mask(
+    mask: Tensor | None, prompts: Prompts, text_lengths: Sequence[int] | None, video: int
+) -> AttentionMask:
     """Convert the boolean mask of the sharded tokens to the form that is fastest in the attention kernels.
 
     `video` is the number of video tokens in the whole sequence.
@@ -178,7 +182,7 @@ def _additive_mask(mask: Tensor) -> Tensor:
     return aligned[..., :keys].masked_fill_(mask, 0)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Visible) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: AttentionMask) -> Tensor:
     """Run scaled dot-product attention on q, k and v of shape [B, heads, tokens, head size]."""
     if not isinstance(visible, list):
         return F.scaled_dot_product_attention(q, k, v, visible)

@@ -22,7 +22,7 @@ from runner.storage import Location, require_known_format
 
 FORMAT = 1
 """The version of the metadata that runner writes into the header of an exported safetensors file."""
-_METADATA_KEY = "runner"
+METADATA_KEY = "runner"
 
 
 def metadata_table(metadata: Mapping[str, str], key: str) -> dict[str, Any]:
@@ -89,7 +89,7 @@ class WeightsFile:
                 self.meta_tensors = {name: meta_tensor(opened.get_slice(name).get_shape()) for name in names}
         except safetensors.SafetensorError as error:
             raise UserError(f"{file} is not a valid safetensors file: {error}") from error
-        header: dict[str, Any] = {"format": FORMAT, "assets": {}} | metadata_table(self.metadata, _METADATA_KEY)
+        header: dict[str, Any] = {"format": FORMAT, "assets": {}} | metadata_table(self.metadata, METADATA_KEY)
         require_known_format(header, FORMAT, file)
         self.assets: Assets = header["assets"]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-_SHARE_FOR_WEIGHTS = 0.7
+_WEIGHT_MEMORY_FRACTION = 0.7
 """The fraction of the GPU's free memory that the weights may use. The rest is left for activations."""
 
 
@@ -19,7 +19,7 @@ def place_encoder(model: Any, device: torch.device) -> Any:
     if device.type != "cuda":
         return model.to(device)
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    budget = int(_SHARE_FOR_WEIGHTS * (torch.cuda.mem_get_info(device)[0] + cached))
+    budget = int(_WEIGHT_MEMORY_FRACTION * (torch.cuda.mem_get_info(device)[0] + cached))
     size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     if size <= budget:
         return model.to(device)

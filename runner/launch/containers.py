@@ -13,7 +13,7 @@ import yaml
 
 from runner.errors import UserError
 from runner.launch.hub_cache import hub_cache, hub_variables
-from runner.manifest.fields import places
+from runner.manifest.fields import path_settings
 from runner.plugin import Job
 from runner.storage import DEMO_SCHEME, Location, holds_credentials
 
@@ -36,7 +36,7 @@ def required_locations(job: Job) -> list[tuple[str, str]]:
     if (cache := hub_cache(job)) and not is_under(cache.uri, [store.uri]):
         found.append((HUB_CACHE, cache.uri))
     for stage in job.stages:
-        for key, uri in places(stage):
+        for key, uri in path_settings(stage):
             if key[0] == "init" and (job.has_checkpoint or uri.endswith(".toml")):
                 continue
             if key[0] != "launch" and not uri.startswith(DEMO_SCHEME):

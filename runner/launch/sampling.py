@@ -7,7 +7,7 @@ from typing import Any
 from runner.errors import UserError
 from runner.launch import inputs, secrets
 from runner.launch.tasks import run_task
-from runner.manifest.layers import shown
+from runner.manifest.layers import display_path
 from runner.manifest.runspec import RunSpec
 from runner.plugin import Manifest
 from runner.runs.store import Store
@@ -22,7 +22,7 @@ def from_manifest(manifest: Manifest, store: Store, sampler: dict[str, Any], out
     if init is None and not manifest.model.is_pretrained:
         raise UserError(f"{manifest.name} starts from random weights, so there is nothing to sample. {_HINT}")
     if init and init.is_stage:
-        raise UserError(f"{manifest.name} starts from the stage {shown(init.source)}, which is a run. {_HINT}")
+        raise UserError(f"{manifest.name} starts from the stage {display_path(init.source)}, which is a run. {_HINT}")
     with secrets.exported(manifest.launch.env):
         parent = inputs.describe_init_source(manifest, store, with_checksum=False)
         arguments: dict[str, Any] = {"spec": RunSpec(manifest).dump(), "parent": parent, "sampler": sampler}

@@ -12,7 +12,7 @@ from runner.data.sources.reading import look_over
 from runner.errors import Exit, RunnerError, UserError
 from runner.launch import inputs, observe, resuming, secrets
 from runner.manifest.changes import differences, refuse_unless_allowed
-from runner.manifest.fields import places
+from runner.manifest.fields import path_settings
 from runner.manifest.resolve import amend
 from runner.manifest.runspec import RunSpec
 from runner.plugin import Image, Job, JobHandle, Manifest
@@ -141,7 +141,7 @@ class Submission:
         gpus, last = self.job.manifest.resources.gpu_count(self.job.manifest), self.job.manifest
         if last.launch.on not in ("local", "external") and stage.resources.gpu_count(stage) > gpus:
             raise UserError(f"The stage {stage.name} needs more GPUs than {last.name}, whose [resources] the job has.")
-        if unseen := [uri for _, uri in places(stage.data) if self.launcher.nodes_alone_see(uri)]:
+        if unseen := [uri for _, uri in path_settings(stage.data) if self.launcher.nodes_alone_see(uri)]:
             self.notes.append(f"Note: {unseen[0]} is not on this machine, so only the job can check it.")
         elif self.step:
             summary = inputs.index_data(stage, self.run.cache)

@@ -16,25 +16,25 @@ from runner.plugin.config.spec import Key, _absolute, _absolute_if_path
 class NamedTables:
     """The type of a table whose keys the user chooses, such as `[networks.NAME]`."""
 
-    entry: Shape
+    entry: TableType
 
 
-Shape = type[Spec] | NamedTables | None
+TableType = type[Spec] | NamedTables | None
 """What a manifest key holds: a table with a config class, a table with user-chosen keys, or (None) a plain value."""
 
 
-def shape_of(annotation: Any) -> Shape:
+def table_type_of(annotation: Any) -> TableType:
     """Return the table type for a field's annotation, or None if the field holds a plain value."""
     if isinstance(annotation, type) and issubclass(annotation, Spec):
         return annotation
     if typing.get_origin(annotation) is list:
         return None
     if typing.get_origin(annotation) is dict:
-        return NamedTables(shape_of(typing.get_args(annotation)[1]))
-    return next(filter(None, map(shape_of, typing.get_args(annotation))), None)
+        return NamedTables(table_type_of(typing.get_args(annotation)[1]))
+    return next(filter(None, map(table_type_of, typing.get_args(annotation))), None)
 
 
-def described_by(table_type: type[Spec], table: dict[str, Any]) -> type[Spec]:
+def concrete_spec(table_type: type[Spec], table: dict[str, Any]) -> type[Spec]:
     """Return the config class that the table's `type` selects, or the base class if that `type` is invalid."""
     try:
         return table_type.concrete(table)
@@ -42,18 +42,18 @@ def described_by(table_type: type[Spec], table: dict[str, Any]) -> type[Spec]:
         return table_type
 
 
-def shape_under(table_type: Shape, table: dict[str, Any], key: str) -> Shape:
+def child_table_type(table_type: TableType, table: dict[str, Any], key: str) -> TableType:
     """Return the table type of `table[key]`, given the type of `table`."""
     if table_type is None:
         return None
     if isinstance(table_type, NamedTables):
         return table_type.entry
-    spec = described_by(table_type, table)
+    spec = concrete_spec(table_type, table)
     name = spec.keys_to_fields().get(key)
-    return shape_of(spec.model_fields[name].annotation) if name else None
+    return table_type_of(spec.model_fields[name].annotation) if name else None
 
 
-def places(value: Any, key: Key = ()) -> Iterator[tuple[Key, str]]:
+def path_settings(value: Any, key: Key = ()) -> Iterator[tuple[Key, str]]:
     """Yield the key and value of every setting in a config that names a file or folder."""
     return ((full_key, name) for full_key, name in _location_settings(value, key) if _is_uri(name))
 

@@ -12,7 +12,7 @@ import tomli
 
 from runner.credentials import redact
 from runner.errors import UserError, suggest
-from runner.manifest.fields import Shape, shape_under
+from runner.manifest.fields import TableType, child_table_type
 from runner.plugin import Component
 from runner.plugin.config.spec import Key, ManifestString
 from runner.storage import Location
@@ -56,7 +56,7 @@ class Layer:
     """For options, the raw text of each value. It is needed because `name=007` is a string that parses as a number."""
 
 
-def shown(path: str) -> str:
+def display_path(path: str) -> str:
     """Return a path for display: relative to the working directory if it is nearby, or a URI without credentials."""
     if "://" in path:
         return redact(path)
@@ -68,14 +68,14 @@ def read_layers(path: str) -> list[Layer]:
     layers: list[Layer] = []
 
     def visit(file: Location, children: tuple[Location, ...]) -> None:
-        source = shown(file.uri)
+        source = display_path(file.uri)
         if file in children:
-            chain = " -> ".join(shown(link.uri) for link in (*children, file))
+            chain = " -> ".join(display_path(link.uri) for link in (*children, file))
             raise ManifestError([Problem(source, "extends", f"these files extend each other: {chain}")])
         if len(layers) + len(children) >= MAX_FILES:
-            raise ManifestError([Problem(shown(path), "extends", f"reaches more than {MAX_FILES} files")])
+            raise ManifestError([Problem(display_path(path), "extends", f"reaches more than {MAX_FILES} files")])
         if children and not file.exists():
-            raise ManifestError([Problem(shown(children[-1].uri), "extends", f"{source} does not exist")])
+            raise ManifestError([Problem(display_path(children[-1].uri), "extends", f"{source} does not exist")])
         table = _parse(file)
         parents = table.pop("extends", [])
         parents = [parents] if isinstance(parents, str) else parents
@@ -116,7 +116,7 @@ def _parse(file: Location) -> Table:
         backslash = "Unescaped '\\'" in str(error) or "hex value" in str(error)
         hint = " In a path, write / for \\ or use 'single quotes'." if backslash else ""
         reason = f"is not valid TOML: {error}.{hint}"
-    raise ManifestError([Problem(shown(file.uri), "", reason)])
+    raise ManifestError([Problem(display_path(file.uri), "", reason)])
 
 
 def option_layer(flag: str, options: Sequence[str], problems: list[Problem]) -> Layer:
@@ -161,7 +161,7 @@ def _number_or_text(text: str) -> float | str:
 class Merged:
     """The result of merging layers in order. Tables are merged key by key, and all other values are replaced."""
 
-    def __init__(self, table_type: Shape, layers: Sequence[Layer]) -> None:
+    def __init__(self, table_type: TableType, layers: Sequence[Layer]) -> None:
         self.table_type = table_type
         self.table: Table = {}
         self.problems: list[Problem] = []
@@ -184,14 +184,14 @@ class Merged:
         """Return a `Problem` that is attributed to the layer that set this key."""
         return Problem(self.origin(key).source, ".".join(key), message)
 
-    def tables_along(self, key: Key) -> Iterator[tuple[Table, Shape]]:
+    def tables_along(self, key: Key) -> Iterator[tuple[Table, TableType]]:
         """Yield each table on the path from the root to `key`, with its type, stopping where the path ends."""
         table, table_type = self.table, self.table_type
         for part in key:
             yield table, table_type
             if not isinstance(table.get(part), dict):
                 return
-            table, table_type = table[part], shape_under(table_type, table, part)
+            table, table_type = table[part], child_table_type(table_type, table, part)
 
     def use_raw_text(self, key: Key) -> bool:
         """Replace an option's parsed value with its raw text. Return False if the key did not come from an option."""
@@ -219,7 +219,7 @@ class Merged:
                 hint = suggest(part, tables[-1], "Keys that are set")
                 self.problems.append(Problem(layer.source, "unset", f'"{name}" is not set. {hint}'))
 
-    def _merge(self, base: Table, overrides: Table, table_type: Shape, key: Key, layer: Layer) -> None:
+    def _merge(self, base: Table, overrides: Table, table_type: TableType, key: Key, layer: Layer) -> None:
         # When a component's type changes, drop the inherited keys that were specific to the previous type.
         if isinstance(table_type, type) and issubclass(table_type, Component) and "type" in overrides:
             inherited = base.get("type", table_type.default_type)
@@ -232,7 +232,7 @@ class Merged:
             if isinstance(value, dict):
                 if not isinstance(base.get(name), dict):
                     base[name] = {}
-                self._merge(base[name], value, shape_under(table_type, base, name), (*key, name), layer)
+                self._merge(base[name], value, child_table_type(table_type, base, name), (*key, name), layer)
             else:
                 base[name] = _with_folder(value, layer.folder)
 

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
 
-from runner.manifest.fields import NamedTables, Shape, shape_of
+from runner.manifest.fields import NamedTables, TableType, table_type_of
 from runner.plugin import Component, Manifest, Spec
 from runner.plugin.config import registry
 from runner.plugin.config.spec import Change
@@ -90,7 +90,7 @@ def json_schema() -> Schema:
     def table(spec: type[Spec]) -> Schema:
         keys = {}
         for key, field, description in _fields(spec):
-            table_type, default = shape_of(field.annotation), _default(field)
+            table_type, default = table_type_of(field.annotation), _default(field)
             key_schema = schema_of(table_type) if _has_keys(table_type) else _value_schema(field)
             default_entry = {} if default is None or isinstance(default, Spec) else {"default": default}
             keys[key] = {**key_schema, **default_entry, **({"description": description} if description else {})}
@@ -102,7 +102,7 @@ def json_schema() -> Schema:
         ]
         return {"type": "object", "properties": {**keys, "type": {"enum": [*types]}}, "allOf": cases}
 
-    def schema_of(table_type: Shape) -> Schema:
+    def schema_of(table_type: TableType) -> Schema:
         if isinstance(table_type, NamedTables):
             return {"type": "object", "additionalProperties": schema_of(table_type.entry)}
         assert table_type
@@ -116,7 +116,7 @@ def json_schema() -> Schema:
     return {"$schema": "http://json-schema.org/draft-07/schema#", **top, "definitions": definitions}
 
 
-def _has_keys(table_type: Shape) -> bool:
+def _has_keys(table_type: TableType) -> bool:
     """Return whether this is a config class, or a table of them."""
     return _has_keys(table_type.entry) if isinstance(table_type, NamedTables) else table_type is not None
 
@@ -138,7 +138,7 @@ def markdown() -> str:
             if key == "type" or (shared and _default(field) == _default(base.model_fields[key])):  # type: ignore[union-attr]
                 continue
             key_change = next((mark for mark in reversed(field.metadata) if isinstance(mark, Change)), change)
-            table_type, name = shape_of(field.annotation), f"{path}{key}"
+            table_type, name = table_type_of(field.annotation), f"{path}{key}"
             if not _has_keys(table_type):
                 default = "required" if field.is_required() else _code(_default(field))
                 values = _describe_values(_value_schema(field))

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import Field
 
 from runner.errors import UserError
-from runner.manifest.layers import Layer, ManifestError, Merged, Problem, option_layer, read_layers, shown
+from runner.manifest.layers import Layer, ManifestError, Merged, Problem, display_path, option_layer, read_layers
 from runner.manifest.runspec import RunSpec
 from runner.manifest.sweep import sweep_layers
 from runner.manifest.validate import validate
@@ -32,7 +32,9 @@ def resolve(path: str | os.PathLike[str], sets: Sequence[str] = (), set_all: Seq
     """
     spec, *others = resolve_sweep(path, sets, set_all)
     if others:
-        raise UserError(f"{shown(os.fspath(path))} has a [sweep], but a single run is needed. Add --set unset=sweep.")
+        raise UserError(
+            f"{display_path(os.fspath(path))} has a [sweep], but a single run is needed. Add --set unset=sweep."
+        )
     return spec
 
 
@@ -58,11 +60,11 @@ def resolve_sweep(path: str | os.PathLike[str], sets: Sequence[str] = (), set_al
 
         chain = (*later, os.path.realpath(file))
         if os.path.realpath(init.source) in chain or len(chain) >= MAX_STAGES:
-            names = " -> ".join(map(shown, (*chain, init.source)))
+            names = " -> ".join(map(display_path, (*chain, init.source)))
             problems.append(merged.problem(("init", "from"), f"stages form a cycle or exceed {MAX_STAGES}: {names}"))
             return RunSpec(manifest)
         if not os.path.exists(init.source):
-            problems.append(merged.problem(("init", "from"), f"{shown(init.source)} does not exist"))
+            problems.append(merged.problem(("init", "from"), f"{display_path(init.source)} does not exist"))
             return RunSpec(manifest)
         parent = stage(init.source, earlier, chain)
         with contextlib.suppress(*([AttributeError] if problems else [])):

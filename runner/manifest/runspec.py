@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from runner.errors import UserError
-from runner.manifest.fields import NamedTables, Shape, shape_under
+from runner.manifest.fields import NamedTables, TableType, child_table_type
 from runner.plugin import Manifest
 from runner.plugin.config.spec import Key
 
@@ -41,7 +41,7 @@ class RunSpec:
         return cls(manifest, stored["parent"] and cls.load(stored["parent"]))
 
 
-def _with_legacy_defaults(table_type: Shape, table: Any, key: Key) -> Any:
+def _with_legacy_defaults(table_type: TableType, table: Any, key: Key) -> Any:
     """Return a stored table with each key that was added in a later release set to its `LegacyDefault`.
 
     Ordinary defaults are never applied, because they could change how a stored run behaves.
@@ -57,6 +57,6 @@ def _with_legacy_defaults(table_type: Shape, table: Any, key: Key) -> Any:
                     raise UserError(f"they lack {'.'.join((*key, child))}, which has no `LegacyDefault`.")
                 table[child] = legacy.value
     return {
-        child: _with_legacy_defaults(shape_under(table_type, table, child), value, (*key, child))
+        child: _with_legacy_defaults(child_table_type(table_type, table, child), value, (*key, child))
         for child, value in table.items()
     }

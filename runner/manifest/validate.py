@@ -14,7 +14,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from runner.errors import UserError, suggest
-from runner.manifest.fields import NamedTables, Shape, described_by, shape_of, shape_under
+from runner.manifest.fields import NamedTables, TableType, child_table_type, concrete_spec, table_type_of
 from runner.manifest.layers import Merged, Problem
 from runner.plugin import Component, Manifest, Spec
 from runner.plugin.config.launch import looks_secret
@@ -123,7 +123,7 @@ def _tables(value: Any, key: Key) -> Iterator[tuple[Key, Spec]]:
             yield from _tables(entry, (*key, child))
 
 
-def _partial_config(table_type: Shape, table: Any) -> Any:
+def _partial_config(table_type: TableType, table: Any) -> Any:
     """Build a partial config from the valid keys of an invalid table, so that the rules on those keys can still run."""
     if not isinstance(table, dict):
         raise UserError
@@ -142,7 +142,7 @@ def _partial_config(table_type: Shape, table: Any) -> Any:
             field = spec.model_fields[name]
             vars(partial).pop(name, None)
             with contextlib.suppress(UserError, ValidationError):
-                if (inner := shape_of(field.annotation)) is not None:
+                if (inner := table_type_of(field.annotation)) is not None:
                     vars(partial)[name] = _partial_config(inner, table[key])
                 else:
                     annotation: Any = Annotated[field.annotation, *field.metadata, None]
@@ -184,12 +184,12 @@ def _message(key: Key, errors: list[ErrorDetails], merged: Merged) -> str:
     if first["type"] == "missing":
         return (
             f"is missing. Add the table [{'.'.join(key)}]."
-            if shape_under(table_type, table, key[-1])
+            if child_table_type(table_type, table, key[-1])
             else "is missing."
         )
     if first["type"] == "extra_forbidden":
         assert isinstance(table_type, type)
-        return f"unknown key. {_unknown_key_hint(key[-1], described_by(table_type, table), merged)}"
+        return f"unknown key. {_unknown_key_hint(key[-1], concrete_spec(table_type, table), merged)}"
 
     value = first["input"]
     # Among the branches of a union, one whose type matched has the most specific error.
@@ -221,12 +221,12 @@ def _unknown_key_hint(name: str, spec: type[Spec], merged: Merged) -> str:
     return f'Did you mean "{min(candidates, key=len)}"?' if candidates else hint
 
 
-def _known_keys(table_type: Shape, table: Any, key: Key) -> Iterator[Key]:
+def _known_keys(table_type: TableType, table: Any, key: Key) -> Iterator[Key]:
     if isinstance(table_type, type):
         table = table if isinstance(table, dict) else {}
-        for child in described_by(table_type, table).keys_to_fields():
+        for child in concrete_spec(table_type, table).keys_to_fields():
             yield (*key, child)
-            yield from _known_keys(shape_under(table_type, table, child), table.get(child), (*key, child))
+            yield from _known_keys(child_table_type(table_type, table, child), table.get(child), (*key, child))
 
 
 def _quoted(key: Key, value: Any) -> str:

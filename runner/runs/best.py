@@ -23,7 +23,7 @@ class Best:
     def value(self) -> float | None:
         return None if self.step is None else self.cost if self.spec.best_is == "lowest" else -self.cost
 
-    def offer(self, step: int, metrics: Mapping[str, Any]) -> bool:
+    def update(self, step: int, metrics: Mapping[str, Any]) -> bool:
         """Record the evaluation metrics of a step, and return whether it is the best. The earliest step wins a tie."""
         value = metrics.get(f"eval/{self.spec.best}", metrics.get(f"eval/loss/{self.spec.best}"))
         if value is not None and (cost := value if self.spec.best_is == "lowest" else -value) < self.cost:

@@ -167,7 +167,7 @@ class Run:
             saved = {checkpoint.step for checkpoint in self.checkpoints.committed() if checkpoint.step <= up_to}
             for record in self.metrics():
                 if record["step"] in saved:
-                    best.offer(record["step"], record)
+                    best.update(record["step"], record)
         return best
 
     def metrics(self) -> list[dict[str, Any]]:

@@ -35,13 +35,13 @@ class Scratch:
 
     folder: Path
 
-    def announce(self, rank: int) -> ActivityTracker:
+    def register_rank(self, rank: int) -> ActivityTracker:
         """Record this process as `rank`, and return the tracker through which it reports its activity."""
         activity = ActivityTracker(self.folder / f"activity-{rank}")
         Location.of(self.folder / f"pid-{rank}").write_json(os.getpid())
         return activity
 
-    def sighting(self, rank: int) -> ActivitySnapshot:
+    def activity_snapshot(self, rank: int) -> ActivitySnapshot:
         """Return what `rank` last reported that it was doing."""
         return ActivitySnapshot.of(self.folder / f"activity-{rank}")
 
@@ -49,7 +49,7 @@ class Scratch:
         """Return the workers' process ids, by rank."""
         return {int(file.name.removeprefix("pid-")): int(file.read_text()) for file in self.folder.glob("pid-*")}
 
-    def conclude(self, outcome: Outcome) -> None:
+    def record_outcome(self, outcome: Outcome) -> None:
         """Record how a rank ended."""
         Location.of(self.folder / f"outcome-{outcome.rank}").write_json(vars(outcome))
 

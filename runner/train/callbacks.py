@@ -154,7 +154,7 @@ class Callbacks:
             if metrics and self.reporter:
                 sample_metrics = self.sample_evaluation.names if self.sample_evaluation else ()
                 self.reporter.log_evaluation(step, metrics, also_shown=sample_metrics)
-            if metrics and manifest.checkpoint.best and self.best.offer(step, metrics):
+            if metrics and manifest.checkpoint.best and self.best.update(step, metrics):
                 self.save()
         if manifest.sample and (self._is_due(manifest.sample.every) or step in manifest.sample.at_steps):
             with self._generating():

@@ -37,7 +37,7 @@ _MEMORY_ADVICE = {
 
 def work(attempt: Attempt, scratch: Scratch, rank: int) -> Outcome:
     """Train as one rank, and return how that ended. Every exception becomes an Outcome."""
-    session, activity = None, scratch.announce(rank)
+    session, activity = None, scratch.register_rank(rank)
     try:
         with importing():
             from runner.distributed.world import World
@@ -76,7 +76,7 @@ def main(run: str, attempt: str, scratch_folder: str) -> None:
     scratch = Scratch(Path(scratch_folder))
     outcome = work(Attempt(Location.of(run), int(attempt)), scratch, int(os.environ["RANK"]))
     try:
-        scratch.conclude(outcome)
+        scratch.record_outcome(outcome)
     except OSError as error:
         print(f"{outcome.cause}\nThe temporary folder cannot be written: {error}")
     sys.stdout.flush()

@@ -38,7 +38,7 @@ def commands(page):
 def snippets(page):
     """Return the page's partial manifests. Those of the README and the tutorial are complete, and tested as such."""
     blocks = [] if page in (README, TUTORIAL) else code_blocks(page, "toml")
-    return [block for block in blocks if not block.startswith(("extends", "[project"))]
+    return [block for block in blocks if not block.startswith(("extends", "[project", "# language_model/"))]
 
 
 def keys(page):

@@ -44,7 +44,7 @@ def test_a_short_campaign_loses_nothing():
 
 def test_only_a_busy_rank_without_progress_counts_as_hanging(tmp_path):
     scratch = Scratch(tmp_path)
-    ranks, detector = [scratch.announce(rank) for rank in range(3)], HangDetector(scratch, 0.05 / 60)
+    ranks, detector = [scratch.register_rank(rank) for rank in range(3)], HangDetector(scratch, 0.05 / 60)
 
     def hangs(meanwhile=lambda: None):
         detector.timed_out(range(3))
@@ -90,7 +90,7 @@ def test_a_store_is_retried_only_after_it_has_responded_once_and_not_forever(mon
     for answer in (FileNotFoundError(), PermissionError(), OSError(22, "exists")):
         with pytest.raises(type(answer)):
             call(answer, 1)
-    monkeypatch.setattr(remote, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(remote, "RETRY_SECONDS", 0.1)
     with pytest.raises(remote.StoreError):
         call(Lost(), Lost(), 1)
 

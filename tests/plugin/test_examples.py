@@ -15,7 +15,9 @@ EXAMPLE = ROOT / "examples/language_model"
 
 
 def test_the_guide_quotes_the_example_exactly():
-    quotes = re.findall(r"^```\w+\n# (language_model/\S+)\n(.*?)^```", (ROOT / "docs/plugins.md").read_text(), re.M | re.S)
+    quotes = re.findall(
+        r"^```\w+\n# (language_model/\S+)\n(.*?)^```", (ROOT / "docs/plugins.md").read_text(), re.M | re.S
+    )
     assert len(quotes) >= 8
     for file, code in quotes:
         assert all(part.strip() in (EXAMPLE / file).read_text() for part in code.split("\n\n\n")), code

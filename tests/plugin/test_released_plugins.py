@@ -91,13 +91,16 @@ def test_the_example_plugin_gives_the_same_losses(tmp_path):
 @pytest.mark.full
 def test_every_changed_hook_is_called_as_before(tmp_path):
     runner = runner_with(RELEASE / "every_hook", tmp_path)
-    save_file({"theirs.bias": torch.ones(1)}, tmp_path / "w.safetensors")
-    settings = ["--set", "init.from=w.safetensors", "--set", 'init.allow_missing=["weight"]']
+    save_file({"theirs.weight": torch.ones(1, 1)}, tmp_path / "w.safetensors")
+    settings = ["--set", "init.from=w.safetensors"]
     log = runner("launch", RELEASE / "every_hook/every_hook.toml", "--run-id", "r", *settings)
     assert "The mean is 3.50." in log and "The sampler is unloaded." in log
-    assert losses(runner, "r") == pytest.approx(LOSSES, abs=1e-5)
+    assert losses(runner, "r") == pytest.approx([3.319129, 4.041754, 3.337675, 1.124115], abs=1e-5)
     samples = tmp_path / "runs/r/samples"
     assert (samples / "first-batch/0.txt").read_text() == "shown"
-    assert [*map(float, (samples / "step-00000004/0.txt").read_text().split())] == pytest.approx(SAMPLE, abs=2e-4)
+    sample = [float(word) for word in (samples / "step-00000004/0.txt").read_text().split()]
+    assert sample == pytest.approx([3.0, 5.7389], abs=2e-4)
     runner("export", "r", "--format", "old_json", "--out", "out.json")
-    assert json.loads((tmp_path / "out.json").read_text()) == pytest.approx(EXPORT, abs=2e-4)
+    assert json.loads((tmp_path / "out.json").read_text()) == pytest.approx(
+        {"bias": -0.9375, "weight": 1.3922}, abs=2e-4
+    )

@@ -26,7 +26,7 @@ from runner.agent import rendezvous
 from runner.agent.node import Node
 from runner.agent.supervisor import Supervisor
 from runner.cli import app, starting
-from runner.cli.follow import conclude
+from runner.cli.follow import report_outcome
 from runner.errors import Exit, RunnerError
 from runner.launch.submit import amended, plan_launch, plan_resume
 from runner.manifest.resolve import resolve
@@ -111,7 +111,7 @@ def cli_with_workers(*arguments):
         starting._prepare(submission, detach)
         run = supervise(submission)
         print(*LogReader(run.latest()).new_lines(), sep="\n")
-        return conclude(run)
+        return report_outcome(run)
 
     def run_worker(command, input, **_):
         with (

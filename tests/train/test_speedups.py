@@ -15,7 +15,7 @@ from runner.hub.serialization import serialized
 from runner.manifest.resolve import resolve
 from runner.plugin import MAIN, Draws, LossTerm, MicroBatch
 from runner.plugin.draws import derive
-from runner.recipes.next_scale.tokenizer.quantizer import enlarged_by_products
+from runner.recipes.next_scale.tokenizer.quantizer import upsample_by_matmul
 
 
 def mixed_tensors(size):
@@ -50,7 +50,7 @@ def test_uniform_draws_are_the_hashes_of_their_positions():
 
 def test_the_deterministic_upsampling_is_bicubic():
     codes = torch.randn(2, 3, 5, 5)
-    torch.testing.assert_close(enlarged_by_products(codes, 13), F.interpolate(codes, (13, 13), mode="bicubic"))
+    torch.testing.assert_close(upsample_by_matmul(codes, 13), F.interpolate(codes, (13, 13), mode="bicubic"))
 
 
 def test_the_last_record_is_found_from_the_end(store, toy):

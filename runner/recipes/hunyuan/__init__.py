@@ -1,1 +1,1 @@
-"""HunyuanVideo-I2V: a still and a caption to a clip, by rectified flow."""
+"""HunyuanVideo-I2V: generates a video from an image and a caption, with rectified flow."""

@@ -8,7 +8,7 @@ from typing import Any
 from diffusers import HunyuanVideoTransformer3DModel
 from torch import Tensor, nn
 
-from runner.diffusion.attention import JointAttention, Prompts, for_kernels
+from runner.diffusion.attention import JointAttention, Prompts, prepare_attention_mask
 from runner.recipes.hunyuan.config import PATCH
 
 
@@ -30,7 +30,7 @@ class Transformer(nn.Module):
         embedding, clean_embedding = self.time_text_embed(timestep, prompts.pooled, guidance)
         text = self.context_embedder(prompts.context, timestep, prompts.mask)
         text, video, rotary, visible = self.attention.split(text, prompts.mask, self.x_embedder(x), self.rope(x), None)
-        mask = for_kernels(visible, prompts, lengths, grid[0] * grid[1] * grid[2])
+        mask = prepare_attention_mask(visible, prompts, lengths, grid[0] * grid[1] * grid[2])
         group, local_tokens = self.attention.group, video.shape[1]
         first_frame_tokens = min(max(grid[1] * grid[2] - group.rank * local_tokens, 0), local_tokens)
         for block in (*self.transformer_blocks, *self.single_transformer_blocks):

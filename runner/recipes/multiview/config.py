@@ -217,9 +217,9 @@ class MultiViewModel(OptionalPretrained, ModelSpec):
         return dummy_clip(self)
 
     def pretrained_weights(self, revisions: PinnedRevisions) -> WeightSource | None:
-        from runner.recipes.multiview.convert import read_parts
+        from runner.recipes.multiview.convert import read_pretrained_parts
 
-        return read_parts(self, revisions)
+        return read_pretrained_parts(self, revisions)
 
     def added_to_pretrained(self) -> list[str]:
         adapter, motion = ["encoder_hid_proj.*", "*_ip.*"], ["*.motion_modules.*"]

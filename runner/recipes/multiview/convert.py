@@ -18,22 +18,22 @@ from runner.plugin import (
     read_tensors,
 )
 from runner.recipes.multiview.config import MOST_FRAMES, MultiViewModel
-from runner.recipes.multiview.model import stock_config
-from runner.recipes.multiview.processors import sequence_code
+from runner.recipes.multiview.model import unet_2d_config
+from runner.recipes.multiview.processors import sinusoidal_1d
 
 CHECKPOINT = "animate3d_motion_modules.ckpt"
 _TRAINED_BY_ANIMATE3D = ("*i2v.*", "*motion_modules.*")
 _QUERY = ".attn1.to_q.weight"
 
 
-def read_parts(model: MultiViewModel, revisions: PinnedRevisions) -> WeightSource | None:
+def read_pretrained_parts(model: MultiViewModel, revisions: PinnedRevisions) -> WeightSource | None:
     """Return the weights of whichever of the UNet, the motion modules and the IP-Adapter are pretrained, or None."""
     parts: list[WeightSource] = []
     if model.pretrained:
         folder = revisions.folder(model.pretrained, model.revision, model.subfolder)
         # Stable Diffusion's config stores the number of heads under the misleading key `attention_head_dim`.
         heads = {} if folder.json().get("num_attention_heads") else {"attention_head_dim": model.heads}
-        require_config(folder, stock_config(model) | heads, "[model]")
+        require_config(folder, unet_2d_config(model) | heads, "[model]")
         parts.append(base := read_folder(folder, {}))
         queries = [key for key in base.meta_tensors if key.endswith(_QUERY) and model.first_frame_attention]
         parts.append(
@@ -85,9 +85,9 @@ def write_checkpoint(weights: WeightSource, model: MultiViewModel, manifest: Man
         attention, width = key.removesuffix(".to_q.weight"), len(tensors[key])
         block = attention.rpartition(".")[0]
         table = f"{attention}.processor.time_pos_embed" if motion.has_codes else f"{block}.pos_embed"
-        tensors[f"{table}.pe"] = sequence_code(MOST_FRAMES, width)[None].to(tensors[key].dtype)
+        tensors[f"{table}.pe"] = sinusoidal_1d(MOST_FRAMES, width)[None].to(tensors[key].dtype)
         if motion.view_code == "sinusoid":
-            tensors[f"{attention}.processor.camera_embed.pe"] = sequence_code(model.views, width)[None].to(
+            tensors[f"{attention}.processor.camera_embed.pe"] = sinusoidal_1d(model.views, width)[None].to(
                 tensors[key].dtype
             )
     write_pickled({"state_dict": tensors}, out / CHECKPOINT)

@@ -74,9 +74,9 @@ class MultiViewLatentEncoder(LatentEncoder[list[Tensor]]):
 
     def __init__(self, model: MultiViewModel, revisions: PinnedRevisions, device: torch.device) -> None:
         super().__init__(model.vae, revisions, device)
-        self._model, self._picture = model, model.picture.build(revisions, device)
+        self._model, self._image_encoder = model, model.picture.build(revisions, device)
         sizes = [model.views, model.frames, model.source_frames, model.size]
-        self.identity = ["multiview 1", sizes, self.codec.identity, self._picture.identity]
+        self.identity = ["multiview 1", sizes, self.codec.identity, self._image_encoder.identity]
         self.fixed_shape = SampleShape(model.size[0], model.size[1], model.frames)
 
     def resize(self, image: Image.Image) -> Image.Image:
@@ -102,7 +102,7 @@ class MultiViewLatentEncoder(LatentEncoder[list[Tensor]]):
         return {
             "mean": self.codec.scale * mean,
             "deviation": self.codec.scale * (std if std.ndim > 1 else std[0]),
-            "pictures": embed_images(self._picture, images).unflatten(0, (len(views), starts)),
+            "pictures": embed_images(self._image_encoder, images).unflatten(0, (len(views), starts)),
         }
 
     def load(self, row: Row) -> LoadedRow[list[Tensor]]:

@@ -13,7 +13,7 @@ from diffusers.models.embeddings import ImageProjection, MultiIPAdapterImageProj
 from torch import Tensor, nn
 
 from runner.recipes.multiview.config import MultiViewModel
-from runner.recipes.multiview.processors import Blender, MotionAttention, MultiViewAttention
+from runner.recipes.multiview.processors import AlphaBlender, MotionAttention, MultiViewAttention
 
 
 class Conditions(NamedTuple):
@@ -21,13 +21,13 @@ class Conditions(NamedTuple):
 
     text: Tensor
     """The text encoder's hidden states: [B, tokens, width], or [B·N, tokens, width] with one text per view."""
-    pictures: Tensor
+    image_embeddings: Tensor
     """[B, N, width]: the image embedding of each view's first frame."""
     cameras: Tensor
     """[B, N, 16]: each view's flattened 4 x 4 camera matrix."""
 
 
-def stock_config(model: MultiViewModel) -> dict[str, Any]:
+def unet_2d_config(model: MultiViewModel) -> dict[str, Any]:
     """Return the UNet's sizes under the keys that they have in the config.json of a 2-D diffusers UNet."""
     return {
         "in_channels": model.vae.geometry[0],
@@ -47,7 +47,7 @@ class UNet(nn.Module):
         super().__init__()
         self.time_zero, attention_levels = model.first_frame_time_zero, len(model.widths) - 1
         unet = UNetMotionModel(
-            **stock_config(model),
+            **unet_2d_config(model),
             down_block_types=["CrossAttnDownBlockMotion"] * attention_levels + ["DownBlockMotion"],
             up_block_types=["UpBlockMotion"] + ["CrossAttnUpBlockMotion"] * attention_levels,
             motion_num_attention_heads=model.motion.heads,
@@ -69,7 +69,7 @@ class UNet(nn.Module):
             times[:, 0] = 0
         time = self.time_embedding(self.time_proj(times.flatten())).view(batch, 1, frames, -1)
         embedding = (time + self.camera_embedding(conditions.cameras)[:, :, None]).flatten(0, 2)
-        (tokens,) = self.encoder_hid_proj([conditions.pictures.flatten(0, 1)[:, None]])
+        (tokens,) = self.encoder_hid_proj([conditions.image_embeddings.flatten(0, 1)[:, None]])
         text = conditions.text.repeat_interleave(len(embedding) // len(conditions.text), 0)
         context = (text, [tokens.repeat_interleave(frames, 0)])
 
@@ -115,7 +115,7 @@ def initialize(network: nn.Module, name: str) -> None:
         module.reset_parameters()
     if name.endswith(("row_embed", "col_embed")):
         module.weight.uniform_()
-    elif isinstance(module, Blender):
+    elif isinstance(module, AlphaBlender):
         module.mix_factor.zero_()
     elif isinstance(processor := getattr(module, "processor", None), MultiViewAttention | MotionAttention):
         if isinstance(processor, MultiViewAttention) and processor.first_frame:

@@ -22,23 +22,23 @@ def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
 
-def swap(x: Tensor, outer: int) -> Tensor:
+def swap_batch_dimension(x: Tensor, outer: int) -> Tensor:
     """Exchange part of the batch dimension with dimension 1: [B·outer, inner, ...] to [B·inner, outer, ...]."""
     return x.unflatten(0, (-1, outer)).transpose(1, 2).flatten(0, 1)
 
 
-def views_together(x: Tensor, views: int, frames: int) -> Tensor:
+def concatenate_views(x: Tensor, views: int, frames: int) -> Tensor:
     """Concatenate the tokens of all views of each frame: [B·N·F, L, d] to [B·F, N·L, d]."""
-    return swap(x.unflatten(0, (-1, frames)), views).flatten(1, 2)
+    return swap_batch_dimension(x.unflatten(0, (-1, frames)), views).flatten(1, 2)
 
 
-def sequence_code(length: int, width: int) -> Tensor:
+def sinusoidal_1d(length: int, width: int) -> Tensor:
     """Return 1-D sinusoidal position encodings [length, width], with sines and cosines interleaved."""
     angles = torch.arange(length)[:, None] * 10000 ** (-torch.arange(0, width, 2) / width)
     return torch.stack([angles.sin(), angles.cos()], 2).flatten(1)
 
 
-def grid_code(height: int, width: int, channels: int) -> Tensor:
+def sinusoidal_2d(height: int, width: int, channels: int) -> Tensor:
     """Return 2-D sinusoidal position encodings [h·w, channels]: the row in the first half, then the column."""
 
     def along(size: int) -> Tensor:
@@ -60,17 +60,17 @@ class MultiViewAttention(nn.Module):
 
     def forward(self, attn: Any, hidden_states: Tensor, **unused: None) -> Tensor:
         """Map [B·N·F, L, d] to the same shape, with the projections of the diffusers layer `attn`."""
-        x = views_together(hidden_states, self.views, self.frames)
+        x = concatenate_views(hidden_states, self.views, self.frames)
         k, v = attn.to_k(x), attn.to_v(x)
         y = attend(attn.to_q(x), k, v, attn.heads)
         if self.first_frame:
             # The queries of all frames form one sequence, so frame 0's keys and values need not be repeated.
             q = self.to_q_i2v(x).reshape(-1, self.frames * x.shape[1], x.shape[2])
             y = y + self.to_out_i2v(attend(q, k[:: self.frames], v[:: self.frames], attn.heads)).view_as(y)
-        return swap(attn.to_out[0](y).unflatten(1, (self.views, -1)), self.frames).flatten(0, 1)
+        return swap_batch_dimension(attn.to_out[0](y).unflatten(1, (self.views, -1)), self.frames).flatten(0, 1)
 
 
-class Blender(nn.Module):
+class AlphaBlender(nn.Module):
     """Mixes attention branches with learned softmax weights."""
 
     def __init__(self, branches: int) -> None:
@@ -96,15 +96,15 @@ class MotionAttention(nn.Module):
             for role in ("q", "k", "v", "out") if enabled else ():
                 self.add_module(f"to_{role}_{branch}", nn.Linear(width, width, bias=role == "out"))
         branches = 1 + spec.spatial + spec.first_frame
-        self.alpha_blender = Blender(branches) if spec.blend and branches > 1 else None
+        self.alpha_blender = AlphaBlender(branches) if spec.blend and branches > 1 else None
 
         fixed = torch.zeros(views, math.prod(grid), width)
         if spec.grid_code == "sinusoid":
-            fixed += grid_code(*grid, width)
+            fixed += sinusoidal_2d(*grid, width)
         if spec.view_code == "sinusoid":
-            fixed += sequence_code(views, width)[:, None]
+            fixed += sinusoidal_1d(views, width)[:, None]
         self.register_buffer("fixed_encoding", fixed if spec.spatial else None, persistent=False)
-        self.register_buffer("time_encoding", sequence_code(frames, width), persistent=False)
+        self.register_buffer("time_encoding", sinusoidal_1d(frames, width), persistent=False)
         if spec.grid_code == "learned":
             rows, columns = (nn.Embedding(size, width // 2) for size in grid)
             self.spatial_pos_embed = nn.ModuleDict({"row_embed": rows, "col_embed": columns})
@@ -124,8 +124,8 @@ class MotionAttention(nn.Module):
             y = self._branch("i2v", each_view, each_view[:, ::frames], attn.heads).reshape(x.shape)
             branches.insert(self.spec.spatial, y)
         if self.spec.spatial:
-            across_views = swap(x, self.views * grid_size) + self._position_encoding().flatten(0, 1)
-            branches.insert(0, swap(self._branch("sp", across_views, across_views, attn.heads), frames))
+            across_views = swap_batch_dimension(x, self.views * grid_size) + self._position_encoding().flatten(0, 1)
+            branches.insert(0, swap_batch_dimension(self._branch("sp", across_views, across_views, attn.heads), frames))
         return self.alpha_blender(*branches) if self.alpha_blender else sum(branches)
 
     def _branch(self, name: str, queries: Tensor, keys_and_values: Tensor, heads: int) -> Tensor:

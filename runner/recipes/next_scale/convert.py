@@ -19,7 +19,7 @@ from runner.plugin import (
     read_tensors,
 )
 from runner.recipes.next_scale.config import NextScaleModel
-from runner.recipes.next_scale.model import deviation
+from runner.recipes.next_scale.model import init_std
 from runner.recipes.next_scale.tokenizer.config import TokenizerModel, TokenizerSpec
 
 TRANSFORMER_FILE = "STAR.pth"
@@ -74,7 +74,7 @@ def adapt_weights(weights: WeightSource, model: NextScaleModel, seed: int) -> We
         old = read_tensors(weights, {key: meta})[key]
         shape = (*old.shape[:-2], rows - old_rows, old.shape[-1])
         repeat_last_row = model.shared_adaln and key != "pos_1LC"
-        new = old[-1].expand(shape) if repeat_last_row else deviation(model) * normal(shape, seed, "grown", key)
+        new = old[-1].expand(shape) if repeat_last_row else init_std(model) * normal(shape, seed, "grown", key)
         changed[key] = torch.cat([old, new], -2)
     if (
         model.cross_attention

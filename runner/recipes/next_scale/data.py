@@ -43,7 +43,7 @@ from runner.recipes.next_scale.config import TOKENIZER, NextScaleModel
 from runner.recipes.next_scale.convert import read_tokenizer
 from runner.recipes.next_scale.tokenizer.images import centre_square
 from runner.recipes.next_scale.tokenizer.model import Tokenizer
-from runner.recipes.next_scale.tokenizer.quantizer import CONVOLUTIONS, Codes
+from runner.recipes.next_scale.tokenizer.quantizer import CONVOLUTIONS, QuantizerWeights
 
 
 class TokenizedImage(NamedTuple):
@@ -54,7 +54,7 @@ class TokenizedImage(NamedTuple):
     prompts: list[Prompt]
     """One for each of the image's captions."""
     empty_prompt: Prompt
-    codes: Codes
+    codes: QuantizerWeights
     """The quantizer's weights, which teacher forcing needs. All samples share them."""
 
 
@@ -63,7 +63,7 @@ def dummy_image(model: NextScaleModel) -> TokenizedImage:
     prompt, width, vocabulary = dummy_prompt(model.text), model.tokenizer.code_width, model.tokenizer.vocabulary
     shapes = ((vocabulary, width), (CONVOLUTIONS, width, width, 3, 3), (CONVOLUTIONS, width))
     tokens = torch.zeros(model.ends[-1], dtype=torch.int32)
-    return TokenizedImage(tokens, [prompt], prompt, Codes(*map(torch.zeros, shapes)))
+    return TokenizedImage(tokens, [prompt], prompt, QuantizerWeights(*map(torch.zeros, shapes)))
 
 
 class ImageTokenEncoder(BatchEncoder[Tensor]):
@@ -192,7 +192,7 @@ class NextScaleDataset(CaptionedDataset):
     def __init__(self, data: PreparedData, assets: Assets) -> None:
         super().__init__(data, assets)
         self._empty_prompt = Prompt(**data.variant("captions", "empty"))
-        self._codes = Codes(**data.variant("tokens", "codes"))
+        self._codes = QuantizerWeights(**data.variant("tokens", "codes"))
 
     def __getitem__(self, row: int) -> TokenizedImage:
         text = self._data.features("captions", row)

@@ -19,7 +19,7 @@ from runner.recipes.next_scale.config import NextScaleModel
 
 
 @dataclass
-class Past:
+class KVCache:
     """One block's KV cache, which holds the scales that have been sampled so far."""
 
     first_text_only: bool = False
@@ -28,7 +28,7 @@ class Past:
     """[2, B, heads, tokens, head size]."""
 
 
-class Shared(NamedTuple):
+class BlockContext(NamedTuple):
     """The inputs that are the same for all blocks in one forward pass."""
 
     rope: Tensor | None
@@ -62,7 +62,7 @@ def _norm(x: Tensor) -> Tensor:
     return F.layer_norm(x, x.shape[-1:], eps=1e-6)
 
 
-class Heads(nn.Module):
+class AttentionBase(nn.Module):
     """The base of self- and cross-attention: q and v biases, optional QK normalization, and the output projection."""
 
     def __init__(self, model: NextScaleModel) -> None:
@@ -88,14 +88,14 @@ class Heads(nn.Module):
         return self.proj(attended.transpose(1, 2).flatten(2))
 
 
-class SelfAttention(Heads):
+class SelfAttention(AttentionBase):
     """Attention to the tokens of the same and coarser scales, with an optional KV cache."""
 
     def __init__(self, model: NextScaleModel) -> None:
         super().__init__(model)
         self.mat_qkv = nn.Linear(model.width, 3 * model.width, bias=False)
 
-    def forward(self, x: Tensor, context: Shared, kv_cache: Past | None) -> Tensor:
+    def forward(self, x: Tensor, context: BlockContext, kv_cache: KVCache | None) -> Tensor:
         q, k, v = self.split(*self.mat_qkv(x).chunk(3, 2))
         if context.rope is not None:
             q, k = rotate(q, context.rope), rotate(k, context.rope)
@@ -107,7 +107,7 @@ class SelfAttention(Heads):
         return self.attend(q, k, v, context.mask)
 
 
-class CrossAttention(Heads):
+class CrossAttention(AttentionBase):
     """Attention from image tokens to the text."""
 
     def __init__(self, model: NextScaleModel) -> None:
@@ -115,7 +115,7 @@ class CrossAttention(Heads):
         self.mat_q = nn.Linear(model.width, model.width, bias=False)
         self.mat_kv = nn.Linear(model.text.width, 2 * model.width, bias=False)
 
-    def forward(self, x: Tensor, context: Shared) -> Tensor:
+    def forward(self, x: Tensor, context: BlockContext) -> Tensor:
         return self.attend(*self.split(self.mat_q(x), *self.mat_kv(context.text).chunk(2, 2)), context.text_mask)
 
 
@@ -131,7 +131,9 @@ class Block(nn.Module):
         self.ffn.fc2 = nn.Linear(4 * model.width, model.width)
         self.ada_gss: Any = nn.Parameter(torch.empty(1, 1, 6, model.width)) if model.shared_adaln else None
 
-    def forward(self, x: Tensor, context: Shared, drop_path_scale: Tensor | None, kv_cache: Past | None) -> Tensor:
+    def forward(
+        self, x: Tensor, context: BlockContext, drop_path_scale: Tensor | None, kv_cache: KVCache | None
+    ) -> Tensor:
         """Map x [B, tokens, width] to the same shape.
 
         `drop_path_scale` is [2, B, 1, 1]: the stochastic depth multipliers of the self-attention and of the MLP.
@@ -185,7 +187,7 @@ class Transformer(nn.Module):
             self.register_buffer(name, values, persistent=False)
 
     def forward(
-        self, inputs: Tensor, prompts: Prompts, positions: Tensor, kv_cache: list[Past] | None = None
+        self, inputs: Tensor, prompts: Prompts, positions: Tensor, kv_cache: list[KVCache] | None = None
     ) -> Tensor:
         """Return float32 logits [B, len(positions), vocabulary] for the given positions in the sequence.
 
@@ -200,7 +202,7 @@ class Transformer(nn.Module):
                 x = torch.cat([self.encoder_proj(prompts.pooled)[:, None] + self.pos_start, x], 1)
             x = x if self.lvl_embed is None else x + self.lvl_embed(levels)
             x = x if self.pos_1LC is None else x + self.pos_1LC[:, positions]
-        context = Shared(
+        context = BlockContext(
             None if self.rope is None else self.rope[:, positions],
             # The mask is additive because SDPA would convert a boolean one, and keep a copy for every block.
             None if kv_cache else torch.where(levels[:, None] >= levels, 0, -math.inf).to(dtype),
@@ -228,7 +230,7 @@ class Transformer(nn.Module):
         return self.lvl_embed_adaln(self.lvl_embed_proj(with_last))[levels].view(1, len(levels), 6, -1)
 
 
-def deviation(model: NextScaleModel) -> float:
+def init_std(model: NextScaleModel) -> float:
     """Return the standard deviation with which weights are initialized."""
     return (3 * model.width) ** -0.5
 
@@ -246,4 +248,4 @@ def initialize(network: Any, name: str) -> None:
         else:
             residual = name.endswith((".attn.proj", ".ffn.fc2"))
             factor = 0.02 if name == "head_logits" else (2 * model.depth) ** -0.5 if residual else 1
-            parameter.normal_(std=factor * deviation(model))
+            parameter.normal_(std=factor * init_std(model))

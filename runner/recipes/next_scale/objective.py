@@ -29,7 +29,7 @@ from runner.plugin import (
 from runner.recipes.next_scale.config import NextScale, NextScaleModel
 from runner.recipes.next_scale.data import TokenizedImage
 from runner.recipes.next_scale.tokenizer.images import codebook_usage
-from runner.recipes.next_scale.tokenizer.quantizer import Codes
+from runner.recipes.next_scale.tokenizer.quantizer import QuantizerWeights
 
 
 class NextScaleInputs(NamedTuple):
@@ -38,7 +38,7 @@ class NextScaleInputs(NamedTuple):
     tokens: Tensor
     """[B, tokens of all scales]."""
     prompts: Prompts
-    codes: Codes
+    codes: QuantizerWeights
     scale_count: int
     """How many scales are trained, from the coarsest."""
     positions: Tensor

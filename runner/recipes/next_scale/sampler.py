@@ -14,7 +14,7 @@ from runner.diffusion.sampler import EncodingSampler, normalize_prompt
 from runner.plugin import Assets, GeneratedOutput
 from runner.recipes.next_scale.config import NextScaleModel, ScaleSampler
 from runner.recipes.next_scale.data import NextScaleDataModule
-from runner.recipes.next_scale.model import Past
+from runner.recipes.next_scale.model import KVCache
 from runner.recipes.next_scale.tokenizer.quantizer import Quantizer
 
 
@@ -32,7 +32,7 @@ def sample_tokens(network: Any, prompts: Prompts, quantizer: Quantizer, spec: Sc
 
     `prompts` is a batch of two: the prompt, then the empty one.
     """
-    kv_caches = [Past(spec.released_guidance) for _ in network.blocks]
+    kv_caches = [KVCache(spec.released_guidance) for _ in network.blocks]
     features, tokens, offset = quantizer.blank(1), [], 0
     for scale, side in enumerate(quantizer.scales):
         # The first scale is predicted from the prompt alone.

@@ -1,1 +1,1 @@
-"""Pyramid Flow: flow matching in stages of rising resolution, with older frames shown more coarsely."""
+"""Pyramid Flow: flow matching in stages of increasing resolution, conditioned on downsampled past frames."""

@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from diffusers import FluxTransformer2DModel, SD3Transformer2DModel
 from torch import Tensor, nn
 
-from runner.diffusion.attention import JointAttention, Prompts, Rotary, Tokens, for_kernels
+from runner.diffusion.attention import JointAttention, Prompts, Rotary, ShardedTokens, prepare_attention_mask
 from runner.plugin import UserError
-from runner.recipes.pyramid.tokens import grid, patches, positions, unpatched
+from runner.recipes.pyramid.tokens import grid, patchify, positions, unpatchify
 
 
 class Transformer(nn.Module):
@@ -39,10 +39,10 @@ class Transformer(nn.Module):
         video, rotary = self.embed(clips, token_positions)
         times = token_positions[:, 0] if self.causal and sum(clip.shape[2] for clip in clips) > 1 else None
         tokens = self.attention.split(self.context_embedder(prompts.context), prompts.mask, video, rotary, times)
-        tokens = tokens._replace(mask=for_kernels(tokens.mask, prompts, lengths, len(token_positions)))
+        tokens = tokens._replace(mask=prepare_attention_mask(tokens.mask, prompts, lengths, len(token_positions)))
         predicted = self.attention.group.whole(self.proj_out(self.norm_out(self.mix(tokens, embedding), embedding)))
         last = grid(clips[-1])
-        return unpatched(predicted[:, len(token_positions) - math.prod(last) : len(token_positions)], last)
+        return unpatchify(predicted[:, len(token_positions) - math.prod(last) : len(token_positions)], last)
 
 
 class Flux(Transformer):
@@ -53,9 +53,9 @@ class Flux(Transformer):
 
     def embed(self: Any, clips: Sequence[Tensor], token_positions: Tensor) -> tuple[Tensor, Rotary]:
         """Return the clips' patch embeddings [B, tokens, width], and their rotary embedding."""
-        return self.x_embedder(torch.cat([patches(clip) for clip in clips], 1)), self.pos_embed(token_positions)
+        return self.x_embedder(torch.cat([patchify(clip) for clip in clips], 1)), self.pos_embed(token_positions)
 
-    def mix(self: Any, tokens: Tokens, embedding: Tensor) -> Tensor:
+    def mix(self: Any, tokens: ShardedTokens, embedding: Tensor) -> Tensor:
         """Run the blocks, and return this rank's video tokens [B, tokens, width]."""
         text, video, rotary, mask = tokens
         for block in (*self.transformer_blocks, *self.single_transformer_blocks):
@@ -94,7 +94,7 @@ class SD3(Transformer):
         angles = (token_positions[:, :1] * frequencies).repeat_interleave(2, 1)
         return torch.cat(parts, 1), (angles.cos(), angles.sin())
 
-    def mix(self: Any, tokens: Tokens, embedding: Tensor) -> Tensor:
+    def mix(self: Any, tokens: ShardedTokens, embedding: Tensor) -> Tensor:
         """Run the blocks, and return this rank's video tokens [B, tokens, width]."""
         text, video, rotary, mask = tokens
         for block in self.transformer_blocks:

@@ -13,13 +13,13 @@ def grid(clip: Tensor) -> tuple[int, int, int]:
     return clip.shape[2], clip.shape[3] // PATCH, clip.shape[4] // PATCH
 
 
-def patches(clip: Tensor) -> Tensor:
+def patchify(clip: Tensor) -> Tensor:
     """Convert [B, C, T, h, w] to [B, tokens, PATCH²·C]. Channels vary fastest, unlike in diffusers' Flux pipeline."""
     split = clip.unflatten(4, (-1, PATCH)).unflatten(3, (-1, PATCH))
     return split.permute(0, 2, 3, 5, 4, 6, 1).flatten(4).flatten(1, 3)
 
 
-def unpatched(tokens: Tensor, shape: tuple[int, int, int]) -> Tensor:
+def unpatchify(tokens: Tensor, shape: tuple[int, int, int]) -> Tensor:
     """Convert [B, tokens, PATCH²·C] back to [B, C, T, h, w]. `shape` is the clip's size in patches."""
     split = tokens.unflatten(2, (PATCH, PATCH, -1)).unflatten(1, shape)
     return split.permute(0, 6, 1, 2, 4, 3, 5).flatten(5).flatten(3, 4)

@@ -153,13 +153,13 @@ def attention_memory(blocks):
     """Return the bytes per block that are saved for the backward pass, when all blocks use one temporal mask."""
     import torch
 
-    from runner.diffusion.attention import JointAttention, _attend, for_kernels
+    from runner.diffusion.attention import JointAttention, _attend, prepare_attention_mask
 
     text, video = (torch.zeros(1, length, 8, device="cuda") for length in (7, 1000))
     q = torch.randn(1, 1, 1007, 8, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     with torch.autocast("cuda", torch.bfloat16):
         mask = JointAttention().split(text, None, video, (video[0], video[0]), torch.arange(1000.0).cuda() // 100).mask
-        mask = for_kernels(mask, None, None, 1000)
+        mask = prepare_attention_mask(mask, None, None, 1000)
         before = torch.cuda.memory_allocated()
         kept = [_attend(q, q, q, mask) for _ in range(blocks)]
     return (torch.cuda.memory_allocated() - before) / len(kept)

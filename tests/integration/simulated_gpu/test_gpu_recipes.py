@@ -122,7 +122,7 @@ def test_encoders_run_on_the_gpu_during_training_with_loader_processes(tmp_path,
 
 
 def without_room_for_encoders():
-    return mock.patch("runner.hub.offload._SHARE_FOR_WEIGHTS", 1e-7)
+    return mock.patch("runner.hub.offload._WEIGHT_MEMORY_FRACTION", 1e-7)
 
 
 def test_hunyuan_with_its_published_encoders_offloaded_drops_padding_and_keeps_flash_attention(tmp_path):

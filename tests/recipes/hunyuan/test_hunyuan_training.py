@@ -33,7 +33,7 @@ from runner.distributed.world import World
 from runner.errors import Exit
 from runner.hub import folders
 from runner.hub.revisions import PinnedRevisions, PretrainedFolder
-from runner.manifest.fields import places
+from runner.manifest.fields import path_settings
 from runner.manifest.resolve import resolve
 from runner.media.video import read_video
 from runner.models.materialize import MaterializedModel
@@ -306,7 +306,7 @@ def test_each_prompt_has_its_own_image_and_samples_come_at_listed_steps(tiny, tm
         run = train(tiny.store, HUNYUAN_BASE, *tiny.settings, *LORA, prompts, f"sample.{images}", "sample.at_steps=[1]")
     assert run.samples.names() == ["step-00000001", "step-00000004"]
     assert sum("Llava" in call.args[1].__name__ for call in loads.call_args_list) <= 2, "the prompts share it"
-    assert str(tmp_path / "blue.png") in dict(map(reversed, places(run.latest().spec.manifest)))
+    assert str(tmp_path / "blue.png") in dict(map(reversed, path_settings(run.latest().spec.manifest)))
 
     def sample(*inputs):
         arguments = (*options("--prompt", ["a car"] * 2), *options("--input", inputs), "--out", tmp_path / "out")

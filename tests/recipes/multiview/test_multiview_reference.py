@@ -98,12 +98,16 @@ def test_noising_and_loss():
 def test_regrouping_and_the_grid_code():
     case, expected, atol = RECORDED.case("regroup_multiview")
     ids = torch.arange(case.B * case.N * case.F * case.L).view(-1, case.L, 1)
-    close(processors.views_together(ids, case.N, case.F)[..., 0], expected["ids"], atol)
+    close(processors.concatenate_views(ids, case.N, case.F)[..., 0], expected["ids"], atol)
     case, expected, atol = RECORDED.case("regroup_motion_spatial")
     cells = case.N * case.h * case.w
-    close(processors.swap(torch.arange(case.B * cells * case.F).view(-1, case.F), cells), expected["ids"], atol)
+    close(
+        processors.swap_batch_dimension(torch.arange(case.B * cells * case.F).view(-1, case.F), cells),
+        expected["ids"],
+        atol,
+    )
     case, expected, atol = RECORDED.case("position_2d")
-    close(processors.grid_code(case.h, case.w, case.channels).T.unflatten(1, (case.h, -1)), expected["code"], atol)
+    close(processors.sinusoidal_2d(case.h, case.w, case.channels).T.unflatten(1, (case.h, -1)), expected["code"], atol)
 
 
 @pytest.mark.parametrize(
@@ -189,7 +193,7 @@ def test_a_clip_takes_evenly_spaced_frames_from_one_start_with_that_start_s_imag
         image_embeddings=clip.image_embeddings + torch.arange(3)[:, None],
     )
     inputs = manifest.objective.build(manifest).prepare([numbered] * 60, micro_batch, Draws(0, micro_batch)).inputs
-    starts = inputs.conditions.pictures[:, 0, 0]
+    starts = inputs.conditions.image_embeddings[:, 0, 0]
     assert set(starts.tolist()) == {0, 1, 2}
     assert (inputs.latents == starts.view(-1, 1, 1, 1, 1, 1) + 3 * torch.arange(4)[:, None, None]).all()
 

@@ -23,7 +23,7 @@ from runner.recipes.next_scale.model import rope_angles, rotate
 from runner.recipes.next_scale.sampler import sample_tokens, top_k_top_p_probabilities
 from runner.recipes.next_scale.tokenizer.config import TokenizerSpec
 from runner.recipes.next_scale.tokenizer.model import Tokenizer
-from runner.recipes.next_scale.tokenizer.quantizer import CONVOLUTIONS, Codes, convolution_of
+from runner.recipes.next_scale.tokenizer.quantizer import CONVOLUTIONS, QuantizerWeights, convolution_index
 from runner.train.optimizer import group_members
 
 RECORDED = Recorded("next_scale_t2i")
@@ -115,7 +115,7 @@ def test_quantization():
     for key, got in ours.items():
         close(got, expected[key], atol)
     case, expected, _ = RECORDED.case("phi_index")
-    assert [[convolution_of(k, count) for k in range(count)] for count in case.num_scales] == expected["index"]
+    assert [[convolution_index(k, count) for k in range(count)] for count in case.num_scales] == expected["index"]
 
 
 def test_the_mask_and_rope():
@@ -216,7 +216,9 @@ def test_progressive_training():
     objective += settings("objective", {"label_smoothing": case.label_smoothing})
     manifest = manifest_with(f"scales={case.scales}", extra=objective)
     # The logits are given, so the codes need only have a row for each token.
-    codes = Codes(torch.zeros(vocabulary, 1), torch.zeros(CONVOLUTIONS, 1, 1, 3, 3), torch.zeros(CONVOLUTIONS, 1))
+    codes = QuantizerWeights(
+        torch.zeros(vocabulary, 1), torch.zeros(CONVOLUTIONS, 1, 1, 3, 3), torch.zeros(CONVOLUTIONS, 1)
+    )
     batch, spec = (
         [TokenizedImage(tokens, [DUMMY_PROMPT], DUMMY_PROMPT, codes) for tokens in case.targets],
         manifest.objective.progressive,

@@ -109,9 +109,9 @@ class TokenizerModel(MultiScaleModel):
         return Tokenizer(self.tokenizer, self.scales)
 
     def repeated_blocks(self, network: Any) -> list[torch.nn.Module]:
-        from runner.recipes.next_scale.tokenizer.model import Attention, Residual
+        from runner.recipes.next_scale.tokenizer.model import Attention, ResnetBlock
 
-        return [module for module in network.modules() if isinstance(module, Residual | Attention)]
+        return [module for module in network.modules() if isinstance(module, ResnetBlock | Attention)]
 
     def columns(self) -> dict[str, Column]:
         return {"image": Column("file_name", "image", other_names=("image_save_path",))}

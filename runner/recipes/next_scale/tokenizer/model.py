@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner.recipes.next_scale.tokenizer.config import TokenizerSpec
-from runner.recipes.next_scale.tokenizer.quantizer import CONVOLUTIONS, Codes, Quantizer
+from runner.recipes.next_scale.tokenizer.quantizer import CONVOLUTIONS, Quantizer, QuantizerWeights
 
 
 def _conv(in_channels: int, out_channels: int) -> nn.Conv2d:
@@ -21,7 +21,7 @@ def _norm(width: int, groups: int) -> nn.GroupNorm:
     return nn.GroupNorm(groups, width, eps=1e-6)
 
 
-class Residual(nn.Module):
+class ResnetBlock(nn.Module):
     """A ResNet block of two 3 x 3 convolutions."""
 
     def __init__(self, in_channels: int, out_channels: int, groups: int) -> None:
@@ -53,7 +53,7 @@ class Level(nn.Module):
     def __init__(self, widths: Sequence[int], groups: int, *, use_attention: bool, resample: str | None) -> None:
         """`widths` lists the input's channels, followed by each block's output channels."""
         super().__init__()
-        self.block = nn.ModuleList(Residual(widths[n], width, groups) for n, width in enumerate(widths[1:]))
+        self.block = nn.ModuleList(ResnetBlock(widths[n], width, groups) for n, width in enumerate(widths[1:]))
         self.attn = nn.ModuleList(Attention(width, groups) if use_attention else nn.Identity() for width in widths[1:])
         self.resample, width = resample, widths[-1]
         if resample == "downsample":
@@ -71,8 +71,8 @@ class Level(nn.Module):
 
 def _middle(width: int, groups: int) -> nn.Sequential:
     middle = nn.Sequential()
-    middle.block_1, middle.attn_1 = Residual(width, width, groups), Attention(width, groups)
-    middle.block_2 = Residual(width, width, groups)
+    middle.block_1, middle.attn_1 = ResnetBlock(width, width, groups), Attention(width, groups)
+    middle.block_2 = ResnetBlock(width, width, groups)
     return middle
 
 
@@ -141,11 +141,11 @@ class Tokenizer(nn.Module):
         codebook = table(torch.arange(table.num_embeddings, device=table.weight.device))
         return Quantizer(self.scales, codebook, lambda number, x: self.quantize.quant_resi.qresi_ls[number](x))
 
-    def codes(self) -> Codes:
+    def codes(self) -> QuantizerWeights:
         """Return the quantizer's weights as plain tensors."""
         layers = self.quantize.quant_resi.qresi_ls
         weights, biases = (torch.stack([getattr(layer, key) for layer in layers]) for key in ("weight", "bias"))
-        return Codes(self.quantize.embedding.weight, weights, biases)
+        return QuantizerWeights(self.quantize.embedding.weight, weights, biases)
 
     def forward(self, images: Tensor, commitment: float = 0.0) -> tuple[Tensor, Tensor, Tensor]:
         """Return the reconstructed images, their tokens [B, L], and each image's quantization loss [B]."""

@@ -21,7 +21,7 @@ CONVOLUTIONS = 4
 
 
 @cache
-def convolution_of(scale: int, scales: int) -> int:
+def convolution_index(scale: int, scales: int) -> int:
     """Return the index of the convolution that a scale uses, out of `scales` scales.
 
     Some scales lie exactly between two convolutions. The published weights depend on how this expression rounds there.
@@ -54,7 +54,7 @@ class Quantizer:
             codes = F.embedding(tokens, self.codebook).mT.unflatten(2, (self.scales[scale], -1))
             if scale < len(self.scales) - 1:
                 codes = _upsample(codes, reconstruction.shape[2])
-            return reconstruction + (codes + self.convolve(convolution_of(scale, len(self.scales)), codes)) / 2
+            return reconstruction + (codes + self.convolve(convolution_index(scale, len(self.scales)), codes)) / 2
 
     def quantized(self, features: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield, for each scale, its tokens [B, side²] and the reconstruction up to and including it."""
@@ -91,7 +91,7 @@ class Quantizer:
         return features + (reconstructions[-1] - features).detach(), torch.cat(tokens, 1), errors.mean((0, 2, 3, 4))
 
 
-class Codes(NamedTuple):
+class QuantizerWeights(NamedTuple):
     """The weights of a frozen quantizer. They are small and go with each batch, so a row's cache holds only tokens.
 
     `book` is the codebook; `weights` and `biases` are the convolutions'. The feature cache stores these field names.
@@ -109,11 +109,11 @@ class Codes(NamedTuple):
 def _upsample(codes: Tensor, side: int) -> Tensor:
     if codes.is_cuda and codes.requires_grad and torch.are_deterministic_algorithms_enabled():
         # In torch 2.11 bicubic's backward has no deterministic CUDA kernel.
-        return enlarged_by_products(codes, side)
+        return upsample_by_matmul(codes, side)
     return F.interpolate(codes, (side, side), mode="bicubic")
 
 
-def enlarged_by_products(codes: Tensor, side: int) -> Tensor:
+def upsample_by_matmul(codes: Tensor, side: int) -> Tensor:
     """Upsample bicubically with two matrix products, whose backward pass is deterministic on CUDA."""
     eye = torch.eye(codes.shape[2], device=codes.device)[None, None]
     weights = F.interpolate(eye, (side, codes.shape[2]), mode="bicubic")[0, 0]

@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-Memory = dict[nn.Module, Tensor]
+ConvCache = dict[nn.Module, Tensor]
 """The last two input frames of each causal convolution, carried from one temporal chunk of a clip to the next."""
 
 
-class Conv(nn.Module):
+class CausalConv3d(nn.Module):
     """A 3-D convolution that is causal in time. It is padded with cached frames, or with zeros at the clip's start."""
 
     def __init__(
@@ -23,7 +23,7 @@ class Conv(nn.Module):
         super().__init__()
         self.conv = nn.Conv3d(in_channels, out_channels, kernel, stride, (0, kernel // 2, kernel // 2))
 
-    def forward(self, x: Tensor, cache: Memory) -> Tensor:
+    def forward(self, x: Tensor, cache: ConvCache) -> Tensor:
         if self.conv.kernel_size[0] > 1:
             if self in cache:
                 x = torch.cat([cache[self][:, :, self.conv.stride[0] - 1 :], x], 2)
@@ -33,7 +33,7 @@ class Conv(nn.Module):
         return self.conv(x)
 
 
-class Norm(nn.GroupNorm):
+class FrameGroupNorm(nn.GroupNorm):
     """Group norm applied to each frame separately."""
 
     def __init__(self, groups: int, width: int) -> None:
@@ -43,16 +43,16 @@ class Norm(nn.GroupNorm):
         return super().forward(x.transpose(1, 2).flatten(0, 1)).unflatten(0, (len(x), -1)).transpose(1, 2)
 
 
-class Residual(nn.Module):
+class ResnetBlock(nn.Module):
     """A ResNet block of two causal convolutions."""
 
     def __init__(self, in_channels: int, out_channels: int, groups: int) -> None:
         super().__init__()
-        self.norm1, self.conv1 = Norm(groups, in_channels), Conv(in_channels, out_channels)
-        self.norm2, self.conv2 = Norm(groups, out_channels), Conv(out_channels, out_channels)
-        self.conv_shortcut = None if in_channels == out_channels else Conv(in_channels, out_channels, 1)
+        self.norm1, self.conv1 = FrameGroupNorm(groups, in_channels), CausalConv3d(in_channels, out_channels)
+        self.norm2, self.conv2 = FrameGroupNorm(groups, out_channels), CausalConv3d(out_channels, out_channels)
+        self.conv_shortcut = None if in_channels == out_channels else CausalConv3d(in_channels, out_channels, 1)
 
-    def forward(self, x: Tensor, cache: Memory) -> Tensor:
+    def forward(self, x: Tensor, cache: ConvCache) -> Tensor:
         inner = self.conv1(F.silu(self.norm1(x)), cache)
         skip = x if self.conv_shortcut is None else self.conv_shortcut(x, cache)
         return skip + self.conv2(F.silu(self.norm2(inner)), cache)
@@ -63,7 +63,7 @@ class FrameAttention(nn.Module):
 
     def __init__(self, width: int, groups: int) -> None:
         super().__init__()
-        self.group_norm = Norm(groups, width)
+        self.group_norm = FrameGroupNorm(groups, width)
         self.to_q, self.to_k, self.to_v = (nn.Linear(width, width) for _ in range(3))
         self.to_out = nn.Sequential(nn.Linear(width, width))
 
@@ -74,48 +74,48 @@ class FrameAttention(nn.Module):
         return x + self.to_out(attended).movedim(3, 1).reshape(x.shape)
 
 
-class Middle(nn.Module):
+class MidBlock(nn.Module):
     """The mid block: a ResNet block, attention, and another ResNet block."""
 
     def __init__(self, width: int, groups: int) -> None:
         super().__init__()
-        self.resnets = nn.ModuleList(Residual(width, width, groups) for _ in range(2))
+        self.resnets = nn.ModuleList(ResnetBlock(width, width, groups) for _ in range(2))
         self.attentions = nn.Sequential(FrameAttention(width, groups))
 
-    def forward(self, x: Tensor, cache: Memory) -> Tensor:
+    def forward(self, x: Tensor, cache: ConvCache) -> Tensor:
         return self.resnets[1](self.attentions(self.resnets[0](x, cache)), cache)
 
 
-class Down(nn.Module):
+class Downsample(nn.Module):
     """Downsamples in space or in time with a strided convolution."""
 
     def __init__(self, width: int, stride: tuple[int, int, int]) -> None:
         super().__init__()
-        self.conv = Conv(width, width, stride=stride)
+        self.conv = CausalConv3d(width, width, stride=stride)
 
-    def forward(self, x: Tensor, cache: Memory) -> Tensor:
+    def forward(self, x: Tensor, cache: ConvCache) -> Tensor:
         return self.conv(x, cache)
 
 
-class UpInSpace(nn.Module):
+class SpatialUpsample(nn.Module):
     """Doubles the height and width with a convolution and a pixel shuffle."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.conv = Conv(width, 4 * width)
+        self.conv = CausalConv3d(width, 4 * width)
 
-    def forward(self, x: Tensor, cache: Memory) -> Tensor:
+    def forward(self, x: Tensor, cache: ConvCache) -> Tensor:
         return F.pixel_shuffle(self.conv(x, cache).transpose(1, 2), 2).transpose(1, 2)
 
 
-class UpInTime(nn.Module):
+class TemporalUpsample(nn.Module):
     """Doubles the number of frames, except that a clip's first frame stays a single frame."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.conv = Conv(width, 2 * width)
+        self.conv = CausalConv3d(width, 2 * width)
 
-    def forward(self, x: Tensor, cache: Memory) -> Tensor:
+    def forward(self, x: Tensor, cache: ConvCache) -> Tensor:
         starts_clip = self.conv not in cache
         doubled = self.conv(x, cache).unflatten(1, (-1, 2)).transpose(2, 3).flatten(2, 3)
         return doubled[:, :, 1:] if starts_clip else doubled
@@ -128,20 +128,20 @@ class Level(nn.ModuleDict):
         self, in_channels: int, out_channels: int, layers: int, groups: int, resamplers: dict[str, nn.Module]
     ) -> None:
         residuals = nn.ModuleList(
-            Residual(out_channels if number else in_channels, out_channels, groups) for number in range(layers)
+            ResnetBlock(out_channels if number else in_channels, out_channels, groups) for number in range(layers)
         )
         super().__init__(
             {"resnets": residuals, **{name: nn.ModuleList([module]) for name, module in resamplers.items()}}
         )
 
-    def forward(self, x: Tensor, cache: Memory) -> Tensor:
+    def forward(self, x: Tensor, cache: ConvCache) -> Tensor:
         for layers in self.values():
             for layer in layers.children():
                 x = layer(x, cache)
         return x
 
 
-class Half(nn.ModuleDict):
+class EncoderOrDecoder(nn.ModuleDict):
     """The encoder or the decoder, as `side` selects."""
 
     def __init__(self, config: Mapping[str, Any], side: str) -> None:
@@ -153,25 +153,29 @@ class Half(nn.ModuleDict):
         for i, width in enumerate(widths):
             resamplers: dict[str, nn.Module] = {}
             if config[f"{side}_spatial_{direction}_sample"][i]:
-                resamplers[f"{direction}samplers"] = Down(width, (1, 2, 2)) if is_encoder else UpInSpace(width)
+                resamplers[f"{direction}samplers"] = (
+                    Downsample(width, (1, 2, 2)) if is_encoder else SpatialUpsample(width)
+                )
             if config[f"{side}_temporal_{direction}_sample"][i]:
-                resamplers[f"temporal_{direction}samplers"] = Down(width, (2, 1, 1)) if is_encoder else UpInTime(width)
+                resamplers[f"temporal_{direction}samplers"] = (
+                    Downsample(width, (2, 1, 1)) if is_encoder else TemporalUpsample(width)
+                )
             levels.append(
                 Level(widths[max(i - 1, 0)], width, config[f"{side}_layers_per_block"][i], groups, resamplers)
             )
-        middle = Middle(widths[-1] if is_encoder else widths[0], groups)
+        middle = MidBlock(widths[-1] if is_encoder else widths[0], groups)
         super().__init__(
             {
-                "conv_in": Conv(3 if is_encoder else channels, widths[0]),
+                "conv_in": CausalConv3d(3 if is_encoder else channels, widths[0]),
                 "mid_block": middle,
                 f"{direction}_blocks": levels,
-                "conv_norm_out": Norm(groups, widths[-1]),
-                "conv_out": Conv(widths[-1], 2 * channels if is_encoder else 3),
+                "conv_norm_out": FrameGroupNorm(groups, widths[-1]),
+                "conv_out": CausalConv3d(widths[-1], 2 * channels if is_encoder else 3),
             }
         )
         self._body = [*levels, middle] if is_encoder else [middle, *levels]
 
-    def forward(self, x: Tensor, cache: Memory) -> Tensor:
+    def forward(self, x: Tensor, cache: ConvCache) -> Tensor:
         x = self["conv_in"](x, cache)
         for part in self._body:
             x = part(x, cache)
@@ -188,8 +192,11 @@ class CausalVae(nn.Module):
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__()
         channels = config["encoder_out_channels"]
-        self.encoder, self.decoder = Half(config, "encoder"), Half(config, "decoder")
-        self.quant_conv, self.post_quant_conv = Conv(2 * channels, 2 * channels, 1), Conv(channels, channels, 1)
+        self.encoder, self.decoder = EncoderOrDecoder(config, "encoder"), EncoderOrDecoder(config, "decoder")
+        self.quant_conv, self.post_quant_conv = (
+            CausalConv3d(2 * channels, 2 * channels, 1),
+            CausalConv3d(channels, channels, 1),
+        )
 
     def encode(self, pixels: Tensor, window: int | None = None, tile: int | None = None) -> Tensor:
         """Map pixels [B, 3, 1 + 8n, H, W] to the posterior [B, 2C, 1 + n, H / 8, W / 8]: mean, then log-variance."""
@@ -206,7 +213,7 @@ class CausalVae(nn.Module):
 
 def _in_chunks(layers: tuple[nn.Module, nn.Module], window: int | None, x: Tensor) -> Tensor:
     """Run the two layers on `window` frames at a time. The first chunk also holds the clip's first frame."""
-    cache: Memory = {}
+    cache: ConvCache = {}
     starts = list(range(window + 1, x.shape[2], window)) if window else []
     return torch.cat([layers[1](layers[0](chunk, cache), cache) for chunk in x.tensor_split(starts, 2)], 2)
 
