@@ -78,7 +78,7 @@ class ShardedTokens(NamedTuple):
     video: Tensor
     rotary: Rotary
     mask: Any
-    """The mask over the whole sequence: boolean or None at first, and an `AttentionMask` once prepared for the kernels."""
+    """The mask over the whole sequence: boolean or None, or an `AttentionMask` once prepared for the kernels."""
 
 
 class JointAttention:
