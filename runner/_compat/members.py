@@ -115,7 +115,7 @@ def _on_subclass(base: type, *, hooks: Mapping[str, str] = {}, results: Mapping[
 def _after_subclassing(base: Any, action: Callable[[type], None]) -> None:
     earlier = vars(base).get("__init_subclass__")
 
-    def __init_subclass__(cls: Any, **options: Any) -> None:
+    def __init_subclass__(cls: Any, /, **options: Any) -> None:
         (earlier.__get__(None, cls) if earlier else super(base, cls).__init_subclass__)(**options)
         action(cls)
 

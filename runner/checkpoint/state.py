@@ -19,7 +19,7 @@ class TrainingState:
     """`LossScaler.state()`. None at step 0."""
     seen: dict[str, int] | None = None
     """The numbers of "samples" and "tokens" trained on. None at step 0 and in checkpoints of older versions."""
-    divergence: dict[str, Any] | None = None
+    divergence: list[dict[str, Any]] | None = None
     """`DivergenceDetector.state()`. None at step 0 and in checkpoints of older versions."""
     assets: Assets = field(default_factory=dict)
     """What the dataset needs to encode inputs in the same way later, such as normalization statistics."""
