@@ -14,6 +14,7 @@ _KEYWORDS = {
     "outlines": "meta_tensors",
     "pins": "revisions",
     "samples": "data",
+    "shape": "table_type",
     "slot": "micro_batch",
     "survey": "stats",
 }
@@ -65,6 +66,7 @@ PATCHES: dict[str, Callable[[Any], None]] = {
     "runner.distributed.shards": _shards,
     "runner.hub.files": lambda module: _alias(module.WeightsFile, outlines="meta_tensors"),
     "runner.hub.weights": _weights,
+    "runner.manifest.fields": lambda module: _wrap_functions(module, "concrete_spec", "child_table_type"),
     "runner.plugin.config.manifest": lambda module: _alias(module.Train, slots="micro_batches"),
     "runner.plugin.config.model": _model,
     "runner.plugin.config.objective": _objective,

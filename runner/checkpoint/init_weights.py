@@ -173,7 +173,9 @@ def checked_pretrained_weights(
             if key in found.meta_tensors or not matches(key, added)
         }
         if problems := mismatches(needed, found.meta_tensors):
-            raise UserError(f"The pretrained weights do not fit the model:\n{problems}")
+            is_plugin = not type(manifest.model).__module__.startswith("runner.")
+            advice = "\nIn the plugin's pretrained_weights(), RenamedWeights can rename or drop tensors." * is_plugin
+            raise UserError(f"The pretrained weights do not fit the model:\n{problems}{advice}")
         world.say(f"Pretrained weights come from {', '.join(revisions.known) or 'the recipe'}.")
     if init_weights and manifest.init:
         world.say(" ".join(init_weights.check(meta_models, manifest.init, pretrained)))

@@ -43,7 +43,10 @@ def check(
         *([] if data else ["the data (--data)"]),
         *([] if model else ["the model and its memory use (--model)"]),
     ]
-    if specs[0].stages()[0].manifest.init:
+    first_stage = specs[0].stages()[0].manifest
+    if first_stage.model.is_pretrained:
+        unchecked.append("the pretrained weights")
+    if first_stage.init:
         unchecked.append("the weights of init.from")
     summary = f"No errors found. Not checked: {', '.join([*unchecked, 'devices'])}."
     print(*lines, summary, sep="\n", file=sys.stderr if as_json else sys.stdout)

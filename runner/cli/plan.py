@@ -16,14 +16,12 @@ def describe(manifest: Manifest) -> list[str]:
             f"accumulation {accumulation_steps}, ",
         )
         idle = accumulation_steps * parallel.data_size - train.micro_batches
-    start = (
-        f", from {display_path(manifest.init.source) if '/' in manifest.init.source else manifest.init.source}"
-        if manifest.init
-        else ""
-    )
+    start = "pretrained weights" if manifest.model.is_pretrained else "scratch"
+    if manifest.init:
+        start = display_path(manifest.init.source) if "/" in manifest.init.source else manifest.init.source
     strategy = parallel.type + (f", {parallel.sequence} ranks per sequence" if parallel.sequence > 1 else "")
     lines = [
-        f"{manifest.name}: {length} of {manifest.objective.type} on {display_path(manifest.data.uri)}{start}",
+        f"{manifest.name}: {length} of {manifest.objective.type} on {display_path(manifest.data.uri)}, from {start}",
         f"  {batch}, processes {parallel.world_size} "
         f"({strategy}, {manifest.launch.on}), {accumulation}restarts {manifest.launch.restarts}",
         *(

@@ -197,25 +197,22 @@ def mismatches(own: Mapping[str, Tensor], given: Mapping[str, Tensor], init: All
     allow_missing, allow_unused = (init.allow_missing, init.allow_unused) if init else ([], [])
     missing_hint, unused_hint = (f" (see init.allow_{key})" if init else "" for key in ("missing", "unused"))
     shared = [key for key in own if key in given]
-    problems = [
-        *(
-            f"{key} is {list(given[key].shape)} in the weights and {list(own[key].shape)} in the model"
-            for key in shared
-            if given[key].shape != own[key].shape
-        ),
-        *(
-            f"{key} is missing from the weights{missing_hint}"
-            for key in own
-            if key not in given and not is_adapter(key) and not matches(key, allow_missing)
-        ),
-        *(
-            f"{key} is not in the model{unused_hint}"
-            for key in given
-            if key not in own and not matches(key, allow_unused)
-        ),
-        *([] if shared else ["the weights and the model have no tensor name in common"]),
+    reshaped = [
+        f"{key} is {list(given[key].shape)} in the weights and {list(own[key].shape)} in the model"
+        for key in shared
+        if given[key].shape != own[key].shape
     ]
-    return listing(problems, 20) if problems else ""
+    missing = [
+        f"{key} is missing from the weights{missing_hint}"
+        for key in own
+        if key not in given and not is_adapter(key) and not matches(key, allow_missing)
+    ]
+    unexpected = [
+        f"{key} is not in the model{unused_hint}" for key in given if key not in own and not matches(key, allow_unused)
+    ]
+    disjoint = [] if shared else ["the weights and the model have no tensor name in common"]
+    # Some of each kind, so that a renamed layer shows under both of its names.
+    return "\n".join(listing(problems, 10) for problems in (reshaped, missing, unexpected, disjoint) if problems)
 
 
 def meta_tensor(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:

@@ -13,7 +13,8 @@ from runner.plugin.config.model import Column
 class Template:
     """The manifest that `runner new NAME DIR` copies, with those that it `extends` or has as earlier stages.
 
-    Its `[data]` table needs a line that starts with `uri = `, which `--data` replaces.
+    Its `[data]` table needs a line that starts with `uri = `, which `--data` replaces. Without `--data`, a
+    relative path there is made absolute, so the copy reads the data that ships beside the template.
     """
 
     small: str | None = None

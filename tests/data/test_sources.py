@@ -229,7 +229,7 @@ def test_a_mix_a_leading_part_and_a_validation_file_reach_training(store, toy):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (["data.weight=2"], "without a further source"),
+        (["data.weight=2"], "without another source"),
         (['data.mix.a={uri="x", weight=1}'], "data.weight: is missing"),
         (['data.mix.a={uri="x", held_out=0.1}'], "applies to the whole mix"),
         (['data.mix.a={uri="x", wieght=1}'], 'Did you mean "weight"'),

@@ -24,8 +24,12 @@ def code_blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
 def links(page):
-    return re.findall(r"\]\((?!http)([^)]+)\)", page.read_text())
+    return re.findall(r"\]\((?!http)([^)]+)\)", prose(page))
 
 
 def commands(page):
@@ -103,8 +107,7 @@ def test_link_target_exists(page, link):
     target = page.parent / path if path else page
     assert target.exists()
     if anchor:
-        text = re.sub(r"^```.*?^```", "", target.read_text(), flags=re.DOTALL | re.MULTILINE)
-        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
         assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 

@@ -132,7 +132,7 @@ def test_a_pickle_in_a_checkpoint_or_in_weights_runs_nothing(store, toy, tmp_pat
     checkpoint.commit(
         run.latest(), checkpoint.files | dict([checkpoint.write(run.latest(), "weights", name[16:], payload)])
     )
-    assert f"{name} is no safetensors file" in resume(run, expect=Exit.BAD_INPUT).status()["message"]
+    assert f"{name} is not a safetensors file" in resume(run, expect=Exit.BAD_INPUT).status()["message"]
 
     (tmp_path / "w.pt").write_bytes(payload)
     refused = train(store, toy, f"init.from={tmp_path / 'w.pt'}", expect=Exit.BAD_INPUT)

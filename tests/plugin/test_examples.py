@@ -36,6 +36,10 @@ def test_it_fine_tunes_a_pretrained_model_samples_and_exports_for_transformers(t
     (tmp_path / "text.csv").write_text("text\na red square moves left\na blue cross moves up\n")
 
     runner = runner_with(EXAMPLE, tmp_path)
+    runner("new", "language-model", "as-shipped")
+    assert str(EXAMPLE / "language_model/facts.csv") in (tmp_path / "as-shipped/language_model.toml").read_text()
+    plan = runner("check", "as-shipped/language_model.toml")
+    assert ", from pretrained weights\n" in plan and "the pretrained weights, devices." in plan
     runner("new", "language-model", "mine", "--data", "text.csv")
     settings = ["model.pretrained=./base", 'sample.prompts=["a red"]', "optimizer.lr=0.02", "log.every=1"]
     runner("launch", "mine/language_model.toml", "--run-id", "r", *options("--set", settings))

@@ -4,13 +4,17 @@ import inspect
 import subprocess
 import sys
 from graphlib import TopologicalSorter
+from importlib.metadata import EntryPoint
 
 import grimp
 import pytest
+import torch
 
 from runner import plugin
 from runner.errors import UserError
+from runner.hub.weights import mismatches
 from runner.plugin import hooks
+from runner.plugin.config import registry
 
 BASE_CLASSES = [name for name in plugin.__all__ if name.endswith("Spec")]
 BASE_CLASSES += ["DataModule", "Dataset", "Encoder", "Manifest", "Objective", "PinnedRevisions", "Sampler", "Template"]
@@ -68,3 +72,19 @@ def test_no_import_cycle_remains_but_through_a_config():
     modules = {module for module in graph.modules if "config" not in module.split(".")}
     imports = {module: graph.find_modules_directly_imported_by(module) & modules for module in modules}
     assert len(list(TopologicalSorter(imports).static_order())) > 200
+
+
+def test_a_misspelt_class_attribute_is_a_user_error(tmp_path, monkeypatch):
+    code = "from runner.plugin import ModelSpec\n\nclass Mine(ModelSpec):\n    default_samplr = 'greedy'\n"
+    (tmp_path / "misspelt_plugin.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    entry = EntryPoint("mine", "misspelt_plugin:Mine", "runner.model")
+    monkeypatch.setattr(registry, "registered", lambda kind: {"mine": entry})
+    with pytest.raises(UserError, match=r"`default_samplr = 'greedy'`\. If it should override .* spelling"):
+        registry.lookup("model", "mine")
+
+
+def test_a_long_mismatch_shows_names_from_both_the_model_and_the_weights():
+    own, given = ({f"{n}.{name}": torch.empty(1) for n in range(50)} for name in ("q_proj", "query"))
+    report = mismatches(own, given)
+    assert "0.q_proj is missing" in report and "0.query is not in the model" in report and report.count("\n") < 25

@@ -15,7 +15,13 @@ from safetensors.torch import save_file
 from runner.plugin import hooks
 
 RELEASE = ROOT / "tests/stored/47e6508"
-OLD_KEYWORDS = {"pins": "revisions", "samples": "data", "survey": "stats", "outlines": "meta_tensors"}
+OLD_KEYWORDS = {
+    "pins": "revisions",
+    "samples": "data",
+    "survey": "stats",
+    "outlines": "meta_tensors",
+    "shape": "table_type",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -52,9 +58,12 @@ def test_every_forwarded_name_resolves():
 
 def test_old_keywords_and_attributes():
     from runner.data.interfaces import Loaded, Measures, RowEncoder
+    from runner.manifest.schema import Manifest, Train
+    from runner.manifest.spec import shape_under
     from runner.train.draws import Draws, Slot
     from runner.train.weights.sources import InMemory, read_whole
 
+    assert shape_under(shape=Manifest, table={}, key="train") is Train
     slot = Slot(0, 1, 0, range(2))
     assert torch.equal(Draws(seed=1, slot=slot).uniform("a"), Draws(1, slot).uniform("a"))
     assert Loaded(1, measures=Measures(2))._replace(measures=Measures(3)).measures.width == 3
@@ -64,7 +73,8 @@ def test_old_keywords_and_attributes():
             super().__init__({"a": torch.ones(2), "b": torch.ones(1)})
             self.outlines = {"a": self.outlines["a"]}
 
-    assert list(read_whole(source := Doubled(), outlines=source.meta_tensors)) == ["a"]
+    source = Doubled()
+    assert list(read_whole(source, outlines=source.meta_tensors)) == ["a"]
 
     class Rows(RowEncoder):
         def __init__(self):

@@ -326,7 +326,7 @@ def test_init_refuses_weights_that_do_not_fit(store, toy, second, tmp_path):
     save_file({"late": torch.ones(1), "stray": torch.ones(1)}, tmp_path / "w.safetensors")
     source = f"init.from={tmp_path / 'w.safetensors'}"
     log = log_of(train(store, second, source, expect=Exit.BAD_INPUT))
-    assert "head.bias is missing" in log and "stray has no place" in log
+    assert "head.bias is missing" in log and "stray is not in the model" in log
     assert (
         tensors(train(store, second, source, 'init.allow_missing=["*"]', 'init.allow_unused=["stray"]'))["model/late"]
         == 1

@@ -94,7 +94,7 @@ def test_the_attention_backend_is_the_recipes_where_the_gpu_suits_it():
 
 
 @pytest.mark.parametrize(
-    ("settings", "complaint"),
+    ("settings", "message"),
     [
         (["train.attention=cudnn", "train.deterministic=true"], "train.deterministic"),
         (["train.attention=cudnn", "precision.compute=fp32"], "needs precision.compute"),

@@ -21,7 +21,7 @@ def test_the_checkpoint_from_before_a_blow_up_is_kept_and_the_advice_rolls_back_
     uninterrupted, run = train(store, toy, *SGD, *OFTEN), train(store, toy, *SGD, *OFTEN, stop_after=20)
     failed = cli_with_workers("resume", run.id, "--set", "optimizer.lr=30", "--allow-change")
     assert failed.code == Exit.FAILED and 20 in run.status()["checkpoints"]
-    assert "The checkpoint of step 20 is from before that" in failed.err
+    assert "The checkpoint of step 20 predates that" in failed.err
     assert "The checkpoint of step 20" in cli("status", run.id).out
     assert cli_with_workers(*advised(failed.err, "resume")).code == 0
     assert results(run) == results(uninterrupted) and run.status()["checkpoints"] == [58, 60]

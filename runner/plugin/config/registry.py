@@ -4,6 +4,8 @@ from functools import cache
 from importlib.metadata import EntryPoint, EntryPoints, entry_points
 from typing import Any
 
+from pydantic import PydanticUserError
+
 from runner.errors import UserError, suggest
 
 
@@ -27,3 +29,11 @@ def lookup(kind: str, name: str) -> Any:
         return known[name].load()
     except ImportError as error:
         raise UserError(f'The {kind} "{name}" is installed but cannot be imported: {error}') from error
+    except PydanticUserError as error:
+        if error.code != "model-field-missing-annotation":
+            raise
+        # pydantic's own advice, to annotate the attribute, would hide a typo.
+        raise UserError(
+            f'The {kind} "{name}" cannot be imported. {error.message.partition(". All")[0]}. If it should override '
+            "an attribute of the base class, check its spelling. If it is a manifest key, annotate its type."
+        ) from error

@@ -50,7 +50,9 @@ def test_the_original_checkpoint_imports_as_diffusers_converts_it_and_exports_un
     torch.testing.assert_close(of_network("model", tensors(run)), as_diffusers_converts(original), atol=0, rtol=0)
     torch.testing.assert_close(exported(run, tmp_path / "out"), original, atol=0, rtol=0)
     wrong = (f"init.from={tmp_path / FILE}", "model.heads=4", "model.single_blocks=1")
-    assert "there and" in train(store, HUNYUAN_BASE, *SETTINGS, *wrong, expect=Exit.BAD_INPUT).status()["message"]
+    assert (
+        "in the weights and" in train(store, HUNYUAN_BASE, *SETTINGS, *wrong, expect=Exit.BAD_INPUT).status()["message"]
+    )
 
 
 def test_the_original_checkpoint_serves_as_a_frozen_base_and_exports_with_the_lora_merged(store, original, tmp_path):

@@ -180,7 +180,7 @@ def test_a_warm_start_from_either_file_under_another_alpha(tiny, adapted, tmp_pa
     [
         (lambda t: t, (), "there is no [lora] table"),
         (lambda t: t, ("lora.rank=4",), "have the rank 2, but lora.rank is 4"),
-        (lambda t: {k.replace("transformer.", "unet."): v for k, v in t.items()}, LORA, "has no place here"),
+        (lambda t: {k.replace("transformer.", "unet."): v for k, v in t.items()}, LORA, "is not in the model"),
         (lambda t: {k: v for k, v in t.items() if "proj_out.lora_B" not in k}, LORA, "only one of its two factors"),
         (lambda t: {k: v + ("to_k.lora_A" in k) for k, v in t.items()}, LORA, "has an A of its own"),
     ],
@@ -194,7 +194,7 @@ def test_an_adapter_that_does_not_fit_is_refused(tiny, adapted, tmp_path, change
 
 def test_sizes_that_differ_from_the_published_config_are_refused(tiny):
     run = train(tiny.store, HUNYUAN_BASE, *tiny.settings, "model.rotary=[6,6,4]", expect=Exit.BAD_INPUT)
-    assert "rope_axes_dim is [4, 6, 6] there and [6, 6, 4] here" in log_of(run)
+    assert "rope_axes_dim is [4, 6, 6] in config.json and [6, 6, 4] in the manifest" in log_of(run)
 
 
 @pytest.mark.parametrize("words", [0, 7, 251, 252, 254, 300])

@@ -121,7 +121,7 @@ def test_a_merged_row_concatenates_the_rows_that_it_names_across_shards(store, t
     write(0, ("a", "❌", a.T), ("both", "b➕a", None))  # noqa: RUF001
     for second in (b, other):
         write(1, ("b", "❌", second))
-        assert "1 rows take the files of the other rows" in log_of(train(store, STAGE1, *settings))
+        assert "1 row: using the files of other rows" in log_of(train(store, STAGE1, *settings))
         torch.testing.assert_close(trained_on(), [a, torch.cat([second, a]), second])
     write(1, ("c", "❌", b))
     result = cli_with_workers("check", STAGE1, "--data", *options("--set", settings))
