@@ -40,7 +40,8 @@ def test_every_public_name_is_there_with_its_members_and_parameters():
     for line in lines:
         module, name, member, parameters = re.fullmatch(r"(\S+) (\w+)(?:\.(\w+))?(?:\((.*)\))?", line).groups()
         value = getattr(importlib.import_module(f"runner.{module}"), name)
-        if member and not any(member in inspect.get_annotations(base) for base in value.__mro__):
+        is_field = member and not parameters and any(member in inspect.get_annotations(base) for base in value.__mro__)
+        if member and not is_field:
             value = getattr(value, member)
         if parameters:
             today = [name for name in inspect.signature(value).parameters if name not in ("self", "cls")]
