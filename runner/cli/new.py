@@ -61,7 +61,7 @@ def _find(recipe: str) -> Template:
             files = [PurePosixPath(file) for file in (template.small, template.full) if file]
             if any(recipe in (file.stem, file.name) for file in files):
                 return template
-    raise UserError(f'"{recipe}" is no recipe. {suggest(recipe, known)}')
+    raise UserError(f'"{recipe}" is not a recipe. {suggest(recipe, known)}')
 
 
 def _with_parents(template: Template, path: PurePosixPath) -> dict[str, str]:

@@ -37,7 +37,7 @@ def test_a_short_campaign_loses_nothing():
     by_name = {fault.name: fault for fault in FAULTS}
     faults = [by_name[name]._replace(layouts=(layout,)) for name, layout in SHORT_CAMPAIGN.items()]
     results = campaign(faults, seed=0, lanes=1)
-    assert [result.complaint for result in results if result.complaint] == []
+    assert [result.problem for result in results if result.problem] == []
     states = ["stopped", "lost", "failed", "finished", "failed", "finished", "finished", "lost", "finished"]
     assert [result.state for result in results[:9]] == states
 

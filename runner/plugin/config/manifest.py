@@ -248,7 +248,7 @@ class Log(Spec):
     def check_trackers(self, manifest: Manifest) -> ConfigErrors:
         for name in self.trackers:
             if name not in (known := registry.registered("tracker")):
-                yield "trackers", f'"{name}" is no known tracker. {suggest(name, known)}'
+                yield "trackers", f'"{name}" is not a known tracker. {suggest(name, known)}'
 
 
 class Eval(Spec):

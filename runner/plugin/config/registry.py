@@ -24,7 +24,7 @@ def lookup(kind: str, name: str) -> Any:
     """Import and return what is registered under this name."""
     known = registered(kind)
     if name not in known:
-        raise UserError(f'"{name}" is no known {kind.replace("_", " ")}. {suggest(name, known)}')
+        raise UserError(f'"{name}" is not a known {kind.replace("_", " ")}. {suggest(name, known)}')
     try:
         return known[name].load()
     except ImportError as error:
