@@ -1,6 +1,6 @@
 """Compares the image and video recipes on several real ranks with a single process.
 
-CI runs 4 of the cases, rotating by commit (see rotation.py). The rest are marked `exhaustive`.
+CI runs 3 of the cases, rotating by commit (see rotation.py). The rest are marked `exhaustive`.
 """
 
 import itertools
@@ -26,7 +26,7 @@ CASES = [
     *itertools.product(("hunyuan", "flux", "sd3"), ("sequence",)),
     *(("hunyuan", "zero2"), ("sd3", "fsdp"), ("tokenizer", "fsdp"), ("tokenizer", "zero3")),
 ]
-IN_CI = rotate(CASES, 4, commit_number())
+IN_CI = rotate(CASES, 3, commit_number())
 
 
 @pytest.fixture(scope="module")
