@@ -50,8 +50,8 @@ def _captions(data: IndexedData, rows: list[int]) -> list[str]:
 def tts(model: Any, encoder: Any, data: IndexedData) -> Encoding:
     clips = {row: encoder.latents.clip(data.index[row]["audio"]) for row in data.training.tolist()}
     for clip in clips.values():
-        encoder.voice.encoder.encode(clip)
-    return lambda rows: [encoder.voice.encoder.encode(clips[row]) for row in rows]
+        encoder.speaker_embeddings.encoder.encode(clip)
+    return lambda rows: [encoder.speaker_embeddings.encoder.encode(clips[row]) for row in rows]
 
 
 def hunyuan(model: Any, encoder: Any, data: IndexedData) -> Encoding:
