@@ -68,9 +68,8 @@ def _with_parents(template: Template, path: PurePosixPath) -> dict[str, str]:
     """Return the texts of a manifest and of the manifests that it refers to, by file name, the earliest first."""
     text = (template.folder / path).read_text("utf-8") if template.folder else shipped(f"manifests/{path}")
     table, files = tomli.loads(text), dict[str, str]()
-    if template.folder and (uri := table.get("data", {}).get("uri")) and "://" not in uri:
-        # The copy is in another folder, where a relative path would find nothing.
-        text = _with_uri(text, str((template.folder / path.parent / uri).resolve()))
+    if template.folder:
+        text = _with_absolute_uris(text, template.folder / path.parent)
     for parent in (table.get("extends", ""), table.get("init", {}).get("from", "")):
         if parent.endswith(".toml"):
             files |= _with_parents(template, path.with_name(parent))
@@ -84,11 +83,23 @@ def _with_data(files: dict[str, str], data: str) -> dict[str, str]:
         raise UserError(f"--data: {data!r} does not exist.")
     if not any(map(_DATA.search, files.values())):
         raise UserError('--data: this recipe has no line "uri = ..." to set. Leave --data out, and edit the manifest.')
-    return {name: _with_uri(text, data if data.startswith("demo://") else place.uri) for name, text in files.items()}
+    line = _uri_line(data if data.startswith("demo://") else place.uri)
+    return {name: _DATA.sub(lambda _: line, text) for name, text in files.items()}
 
 
-def _with_uri(text: str, uri: str) -> str:
-    return _DATA.sub(lambda _: f"uri = {json.dumps(uri, ensure_ascii=False)}", text)
+def _with_absolute_uris(text: str, folder: Path) -> str:
+    """Resolve each relative `uri` against `folder`, so that a copy of the manifest in another folder finds its data."""
+
+    def absolute(line: re.Match[str]) -> str:
+        uri = tomli.loads(line[0])["uri"]
+        is_relative = uri and "://" not in uri and not uri.startswith(("/", "~"))
+        return _uri_line(str((folder / uri).resolve())) if is_relative else line[0]
+
+    return _DATA.sub(absolute, text)
+
+
+def _uri_line(uri: str) -> str:
+    return f"uri = {json.dumps(uri, ensure_ascii=False)}"
 
 
 def _roles_of_first_row(uri: str, columns: Mapping[str, Column]) -> set[str]:

@@ -8,7 +8,9 @@ from importlib.metadata import EntryPoint
 
 import grimp
 import pytest
+import tomli
 import torch
+from helpers import cli
 
 from runner import plugin
 from runner.errors import UserError
@@ -88,3 +90,13 @@ def test_a_long_mismatch_shows_names_from_both_the_model_and_the_weights():
     own, given = ({f"{n}.{name}": torch.empty(1) for n in range(50)} for name in ("q_proj", "query"))
     report = mismatches(own, given)
     assert "0.q_proj is missing" in report and "0.query is not in the model" in report and report.count("\n") < 25
+
+
+def test_a_copied_template_keeps_each_of_its_data_sources(tmp_path, monkeypatch):
+    text = '[data]\nuri = "a.csv"\n[data.mix.b]\nuri = "b.csv"  # local\n[data.mix.c]\nuri = "s3://bucket/c"\n'
+    (tmp_path / "mixed.toml").write_text(text)
+    monkeypatch.setattr(registry, "lookup", lambda kind, name: plugin.Template(small="mixed.toml", folder=tmp_path))
+    assert cli("new", "tts", tmp_path / "copy").code == 0
+    mix = {"b": {"uri": str(tmp_path / "b.csv")}, "c": {"uri": "s3://bucket/c"}}
+    copy = tomli.loads((tmp_path / "copy/mixed.toml").read_text())
+    assert copy["data"] == {"uri": str(tmp_path / "a.csv"), "mix": mix}
