@@ -19,7 +19,9 @@ from runner.shipped import shipped
 from runner.storage import Location
 
 _HELP = f"One of {', '.join(sorted(registry.registered('template')))}. Some exist only with --full."
-_DATA = re.compile(r"^uri = .*$", re.MULTILINE)
+_URI = re.compile(r"^uri = .*$", re.MULTILINE)
+# Group 1 is the [data] table up to its own `uri` line. Other tables, such as those of a mix, have such lines too.
+_DATA_URI = re.compile(r"^(\[data\].*\n(?:(?!\[).*\n)*?)uri = .*$", re.MULTILINE)
 
 
 def new(
@@ -81,10 +83,10 @@ def _with_data(files: dict[str, str], data: str) -> dict[str, str]:
     place = Location.of(data)
     if not place.uri.isprintable() or (place.is_local and not place.exists()):
         raise UserError(f"--data: {data!r} does not exist.")
-    if not any(map(_DATA.search, files.values())):
-        raise UserError('--data: this recipe has no line "uri = ..." to set. Leave --data out, and edit the manifest.')
+    if not any(map(_DATA_URI.search, files.values())):
+        raise UserError("--data: this recipe has no uri under [data] to set. Leave --data out, and edit the manifest.")
     line = _uri_line(data if data.startswith("demo://") else place.uri)
-    return {name: _DATA.sub(lambda _: line, text) for name, text in files.items()}
+    return {name: _DATA_URI.sub(lambda found: found[1] + line, text) for name, text in files.items()}
 
 
 def _with_absolute_uris(text: str, folder: Path) -> str:
@@ -95,7 +97,7 @@ def _with_absolute_uris(text: str, folder: Path) -> str:
         is_relative = uri and "://" not in uri and not uri.startswith(("/", "~"))
         return _uri_line(str((folder / uri).resolve())) if is_relative else line[0]
 
-    return _DATA.sub(absolute, text)
+    return _URI.sub(absolute, text)
 
 
 def _uri_line(uri: str) -> str:

@@ -100,3 +100,7 @@ def test_a_copied_template_keeps_each_of_its_data_sources(tmp_path, monkeypatch)
     mix = {"b": {"uri": str(tmp_path / "b.csv")}, "c": {"uri": "s3://bucket/c"}}
     copy = tomli.loads((tmp_path / "copy/mixed.toml").read_text())
     assert copy["data"] == {"uri": str(tmp_path / "a.csv"), "mix": mix}
+
+    assert cli("new", "tts", tmp_path / "other", "--data", "s3://bucket/mine").code == 0
+    copy = tomli.loads((tmp_path / "other/mixed.toml").read_text())
+    assert copy["data"] == {"uri": "s3://bucket/mine", "mix": mix}
