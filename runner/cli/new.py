@@ -10,11 +10,13 @@ from typing import Annotated
 
 import tomli
 import typer
+from pydantic import TypeAdapter, ValidationError
 
 from runner.errors import UserError, suggest
 from runner.manifest.layers import display_path
-from runner.plugin import Column, DataSource, Template
+from runner.plugin import Column, DataSource, Template, Uri
 from runner.plugin.config import registry
+from runner.plugin.config.spec import ManifestString
 from runner.shipped import shipped
 from runner.storage import Location
 
@@ -93,9 +95,12 @@ def _with_absolute_uris(text: str, folder: Path) -> str:
     """Resolve each relative `uri` against `folder`, so that a copy of the manifest in another folder finds its data."""
 
     def absolute(line: re.Match[str]) -> str:
-        uri = tomli.loads(line[0])["uri"]
-        is_relative = uri and "://" not in uri and not uri.startswith(("/", "~"))
-        return _uri_line(str((folder / uri).resolve())) if is_relative else line[0]
+        stated = tomli.loads(line[0])["uri"]
+        try:
+            uri = TypeAdapter(Uri).validate_python(ManifestString(stated, str(folder.absolute())))
+        except ValidationError:
+            return line[0]  # Such as an empty placeholder, which `runner check` reports in the copy.
+        return line[0] if uri == stated else _uri_line(uri)
 
     return _URI.sub(absolute, text)
 

@@ -104,3 +104,11 @@ def test_a_copied_template_keeps_each_of_its_data_sources(tmp_path, monkeypatch)
     assert cli("new", "tts", tmp_path / "other", "--data", "s3://bucket/mine").code == 0
     copy = tomli.loads((tmp_path / "other/mixed.toml").read_text())
     assert copy["data"] == {"uri": "s3://bucket/mine", "mix": mix}
+
+
+def test_a_copied_template_reads_a_path_as_a_launch_does_and_keeps_a_placeholder(tmp_path, monkeypatch):
+    (tmp_path / "own.toml").write_text("[data]\nuri = ''  # yours\n[data.mix.b]\nuri = 'data\\b.csv'\n")
+    monkeypatch.setattr(registry, "lookup", lambda kind, name: plugin.Template(small="own.toml", folder=tmp_path))
+    assert cli("new", "tts", tmp_path / "copy").code == 0
+    expected = f"[data]\nuri = ''  # yours\n[data.mix.b]\nuri = \"{tmp_path}/data/b.csv\"\n"
+    assert (tmp_path / "copy/own.toml").read_text() == expected
