@@ -158,8 +158,12 @@ def resolve_sampler(manifest: Manifest, inputs: Sequence[str], prompts: Sequence
 
 
 def _validated(merged: Merged, problems: list[Problem]) -> Manifest:
-    """Validate merged layers as a manifest, with the model's default sampler, and append any errors to `problems`."""
+    """Validate merged layers as a manifest, with the model's default types, and append any errors to `problems`."""
     sample, model = merged.table.get("sample"), merged.table.get("model")
+    with contextlib.suppress(UserError):
+        default = ModelSpec.concrete(model if isinstance(model, dict) else {}).default_objective
+        if default and isinstance(objective := merged.table.setdefault("objective", {}), dict):
+            objective.setdefault("type", default)
     if isinstance(sample, dict) and "type" not in sample:
         try:
             sample["type"] = ModelSpec.concrete(model if isinstance(model, dict) else {}).default_sampler

@@ -37,7 +37,8 @@ if TYPE_CHECKING:
     from runner.plugin.config.data import Buckets, DataSource, OrderSpec, Pixels
     from runner.plugin.config.exporter import ExporterSpec
     from runner.plugin.config.launch import LauncherSpec
-    from runner.plugin.config.manifest import Lora, Manifest
+    from runner.plugin.config.lora import Lora
+    from runner.plugin.config.manifest import Manifest
     from runner.plugin.config.model import Column, Initializer, Join, ModelSpec
     from runner.plugin.config.objective import ObjectiveSpec
     from runner.plugin.config.optimizer import OptimizerSpec, ScheduleSpec

@@ -10,6 +10,7 @@ from runner.errors import suggest
 from runner.plugin.config import registry
 from runner.plugin.config.data import DataSource
 from runner.plugin.config.launch import Launch, Resources
+from runner.plugin.config.lora import Lora
 from runner.plugin.config.model import ModelSpec
 from runner.plugin.config.objective import ObjectiveSpec
 from runner.plugin.config.optimizer import OptimizerSpec, ScheduleSpec
@@ -28,7 +29,6 @@ from runner.plugin.config.spec import (
     Proportion,
     Spec,
     Structural,
-    Trajectory,
 )
 from runner.plugin.objective import MAIN
 
@@ -155,24 +155,6 @@ class Ema(Spec):
     """Caps the decay at (1 + n) / (10 + n) after n steps, so that short runs forget their initial weights."""
     every: Annotated[PositiveInt, LegacyDefault(1)] = 1
     """Steps between updates. `decay` is still given per step."""
-
-
-class Lora(Spec):
-    """`[lora]`: adds (alpha / rank) · B · A to linear layers of the main network, and freezes the rest."""
-
-    rank: Annotated[int, Field(ge=1, le=4096)] = 16
-    alpha: PositiveFloat | None = None
-    """By default equal to the rank."""
-    dropout: Trajectory[BelowOne] = 0.0
-    targets: list[str] = Field(default_factory=list)
-    """Patterns of layer names. If empty, the recipe's default layers, or else all linear layers in the blocks."""
-    init: Annotated[Literal["uniform", "gaussian"], LegacyDefault("uniform")] = "uniform"
-    """How A is initialized: like a linear layer, or from a normal distribution with std 1 / rank."""
-
-    @property
-    def scale(self) -> float:
-        """The factor alpha / rank."""
-        return (self.alpha or self.rank) / self.rank
 
 
 class Precision(Spec):

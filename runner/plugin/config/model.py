@@ -45,7 +45,7 @@ class Column:
 
     default_name: str
     """The column's name in the data, unless `data.columns` gives another."""
-    kind: Literal["text", "verbatim", "json", "audio", "image", "video", "array"] = "text"
+    kind: Literal["text", "verbatim", "json", "audio", "image", "video", "image or video", "array"] = "text"
     """A "text" is stripped and normalized, a "verbatim" one is kept as it is, and a "json" cell is parsed.
 
     The other kinds give a `File`.
@@ -60,6 +60,8 @@ class Column:
     other_media: str = ""
     """Advice to show for data that holds only other kinds of file, if a setting would make the model read those."""
     join: Join | None = None
+    by_extension: bool = True
+    """Whether a file can fill this column by its extension alone, as in a folder. Turn it off for a second image."""
 
     @property
     def is_file(self) -> bool:
@@ -71,6 +73,8 @@ class ModelSpec(Component):
     """Base class of `[model]`. Implement `build`, `columns` and `data_module`; the other hooks are optional."""
 
     kind: ClassVar[str] = "model"
+    default_objective: ClassVar[str | None] = None
+    """The `type` of `[objective]` where the manifest gives none. The table may then be left out."""
     default_sampler: ClassVar[str | None] = None
     """The `type` of `[sample]` where the manifest gives none."""
     buckets_by: ClassVar[tuple[Literal["size", "frames", "length"], ...]] = ()
@@ -157,6 +161,13 @@ class ModelSpec(Component):
         """Name the LoRA adapter that spans this linear layer. Layers with the same adapter share their A matrix.
 
         If a model names any adapter, its other layers are adapted only where `lora.targets` asks for them.
+        """
+        return None
+
+    def import_adapter(self, weights: WeightSource) -> WeightSource | None:
+        """If the file holds a LoRA, return it under this network's layer names, and otherwise None.
+
+        The tensors are `LAYER.lora_A.weight` and `LAYER.lora_B.weight`, with the file's scale multiplied into B.
         """
         return None
 
