@@ -15,7 +15,7 @@ from torch import Tensor
 
 from runner.distributed.shards import Shard, Shards
 from runner.errors import UserError, listing
-from runner.hub.lora import LORA_A, LORA_B, is_adapter, matches
+from runner.hub.lora import adapters_by_layer, is_adapter, matches, merge_into
 
 BATCH_BYTES = 256 << 20
 """How many bytes of tensors to hold in memory at a time when converting or writing weights."""
@@ -148,28 +148,26 @@ def state_dict_in(source: WeightSource, place: str, ignored: Iterable[str]) -> W
 
 
 class MergedLora:
-    """A `WeightSource` with another source's LoRA adapters merged into the base weights: W + scale * B @ A.
+    """A `WeightSource` with another source's adapters merged into the base weights. A LoRA gives W + scale * B @ A.
 
-    `scale` is the LoRA's alpha / rank. The adapters' own tensors are not listed.
+    `scale` is the adapters' alpha / rank. The adapters' own tensors are not listed.
     """
 
     def __init__(self, source: WeightSource, scale: float) -> None:
         self._source, self._scale = source, scale
         self.meta_tensors = {key: meta for key, meta in source.meta_tensors.items() if not is_adapter(key)}
-        self._layers = {f"{key.removesuffix(LORA_B)}.weight" for key in source.meta_tensors if key.endswith(LORA_B)}
+        self._layers = {f"{layer}.weight": parts for layer, parts in adapters_by_layer(source.meta_tensors).items()}
 
     def fill(self, targets: Shards) -> None:
         """Fill each target, merging the adapter into the weights that have one."""
         self._source.fill({key: shard for key, shard in targets.items() if key not in self._layers})
         for batch in batches({key: self.meta_tensors[key] for key in targets if key in self._layers}, BATCH_BYTES):
             layers = {key: key.removesuffix(".weight") for key in batch}
-            factors = {
-                n + part: self._source.meta_tensors[n + part] for n in layers.values() for part in (LORA_A, LORA_B)
-            }
+            factors = {n + suffix: meta for key, n in layers.items() for suffix, meta in self._layers[key].items()}
             tensors = read_tensors(self._source, batch | factors)
             for key, layer in layers.items():
-                merged = tensors[key].addmm_(tensors[layer + LORA_B], tensors[layer + LORA_A], alpha=self._scale)
-                targets[key].copy_from(Shard.whole(merged))
+                merge_into(tensors[key], {suffix: tensors[layer + suffix] for suffix in self._layers[key]}, self._scale)
+                targets[key].copy_from(Shard.whole(tensors[key]))
 
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

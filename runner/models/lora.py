@@ -13,7 +13,8 @@ from runner.errors import UserError, suggest
 from runner.hub.lora import is_adapter, matches
 from runner.plugin import Lora, ModelSpec
 
-_PEFT_PARTS = re.compile(r"\.base_layer(?=\.|$)|(?<=\.lora_[AB])\.default(?=\.)")
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_PEFT_PARTS = re.compile(r"\.base_layer(?=\.|$)|(\.lora_(?:A|B|magnitude_vector)|\.lokr_\w+)\.default(?=\.|$)")
 
 
 def stored_name(name: str) -> str:
@@ -21,7 +22,7 @@ def stored_name(name: str) -> str:
 
     Checkpoints, exports and the manifest's patterns all use these names.
     """
-    return _PEFT_PARTS.sub("", name)
+    return _PEFT_PARTS.sub(r"\1", name)
 
 
 def require_matches(key: str, patterns: Iterable[str], names: Collection[str], what: str) -> None:
@@ -32,30 +33,79 @@ def require_matches(key: str, patterns: Iterable[str], names: Collection[str], w
             raise UserError(f'{key}: "{pattern}" matches no {what}. {suggest(pattern, prefixes, "These would")}')
 
 
-def add_adapters(network: nn.Module, blocks: list[nn.Module], spec: Lora, model: ModelSpec) -> None:
-    """Wrap linear layers in peft's LoRA layers.
+def adaptable_layers(network: nn.Module, *, convolutions: bool, method: str = "lora") -> dict[str, nn.Module]:
+    """Return the layers that can have an adapter, by name.
 
-    Without `lora.targets`, the layers are those for which the model names an adapter, or else all linear layers in its
-    blocks. Layers with the same adapter name share their A matrix.
+    peft cannot merge the adapter of a grouped convolution, nor construct one for a subclass. Its LoKr is a Kronecker
+    product over the channels only for two-dimensional convolutions.
     """
-    linear = {name: module for name, module in network.named_modules() if isinstance(module, nn.Linear)}
-    require_matches("lora.targets", spec.targets, linear, "linear layer")
-    in_blocks = {module for block in blocks or [network] for module in block.modules()}
-    defaults = [name for name in linear if model.adapter_of(name)] or [n for n in linear if linear[n] in in_blocks]
-    targets = [name for name in linear if matches(name, spec.targets)] if spec.targets else defaults
-    if not targets:
-        raise UserError("[lora] would do nothing, since this model's blocks have no linear layer.")
+    kinds = () if not convolutions else (nn.Conv2d,) if method == "lokr" else CONVOLUTIONS
+    return {
+        name: module
+        for name, module in network.named_modules()
+        if isinstance(module, nn.Linear) or (type(module) in kinds and module.groups == 1)
+    }
+
+
+def add_adapters(network: nn.Module, blocks: list[nn.Module], spec: Lora, model: ModelSpec) -> None:
+    """Wrap the targeted layers in peft's layers. Those with the same adapter name share A, if `spec` allows it."""
+    targets = _targets(network, blocks, spec, model)
     import peft
 
     # peft treats a list of names as suffixes, which could match more layers.
-    exact_regex = "|".join(map(re.escape, targets))
-    alpha = spec.alpha or spec.rank
-    config = peft.LoraConfig(r=spec.rank, lora_alpha=alpha, lora_dropout=spec.dropout, target_modules=exact_regex)
+    common: dict[str, Any] = {"r": spec.rank, "target_modules": "|".join(map(re.escape, targets))}
+    alpha: Any = spec.alpha or spec.rank
+    config = (
+        peft.LoKrConfig(alpha=alpha, decompose_factor=spec.factor or -1, **common)
+        if spec.method == "lokr"
+        else peft.LoraConfig(lora_alpha=alpha, lora_dropout=spec.dropout, use_dora=spec.method == "dora", **common)
+    )
     peft.inject_adapter_in_model(config, network, low_cpu_mem_usage=True)
     shared: dict[str, nn.Parameter] = {}
     for name in targets:
-        lora_a: Any = network.get_submodule(f"{name}.lora_A.default")
-        lora_a.weight = shared.setdefault(model.adapter_of(name) or name, lora_a.weight)
+        layer: Any = network.get_submodule(name)
+        if spec.method == "lokr":
+            # peft skips the adapter unless a random number exceeds this. At 0, a draw of exactly 0 would skip it.
+            layer.module_dropout["default"] = -1.0
+        elif spec.share_fused:
+            lora_a = layer.lora_A["default"]
+            lora_a.weight = shared.setdefault(model.adapter_of(name) or name, lora_a.weight)
+
+
+def _targets(network: nn.Module, blocks: list[nn.Module], spec: Lora, model: ModelSpec) -> list[str]:
+    """Return the names of the layers to adapt.
+
+    Without `lora.targets`, these are the linear layers for which the model names an adapter, or else all linear layers
+    in its blocks. `lora.convolutions` adds the convolutions in the blocks.
+    """
+    layers = adaptable_layers(network, convolutions=spec.convolutions, method=spec.method)
+    linear = {name for name, module in layers.items() if isinstance(module, nn.Linear)}
+    convolutions = [name for name, module in network.named_modules() if isinstance(module, CONVOLUTIONS)]
+    supported = "plain Conv2d layers" if spec.method == "lokr" else "plain Conv1d, Conv2d and Conv3d layers"
+    for pattern in spec.targets:
+        if any(fnmatchcase(name, pattern) for name in convolutions) and not any(
+            fnmatchcase(n, pattern) for n in layers
+        ):
+            remedy = f"Only {supported} without groups can." if spec.convolutions else "Set lora.convolutions = true."
+            raise UserError(f'lora.targets: "{pattern}" matches only convolutions, which get no adapter. {remedy}')
+    require_matches("lora.targets", spec.targets, layers, "linear layer" + " or convolution" * spec.convolutions)
+    if spec.targets:
+        targets = [name for name in layers if matches(name, spec.targets)]
+    else:
+        modules = {module for block in blocks or [network] for module in block.modules()}
+        in_blocks = {name for name, module in layers.items() if module in modules}
+        defaults = ({name for name in linear if model.adapter_of(name)} or linear & in_blocks) | (in_blocks - linear)
+        targets = [name for name in layers if name in defaults]
+    if not targets:
+        remedy = " Set lora.convolutions = true." if convolutions and not spec.convolutions else ""
+        raise UserError(f"[lora] would do nothing, since this model's blocks have no linear layer.{remedy}")
+    if spec.convolutions and linear.issuperset(targets):
+        where = "that lora.targets matches" if spec.targets else "in this model's blocks"
+        raise UserError(
+            f"lora.convolutions would do nothing: it adapts {supported} without groups, and there is none {where}. "
+            "Name one in lora.targets, or set it to false."
+        )
+    return targets
 
 
 def train_only(network: nn.Module, patterns: list[str]) -> None:
