@@ -25,6 +25,9 @@ class DDP(ParallelSpec):
     def footprint(self, name: str, *, trained: bool) -> Footprint:
         return _replicated_footprint(self)
 
+    def block_offloading_conflict(self) -> str | None:
+        return None
+
 
 class Sharding(ParallelSpec):
     """Settings that the sharded strategies have in common."""
@@ -100,6 +103,9 @@ class FSDP(Sharding):
             raise UserError(f'parallel.gather_dtype = "{self.gather_dtype}" needs a newer torch. Use "auto".')
         return manifest
 
+    def block_offloading_conflict(self) -> str | None:
+        return 'FSDP shards the frozen weights itself. Use parallel.offload = true instead, or parallel.type = "ddp".'
+
     def check_gather_dtype(self, manifest: Manifest) -> ConfigErrors:
         if self.gather_dtype not in ("auto", "fp32", manifest.precision.compute):
             yield "gather_dtype", f'found "{self.gather_dtype}", so precision.compute must be that too. Or use "auto".'
@@ -132,6 +138,11 @@ class DeepSpeed(Sharding):
             return Footprint(fraction, 0, 0, fraction, masters=fraction, buffers=fraction, reduces=2, gathers="layer")
         gradients = 1 if self.zero_stage == 1 else fraction
         return Footprint(1, gradients, gradients, fraction, masters=fraction, reduces=2)
+
+    def block_offloading_conflict(self) -> str | None:
+        if self.zero_stage == 3:
+            return 'ZeRO-3 shards the frozen weights itself. Use parallel.offload = true instead, or "ddp".'
+        return 'DeepSpeed needs all weights on the GPU, to broadcast them at the start. Use parallel.type = "ddp".'
 
     def _is_replicated(self, name: str, trained: bool) -> bool:
         return name in self.replicate or not (trained or self.zero_stage == 3)

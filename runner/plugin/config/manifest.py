@@ -94,6 +94,8 @@ class Train(Spec):
     """Runs `torch.compile` on each block. It needs a C++ compiler."""
     activation_checkpointing: Operational[bool | Proportion] = False
     """True for every block, or the fraction of the blocks: 0.25 is every fourth."""
+    offload_blocks: Annotated[Operational[Proportion], LegacyDefault(0.0)] = 0.0
+    """The fraction of the blocks whose frozen weights stay in host memory, and are copied to the GPU for each use."""
     deterministic: Operational[bool] = False
     """Uses deterministic kernels, which a GPU needs for an exact resume."""
     attention: Annotated[Operational[Literal["auto", "flash", "cudnn"]], LegacyDefault("flash")] = "auto"
@@ -126,6 +128,14 @@ class Train(Spec):
             yield "attention", 'found "cudnn", whose backward pass train.deterministic rules out. Use "auto".'
         elif manifest.precision.compute == "fp32":
             yield "attention", 'found "cudnn", which needs precision.compute = "bf16" or "fp16". Use "auto".'
+
+    def check_offload_blocks(self, manifest: Manifest) -> ConfigErrors:
+        if not self.offload_blocks:
+            return
+        if not (manifest.lora or self.only or manifest.objective.frozen_networks()):
+            yield "offload_blocks", "would do nothing, since all weights train. Add [lora] or train.only."
+        elif reason := manifest.parallel.block_offloading_conflict():
+            yield "offload_blocks", f"found {self.offload_blocks}, but {reason}"
 
     def check_length(self, manifest: Manifest) -> ConfigErrors:
         if self.steps is None and self.epochs is None:

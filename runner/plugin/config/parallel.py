@@ -81,6 +81,10 @@ class ParallelSpec(Component):
         """Return the manifest, with this table's "auto" settings that depend on the compute dtype resolved."""
         return manifest
 
+    def block_offloading_conflict(self) -> str | None:
+        """Return why `train.offload_blocks` cannot be used, or None if the engine never touches frozen weights."""
+        return f'"{self.type}" places the frozen weights itself. Use parallel.type = "ddp".'
+
     def check_sequence(self, manifest: Manifest) -> ConfigErrors:
         if self.world_size % self.sequence:
             yield "sequence", f"found {self.sequence}, which does not divide the {self.world_size} processes."
