@@ -10,7 +10,7 @@ from runner.errors import suggest
 from runner.plugin.config import registry
 from runner.plugin.config.data import DataSource
 from runner.plugin.config.launch import Launch, Resources
-from runner.plugin.config.lora import Lora
+from runner.plugin.config.lora import HelperAdapter, Lora
 from runner.plugin.config.model import ModelSpec
 from runner.plugin.config.objective import ObjectiveSpec
 from runner.plugin.config.optimizer import OptimizerSpec, ScheduleSpec
@@ -288,6 +288,7 @@ class Manifest(Spec):
     ema: Ema | None = None
     """A float32 EMA of the main network. Adding or removing this table is a structural change."""
     lora: Structural[Lora | None] = None
+    helper_adapter: Annotated[Structural[HelperAdapter | None], LegacyDefault(None)] = None
     precision: Precision = Field(default_factory=Precision)
     parallel: Operational[ParallelSpec] = Field(default_factory=ParallelSpec.of)
     checkpoint: Operational[Checkpoint] = Field(default_factory=Checkpoint)
