@@ -9,6 +9,7 @@ from runner.agent.follower import Follower
 from runner.agent.node import Node
 from runner.agent.supervisor import Supervisor
 from runner.errors import Exit, UserError
+from runner.launch.adapter_settings import completed_like
 from runner.launch.secrets import withhold
 from runner.launch.submit import plan_launch, plan_resume
 from runner.manifest.changes import differences, refuse_unless_allowed
@@ -73,13 +74,17 @@ def enter(spec: RunSpec, store: Store, run_id: str, job_id: str, node: Node, sto
 
 def _changes_run_length(run: Run, spec: RunSpec) -> bool:
     """Return whether `spec` changes the number of steps or epochs. Raise if it changes a setting that must not."""
-    old, new = run.latest().spec.manifest, spec.manifest
+    old, new = run.latest().spec.manifest, completed_like(spec, run.latest().spec).manifest
     refuse_unless_allowed(differences(old, new), run.id, allow_change=False)
     return (old.train.steps, old.train.epochs) != (new.train.steps, new.train.epochs)
 
 
 def _open_attempt(spec: RunSpec, store: Store, run: Run, job_id: str) -> None:
-    plan = plan_resume(run, spec) if run.attempts() else plan_launch(spec, store, run.id)
+    plan = (
+        plan_resume(run, completed_like(spec, run.latest().spec))
+        if run.attempts()
+        else plan_launch(spec, store, run.id)
+    )
     assert plan
     print(*plan.notes, sep="\n")
     plan.open_attempt({"on": "external", "id": job_id})

@@ -12,6 +12,7 @@ from runner.agent.node import Node, NodeLog
 from runner.agent.rendezvous import Round
 from runner.errors import Exit, RunnerError
 from runner.launch import inputs
+from runner.launch.adapter_settings import completed_from_file
 from runner.manifest.runspec import RunSpec
 from runner.processes import StopFlag, repeating
 from runner.runs.advice import divergence_advice
@@ -122,6 +123,10 @@ class Supervisor:
             )
             inputs.record_resumed_inputs(self._attempt, self._run, data)
             return
+        if self._spec.stages()[0].open_lora_keys:
+            self._spec, notes = completed_from_file(self._spec)
+            self._attempt.complete_spec(self._spec)
+            self._log.say("\n".join(notes))
         parent: dict[str, Any] | None
         if self._spec.parent:
             parent = inputs.describe_parent_run(self._finished_stage(self._spec.parent), manifest)

@@ -11,17 +11,19 @@ import safetensors.torch
 from torch import Tensor
 
 from runner.checkpoint.frozen import frozen_weights
+from runner.checkpoint.imported_adapter import ImportedAdapter
 from runner.checkpoint.names import as_main, of_main, with_shared_adapters
 from runner.checkpoint.shard_files import CheckpointReader
 from runner.distributed.world import World
 from runner.errors import UserError
 from runner.hub.assets import KEY, Assets, FrozenEncoderCopy, RunAssets
-from runner.hub.files import open_weights
+from runner.hub.files import PickledFile, WeightsFile, open_weights
 from runner.hub.lora import is_adapter, matches
 from runner.hub.revisions import PinnedRevisions
 from runner.hub.weights import ChainedWeights, MergedLora, RenamedWeights, WeightSource, mismatches, read_tensors
 from runner.models.meta_model import MetaModel
 from runner.plugin import MAIN, Lora, Manifest
+from runner.plugin.config.lora import ADAPTER_FILE_KEYS
 from runner.plugin.config.manifest import Init
 from runner.runs.checkpoints import Checkpoint
 from runner.runs.run import Run
@@ -45,13 +47,13 @@ def trained_weights(run: Run, checkpoint: Checkpoint, which: str) -> WeightSourc
 def all_weights(run: Run, checkpoint: Checkpoint, which: str, lora: Lora | None) -> WeightSource:
     """Return the run's trained and frozen weights.
 
-    Its LoRA adapters are merged into the base weights, unless `lora`, the reader's own config, has the same rank, scale
-    and targets.
+    Its adapters are merged into the base weights, unless `lora`, the reader's own config, has the same adapters at the
+    same scale.
     """
     source = ChainedWeights(trained_weights(run, checkpoint, which), frozen_weights(run, checkpoint))
     trained = run.latest().spec.manifest.lora
     if trained is None or (
-        lora and (trained.rank, trained.scale, trained.targets) == (lora.rank, lora.scale, lora.targets)
+        lora and all(getattr(trained, key) == getattr(lora, key) for key in (*ADAPTER_FILE_KEYS, "scale"))
     ):
         return source
     return MergedLora(source, trained.scale)
@@ -61,6 +63,14 @@ def of_network(network: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]
     """Select one network's tensors from a mapping by checkpoint name, under their names in that network."""
     prefix = f"{network}/"
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def open_on_each_node(file: Location, copy: Path, world: World) -> WeightsFile | PickledFile:
+    """Open a file of weights. Each node first downloads a remote one to `copy`. All ranks call this together."""
+    with world.without_timeout():
+        if not file.is_local and world.local_rank == 0:
+            file.fs.get_file(file.uri, str(copy))
+    return open_weights(file, copy)
 
 
 @dataclass(frozen=True)
@@ -76,12 +86,16 @@ class InitWeights:
     """Functions that read the frozen encoders' files, by name. The new run stores its own copies."""
     is_encoder: bool = False
     """Whether the parent's network becomes a frozen encoder of this run, and provides no initial weights."""
+    is_adapter_file: bool = False
+    """Whether the source is another tool's adapter, which is not expected to hold the base model."""
 
     @classmethod
-    def of(cls, parent: dict[str, Any], init: Init, manifest: Manifest, scratch: Path, world: World) -> InitWeights:
+    def of(
+        cls, parent: dict[str, Any], init: Init, manifest: Manifest, main: MetaModel, scratch: Path, world: World
+    ) -> InitWeights:
         """Open the source that `parent` names: a file, or a run and its step."""
         if "file" in parent:
-            return cls.from_file(Location.of(parent["file"]), manifest, scratch, world)
+            return cls.from_file(Location.of(parent["file"]), manifest, main, scratch, world)
         return cls.from_run(parent, init, manifest)
 
     @classmethod
@@ -102,23 +116,17 @@ class InitWeights:
         return cls(label, _adapted(weights, manifest), _adapted(ema, manifest), assets, files)
 
     @classmethod
-    def from_file(cls, file: Location, manifest: Manifest, scratch: Path, world: World) -> InitWeights:
+    def from_file(cls, file: Location, manifest: Manifest, main: MetaModel, scratch: Path, world: World) -> InitWeights:
         if manifest.init and manifest.init.weights != "both":
             raise UserError(f"init.weights chooses among a run's weights, but {file} holds only one set. Remove it.")
-        copy = scratch / "init-weights"
-        with world.without_timeout():
-            if not file.is_local and world.local_rank == 0:
-                file.fs.get_file(file.uri, str(copy))
         try:
-            weights = open_weights(file, copy)
+            stored = open_on_each_node(file, scratch / "init-weights", world)
             # An exported file does not contain its run's frozen encoders.
-            assets = {key: value for key, value in weights.assets.items() if key != KEY}
-            return cls(
-                file.uri,
-                _adapted(as_main(manifest.model.import_weights(weights, manifest)), manifest),
-                ChainedWeights(),
-                assets,
-            )
+            assets = {key: value for key, value in stored.assets.items() if key != KEY}
+            adapter = ImportedAdapter.read(stored, manifest.model)
+            imported = adapter.fitted(main, manifest) if adapter else manifest.model.import_weights(stored, manifest)
+            weights = _adapted(as_main(imported), manifest)
+            return cls(file.uri, weights, ChainedWeights(), assets, is_adapter_file=adapter is not None)
         except UserError as error:
             raise UserError(f"init.from: {error}") from error
 
@@ -144,6 +152,9 @@ class InitWeights:
                 for key, meta in expected.items()
                 if key in provided or f"{name}/{key}" not in pretrained.meta_tensors
             }
+            if self.is_adapter_file and not pretrained.meta_tensors:
+                notes.append("Warning: the file holds only an adapter, and the base model has random weights.")
+                expected = {key: meta for key, meta in expected.items() if key in provided or is_adapter(key)}
             if problems := mismatches(expected, provided, init):
                 raise UserError(f"init.from: the weights of {self.label} do not fit the {name}:\n{problems}")
             missing = expected.keys() - provided.keys()

@@ -15,6 +15,7 @@ from pathlib import Path
 from torch import Tensor
 
 from runner.checkpoint.frozen import frozen_weights, require_same_frozen, write_frozen
+from runner.checkpoint.helper_weights import helper_weights
 from runner.checkpoint.init_weights import InitWeights, checked_pretrained_weights
 from runner.checkpoint.shard_files import CheckpointReader
 from runner.checkpoint.state import TrainingState
@@ -61,7 +62,7 @@ class _Initial:
     pretrained: WeightSource
     revisions: PinnedRevisions
     weights: WeightSource
-    """Every parameter: from `init`, else from `pretrained`, else random."""
+    """The helper adapter, and every parameter: from `init`, else from `pretrained`, else random."""
     frozen_to_store: dict[str, Tensor]
     """Meta tensors of the frozen weights that do not come from `pretrained`, and that the run must therefore store."""
 
@@ -150,20 +151,23 @@ class Restorer:
         with _reading_parent():
             if manifest.init:
                 parent = self._attempt.read("inputs")["parent"]
-                init = InitWeights.of(parent, manifest.init, manifest, self._scratch, self._world)
+                init = InitWeights.of(parent, manifest.init, manifest, models[0], self._scratch, self._world)
             pretrained, revisions = checked_pretrained_weights(init, models, manifest, self._world)
+        helper = helper_weights(manifest, models[0], self._scratch, self._world)
         inherited = init.weights if init else ChainedWeights()
-        random = RandomInit(manifest, {key: meta for model in models for key, meta in model.parameters().items()})
+        parameters = {key: meta for model in models for key, meta in model.parameters().items()}
+        random = RandomInit(manifest, parameters, inherited, pretrained)
         return _Initial(
             init=init,
             pretrained=pretrained,
             revisions=revisions,
-            weights=ChainedWeights(inherited, pretrained, random),
+            weights=ChainedWeights(helper, inherited, pretrained, random),
             frozen_to_store={
                 key: meta
                 for key, meta in frozen_tensors(self._meta_models).items()
                 if key in inherited.meta_tensors or key not in pretrained.meta_tensors
-            },
+            }
+            | dict(helper.meta_tensors),
         )
 
     def _copy_encoders(self, init: InitWeights) -> dict[str, str]:
@@ -187,7 +191,7 @@ class Restorer:
         initial = self._initial
         with _reading_parent():
             load(TrainedWeights(weights=initial.weights, ema=initial.init.ema if initial.init else ChainedWeights()))
-        needs_pretrained = len(initial.frozen_to_store) < len(frozen_tensors(self._meta_models))
+        needs_pretrained = any(key not in initial.frozen_to_store for key in frozen_tensors(self._meta_models))
         return TrainingState(
             frozen_identity=self._run.checkpoints.frozen.identity if initial.frozen_to_store else None,
             pretrained_revisions=initial.revisions.known if needs_pretrained else None,

@@ -9,7 +9,8 @@ import typer
 from runner.cli.options import Json, ManifestPath, Runs, Set, SetAll
 from runner.cli.plan import describe
 from runner.credentials import redact
-from runner.launch.secrets import withhold
+from runner.launch.adapter_settings import completed_from_file
+from runner.launch.secrets import exported, withhold
 from runner.launch.tasks import run_task
 from runner.manifest.resolve import resolve_sweep
 from runner.manifest.runspec import RunSpec
@@ -31,6 +32,11 @@ def check(
     All errors are reported together. With --json, print the resolved manifest, including all defaults.
     """
     specs = resolve_sweep(manifest, sets or [], set_all or [])
+    notes: list[str] = []
+    for number, spec in enumerate(specs if model else ()):
+        with exported(spec.manifest.launch.env):
+            specs[number], found = completed_from_file(spec)
+        notes += [note for note in found if note not in notes]
     # The runs of a sweep need separate checks only if they differ in these tables.
     relevant_tables = ("model", "data", "train", "lora", "precision", "parallel") if model or data else ()
     lines = [
@@ -49,7 +55,7 @@ def check(
     if first_stage.init:
         unchecked.append("the weights of init.from")
     summary = f"No errors found. Not checked: {', '.join([*unchecked, 'devices'])}."
-    print(*lines, summary, sep="\n", file=sys.stderr if as_json else sys.stdout)
+    print(*notes, *lines, summary, sep="\n", file=sys.stderr if as_json else sys.stdout)
     if as_json:
         resolved = [redact(withhold(spec)[0].manifest.dump()) for spec in specs]
         print(json.dumps(resolved if len(specs) > 1 else resolved[0], indent=2))

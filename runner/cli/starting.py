@@ -8,6 +8,7 @@ import sys
 from runner.cli.follow import follow, report_outcome
 from runner.errors import Exit, UserError
 from runner.launch import observe
+from runner.launch.adapter_settings import completed_like
 from runner.launch.submit import Submission, plan_launch
 from runner.manifest.changes import defining_settings
 from runner.manifest.runspec import RunSpec
@@ -47,7 +48,8 @@ def start_sweep(specs: list[RunSpec], store: Store, run_id: str | None, *, detac
     settings, todo = differing([spec.manifest for spec in specs]), []
     for number, spec in enumerate(specs):
         run = store.run(f"{prefix}-{number + 1:0{len(str(len(specs)))}}")
-        if run.attempts() and defining_settings(run.attempts()[0].spec.manifest) == defining_settings(spec.manifest):
+        first = run.attempts()[0].spec if run.attempts() else None
+        if first and defining_settings(first.manifest) == defining_settings(completed_like(spec, first).manifest):
             print(f"{run.id} exists already, and is {observe.health_of(run.latest()).state}.", file=sys.stderr)
         else:
             todo.append(plan_launch(spec, store, run.id))

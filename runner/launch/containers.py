@@ -37,7 +37,7 @@ def required_locations(job: Job) -> list[tuple[str, str]]:
         found.append((HUB_CACHE, cache.uri))
     for stage in job.stages:
         for key, uri in path_settings(stage):
-            if key[0] == "init" and (job.has_checkpoint or uri.endswith(".toml")):
+            if key[0] in ("init", "helper_adapter") and (job.has_checkpoint or uri.endswith(".toml")):
                 continue
             if key[0] != "launch" and not uri.startswith(DEMO_SCHEME):
                 # The files that a metadata table lists are in its folder, so the job needs the whole folder.

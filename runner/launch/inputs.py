@@ -65,13 +65,24 @@ def describe_init_source(manifest: Manifest, store: Store, *, with_checksum: boo
     return {"file": file.uri, "identity": file.checksum() if with_checksum else None}
 
 
+def helper_file(manifest: Manifest) -> Location | None:
+    """Return the file that `helper_adapter.from` names, which must exist. None without one, or if it is on the hub."""
+    if manifest.helper_adapter is None or manifest.helper_adapter.is_on_hub:
+        return None
+    if not (file := Location.of(manifest.helper_adapter.source)).exists():
+        raise UserError(f"helper_adapter.from: {file} does not exist.")
+    return file
+
+
 def stage_key(spec: RunSpec, store: Store, summary: Summary) -> str:
     """Return a hash that is equal for runs with the same non-operational settings, data and parent."""
     if spec.parent:
         parent = stage_key(spec.parent, store, index_data(spec.parent.manifest, store.cache))
     else:
         parent = (describe_init_source(spec.manifest, store) or {}).get("identity", "")
-    return digest([defining_settings(spec.manifest), describe_data(spec.manifest, summary)["fingerprint"], parent])
+    helper = [file.checksum()] if (file := helper_file(spec.manifest)) else []
+    data = describe_data(spec.manifest, summary)["fingerprint"]
+    return digest([defining_settings(spec.manifest), data, parent, *helper])
 
 
 def check_data_changes(run: Run, manifest: Manifest, summary: Summary, cache: Location, *, allowed: bool) -> list[str]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 from runner import credentials
 from runner.data.sources.reading import look_over
 from runner.errors import Exit, RunnerError, UserError
 from runner.launch import inputs, observe, resuming, secrets
+from runner.launch.adapter_settings import completed_from_file
 from runner.manifest.changes import differences, refuse_unless_allowed
 from runner.manifest.fields import path_settings
 from runner.manifest.resolve import amend
@@ -74,6 +75,9 @@ class Submission:
         for stage in self.job.stages:
             with collecting_errors():
                 self._check_stage(stage, store)
+        if not (errors or self.step):
+            with collecting_errors():
+                self._complete_lora()
         if errors:
             raise UserError("\n".join(dict.fromkeys(errors)))
         return self
@@ -135,6 +139,16 @@ class Submission:
         """Return whether the pinned image is of a release that stored credentials in URLs, not placeholders."""
         return bool(self._image and self.kept_image and credentials.split(self._origin.latest().record["spec"])[1])
 
+    def _complete_lora(self) -> None:
+        """Take the open `[lora]` keys from `init.from`, unless only the nodes see the files. Then node 0 does it."""
+        first = self.job.stages[0]
+        if not any(
+            self.launcher.nodes_alone_see(uri) for t in (first.init, first.model) for _, uri in path_settings(t)
+        ):
+            self.spec, notes = completed_from_file(self.spec)
+            self.job = replace(self.job, stages=[stage.manifest for stage in self.spec.stages()])
+            self.notes += notes
+
     def _check_stage(self, stage: Manifest, store: Store) -> None:
         secrets.require_secrets(stage)
         _require_trackers(stage, self.job.manifest.launch)
@@ -152,6 +166,8 @@ class Submission:
             look_over(stage.data, stage.model.columns())
         if stage.init and not (self.step or stage.init.is_stage or self.launcher.nodes_alone_see(stage.init.source)):
             inputs.describe_init_source(stage, store)
+        if stage.helper_adapter and not (self.step or self.launcher.nodes_alone_see(stage.helper_adapter.source)):
+            inputs.helper_file(stage)
 
 
 def _require_trackers(stage: Manifest, launch: Launch) -> None:

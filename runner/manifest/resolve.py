@@ -19,6 +19,7 @@ from runner.manifest.sweep import sweep_layers
 from runner.manifest.validate import validate
 from runner.plugin import Manifest, ModelSpec, SamplerSpec, Spec
 from runner.plugin.config.launch import Launch
+from runner.plugin.config.lora import ADAPTER_FILE_KEYS
 
 MAX_STAGES = 16
 
@@ -55,8 +56,11 @@ def resolve_sweep(path: str | os.PathLike[str], sets: Sequence[str] = (), set_al
         merged.table.setdefault("name", Path(file).stem)
         manifest = _validated(merged, problems)
         init = vars(manifest).get("init")
-        if init is None or "source" not in vars(init) or not init.is_stage:
+        if init is None or "source" not in vars(init):
             return RunSpec(manifest)
+        if not init.is_stage:
+            open_keys = _unstated(ADAPTER_FILE_KEYS, merged.table) if init.is_file else ()
+            return RunSpec(manifest, open_lora_keys=open_keys)
 
         chain = (*later, os.path.realpath(file))
         if os.path.realpath(init.source) in chain or len(chain) >= MAX_STAGES:
@@ -96,7 +100,11 @@ def amend(spec: RunSpec, sets: Sequence[str], set_all: Sequence[str] = (), *, st
     def amended(stage: RunSpec, options: list[Layer]) -> RunSpec:
         stored = Layer(f"the settings of {stage.manifest.name}", "", stage.manifest.dump())
         manifest = _validated(Merged(Manifest, [stored, *options]), problems)
-        if problems or not stages:
+        if problems:
+            return stage
+        open_keys = stage.open_lora_keys if manifest.init and manifest.init.is_file else ()
+        stage = replace(stage, open_lora_keys=_unstated(open_keys, *(layer.table for layer in options)))
+        if not stages:
             return replace(stage, manifest=manifest)
         if not (manifest.init and manifest.init.is_stage):
             parent = None
@@ -110,6 +118,25 @@ def amend(spec: RunSpec, sets: Sequence[str], set_all: Sequence[str] = (), *, st
     if problems:
         raise ManifestError(problems)
     return result
+
+
+def with_lora_settings(spec: RunSpec, values: dict[str, Any], source: str) -> RunSpec:
+    """Return the spec with its open `[lora]` keys set, and validated again. Errors name `source` as their origin."""
+    problems: list[Problem] = []
+    layers = [
+        Layer(f"the settings of {spec.manifest.name}", "", spec.manifest.dump()),
+        Layer(source, "", {"lora": values}),
+    ]
+    manifest = _validated(Merged(Manifest, layers), problems)
+    if problems:
+        raise ManifestError(problems)
+    return replace(spec, manifest=manifest, open_lora_keys=())
+
+
+def _unstated(keys: Sequence[str], *tables: dict[str, Any]) -> tuple[str, ...]:
+    """Return those of these keys of `[lora]` that none of the manifest tables sets."""
+    stated = {key for table in tables if isinstance(lora := table.get("lora"), dict) for key in lora}
+    return tuple(key for key in keys if key not in stated)
 
 
 class _LaunchOnly(Spec):

@@ -22,6 +22,8 @@ class RunSpec:
     """The previous stage, if `init.from` names a manifest."""
     file: str | None = field(default=None, compare=False)
     """The manifest's path. A resume reads it for the secrets that are not stored with the run."""
+    open_lora_keys: tuple[str, ...] = ()
+    """The keys of `[lora]` that the manifest leaves to the file in `init.from`, until that file has been read."""
 
     def stages(self) -> list[RunSpec]:
         """Return all stages in training order, ending with this one."""
@@ -29,7 +31,8 @@ class RunSpec:
 
     def dump(self) -> dict[str, Any]:
         """Return the JSON data that is stored with a run."""
-        return {"manifest": self.manifest.dump(stored=True), "parent": self.parent and self.parent.dump()}
+        stored = {"manifest": self.manifest.dump(stored=True), "parent": self.parent and self.parent.dump()}
+        return stored | ({"open_lora_keys": list(self.open_lora_keys)} if self.open_lora_keys else {})
 
     @classmethod
     def load(cls, stored: dict[str, Any]) -> RunSpec:
@@ -38,7 +41,8 @@ class RunSpec:
             manifest = Manifest.model_validate(_with_legacy_defaults(Manifest, stored["manifest"], ()))
         except (UserError, ValidationError) as error:
             raise UserError(f"The run's stored settings do not match the installed components: {error}") from error
-        return cls(manifest, stored["parent"] and cls.load(stored["parent"]))
+        parent = stored["parent"] and cls.load(stored["parent"])
+        return cls(manifest, parent, open_lora_keys=tuple(stored.get("open_lora_keys", ())))
 
 
 def _with_legacy_defaults(table_type: TableType, table: Any, key: Key) -> Any:

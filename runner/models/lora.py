@@ -5,12 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
+from types import SimpleNamespace
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from runner.errors import UserError, suggest
 from runner.hub.lora import is_adapter, matches
+from runner.hub.weights import meta_tensor
+from runner.models.quantization import QuantizedLinear
 from runner.plugin import Lora, ModelSpec
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -49,7 +53,8 @@ def adaptable_layers(network: nn.Module, *, convolutions: bool, method: str = "l
 
 def add_adapters(network: nn.Module, blocks: list[nn.Module], spec: Lora, model: ModelSpec) -> None:
     """Wrap the targeted layers in peft's layers. Those with the same adapter name share A, if `spec` allows it."""
-    targets = _targets(network, blocks, spec, model)
+    targets = targeted_layers(network, blocks, spec, model)
+    _require_effect(network, targets, spec)
     import peft
 
     # peft treats a list of names as suffixes, which could match more layers.
@@ -67,12 +72,15 @@ def add_adapters(network: nn.Module, blocks: list[nn.Module], spec: Lora, model:
         if spec.method == "lokr":
             # peft skips the adapter unless a random number exceeds this. At 0, a draw of exactly 0 would skip it.
             layer.module_dropout["default"] = -1.0
-        elif spec.share_fused:
+            continue
+        if spec.method == "dora":
+            layer.lora_magnitude_vector["default"].register_forward_pre_hook(_prepare_dora, with_kwargs=True)
+        if spec.share_fused:
             lora_a = layer.lora_A["default"]
             lora_a.weight = shared.setdefault(model.adapter_of(name) or name, lora_a.weight)
 
 
-def _targets(network: nn.Module, blocks: list[nn.Module], spec: Lora, model: ModelSpec) -> list[str]:
+def targeted_layers(network: nn.Module, blocks: list[nn.Module], spec: Lora, model: ModelSpec) -> list[str]:
     """Return the names of the layers to adapt.
 
     Without `lora.targets`, these are the linear layers for which the model names an adapter, or else all linear layers
@@ -81,31 +89,55 @@ def _targets(network: nn.Module, blocks: list[nn.Module], spec: Lora, model: Mod
     layers = adaptable_layers(network, convolutions=spec.convolutions, method=spec.method)
     linear = {name for name, module in layers.items() if isinstance(module, nn.Linear)}
     convolutions = [name for name, module in network.named_modules() if isinstance(module, CONVOLUTIONS)]
-    supported = "plain Conv2d layers" if spec.method == "lokr" else "plain Conv1d, Conv2d and Conv3d layers"
     for pattern in spec.targets:
         if any(fnmatchcase(name, pattern) for name in convolutions) and not any(
             fnmatchcase(n, pattern) for n in layers
         ):
-            remedy = f"Only {supported} without groups can." if spec.convolutions else "Set lora.convolutions = true."
+            remedy = (
+                f"Only {_supported_convolutions(spec)} can." if spec.convolutions else "Set lora.convolutions = true."
+            )
             raise UserError(f'lora.targets: "{pattern}" matches only convolutions, which get no adapter. {remedy}')
     require_matches("lora.targets", spec.targets, layers, "linear layer" + " or convolution" * spec.convolutions)
     if spec.targets:
-        targets = [name for name in layers if matches(name, spec.targets)]
-    else:
-        modules = {module for block in blocks or [network] for module in block.modules()}
-        in_blocks = {name for name, module in layers.items() if module in modules}
-        defaults = ({name for name in linear if model.adapter_of(name)} or linear & in_blocks) | (in_blocks - linear)
-        targets = [name for name in layers if name in defaults]
-    if not targets:
-        remedy = " Set lora.convolutions = true." if convolutions and not spec.convolutions else ""
-        raise UserError(f"[lora] would do nothing, since this model's blocks have no linear layer.{remedy}")
-    if spec.convolutions and linear.issuperset(targets):
+        return [name for name in layers if matches(name, spec.targets)]
+    modules = {module for block in blocks or [network] for module in block.modules()}
+    in_blocks = {name for name, module in layers.items() if module in modules}
+    defaults = ({name for name in linear if model.adapter_of(name)} or linear & in_blocks) | (in_blocks - linear)
+    return [name for name in layers if name in defaults]
+
+
+def _require_effect(network: nn.Module, targets: list[str], spec: Lora) -> None:
+    """Raise a UserError if `[lora]` or `lora.convolutions` would adapt nothing."""
+    if spec.convolutions and all(isinstance(network.get_submodule(name), nn.Linear) for name in targets):
         where = "that lora.targets matches" if spec.targets else "in this model's blocks"
         raise UserError(
-            f"lora.convolutions would do nothing: it adapts {supported} without groups, and there is none {where}. "
-            "Name one in lora.targets, or set it to false."
+            f"lora.convolutions would do nothing: it adapts {_supported_convolutions(spec)}, and there is none "
+            f"{where}. Name one in lora.targets, or set it to false."
         )
-    return targets
+    if not targets:
+        has_convolutions = any(isinstance(module, CONVOLUTIONS) for module in network.modules())
+        remedy = " Set lora.convolutions = true." * has_convolutions
+        raise UserError(f"[lora] would do nothing, since this model's blocks have no linear layer.{remedy}")
+
+
+def _supported_convolutions(spec: Lora) -> str:
+    return f"plain {'Conv2d' if spec.method == 'lokr' else 'Conv1d, Conv2d and Conv3d'} layers without groups"
+
+
+def _prepare_dora(module: nn.Module, arguments: tuple[Tensor], keywords: dict[str, Any]) -> Any:
+    """Forward pre-hook that gives peft's DoRA the base layer's weight, and has it compute the norms in float32."""
+    if isinstance(base := keywords["base_layer"], QuantizedLinear):
+        dequantized = SimpleNamespace(weight=base.dequantize(base.packed, torch.float32), bias=base.bias)
+        keywords = keywords | {"base_layer": dequantized}
+    # peft casts the weight to the input's dtype, which has 16 bits if FSDP gathers the adapter in them.
+    return (arguments[0].float(),), keywords
+
+
+def declare_quantized_shapes(network: nn.Module) -> None:
+    """Give each quantized layer under a LoKr adapter a meta `weight`, from which peft reads the layer's shape."""
+    for layer in network.modules():
+        if hasattr(layer, "lokr_w1") and isinstance(base := layer.base_layer, QuantizedLinear):
+            base.weight = meta_tensor((base.out_features, base.in_features))
 
 
 def train_only(network: nn.Module, patterns: list[str]) -> None:

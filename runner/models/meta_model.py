@@ -17,7 +17,7 @@ from runner.distributed.sequence import SequenceGroup
 from runner.errors import UserError
 from runner.hub.weights import meta_tensor
 from runner.models.from_pretrained import explaining_from_pretrained
-from runner.models.lora import add_adapters, stored_name, train_only
+from runner.models.lora import add_adapters, declare_quantized_shapes, stored_name, train_only
 from runner.models.meta_device import blocks_of, build_on_meta, initializer_of
 from runner.models.precision import PrecisionPolicy
 from runner.models.quantization import quantize_frozen_layers
@@ -45,6 +45,8 @@ class MetaModel:
             # A model that transformers has loaded fails only here, when it first changes mode on the meta device.
             network.train()
         self.blocks = blocks_of(manifest, self.origin, network)
+        self.offload_fraction = manifest.train.offload_blocks
+        """The fraction of the blocks whose frozen weights `MaterializedModel` keeps in host memory."""
         self.notes: list[str] = []
         """Lines for the run's log."""
         if name == MAIN and precision.fp8:
@@ -70,6 +72,7 @@ class MetaModel:
         if (dtype := manifest.precision.frozen) != "fp32":
             trained = {parameter for parameter in network.parameters() if parameter.requires_grad}
             self.quantized_layers = quantize_frozen_layers(network, self.blocks, dtype, trained)
+            declare_quantized_shapes(network)
             if self.quantized_layers and name != EMA_NETWORK:
                 self.notes.append(f"{self.quantized_layers} frozen layers of the {name} keep their weights in {dtype}.")
         if self.origin == MAIN and sequence.size > 1:

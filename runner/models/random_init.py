@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from runner.distributed.shards import Shard, Shards
-from runner.hub.lora import LORA_A, is_adapter
-from runner.hub.weights import meta_tensor
+from runner.errors import UserError
+from runner.hub.lora import DORA_MAGNITUDE, LOKR_W2, LOKR_W2_B, LORA_B, is_adapter
+from runner.hub.weights import BATCH_BYTES, ChainedWeights, WeightSource, batches, meta_tensor, read_tensors
 from runner.models.meta_device import (
     BlockParameters,
     ancestor_names,
@@ -34,23 +35,42 @@ class RandomInit:
     recipe builds the whole network.
     """
 
-    def __init__(self, manifest: Manifest, meta_tensors: Mapping[str, Tensor]) -> None:
-        self._manifest, self.meta_tensors = manifest, meta_tensors
+    def __init__(self, manifest: Manifest, meta_tensors: Mapping[str, Tensor], *loaded: WeightSource) -> None:
+        """`loaded` are the sources that take precedence over this one. DoRA's magnitudes depend on their weights."""
+        self._manifest, self.meta_tensors, self._loaded = manifest, meta_tensors, loaded
 
     def fill(self, targets: Shards) -> None:
         by_network: dict[str, Shards] = {}
+        magnitudes: Shards = {}
         for key, shard in targets.items():
-            if is_adapter(key):
+            if key.endswith(DORA_MAGNITUDE):
+                magnitudes[f"{key.removesuffix(DORA_MAGNITUDE)}.weight"] = shard
+            elif is_adapter(key):
                 shard.copy_from(Shard.whole(self._adapter(key, shard.shape)))
             else:
                 name, _, path = key.partition("/")
                 by_network.setdefault(name, {})[path] = shard
         for name, shards in by_network.items():
             self._fill_network(name, shards)
+        if magnitudes:
+            self._fill_magnitudes(magnitudes)
+
+    def _fill_magnitudes(self, targets: Shards) -> None:
+        """Fill DoRA's magnitudes, given by the names of their layers' weights, with each output channel's norm."""
+        base = ChainedWeights(*self._loaded, self)
+        for batch in batches({key: base.meta_tensors[key].float() for key in targets}, BATCH_BYTES):
+            for key, weight in read_tensors(base, batch).items():
+                norms = weight.flatten(1).norm(dim=1)
+                if not norms.all():
+                    raise UserError(
+                        f"DoRA divides by the norm of each row of {key.partition('/')[2]}, and one of them is zero. "
+                        'Leave that layer out of lora.targets, or use lora.method = "lora".'
+                    )
+                targets[key].copy_from(Shard.whole(norms.view(targets[key].shape)))
 
     def _adapter(self, key: str, shape: tuple[int, ...]) -> Tensor:
-        """Initialize a LoRA matrix as peft does. B is zero, so the adapter starts as a no-op."""
-        if not key.endswith(LORA_A):
+        """Initialize an adapter's matrix as peft does. B, or LoKr's last factor, is zero, so it starts as a no-op."""
+        if key.endswith((LORA_B, LOKR_W2, LOKR_W2_B)):
             return torch.zeros(shape)
         seed_torch(_CPU, self._manifest.seed, "init", key)
         if self._manifest.lora and self._manifest.lora.init == "gaussian":

@@ -4,6 +4,7 @@ Each file in that folder has exactly one writer:
 
 File           Writer         Contents
 attempt.json   submitter      Format version, spec, package versions, job and container image. Written once.
+spec.json      supervisor     The completed spec, if `[lora]` depends on a file that only the nodes can read.
 status.json    supervisor     State and heartbeat.
 inputs.json    supervisor     Fingerprint of the data, the parent's weights, and the stage key.
 index.json     supervisor     Which file in the store's cache lists the dataset's rows, and their sources.
@@ -140,7 +141,15 @@ class Attempt:
     @cached_property
     def spec(self) -> RunSpec:
         """The settings of this attempt, with URL credentials restored from the environment."""
-        return replace(RunSpec.load(reveal(self.record["spec"])), file=self.record.get("file"))
+        spec = RunSpec.load(reveal(self.record["spec"]))
+        if spec.stages()[0].open_lora_keys and (completed := self.read("spec")):
+            spec = RunSpec.load(reveal(completed))
+        return replace(spec, file=self.record.get("file"))
+
+    def complete_spec(self, spec: RunSpec) -> None:
+        """Replace a spec that has open `[lora]` keys with the one that settles them."""
+        self.write("spec", redact(spec.dump()))
+        self.spec = spec
 
     def read(self, name: str) -> dict[str, Any]:
         """Return the contents of `NAME.json`, or an empty dict if it does not exist."""

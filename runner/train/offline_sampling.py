@@ -62,9 +62,9 @@ def from_manifest(manifest: Manifest, parent: dict[str, Any] | None, spec: Sampl
     sampler = _OfflineSampler(manifest)
     meta_model, world = sampler.meta_model, sampler.world
     with tempfile.TemporaryDirectory(prefix="runner-") as scratch:
-        init = (
-            InitWeights.of(parent, manifest.init, manifest, Path(scratch), world) if parent and manifest.init else None
-        )
+        init = None
+        if parent and manifest.init:
+            init = InitWeights.of(parent, manifest.init, manifest, meta_model, Path(scratch), world)
         if init and init.is_encoder:
             raise UserError(f"init.from gives only the {', '.join(init.encoders)}, and no weights to sample from.")
         pretrained, _ = checked_pretrained_weights(init, [meta_model], manifest, world)
@@ -73,4 +73,4 @@ def from_manifest(manifest: Manifest, parent: dict[str, Any] | None, spec: Sampl
         if untrained := [key.partition("/")[2] for key in fresh if not is_adapter(key)]:
             print(f"Note: {len(untrained)} tensors are randomly initialized, such as {untrained[0]}.")
         requests = sampler.build_requests(spec, init.assets if init else {})
-        return {"files": sampler.write(requests, ChainedWeights(provided, RandomInit(manifest, fresh)), out)}
+        return {"files": sampler.write(requests, ChainedWeights(provided, RandomInit(manifest, fresh, provided)), out)}

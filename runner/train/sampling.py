@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from runner.hub.assets import Assets, RunAssets
+from runner.models.helper_adapter import helper_disabled
 from runner.models.precision import PrecisionPolicy
 from runner.plugin import CACHED, Dataset, GeneratedOutput, Manifest, Sampler, SamplerSpec
 from runner.plugin.draws import seed_torch
@@ -32,7 +33,7 @@ class SampleRequest:
     @torch.no_grad()
     def generate(self, network: torch.nn.Module, precision: PrecisionPolicy) -> GeneratedOutput:
         seed_torch(precision.device, self.seed, "sample", self.number)
-        with precision.autocast(), nondeterministic_allowed():
+        with precision.autocast(), nondeterministic_allowed(), helper_disabled(network):
             return self.sampler.generate(network, self.prompt, (self.seed, self.number))
 
     def write(self, sample: GeneratedOutput, folder: Location) -> dict[str, Any]:

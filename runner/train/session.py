@@ -16,6 +16,7 @@ from runner.data.order import Order
 from runner.distributed.world import World
 from runner.errors import Exit, UserError
 from runner.hub.assets import Assets, RunAssets
+from runner.models.helper_adapter import attach_helper
 from runner.models.meta_model import build_meta_models
 from runner.models.precision import PrecisionPolicy
 from runner.plugin import Manifest
@@ -67,9 +68,9 @@ class Session:
         with world.without_timeout(), nondeterministic_allowed():
             self.sample_requests = training_requests(manifest, loader.dataset, self.run.folder, world.device)
 
-        self.networks = ModelSet(
-            manifest=manifest, meta_models=meta_models, frozen_weights=restorer.frozen_weights(), world=world
-        )
+        frozen = restorer.frozen_weights()
+        attach_helper(meta_models, frozen)
+        self.networks = ModelSet(manifest=manifest, meta_models=meta_models, frozen_weights=frozen, world=world)
         self.restored = restorer.restore(self.networks.load)
         self.first_step, state = self.restored.step, self.restored.state
         if self.first_step > loader.steps:

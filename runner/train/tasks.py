@@ -8,12 +8,17 @@ from __future__ import annotations
 
 import json
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
-from runner.checkpoint.init_weights import all_weights, choose_ema_or_live, trained_weights
+import torch
+
+from runner.checkpoint.imported_adapter import ImportedAdapter
+from runner.checkpoint.init_weights import all_weights, choose_ema_or_live, open_on_each_node, trained_weights
 from runner.checkpoint.names import of_main
-from runner.errors import RunnerError, exit_code_of
+from runner.distributed.world import World
+from runner.errors import RunnerError, UserError, exit_code_of
 from runner.hub.weights import DTYPES, CastWeights
 from runner.manifest.runspec import RunSpec
 from runner.plugin import ExporterSpec, SamplerSpec
@@ -56,6 +61,21 @@ def export(run: str, step: int, exporter: str, weights: str, out: str, dtype: st
     return {"weights": which, "tensors": len(source.meta_tensors)}
 
 
+def adapter_settings(spec: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the values of the spec's open `[lora]` keys from the file in `init.from`. None if it holds no adapter."""
+    stage = RunSpec.load(spec)
+    assert stage.manifest.init
+    with tempfile.TemporaryDirectory(prefix="runner-") as scratch:
+        try:
+            source, world = Location.of(stage.manifest.init.source), World(torch.device("cpu"))
+            adapter = ImportedAdapter.read(
+                open_on_each_node(source, Path(scratch, "copy"), world), stage.manifest.model
+            )
+            return adapter.settings(stage.manifest, stage.open_lora_keys) if adapter else None
+        except UserError as error:
+            raise UserError(f"init.from: {error}") from error
+
+
 def check_model(spec: dict[str, Any]) -> list[list[str]]:
     """Return lines that give each stage's parameter counts and estimated memory. No weights are allocated."""
     from runner.train.memory.report import describe
@@ -75,7 +95,7 @@ def main(answer_file: str) -> None:
     ignore_closed_output()
     set_process_defaults()
     request = json.load(sys.stdin)
-    tasks = (sample, sample_published, export, score, check_model, prepare)
+    tasks = (sample, sample_published, export, score, adapter_settings, check_model, prepare)
     task: Any = {task.__name__: task for task in tasks}[request.pop("task")]
     try:
         answer = {"result": task(**request)}

@@ -103,17 +103,12 @@ def cli(*arguments):
     return Result(ended.value.code or 0, out.getvalue(), err.getvalue())
 
 
-def cli_with_workers(*arguments):
-    """Like `cli`, for commands that train or load weights: their workers run in this process too."""
-    from runner.train import tasks
-
-    def start(submission, detach):
-        starting._prepare(submission, detach)
-        run = supervise(submission)
-        print(*LogReader(run.latest()).new_lines(), sep="\n")
-        return report_outcome(run)
+def tasks_in_this_process():
+    """Return a context manager under which `run_task` starts no process."""
 
     def run_worker(command, input, **_):
+        from runner.train import tasks
+
         with (
             mock.patch.multiple(tasks, die_with_parent=mock.DEFAULT, set_process_defaults=mock.DEFAULT),
             mock.patch.object(sys, "stdin", io.StringIO(input.decode())),
@@ -121,10 +116,19 @@ def cli_with_workers(*arguments):
         ):
             tasks.main(command[-1])
 
-    with (
-        mock.patch("runner.cli.training.start", start),
-        mock.patch("runner.launch.tasks.subprocess", SimpleNamespace(run=run_worker)),
-    ):
+    return mock.patch("runner.launch.tasks.subprocess", SimpleNamespace(run=run_worker))
+
+
+def cli_with_workers(*arguments):
+    """Like `cli`, for commands that train or load weights: their workers run in this process too."""
+
+    def start(submission, detach):
+        starting._prepare(submission, detach)
+        run = supervise(submission)
+        print(*LogReader(run.latest()).new_lines(), sep="\n")
+        return report_outcome(run)
+
+    with mock.patch("runner.cli.training.start", start), tasks_in_this_process():
         return cli(*arguments)
 
 
@@ -234,7 +238,8 @@ def _in_this_process(attempt, stop, stop_after):
 
 
 def train(store, manifest, *sets, set_all=(), run_id=None, stop_after=None, expect=None, around=nullcontext):
-    run = supervise(plan_launch(resolve(manifest, sets, set_all), store, run_id), stop_after, around)
+    with tasks_in_this_process():
+        run = supervise(plan_launch(resolve(manifest, sets, set_all), store, run_id), stop_after, around)
     return _expect(run, expect, stop_after)
 
 

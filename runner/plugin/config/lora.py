@@ -21,9 +21,12 @@ from runner.plugin.config.spec import (
 if TYPE_CHECKING:
     from runner.plugin.config.manifest import Manifest
 
+ADAPTER_FILE_KEYS = ("method", "rank", "factor", "targets", "convolutions", "share_fused")
+"""The keys of `[lora]` that an adapter file in `init.from` decides, unless the manifest states them."""
+
 
 class Lora(Spec):
-    """`[lora]`: adds (alpha / rank) · B · A, or a variant of it, to layers of the main network, and freezes the rest."""
+    """`[lora]`: adds (alpha / rank) · B · A, or a variant, to layers of the main network, and freezes the rest."""
 
     method: Annotated[Literal["lora", "dora", "lokr"], LegacyDefault("lora")] = "lora"
     """"dora" also trains the norm of each output channel. "lokr" adds a Kronecker product in place of B · A."""
