@@ -14,6 +14,7 @@ from runner.hub.weights import WeightSource
 from runner.models.lora import stored_name
 from runner.models.materialize import MaterializedModel
 from runner.models.meta_model import MetaModel
+from runner.models.offloading import require_offloadable
 from runner.plugin import EMA_NETWORK, MAIN, Manifest
 from runner.plugin.config.manifest import Network
 from runner.train.ema import EMA
@@ -53,6 +54,7 @@ class ModelSet:
         self._world, self.meta_models = world, meta_models
         self.modules = {name: meta_model.network for name, meta_model in meta_models.items()}
         self.materialized: dict[str, MaterializedModel] = {}
+        require_offloadable(meta_models.values())
         for name, meta_model in meta_models.items():
             for note in meta_model.notes:
                 world.say(note)
@@ -61,6 +63,8 @@ class ModelSet:
             engine = manifest.parallel.build(name, meta_model.network, world)
             share_with = self.materialized[MAIN] if name == EMA_NETWORK and not engine.splits_weights else None
             self.materialized[name] = MaterializedModel(meta_model, engine, frozen_weights, share_with=share_with)
+            if (offloader := self.materialized[name].offloader) and share_with is None:
+                world.say(f"The {name} {offloader.summary()}.")
         self.trained = {
             name: TrainedNetwork(name, self.materialized[name], spec)
             for name, spec in manifest.trained_networks().items()
@@ -104,20 +108,18 @@ class ModelSet:
         """Yield `run(forward, trained, last)`, which calls `forward` with these networks ready. None means all.
 
         `trained` names the networks that get gradients from the backward pass that follows, and `last` those for
-        which it is the step's last. Weights that a strategy gathered are released when the block ends.
+        which it is the step's last. Gathered and offloaded weights are released when the block ends.
         """
-        engines = {
-            name: network.engine for name, network in self.materialized.items() if names is None or name in names
-        }
+        called = {name: network for name, network in self.materialized.items() if names is None or name in names}
 
         def run(forward: Callable[[], T], trained: Collection[str] = (), last: Collection[str] = ()) -> T:
-            for name, engine in engines.items():
-                forward = partial(engine.run, forward, learning=name in trained, last=name in last)
+            for name, network in called.items():
+                forward = partial(network.engine.run, forward, learning=name in trained, last=name in last)
             return forward()
 
         yield run
-        for engine in engines.values():
-            engine.release()
+        for network in called.values():
+            network.release()
 
     def enable_gradients_only(self, names: Collection[str]) -> None:
         """Let these networks' trained parameters require gradients, and freeze those of the others."""

@@ -68,4 +68,5 @@ def _remedies(manifest: Manifest, smallest_batch: list[str]) -> Iterator[list[st
             *(f"optimizer.{key}={json.dumps(getattr(optimizer, key))}" for key in customized),
         ]
     yield ["precision.frozen=nf4"]
+    yield ["train.offload_blocks=1"]
     yield [*full_sharding, "parallel.offload=true"]

@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from runner.models.meta_model import network_names
+from runner.models.offloading import RESIDENT_BLOCKS
 from runner.plugin import EMA_NETWORK, Footprint, Manifest, OptimizerSpec
 from runner.storage import digest
 from runner.train.memory.trace import NetworkSizes, Snapshot, Trace, trace
@@ -22,6 +23,8 @@ class Estimate:
     parts: dict[str, float]
     peak: float
     has_activations: bool
+    offloaded: float = 0
+    """The pinned host memory that each rank needs for `train.offload_blocks`."""
 
 
 def gib(size: float) -> str:
@@ -46,6 +49,8 @@ class Estimator:
 
     def trace(self, manifest: Manifest) -> Trace:
         manifest = manifest.parallel.for_compute_dtype(manifest, compute_dtype(manifest))
+        if manifest.parallel.device == "cpu":
+            manifest = manifest.with_values("train", offload_blocks=0.0)
         gathering = [manifest.parallel.footprint(name, trained=True).gather_dtype for name in network_names(manifest)]
         key = digest([manifest.train.dump(), manifest.precision.dump(), manifest.parallel.sequence, gathering])
         if key not in self._traces:
@@ -55,15 +60,19 @@ class Estimator:
     def estimate(self, manifest: Manifest) -> Estimate:
         traced, trained = self.trace(manifest), manifest.trained_networks()
         accumulates = manifest.train.micro_batches > manifest.parallel.data_size
-        parts = dict.fromkeys(("weights", "EMA", "optimizer", "gradients", "gathering"), 0.0)
+        parts = dict.fromkeys(("weights", "EMA", "optimizer", "gradients", "gathering", "prefetching"), 0.0)
         gradient_factors: dict[str, float] = {}
-        max_transient = 0.0
+        max_transient = offloaded = 0.0
         for name, sizes in traced.sizes.items():
             footprint, trained_bytes = manifest.parallel.footprint(name, trained=name in trained), sum(sizes.trained)
             shares_frozen = name == EMA_NETWORK and footprint.gathers is None
             parts["EMA" if name == EMA_NETWORK else "weights"] += footprint.weights * (
-                trained_bytes if shares_frozen else sizes.weights
+                trained_bytes if shares_frozen else sizes.weights - sum(sizes.offloaded)
             )
+            offloaded += sizes.offloaded_copies
+            if not shares_frozen:
+                offloaded += sum(sizes.offloaded)
+                parts["prefetching"] += sum(sorted(sizes.offloaded)[-RESIDENT_BLOCKS:])
             persistent, transient = _gathered_bytes(sizes, footprint) if sizes.called else (0, 0)
             parts["gathering"] += persistent
             max_transient = max(max_transient, transient)
@@ -87,7 +96,7 @@ class Estimator:
             0 if accumulates else sum(gradient_factors[name] * size for name, size in gradient_bytes.items())
         )
         parts["activations"] = max(snapshot.activations for snapshot in snapshots)
-        return Estimate(parts, peak, traced.snapshots is not None)
+        return Estimate(parts, peak, traced.snapshots is not None, offloaded)
 
 
 def _gathered_bytes(sizes: NetworkSizes, footprint: Footprint) -> tuple[float, float]:

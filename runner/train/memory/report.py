@@ -42,6 +42,7 @@ def describe(stage: RunSpec) -> list[str]:
             if estimate.has_activations
             else ["  Activations are left out: this model does not implement largest_sample()."]
         ),
+        *_describe_host_memory(manifest, estimate.offloaded),
     ]
     if (gpu := manifest.resources.gpu_memory) is None:
         return [*lines, "Set resources.gpu_memory to learn whether that fits."]
@@ -55,6 +56,16 @@ def describe(stage: RunSpec) -> list[str]:
         return [*lines, f"That exceeds {limit}.", f"It would fit, in {gib(peak)}, with: {options}"]
     best = f"The lowest peak is {gib(peak)}, with: {options}" if settings else "No setting lowers it."
     return [*lines, f"That exceeds {limit}. Use shorter samples, a smaller model or larger GPUs.", best]
+
+
+def _describe_host_memory(manifest: Manifest, offloaded: float) -> list[str]:
+    if not offloaded:
+        return []
+    on_node, limit = offloaded * manifest.parallel.processes_per_node, manifest.resources.memory
+    lines = [f"host memory for the offloaded blocks: {gib(offloaded)} for each GPU, {gib(on_node)} on each node"]
+    if limit and on_node > size_in_bytes(limit):
+        lines.append(f"  That exceeds resources.memory = {limit}. Raise it, or lower train.offload_blocks.")
+    return lines
 
 
 def _resolve_auto(manifest: Manifest, estimator: Estimator) -> tuple[Manifest, list[str]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -18,6 +19,7 @@ from runner.distributed.sequence import SequenceGroup
 from runner.hub.weights import DTYPES
 from runner.models.meta_device import parameters_by_block
 from runner.models.meta_model import MetaModel, build_meta_models
+from runner.models.offloading import WeightCopies, offloaded_parameters, require_offloadable
 from runner.models.precision import PrecisionPolicy
 from runner.plugin import Draws, LossTerm, Manifest
 from runner.train.memory.cuda_autocast import cuda_autocast_rules
@@ -55,6 +57,10 @@ class NetworkSizes:
     """The most trained weights in any one block."""
     layer: int = 0
     """The largest single parameter."""
+    offloaded: list[int] = field(default_factory=list)
+    """The frozen weights of each block that `train.offload_blocks` keeps in host memory."""
+    offloaded_copies: int = 0
+    """The copies of those weights that one micro-batch saves in host memory for its backward pass."""
 
 
 @dataclass(frozen=True)
@@ -114,13 +120,36 @@ def trace(manifest: Manifest, compute: str) -> Trace:
     precision = PrecisionPolicy(compute, False, torch.device("cpu"))
     with torch.device("meta"):
         meta_models = build_meta_models(manifest, precision, _LoopbackSequenceGroup(manifest.parallel.sequence))
+    require_offloadable(meta_models.values())
     dtypes = {name: _gather_dtypes(manifest, meta_model) for name, meta_model in meta_models.items()}
     sizes = {name: _sizes(meta_model, dtypes[name]) for name, meta_model in meta_models.items()}
     objective, sample = manifest.objective.build(manifest), manifest.model.largest_sample(manifest.data)
     calls = [objective.calls(phase) for phase in objective.phases]
     for name in sizes:
         sizes[name].called = any(names is None or name in names for names in calls)
+        for block, frozen in offloaded_parameters(meta_models[name]):
+            sizes[name].offloaded.append(sum(parameter.nbytes for parameter in frozen.values()))
+            block.forward = _without_weight_copies(block.forward, WeightCopies(block, frozen.values()), sizes[name])
     return Trace(sizes, None if sample is None else _snapshots(manifest, meta_models, dtypes, precision, sample))
+
+
+def _without_weight_copies(
+    forward: Callable[..., Any], copies: WeightCopies, sizes: NetworkSizes
+) -> Callable[..., Any]:
+    """Wrap an offloaded block's forward, so that the saved tensors that go to the host take no device memory."""
+
+    def pack(saved: Tensor) -> Callable[[], Tensor]:
+        if saved not in copies:
+            return saved.detach().detach
+        # torch's allocator for pinned memory rounds up to a power of two.
+        sizes.offloaded_copies += 1 << (saved.nbytes - 1).bit_length()
+        return partial(torch.empty, saved.shape, dtype=saved.dtype)
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with saved_tensors_hooks(pack, lambda restore: restore()):
+            return forward(*args, **kwargs)
+
+    return wrapped
 
 
 def _gather_dtypes(manifest: Manifest, meta_model: MetaModel) -> GatherDtypes:
