@@ -24,7 +24,7 @@ from runner.errors import Skipped, Unreadable
 from runner.media.animations import animation_frames, displayed, is_image
 from runner.media.color import converted, to_rgb
 from runner.media.containers import open_container
-from runner.media.files import File, reader_version
+from runner.media.files import SUFFIXES, File, reader_version
 from runner.media.images import as_tensor
 from runner.media.truncation import PacketCheck
 
@@ -55,13 +55,21 @@ def frames_in(seconds: float, rate: float) -> int:
     return max(1, int(seconds * rate + 0.51))
 
 
+def is_video(file: File) -> bool:
+    """Whether the file is a video or an animation, and not a still image. A corrupt one is judged by its extension."""
+    if not is_image(data := file.read()):
+        return file.name.rpartition(".")[2].lower() not in SUFFIXES["image"]
+    return len(list(itertools.islice(animation_frames(data), 2))) > 1
+
+
 def read_video(
     file: File,
     most: int,
     rate: float | Callable[[float], float] | None = None,
     shape: Callable[[Image.Image], Image.Image] = lambda image: image,
+    start: int = 0,
 ) -> Video:
-    """Decode up to `most` frames from the start of a video, and apply the transform `shape` to each.
+    """Decode up to `most` frames of a video from frame `start` on, and apply the transform `shape` to each.
 
     `rate` is the frame rate to resample to: a number, a function of the file's own rate, or None to keep that rate.
     """
@@ -74,10 +82,10 @@ def read_video(
             (times, source_rate), decoded = _frame_times(data, version), _decode_frames(data, version)
         target_rate = rate(source_rate) if callable(rate) else rate or source_rate
         seconds = times[-1] - times[0] + 1 / source_rate
-        count = min(most, frames_in(seconds, target_rate))
+        count = min(most, frames_in(seconds, target_rate) - start)
         frames: list[Tensor] = []
-        for image in _resample(decoded, target_rate, count):
-            frames.append(as_tensor(shape(image)))
+        for convert in itertools.islice(_resample(decoded, target_rate, start + count), start, None):
+            frames.append(as_tensor(shape(convert())))
             if frames[0].nbytes * count > MAX_KEPT_BYTES:
                 raise Unreadable(f"would take more than {MAX_KEPT_BYTES >> 30} GiB as frames")
             if frames[-1].shape != frames[0].shape:
@@ -181,19 +189,19 @@ def _decode_frames(data: bytes, version: int) -> _Frames:
             yield time, partial(_upright, frame, pixel_aspect, version)
 
 
-def _resample(frames: _Frames, rate: float, count: int) -> Iterator[Image.Image]:
+def _resample(frames: _Frames, rate: float, count: int) -> Iterator[Callable[[], Image.Image]]:
     """Resample to a constant frame rate: for each of `count` ticks, yield the frame that is on screen at that time."""
     ticks, start, shown = 0, 0.0, None
     for number, (time, frame) in enumerate(frames):
         start = start if number else time
         while shown and ticks < count and ticks / rate < time - start - 0.002:
-            yield shown()
+            yield shown
             ticks += 1
         if ticks == count:
             return
         shown = frame
     while shown and ticks < count:
-        yield shown()
+        yield shown
         ticks += 1
 
 

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from runner.media.audio import Audio, read_audio
     from runner.media.files import READER_VERSION, File, LoadedFile
     from runner.media.images import as_tensor, cover, read_image
-    from runner.media.video import Video, frames_in, read_video, write_video
+    from runner.media.video import Video, frames_in, is_video, read_video, write_video
     from runner.plugin.config.data import Buckets, DataSource, OrderSpec, Pixels
     from runner.plugin.config.exporter import ExporterSpec
     from runner.plugin.config.launch import LauncherSpec
@@ -212,6 +212,7 @@ __all__ = [
     "cover",
     "frames_in",
     "heads_conflict",
+    "is_video",
     "listing",
     "meta_tensor",
     "model_of",

@@ -63,7 +63,10 @@ class RoleMapper:
         self.identity += [self._names, self._needed, {role: [c.kind, c.many] for role, c in columns.items()}]
         if source.reader_version > 1:
             by_extension = (
-                c.kind for role, c in columns.items() if c.is_file and role not in source.columns | source.beside
+                kind
+                for role, column in columns.items()
+                if role not in source.columns | source.beside
+                for kind in column.file_kinds
             )
             self.wanted = replace(
                 self.wanted,
@@ -76,6 +79,8 @@ class RoleMapper:
                 optional_text=all(columns[role].is_file for role in required),
             )
             self.identity += [source.reader_version, source.caption, checksums, *join_columns]
+        if source.prior or source.num_repeats > 1:
+            self.identity += [source.prior, source.num_repeats]
 
     def without_checksums(self) -> RoleMapper:
         return RoleMapper(self._table, self._source, self._columns, checksums=False)
@@ -85,9 +90,18 @@ class RoleMapper:
         configured = self._source.beside[role].of if role in self._source.beside else self._source.columns.get(role)
         if configured:
             names = [*map(normalize_name, [configured] if isinstance(configured, str) else configured)]
+            # A folder has no column names, so a sidecar's `of` may name the main file's role or usual column too.
+            for main_role, main in self._columns.items() if role in self._source.beside else ():
+                if (
+                    main.file_kinds
+                    and main_role not in self._source.beside
+                    and configured in (main_role, main.default_name)
+                ):
+                    names = [*dict.fromkeys([*names, *self._names_for(main_role, main)])]
         else:
             text_suffixes = ("txt", "caption") if role == "text" else ()
-            suffixes = (*SUFFIXES[column.kind], "data") if column.is_file else text_suffixes
+            extensions = [suffix for kind in column.file_kinds for suffix in SUFFIXES[kind]]
+            suffixes = (*extensions, "data") if extensions else text_suffixes
             candidates = (
                 normalize_name(column.default_name),
                 role,
@@ -118,7 +132,8 @@ class RoleMapper:
                 if failed := self._source.filters and self._failed_filter(record):
                     stats.filtered[failed] = stats.filtered.get(failed, 0) + 1
                 else:
-                    yield from [(record.where, self._cells(record, needed, root, finder, stats))] * record.repeats
+                    repeats = record.repeats * self._source.num_repeats
+                    yield from [(record.where, self._cells(record, needed, root, finder, stats))] * repeats
             except UnusableRecord as problem:
                 stats.unusable += 1
                 stats.missing_files |= isinstance(problem, MissingFile)
@@ -175,12 +190,16 @@ class RoleMapper:
                 values = [entry for value in values for entry in (value if isinstance(value, list) else [value])]
             if column.is_file:
                 sidecar = self._source.beside.get(role)
+                if len(column.file_kinds) > 1 and role not in self._source.columns:
+                    _require_one_kind(record, column)
                 values = [file_cell(value, root, sidecar, finder) for value in values[: None if column.many else 1]]
             else:
                 values = self._text_values(values, role)
             if role == "text" and self._caption and not values:
                 values = [self._caption]
                 stats.note(f"no text in the data, so {self._table}.caption is used")
+            if role == "prior" and self._source.prior:
+                values = ["true"]
             if values:
                 cells[role] = values if column.many else values[0]
             elif role in needed:
@@ -195,3 +214,9 @@ class RoleMapper:
             raise UnusableRecord(f' has no text in "{name}", but JSON objects')
         cell = verbatim_cell if column.kind == "verbatim" else text_cell
         return [text for value in values if (text := cell(value, name, self._strip))]
+
+
+def _require_one_kind(record: Record, column: Column) -> None:
+    """Refuse a sample such as a.mp4 with a.jpg, where a column that takes either would silently drop one."""
+    if all(any(suffix in record.fields for suffix in SUFFIXES[kind]) for kind in column.file_kinds):
+        raise UnusableRecord(" names both an image and a video. Rename or remove one of them")

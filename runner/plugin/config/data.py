@@ -35,10 +35,7 @@ _MIX_WIDE_KEYS = (
     *("mix", "held_out", "order", "buckets", "repeat", "max_unreadable", "workers", "local_cache"),
     *("cache", "checksums"),
 )
-_REPEATS_HINT = (
-    "To show some files N times an epoch, put them in a folder named N_name, or make them a source with a weight in "
-    "[data.mix.NAME]. For more passes over all rows, raise train.epochs."
-)
+_REPEATS_HINT = "To show a source's rows N times an epoch, set num_repeats. For more passes, raise train.epochs."
 
 
 def _compiles(pattern: str) -> str:
@@ -158,7 +155,7 @@ class DataSource(Component):
 
     kind: ClassVar[str] = "source"
     default_type = "auto"
-    key_hints: ClassVar[dict[str, str]] = dict.fromkeys(("repeats", "num_repeats", "n_repeats"), _REPEATS_HINT)
+    key_hints: ClassVar[dict[str, str]] = dict.fromkeys(("repeats", "n_repeats"), _REPEATS_HINT)
 
     uri: Uri
     files: str | None = None
@@ -175,6 +172,10 @@ class DataSource(Component):
     """The default text for rows that have none."""
     folder_repeats: Annotated[bool, LegacyDefault(True)] = True
     """Whether images and videos in a folder named like 10_name repeat 10 times an epoch, as in kohya's trainer."""
+    num_repeats: Annotated[Annotated[int, Field(ge=1, le=1000)], LegacyDefault(1)] = 1
+    """How many times each of this source's rows appears in an epoch."""
+    prior: Annotated[bool, LegacyDefault(False)] = False
+    """Whether this source holds the class images for prior preservation."""
     beside: dict[str, SidecarFile] = Field(default_factory=dict)
     """By role, sidecar files that are found from another column's path."""
     strip: list[Regex] = Field(default_factory=list)
@@ -245,6 +246,10 @@ class DataSource(Component):
     def check_caption(self, manifest: Manifest) -> ConfigErrors:
         if self.caption and "text" not in manifest.model.columns():
             yield "caption", "would do nothing, since this model reads no text."
+
+    def check_prior(self, manifest: Manifest) -> ConfigErrors:
+        if self.prior and "prior" not in manifest.model.columns():
+            yield "prior", "would do nothing, since this model has no prior preservation."
 
     def check_checksums(self, manifest: Manifest) -> ConfigErrors:
         if self.checksums is False and self.cache is not False:

@@ -64,6 +64,11 @@ class Column:
     """Whether a file can fill this column by its extension alone, as in a folder. Turn it off for a second image."""
 
     @property
+    def file_kinds(self) -> list[str]:
+        """The kinds of file that fill this column by their extension."""
+        return self.kind.split(" or ") if self.is_file and self.by_extension else []
+
+    @property
     def is_file(self) -> bool:
         """Whether its cells are files."""
         return self.kind not in ("text", "verbatim", "json")

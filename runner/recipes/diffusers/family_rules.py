@@ -1,0 +1,104 @@
+"""Validation rules that depend on the pipeline's family, which only a worker knows."""
+
+from __future__ import annotations
+
+import inspect
+
+from runner.diffusion.family import Family
+from runner.plugin import Buckets, ConfigErrors, Spec, UserError, listing
+from runner.recipes.diffusers.config import Denoising, DiffusersModel, PipelineSampling
+
+
+def require(errors: ConfigErrors) -> None:
+    """Raise one `UserError` for all of these mistakes, if there are any."""
+    if lines := [f"{key}: {message}" for key, message in errors]:
+        raise UserError(f"These settings do not suit the pipeline:\n{listing(lines)}")
+
+
+def reference_limit(model: DiffusersModel, family: Family) -> int:
+    """Return how many reference images a row may have."""
+    return family.reference_counts.start if model.references is None else model.references
+
+
+def model_errors(model: DiffusersModel, buckets: Buckets, family: Family) -> ConfigErrors:
+    """Yield the mistakes in `[model]` and `[data.buckets]`."""
+    name, counts, augment = family.layout.class_name, family.reference_counts, model.augment
+    if not family.takes_text:
+        yield from _unused("model", model, ("trigger", "text_dtype"), f"a {name} reads no text")
+        yield from _unused("model.augment", augment, ("tag_orders", "drop_caption"), f"a {name} reads no text")
+    if not family.vae:
+        yield from _unused("model", model, ("vae_dtype",), f"a {name} has no VAE")
+    if family.frames == 1:
+        yield from _unused("model", model, ("pixel_frames", "fps"), f"a {name} makes images")
+        yield from _unused("model.augment", augment, ("windows",), f"a {name} makes images")
+        yield from _unused("data.buckets", buckets, ("frames",), f"a {name} makes images")
+    else:
+        most = model.pixel_frames or family.frames
+        yield from _frame_errors("model.pixel_frames", most, family)
+        for count in buckets.frames:
+            yield from _frame_errors("data.buckets.frames", count, family)
+            if count > most:
+                yield "data.buckets.frames", f"found {count}, but clips are cut to model.pixel_frames = {most}."
+    if len(family.layout.denoisers) == 1:
+        yield from _unused("model", model, ("single_file_2",), f"{model.pretrained} has one denoiser")
+    if (references := reference_limit(model, family)) not in counts:
+        allowed = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else counts[0] or "none"
+        yield "model.references", f"found {references}, but a {name} takes {allowed}."
+    elif references and augment.flip:
+        yield "model.augment.flip", "would mirror a target but not its references. Turn it off."
+    if size := family.fixed_size:
+        reason = f"this {name} makes only {size[0]} by {size[1]} pixels"
+        yield from _unused("data.buckets", buckets, ("sizes", "base"), reason)
+        yield from _unused("model.augment", augment, ("resolutions",), reason)
+    elif buckets.stride and buckets.stride % family.size_multiple:
+        yield "data.buckets.stride", f"found {buckets.stride}; a {name} takes multiples of {family.size_multiple}."
+    else:
+        for width, height in buckets.sizes:
+            yield from _size_errors("data.buckets.sizes", width, height, family)
+
+
+def objective_errors(spec: Denoising, family: Family) -> ConfigErrors:
+    """Yield the mistakes in `[objective]`."""
+    if not family.takes_guidance:
+        yield from _unused("objective", spec, ("guidance",), "this denoiser is not given a guidance scale")
+    if (family.density if spec.density == "auto" else spec.density) == "uniform":
+        yield from _unused("objective", spec, ("logit_mean", "logit_std"), 'the density is "uniform"')
+
+
+def sampler_errors(spec: PipelineSampling, family: Family) -> ConfigErrors:
+    """Yield the mistakes in `[sample]`."""
+    name, takes = family.layout.class_name, inspect.signature(family.layout.pipeline_class.__call__).parameters
+    arguments = {"guidance": family.guidance_argument, "width": "width", "frames": "num_frames", "fps": "num_frames"}
+    absent = [
+        key for key, argument in (arguments | {"image": "image", "images": "image"}).items() if argument not in takes
+    ]
+    yield from _unused("sample", spec, (*absent, *(() if family.vae else ("tiled",))), f"a {name} has no such input")
+    if not (family.takes_text and family.takes_negative_prompt):
+        yield from _unused("sample", spec, ("negative_prompt",), f"this {name} has no unconditional branch")
+    if len(spec.more_references) >= max(1, family.reference_counts[-1]):
+        yield "sample.more_references", f"has too many entries for a {name}."
+    if spec.width and spec.height:
+        yield from _size_errors("sample.width", spec.width, spec.height, family)
+    if spec.frames:
+        yield from _frame_errors("sample.frames", spec.frames, family)
+    if spec.steps and spec.steps > (most := family.scheduler["num_train_timesteps"]):
+        yield "sample.steps", f"found {spec.steps}, but the scheduler has {most} timesteps."
+
+
+def _unused(table: str, spec: Spec, keys: tuple[str, ...], reason: str) -> ConfigErrors:
+    """Yield an error for each of these keys that is not at its default."""
+    for key in keys:
+        if getattr(spec, key) != type(spec).model_fields[key].get_default(call_default_factory=True):
+            yield f"{table}.{key}", f"would do nothing, since {reason}. Remove it."
+
+
+def _size_errors(key: str, width: int, height: int, family: Family) -> ConfigErrors:
+    if width % family.size_multiple or height % family.size_multiple:
+        yield key, f"gives {width} by {height} pixels; this model takes multiples of {family.size_multiple}."
+
+
+def _frame_errors(key: str, count: int, family: Family) -> ConfigErrors:
+    factor = family.temporal_factor
+    if extra := (count - 1) % factor:
+        nearest = f"{count - extra} or {count - extra + factor}"
+        yield key, f"found {count}; this VAE takes one frame plus a multiple of {factor}, such as {nearest}."
