@@ -77,9 +77,9 @@ class Family(ABC):
 
     @abstractmethod
     def encode_prompt(self, pipeline: Any, text: str, references: Sequence[Image.Image], device: Any) -> Features:
-        """Encode one caption as the pipeline's `__call__` would, under the names of its arguments, without a batch axis.
+        """Encode one caption as the pipeline's `__call__` would, under the names of its arguments.
 
-        `pipeline` has only its text components.
+        The tensors have no batch axis. `pipeline` has only its text components.
         """
 
     @abstractmethod
@@ -107,7 +107,7 @@ class Family(ABC):
         return (latents - (self.vae["shift_factor"] or 0)) * self.vae["scaling_factor"]
 
     def encode_condition(self, pipeline: Any, view: View) -> Features:
-        """Return what else the denoiser is given of a training sample, such as its first frame, without a batch axis."""
+        """Return what else the denoiser is given of a sample, such as its first frame, without a batch axis."""
         return {}
 
     def reference_pixels(self, pipeline: Any, image: Image.Image) -> Tensor:

@@ -69,6 +69,10 @@ class PipelineLayout:
         return self._class("diffusers", self.class_name)
 
     def _class(self, library: str, name: str) -> Any:
+        if name == "Qwen2VLProcessor":
+            from runner.diffusion.encoders.qwen_processor import StillImageProcessor
+
+            return StillImageProcessor
         if library not in ("diffusers", "transformers"):
             raise UserError(f"{self.source} needs {library}.{name}, but only diffusers and transformers are loaded.")
         if (found := getattr(module := importlib.import_module(library), name, None)) is None:

@@ -25,7 +25,8 @@ from runner.media.animations import animation_frames, displayed, is_image
 from runner.media.color import converted, to_rgb
 from runner.media.containers import open_container
 from runner.media.files import SUFFIXES, File, reader_version
-from runner.media.images import as_tensor
+from runner.media.formats import ANIMATED_IMAGES
+from runner.media.images import as_tensor, decoding_errors, open_image
 from runner.media.truncation import PacketCheck
 
 MAX_FRAME_PIXELS = 8192 * 8192
@@ -57,9 +58,12 @@ def frames_in(seconds: float, rate: float) -> int:
 
 def is_video(file: File) -> bool:
     """Whether the file is a video or an animation, and not a still image. A corrupt one is judged by its extension."""
-    if not is_image(data := file.read()):
+    try:
+        with decoding_errors():
+            image = open_image(file.read(), version=2)
+            return image.format in (*ANIMATED_IMAGES, "GIF") and getattr(image, "is_animated", False)
+    except Unreadable:
         return file.name.rpartition(".")[2].lower() not in SUFFIXES["image"]
-    return len(list(itertools.islice(animation_frames(data), 2))) > 1
 
 
 def read_video(

@@ -226,7 +226,7 @@ def test_a_json_array_in_a_jsonl_file_is_read(tmp_path, cache):
 
 def test_repeats_is_not_mistaken_for_repeat():
     output = cli("check", PYRAMID, "--set", "data.repeats=10").err
-    assert "folder named N_name" in output and '"repeat"' not in output and "data.repeat?" not in output
+    assert "set num_repeats" in output and '"repeat"' not in output and "data.repeat?" not in output
 
 
 def test_validation_rows_that_are_training_rows_get_a_warning(tmp_path):

@@ -31,7 +31,7 @@ def is_prior(row: Row) -> bool:
 
 
 def shuffled_tags(caption: str, keep: int, order: int) -> str:
-    """Return the caption with its comma-separated tags after the first `keep` in their nth order. Order 0 is its own."""
+    """Shuffle the comma-separated tags after the first `keep` into their nth order. Order 0 is the caption's own."""
     tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
     if order == 0 or len(tags) - keep < 2:
         return caption

@@ -113,7 +113,7 @@ def _require_pinned_configs(model: DiffusersModel, revisions: PinnedRevisions) -
         )
 
 
-def _grouped(features: Features) -> dict[str, Features]:
+def grouped(features: Features) -> dict[str, Features]:
     """Split features that are named "GROUP/NAME" into their groups."""
     groups: dict[str, Features] = {}
     for key, values in features.items():
@@ -122,9 +122,9 @@ def _grouped(features: Features) -> dict[str, Features]:
     return groups
 
 
-def _numbered(features: Features) -> list[Features]:
+def numbered(features: Features) -> list[Features]:
     """Return the groups "0", "1" and so on, in that order."""
-    groups = _grouped(features)
+    groups = grouped(features)
     return [groups[number] for number in sorted(filter(str.isdigit, groups), key=int)]
 
 
@@ -142,7 +142,7 @@ class PipelineDataset(Dataset):
             self.notes = [f"A {self._family.layout.class_name} reads no text, so the captions are not used."]
 
     def __getitem__(self, row: int) -> TrainingSample:
-        views = [_numbered(resolution) for resolution in _numbered(self._data.features("latents", row))]
+        views = [numbered(resolution) for resolution in numbered(self._data.features("latents", row))]
         references = self._data.features("references", row)
         in_order = [references[str(number)] for number in range(len(references))]
         return TrainingSample(views, *self._prompts(row), in_order, is_prior(self._data.index[row]))
@@ -152,7 +152,7 @@ class PipelineDataset(Dataset):
             return [{}], {}
         features = self._data.features("text", row)
         in_rows = self._family.prompt_reads_references
-        return _numbered(features), _grouped(features).get(EMPTY, {}) if in_rows else self._data.variant("text", EMPTY)
+        return numbered(features), grouped(features).get(EMPTY, {}) if in_rows else self._data.variant("text", EMPTY)
 
     def _caption(self, row: int) -> str:
         return captions_of(self._data.index[row], self._model)[0] if self._family.takes_text else ""

@@ -125,7 +125,7 @@ class DenoisingObjective(Objective[DenoisingInputs]):
         return SigmaDistribution(density, shift, spec.logit_mean, spec.logit_std)
 
     def _expert(self, distribution: SigmaDistribution, step_draws: Draws | None) -> tuple[int | None, float, float]:
-        """Return the step's expert and its range of noise levels. Over many steps the levels keep their distribution."""
+        """Return the step's expert and its range of noise levels. Over many steps, the distribution is unchanged."""
         low, high = self._spec.timesteps
         if (mass := distribution.cdf(high) - distribution.cdf(low)) < 1e-9:
             raise UserError(f"objective.timesteps is {[low, high]}, where this distribution has no mass. Widen it.")

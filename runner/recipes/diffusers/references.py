@@ -20,7 +20,8 @@ _MAX_ASPECT_RATIO, _MIN_SIDE = 8, 64
 def unusable_reference(image: Image.Image) -> str | None:
     """Say why the pipelines would refuse this reference image, if they would."""
     if min(image.size) < _MIN_SIDE or max(image.size) > _MAX_ASPECT_RATIO * min(image.size):
-        return f"has {image.width} by {image.height} pixels, but a reference needs sides of at least {_MIN_SIDE}, in a ratio of at most {_MAX_ASPECT_RATIO}"
+        needed = f"sides of at least {_MIN_SIDE}, in a ratio of at most {_MAX_ASPECT_RATIO}"
+        return f"has {image.width} by {image.height} pixels, but a reference needs {needed}"
     return None
 
 

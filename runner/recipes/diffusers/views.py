@@ -161,7 +161,7 @@ class Cropper:
 
 
 def _read_mask(file: File, size: Size) -> Image.Image:
-    """Return a mask's loss weights as a grayscale image: its alpha channel if it has transparency, else its brightness."""
+    """Return a mask's loss weights in grayscale: its alpha channel if it has transparency, else its brightness."""
     loaded = LoadedFile.of(file)
     try:
         mask = read_image(loaded).convert("L")

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from runner.diffusion.family import (
     CausalVaeFamily,
@@ -57,8 +58,8 @@ class Krea2(CausalVaeFamily):
         return {"prompt_embeds": (512, self.config["num_text_layers"], self.config["text_hidden_dim"])}
 
     def prompt_arguments(self, prompt: Features, negative: Features) -> dict[str, Any]:
-        def with_mask(features: Features) -> Features:
-            tokens = features["prompt_embeds"]
-            return features | {"prompt_embeds_mask": tokens.new_ones(len(tokens), dtype=torch.bool)}
-
-        return super().prompt_arguments(with_mask(prompt), with_mask(negative))
+        # The pipeline uses the prompt's position ids for the negative prompt too, so both need one length.
+        both = [prompt["prompt_embeds"], negative["prompt_embeds"]]
+        masks = pad_sequence([tokens.new_ones(len(tokens), dtype=torch.bool) for tokens in both], batch_first=True)
+        padded = zip(pad_sequence(both, batch_first=True), masks, strict=True)
+        return super().prompt_arguments(*({"prompt_embeds": x, "prompt_embeds_mask": mask} for x, mask in padded))
