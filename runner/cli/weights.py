@@ -134,7 +134,11 @@ def export(
         with output.writing() as stream:
             result = run_task("export", descriptors=[stream.fileno()], out=f"/dev/fd/{stream.fileno()}", **arguments)
     else:
+        before = output.exists() and output.modified()
         result = run_task("export", out=output.uri, **arguments)
+        if exporter == "comfyui" and before == (output.exists() and output.modified()):
+            # The worker has derived a file name for each expert, and printed it.
+            out = "the files above"
     wrote = f"Wrote the {result['weights']} weights of step {checkpoint.step}, {result['tensors']} tensors"
     print(f"{wrote}, to {redact(out)}", file=sys.stderr if output.is_stream else sys.stdout)
 

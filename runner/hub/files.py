@@ -61,7 +61,12 @@ class PickledFile(InMemoryWeights):
         except Exception as error:  # Unpickling a corrupt file can raise almost any exception.
             raise UserError(f"{file} is corrupt, or holds more than tensors and plain values.") from error
         super().__init__(dict(_tensors_in(stored, ())))
+        self.file = file
         self.assets: Assets = {}
+
+    def mapped_tensors(self) -> dict[str, Tensor]:
+        """Return the tensors in their own dtypes. They are memory-mapped, unless the file predates torch 1.6."""
+        return dict(self._tensors)
 
 
 def _tensors_in(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, Tensor]]:
@@ -82,6 +87,7 @@ class WeightsFile:
     """
 
     def __init__(self, file: Location, local_copy: Path | None = None) -> None:
+        self.file = file
         self._path = file.uri if file.is_local else str(local_copy)
         try:
             with safetensors.safe_open(self._path, "pt") as opened:
@@ -92,6 +98,10 @@ class WeightsFile:
         header: dict[str, Any] = {"format": FORMAT, "assets": {}} | metadata_table(self.metadata, METADATA_KEY)
         require_known_format(header, FORMAT, file)
         self.assets: Assets = header["assets"]
+
+    def mapped_tensors(self) -> dict[str, Tensor]:
+        """Return the tensors in their own dtypes, as views of the memory-mapped file."""
+        return safetensors.torch.load_file(self._path)
 
     def fill(self, targets: Shards) -> None:
         """Copy each named tensor from the file into its target shard."""

@@ -53,6 +53,11 @@ def with_our_names(source: WeightSource, renamed: Mapping[str, str]) -> WeightSo
     return RenamedWeights(source, {_rename_parts(name, inverse): name for name in source.meta_tensors})
 
 
+def with_published_names(source: WeightSource, renamed: Mapping[str, str]) -> WeightSource:
+    """Return `source` with our names translated to those of the files. This is the inverse of `with_our_names`."""
+    return RenamedWeights(source, {_rename_parts(name, renamed): name for name in sorted(source.meta_tensors)})
+
+
 def read_pretrained(folder: PretrainedFolder) -> WeightSource:
     """Return the weights of a diffusers or transformers model, under their names in its files.
 
@@ -78,7 +83,7 @@ def write_folder(out: Location, config: dict[str, Any], weights: WeightSource, r
 
     `renamed` is the same mapping as for `read_folder`. Each file is streamed, so it is never fully in memory.
     """
-    weights = RenamedWeights(weights, {_rename_parts(name, renamed): name for name in sorted(weights.meta_tensors)})
+    weights = with_published_names(weights, renamed)
     shards = list(batches(weights.meta_tensors, SHARD_BYTES))
     files: dict[str, str] = {}
     # Loaders would prefer an earlier export's index to a new single file. config.json is removed first and written

@@ -44,7 +44,7 @@ class HunyuanModel(VideoModel):
 
     default_sampler = "hunyuan_euler"
     default_attention = "cudnn"
-    export_formats = ("diffusers", "kohya", "original")
+    export_formats = ("diffusers", "comfyui", "kohya", "original")
     merged_formats = ("original",)
     class_name = "HunyuanVideoTransformer3DModel"
 
@@ -133,19 +133,27 @@ class HunyuanModel(VideoModel):
         path, _ = revisions.file(self.pretrained, self.revision, self.file or FILE)
         return read_checkpoint(open_weights(Location.of(path)), self)
 
-    def import_weights(self, weights: WeightSource, manifest: Manifest) -> WeightSource:
-        from runner.recipes.hunyuan.convert import read_adapter, read_checkpoint
+    def import_adapter(self, weights: WeightSource) -> WeightSource | None:
+        from runner.recipes.hunyuan.convert import import_adapter
 
-        return read_checkpoint(read_adapter(weights, self, manifest.lora), self)
+        return import_adapter(weights, self)
+
+    def import_weights(self, weights: WeightSource, manifest: Manifest) -> WeightSource:
+        from runner.recipes.hunyuan.convert import read_checkpoint
+
+        return read_checkpoint(weights, self)
 
     def exports_adapters(self, manifest: Manifest) -> bool:
         return manifest.lora is not None and not manifest.train.only
 
     def export(self, layout: str, weights: WeightSource, manifest: Manifest, out: Location) -> None:
-        from runner.recipes.hunyuan.convert import write_checkpoint, write_diffusers, write_kohya
+        from runner.hub.lora import is_adapter
+        from runner.recipes.hunyuan.convert import write_checkpoint, write_comfyui, write_diffusers, write_kohya
 
         if layout == "original":
             write_checkpoint(weights, self, out)
+        elif layout == "comfyui":
+            write_comfyui(weights, self, manifest.lora if any(map(is_adapter, weights.meta_tensors)) else None, out)
         elif manifest.lora and self.exports_adapters(manifest):
             (write_kohya if layout == "kohya" else write_diffusers)(weights, self, manifest.lora, out)
         elif layout == "kohya":

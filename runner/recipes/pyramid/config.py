@@ -32,7 +32,7 @@ from runner.plugin import (
 if TYPE_CHECKING:
     import torch
 
-    from runner.plugin import Assets, DataModule, Manifest, MicroBatch, Objective, Sampler, WeightSource
+    from runner.plugin import Assets, DataModule, Location, Manifest, MicroBatch, Objective, Sampler, WeightSource
 
 
 PATCH = 2
@@ -47,7 +47,7 @@ class PyramidModel(VideoModel):
     """The keys that both of Pyramid Flow's transformers have."""
 
     default_sampler = "pyramid_staged"
-    export_formats = ("diffusers", "original")
+    export_formats = ("diffusers", "comfyui", "original")
 
     head_size: PositiveInt = 64
     subfolder: Subfolder = "diffusion_transformer_384p"
@@ -87,10 +87,23 @@ class PyramidModel(VideoModel):
 
         return dummy_clip(self, self.largest_latent(data.buckets))
 
+    def import_adapter(self, weights: WeightSource) -> WeightSource | None:
+        from runner.recipes.pyramid.convert import import_adapter
+
+        return import_adapter(weights, self)
+
     def import_weights(self, weights: WeightSource, manifest: Manifest) -> WeightSource:
         from runner.recipes.pyramid.convert import read_checkpoint
 
         return read_checkpoint(weights, self.published_names)
+
+    def export(self, layout: str, weights: WeightSource, manifest: Manifest, out: Location) -> None:
+        from runner.recipes.pyramid.convert import write_comfyui
+
+        if layout == "comfyui":
+            write_comfyui(weights, self.published_names, out)
+        else:
+            super().export(layout, weights, manifest, out)
 
     def check_inputs(self, manifest: Manifest) -> ConfigErrors:
         if self.text.needs_image:

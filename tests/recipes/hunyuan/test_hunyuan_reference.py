@@ -18,7 +18,7 @@ from runner.manifest.resolve import resolve
 from runner.models.meta_model import MetaModel
 from runner.plugin import Buckets, Draws, Lora, MicroBatch, ObjectiveSpec, SamplerSpec, ScheduleSpec
 from runner.recipes.hunyuan.adapter_names import all_adapters
-from runner.recipes.hunyuan.convert import KOHYA_FILE, read_adapter, write_kohya
+from runner.recipes.hunyuan.convert import KOHYA_FILE, write_kohya
 from runner.recipes.hunyuan.data import HunyuanClip
 from runner.recipes.hunyuan.encoders.text import kept_positions
 from runner.recipes.hunyuan.objective import ImageToVideoObjective
@@ -185,7 +185,9 @@ def test_network_and_kohya_file(tmp_path):
     shapes, alpha = expected["kohya_shapes"], torch.tensor(float(section["rank"]))
     lora = Lora(rank=section["rank"], alpha=4.0 * section["rank"])
     kohya = {k: filled(k, shape, section["lora_scale"]) if shape else alpha for k, shape in shapes.items()}
-    adapters = read_adapter(InMemoryWeights(kohya), model, lora)
+    imported = model.import_adapter(InMemoryWeights(kohya))
+    factors = read_tensors(imported, imported.meta_tensors)
+    adapters = InMemoryWeights({k: t / lora.scale if ".lora_B." in k else t for k, t in factors.items()})
     merged = MergedLora(ChainedWeights(adapters, InMemoryWeights(network.state_dict())), lora.scale)
     network.load_state_dict(read_tensors(merged, merged.meta_tensors))
     close(network(*arguments), expected["output_with_lora"], section["tolerance"])

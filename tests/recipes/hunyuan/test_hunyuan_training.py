@@ -32,6 +32,7 @@ from runner.diffusion.attention import Prompts
 from runner.distributed.world import World
 from runner.errors import Exit
 from runner.hub import folders
+from runner.hub.adapter_writing import DIFFUSERS_FILE
 from runner.hub.revisions import PinnedRevisions, PretrainedFolder
 from runner.manifest.fields import path_settings
 from runner.manifest.resolve import resolve
@@ -41,7 +42,7 @@ from runner.models.meta_model import MetaModel
 from runner.parallel.ddp import DDPEngine
 from runner.plugin import SamplerSpec
 from runner.recipes.hunyuan.adapter_names import all_adapters
-from runner.recipes.hunyuan.convert import DIFFUSERS_FILE, KOHYA_FILE
+from runner.recipes.hunyuan.convert import KOHYA_FILE
 from runner.recipes.hunyuan.data import BLACK_IMAGE
 from runner.recipes.hunyuan.sampler import denoise
 from runner.runs.store import Store
