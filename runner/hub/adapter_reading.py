@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -61,6 +61,17 @@ def holds_adapter(weights: WeightSource) -> bool:
                 "Merge it into the base model with the tool that trained it, and start from that model."
             )
     return any((found := _split_suffix(name)) and found[1] != _ALPHA for name in weights.meta_tensors)
+
+
+def read_adapter_for(
+    weights: WeightSource, build: Callable[[], nn.Module], namings: Sequence[Naming] = (), prefixes: Sequence[str] = ()
+) -> WeightSource | None:
+    """Return `read_adapter`'s result for the network that `build` constructs, or None if the file holds no adapter."""
+    if not holds_adapter(weights):
+        return None
+    with torch.device("meta"):
+        network = build()
+    return read_adapter(weights, network, namings, prefixes)
 
 
 def read_adapter(

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from functools import partial
 
-import torch
 from torch import Tensor
 
-from runner.hub.adapter_reading import holds_adapter, read_adapter, swap_halves
+from runner.hub.adapter_reading import read_adapter_for, swap_halves
 from runner.hub.adapter_writing import (
     DIFFUSERS_FILE,
     FusedWeights,
@@ -31,12 +30,9 @@ _KOHYA_PREFIX, _DIFFUSERS_PREFIX = "Hunyuan_video_I2V_lora_", "transformer."
 
 def import_adapter(weights: WeightSource, model: HunyuanModel) -> WeightSource | None:
     """Return a file's adapters under our names, or None if it holds none."""
-    if not holds_adapter(weights):
-        return None
-    with torch.device("meta"):
-        network = model.build()
     namings, prefixes = (COMFYUI_MODULES, COMFYUI, ORIGINAL), (_DIFFUSERS_PREFIX, _KOHYA_PREFIX)
-    return read_checkpoint(read_adapter(weights, network, namings, prefixes), model)
+    adapters = read_adapter_for(weights, model.build, namings, prefixes)
+    return None if adapters is None else read_checkpoint(adapters, model)
 
 
 def write_diffusers(weights: WeightSource, model: HunyuanModel, lora: Lora, out: Location) -> None:

@@ -88,9 +88,9 @@ class PyramidModel(VideoModel):
         return dummy_clip(self, self.largest_latent(data.buckets))
 
     def import_adapter(self, weights: WeightSource) -> WeightSource | None:
-        from runner.recipes.pyramid.convert import import_adapter
+        from runner.hub.adapter_reading import read_adapter_for
 
-        return import_adapter(weights, self)
+        return read_adapter_for(weights, self.build, prefixes=("transformer.", "dit."))
 
     def import_weights(self, weights: WeightSource, manifest: Manifest) -> WeightSource:
         from runner.recipes.pyramid.convert import read_checkpoint
