@@ -10,11 +10,13 @@ from __future__ import annotations
 import argparse
 import multiprocessing
 import sys
+import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.published_configs import PIPELINES, write_configs
 from benchmarks.simulated_gpu import runtime
 from runner.manifest.resolve import resolve
 from runner.plugin.config.launch import size_in_bytes
@@ -72,7 +74,8 @@ def measure(file: Path, settings: Sequence[str] = (), *, real: bool = False) -> 
 
 def _measure(file: Path, settings: list[str], real: bool) -> Row:
     # torch.compile needs Triton, which cannot be simulated.
-    manifest = resolve(file, settings if real else [*settings, "train.compile=false"]).manifest
+    settings = settings if real else [*settings, "train.compile=false"]
+    manifest = resolve(file, settings).manifest
     gpu = size_in_bytes(manifest.resources.gpu_memory or "80Gi")
     if not real:
         runtime.variable("without_values").value = True
@@ -80,7 +83,11 @@ def _measure(file: Path, settings: list[str], real: bool) -> Row:
         runtime.variable("capacity").value = 1 << 40
     from benchmarks.full_size_step import step_as_rank_0
 
-    return step_as_rank_0(file.stem, manifest, gpu, real=real)
+    with tempfile.TemporaryDirectory() as configs:
+        if (repository := getattr(manifest.model, "pretrained", None)) in PIPELINES:
+            write_configs(repository, Path(configs))
+            manifest = resolve(file, [*settings, f"model.pretrained={configs}"]).manifest
+        return step_as_rank_0(file.stem, manifest, gpu, real=real)
 
 
 def main() -> int:
