@@ -6,6 +6,7 @@ A `source` is either a Hugging Face Hub repository, such as "google-t5/t5-small"
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -139,7 +140,9 @@ class PretrainedFolder:
         disable_progress_bar()
         location = {"revision": self.revision, **({"subfolder": self.subfolder} if self.subfolder else {})}
         try:
-            with mirrored(self.source, self.revision, self.subfolder):
+            with mirrored(self.source, self.revision, self.subfolder), warnings.catch_warnings():
+                # diffusers passes huggingface_hub an argument that it has deprecated.
+                warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument")
                 return kind.from_pretrained(self.source, **location, **options)
         except (OSError, ValueError) as error:
             raise UserError(f"{self} cannot be loaded: {str(error).strip().splitlines()[0]}") from error

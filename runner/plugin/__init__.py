@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from runner.media.files import READER_VERSION, File, LoadedFile
     from runner.media.images import as_tensor, cover, read_image
     from runner.media.video import Video, frames_in, is_video, read_video, write_video
-    from runner.plugin.config.data import Buckets, DataSource, OrderSpec, Pixels
+    from runner.plugin.config.data import PRIOR_ROLE, Buckets, DataSource, OrderSpec, Pixels
     from runner.plugin.config.exporter import ExporterSpec
     from runner.plugin.config.launch import LauncherSpec
     from runner.plugin.config.lora import Lora
@@ -105,6 +105,7 @@ __all__ = [
     "CACHED",
     "EMA_NETWORK",
     "MAIN",
+    "PRIOR_ROLE",
     "READER_VERSION",
     "TOKENS",
     "WEIGHT_FILES",

@@ -298,13 +298,13 @@ def results(run):
     return files, [{k: v for k, v in record.items() if k not in TIMED} for record in run.metrics()]
 
 
-def replays_exactly(run, step):
+def replays_exactly(run, step, around=nullcontext):
     """Roll a finished run back to this checkpoint, as if it had crashed, and assert that the resume is exact."""
     uninterrupted = results(run)
     run.checkpoint().folder.remove()
     (run.latest().folder / "progress.json").remove()
     run.latest().report(Health("stopped"))
-    assert f"Resuming from step {step}." in log_of(resume(run)) and results(run) == uninterrupted
+    assert f"Resuming from step {step}." in log_of(resume(run, around=around)) and results(run) == uninterrupted
 
 
 @contextlib.contextmanager

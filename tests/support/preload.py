@@ -12,6 +12,7 @@ import peft  # noqa: F401
 import torchao.float8  # noqa: F401
 
 import runner.parallel.fsdp
+import runner.recipes.diffusers.objective
 import runner.recipes.hunyuan.model
 import runner.recipes.multiview.model
 import runner.recipes.pyramid.model

@@ -20,7 +20,7 @@ from runner.data.sources.tally import Tally
 from runner.data.sources.text_cells import json_cell, text_cell, verbatim_cell
 from runner.errors import UserError, listing, suggest
 from runner.media.files import SUFFIXES
-from runner.plugin import Column, DataSource, ReadOptions, Record, SourcePart
+from runner.plugin import PRIOR_ROLE, Column, DataSource, ReadOptions, Record, SourcePart
 from runner.plugin.records import UnusableRecord
 from runner.storage import Location
 
@@ -198,7 +198,7 @@ class RoleMapper:
             if role == "text" and self._caption and not values:
                 values = [self._caption]
                 stats.note(f"no text in the data, so {self._table}.caption is used")
-            if role == "prior" and self._source.prior:
+            if role == PRIOR_ROLE and self._source.prior:
                 values = ["true"]
             if values:
                 cells[role] = values if column.many else values[0]

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from runner.plugin.records import SourcePart
 
 
+PRIOR_ROLE = "from_prior_source"
+"""A model that declares an optional column of this role gets a cell in it for the rows of a source with `prior`."""
 _MIX_WIDE_KEYS = (
     *("mix", "held_out", "order", "buckets", "repeat", "max_unreadable", "workers", "local_cache"),
     *("cache", "checksums"),
@@ -248,7 +250,7 @@ class DataSource(Component):
             yield "caption", "would do nothing, since this model reads no text."
 
     def check_prior(self, manifest: Manifest) -> ConfigErrors:
-        if self.prior and "prior" not in manifest.model.columns():
+        if self.prior and PRIOR_ROLE not in manifest.model.columns():
             yield "prior", "would do nothing, since this model has no prior preservation."
 
     def check_checksums(self, manifest: Manifest) -> ConfigErrors:

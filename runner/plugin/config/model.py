@@ -85,7 +85,7 @@ class ModelSpec(Component):
     buckets_by: ClassVar[tuple[Literal["size", "frames", "length"], ...]] = ()
     """Which keys of `[data.buckets]` apply to its samples."""
     export_formats: ClassVar[tuple[str, ...]] = ()
-    """Which of "diffusers", "kohya" and "original" its `export` writes."""
+    """Which of "diffusers", "kohya", "original" and "comfyui" its `export` writes."""
     merged_formats: ClassVar[tuple[str, ...]] = ()
     """The export formats that hold a whole network. A LoRA is merged for these, whatever `exports_adapters` says."""
     default_attention: ClassVar[Literal["flash", "cudnn"]] = "flash"
@@ -172,9 +172,15 @@ class ModelSpec(Component):
     def import_adapter(self, weights: WeightSource) -> WeightSource | None:
         """If the file holds a LoRA, return it under this network's layer names, and otherwise None.
 
-        The tensors are `LAYER.lora_A.weight` and `LAYER.lora_B.weight`, with the file's scale multiplied into B.
+        The tensors are `LAYER.lora_A.weight` and `LAYER.lora_B.weight`, with the file's scale multiplied into B. By
+        default it reads peft's files, unless `import_weights` is overridden, which is then given every file.
         """
-        return None
+        is_peft = any(name.startswith("base_model.model.") for name in weights.meta_tensors)
+        if not is_peft or type(self).import_weights is not ModelSpec.import_weights:
+            return None
+        from runner.hub.adapter_reading import read_adapter_for
+
+        return read_adapter_for(weights, self.build)
 
     def import_weights(self, weights: WeightSource, manifest: Manifest) -> WeightSource:
         """Rename the tensors of an `init.from` file that another tool wrote to their names in the network."""
@@ -193,7 +199,7 @@ class ModelSpec(Component):
         return False
 
     def export(self, layout: str, weights: WeightSource, manifest: Manifest, out: Location) -> None:
-        """Write the main network into the folder `out`, in one of `export_formats`."""
+        """Write the main network in one of `export_formats`. `out` is a folder, or for "comfyui" a file."""
         raise NotImplementedError
 
     def default_metrics(self) -> dict[str, MetricSpec]:

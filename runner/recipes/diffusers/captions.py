@@ -14,20 +14,12 @@ from PIL import Image
 from runner.diffusion.captions import truncation_message
 from runner.diffusion.family import Family
 from runner.diffusion.pipeline import FrozenComponents
-from runner.plugin import Encoder, EncoderOverflow, Features, Row, SampleShape, Unreadable, normal
+from runner.plugin import PRIOR_ROLE, Encoder, EncoderOverflow, Features, Row, SampleShape, Unreadable, normal
 from runner.recipes.diffusers.config import DiffusersModel
 from runner.recipes.diffusers.references import read_references
 
 PLACEHOLDER = "[trigger]"
 EMPTY = "empty"
-_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-
-
-def is_prior(row: Row) -> bool:
-    """Whether the row is a class image for prior preservation."""
-    if (flag := _FLAGS.get(row.get("prior", "false").lower())) is None:
-        raise Unreadable(f'has "{row["prior"][:40]}" in its is_reg or prior column, which is neither true nor false')
-    return flag
 
 
 def shuffled_tags(caption: str, keep: int, order: int) -> str:
@@ -49,12 +41,12 @@ def with_trigger(caption: str, trigger: str) -> str:
 
 def captions_of(row: Row, model: DiffusersModel) -> list[str]:
     """Return the captions that the row trains on, its own order of tags first."""
-    text, trigger = row.get("text", ""), None if is_prior(row) else model.trigger
+    text, trigger = row.get("text", ""), None if PRIOR_ROLE in row else model.trigger
     if not (text or trigger):
-        remedy = "its source's caption key" if is_prior(row) else "data.caption or model.trigger"
+        remedy = "its source's caption key" if PRIOR_ROLE in row else "data.caption or model.trigger"
         raise Unreadable(f"has no caption. Add one, or set {remedy}")
     if PLACEHOLDER in text and not trigger:
-        reason = "it is a prior image" if is_prior(row) else "model.trigger is not set"
+        reason = "it is a prior image" if PRIOR_ROLE in row else "model.trigger is not set"
         raise Unreadable(f"has {PLACEHOLDER} in its caption, but {reason}")
     orders = (shuffled_tags(text, model.augment.keep_tags, order) for order in range(model.augment.tag_orders))
     return [*dict.fromkeys(with_trigger(caption, trigger) if trigger else caption for caption in orders)]
@@ -71,7 +63,7 @@ class CaptionsEncoder(Encoder):
     def __init__(self, model: DiffusersModel, family: Family, components: FrozenComponents) -> None:
         self._model, self._family, self._components, augment = model, family, components, model.augment
         self._empty_in_rows = family.prompt_reads_references and augment.drop_caption > 0
-        self.reads = ("text", "prior", *(("control",) if family.prompt_reads_references else ()))
+        self.reads = ("text", PRIOR_ROLE, *(("control",) if family.prompt_reads_references else ()))
         self.identity = [family.identity, diffusers.__version__, components.text_identity, model.trigger]
         self.identity += [augment.tag_orders, augment.keep_tags, self._empty_in_rows]
         self.limits = [

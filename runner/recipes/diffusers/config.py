@@ -11,6 +11,7 @@ from pydantic import Field
 
 from runner.diffusion.config import FrameCount
 from runner.plugin import (
+    PRIOR_ROLE,
     Column,
     ConfigErrors,
     Initializer,
@@ -163,7 +164,7 @@ class DiffusersModel(ModelSpec):
             "text": Column("text", required=False, other_names=("prompt",)),
             "mask": Column("mask", "image", required=False, other_names=("mask_path", "mask.png"), by_extension=False),
             "control": Column("control", "image", required=False, many=True, other_names=controls, by_extension=False),
-            "prior": Column("is_reg", required=False),
+            PRIOR_ROLE: Column(PRIOR_ROLE, required=False),
         }
 
     def data_module(self, data: DataSource, assets: Assets, device: torch.device) -> DataModule:
@@ -224,6 +225,13 @@ class Denoising(ObjectiveSpec):
 
     def check_model(self, manifest: Manifest) -> ConfigErrors:
         yield from wrong_model(self, manifest, DiffusersModel, '"diffusers"')
+
+    def check_prior(self, manifest: Manifest) -> ConfigErrors:
+        sources = manifest.data.sources().values()
+        if all(source.prior for source in sources):
+            yield "/data.prior", "leaves no source for the subject. Put the class images in [data.mix.NAME]."
+        elif self.prior_weight != 1 and not any(source.prior for source in sources):
+            yield "prior_weight", "would do nothing without a source in [data.mix.NAME] that has prior = true."
 
     def check_timesteps(self, manifest: Manifest) -> ConfigErrors:
         if self.timesteps[0] >= self.timesteps[1]:

@@ -16,6 +16,7 @@ from runner.diffusion.pipeline import FrozenComponents, PipelineLayout
 from runner.hub.weights import DTYPES
 from runner.plugin import (
     CACHED,
+    PRIOR_ROLE,
     Assets,
     Buckets,
     DataModule,
@@ -29,7 +30,7 @@ from runner.plugin import (
     PreparedData,
     UserError,
 )
-from runner.recipes.diffusers.captions import EMPTY, CaptionsEncoder, captions_of, is_prior
+from runner.recipes.diffusers.captions import EMPTY, CaptionsEncoder, captions_of
 from runner.recipes.diffusers.config import DiffusersModel
 from runner.recipes.diffusers.family_rules import model_errors, reference_limit, require
 from runner.recipes.diffusers.references import ReferencesEncoder, read_references
@@ -91,11 +92,12 @@ class PipelineDataModule(DataModule):
         _require_pinned_configs(model, revisions)
         self.assets, self.cropper = revisions.added_to(assets), Cropper(model, buckets, self.family)
         self.captions = CaptionsEncoder(model, self.family, self.components)
-        encoders: dict[str, Encoder] = {"latents": ViewsEncoder(self.cropper, self.family, self.components)}
+        encoders: dict[str, Encoder] = {"latents": ViewsEncoder(model, self.cropper, self.family, self.components)}
         if self.family.takes_text:
             encoders["text"] = self.captions
-        # A model that takes no references has this encoder too, since it refuses the rows that have some.
-        self.encoders = encoders | {"references": ReferencesEncoder(model, self.family, self.components)}
+        if reference_limit(model, self.family):
+            encoders["references"] = ReferencesEncoder(model, self.family, self.components)
+        self.encoders = encoders
 
     def dataset(self, data: PreparedData, stats: DatasetStats) -> PipelineDataset:
         return PipelineDataset(self, data)
@@ -143,9 +145,9 @@ class PipelineDataset(Dataset):
 
     def __getitem__(self, row: int) -> TrainingSample:
         views = [numbered(resolution) for resolution in numbered(self._data.features("latents", row))]
-        references = self._data.features("references", row)
+        references = self._data.features("references", row) if reference_limit(self._model, self._family) else {}
         in_order = [references[str(number)] for number in range(len(references))]
-        return TrainingSample(views, *self._prompts(row), in_order, is_prior(self._data.index[row]))
+        return TrainingSample(views, *self._prompts(row), in_order, PRIOR_ROLE in self._data.index[row])
 
     def _prompts(self, row: int) -> tuple[list[Features], Features]:
         if not self._family.takes_text:
@@ -171,7 +173,7 @@ class PipelineDataset(Dataset):
         data, row_by_caption = self._data, dict[str, int]()
         candidates = itertools.chain(data.held_out[:_MAX_ROWS_SEARCHED], data.training[:_MAX_ROWS_SEARCHED])
         for row in data.usable(map(int, candidates)):
-            if not is_prior(data.index[row]):
+            if PRIOR_ROLE not in data.index[row]:
                 row_by_caption.setdefault(self._caption(row), row)
             if len(row_by_caption) == count:
                 break

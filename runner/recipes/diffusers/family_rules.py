@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 
 from runner.diffusion.family import Family
-from runner.plugin import Buckets, ConfigErrors, Spec, UserError, listing
+from runner.plugin import Buckets, ConfigErrors, File, Row, Spec, Unreadable, UserError, listing
 from runner.recipes.diffusers.config import Denoising, DiffusersModel, PipelineSampling
 
 
@@ -18,6 +18,18 @@ def require(errors: ConfigErrors) -> None:
 def reference_limit(model: DiffusersModel, family: Family) -> int:
     """Return how many reference images a row may have."""
     return family.reference_counts.start if model.references is None else model.references
+
+
+def reference_files(row: Row, model: DiffusersModel, family: Family) -> list[File]:
+    """Return the row's reference images, or raise `Unreadable` if it has too many or too few."""
+    files, counts = row.get("control", []), family.reference_counts
+    if len(files) < counts.start:
+        raise Unreadable("has no control image to edit. Give it in a `control` column, or with data.beside.control")
+    if len(files) > counts[-1]:
+        raise Unreadable(f"has {len(files)} in its control column, but a {family.layout.class_name} takes {counts[-1]}")
+    if len(files) > reference_limit(model, family):
+        raise Unreadable(f"has control images. To train on them, set model.references = {len(files)}")
+    return files
 
 
 def model_errors(model: DiffusersModel, buckets: Buckets, family: Family) -> ConfigErrors:

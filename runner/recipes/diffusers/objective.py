@@ -58,6 +58,7 @@ class DenoisingObjective(Objective[DenoisingInputs]):
         self._family = family = model.family()
         require(objective_errors(spec, family))
         self._process, self._one_at_a_time = family.process(), reference_limit(model, family) > 0
+        self._has_prior = any(source.prior for source in manifest.data.sources().values())
         self._boundary = family.layout.index.get("boundary_ratio") if len(family.layout.denoisers) > 1 else None
 
     def prepare(
@@ -79,7 +80,8 @@ class DenoisingObjective(Objective[DenoisingInputs]):
             self._process(clean, noise, sigma), conditioning, self._weights(views), is_prior, expert
         )
         priors = int(is_prior.sum())
-        return PreparedBatch(inputs, {"denoising": len(batch) - priors, "prior": priors, TOKENS: len(batch) * tokens})
+        counts = {"denoising": len(batch) - priors, TOKENS: len(batch) * tokens}
+        return PreparedBatch(inputs, counts | ({"prior": priors} if self._has_prior else {}))
 
     def loss(
         self, phase: str, networks: Networks, inputs: DenoisingInputs, carry: dict[str, Tensor]
@@ -90,6 +92,8 @@ class DenoisingObjective(Objective[DenoisingInputs]):
             errors = torch.where(time >= self._boundary, high, low)
         else:
             errors = self._errors(denoisers[inputs.expert], inputs)
+        if not self._has_prior:
+            return {"denoising": LossTerm(errors.sum())}
         return {
             "denoising": LossTerm(errors.masked_fill(inputs.is_prior, 0).sum()),
             "prior": LossTerm(errors.masked_fill(~inputs.is_prior, 0).sum(), self._spec.prior_weight),

@@ -11,7 +11,7 @@ from runner.diffusion.family import Family
 from runner.diffusion.pipeline import FrozenComponents
 from runner.plugin import BatchEncoder, Features, LoadedRow, Row, SampleShape, Unreadable, read_image
 from runner.recipes.diffusers.config import DiffusersModel
-from runner.recipes.diffusers.family_rules import reference_limit
+from runner.recipes.diffusers.family_rules import reference_files, reference_limit
 from runner.recipes.diffusers.views import encode_pixels
 
 _MAX_ASPECT_RATIO, _MIN_SIDE = 8, 64
@@ -26,16 +26,9 @@ def unusable_reference(image: Image.Image) -> str | None:
 
 
 def read_references(row: Row, model: DiffusersModel, family: Family) -> list[Image.Image]:
-    """Decode the row's reference images, or raise `Unreadable` if it has too many or too few."""
-    files, counts = row.get("control", []), family.reference_counts
-    if len(files) < counts.start:
-        raise Unreadable("has no control image to edit. Give it in a `control` column, or with data.beside.control")
-    if len(files) > counts[-1]:
-        raise Unreadable(f"has {len(files)} in its control column, but a {family.layout.class_name} takes {counts[-1]}")
-    if len(files) > reference_limit(model, family):
-        raise Unreadable(f"has control images. To train on them, set model.references = {len(files)}")
+    """Decode the row's reference images."""
     images = []
-    for file in files:
+    for file in reference_files(row, model, family):
         try:
             images.append(read_image(file))
         except Unreadable as reason:

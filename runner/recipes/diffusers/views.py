@@ -40,6 +40,7 @@ from runner.plugin import (
     read_video,
 )
 from runner.recipes.diffusers.config import DiffusersModel
+from runner.recipes.diffusers.family_rules import reference_files, reference_limit
 
 Size = tuple[int, int]
 _RESAMPLE = Image.Resampling.LANCZOS
@@ -192,15 +193,19 @@ def encode_pixels(family: Family, components: FrozenComponents, pixels: Tensor) 
 class ViewsEncoder(BatchEncoder[list[list[Crop]]]):
     """Caches each view as "RESOLUTION/VIEW/NAME": its "latents", any "mask", and what the family conditions on."""
 
-    reads, batch_size = ("media", "mask"), 1
-    truncations = ("The video of {rows} is longer than model.augment.windows clips, so some frames are not used",)
+    batch_size = 1
+    truncations = ("Some frames of {rows} are in no window (model.pixel_frames, model.augment.windows)",)
 
-    def __init__(self, cropper: Cropper, family: Family, components: FrozenComponents) -> None:
-        self._cropper, self._family, self._components = cropper, family, components
-        self.identity = ["views", family.identity, components.vision_identity, cropper.identity]
+    def __init__(self, model: DiffusersModel, cropper: Cropper, family: Family, components: FrozenComponents) -> None:
+        self._model, self._cropper, self._family, self._components = model, cropper, family, components
+        # Without an encoder for references, this one refuses the rows that have some.
+        self.reads = ("media", "mask", *(() if reference_limit(model, family) else ("control",)))
+        self.identity = ["views", self.reads, family.identity, components.vision_identity, cropper.identity]
         self.fixed_shape = cropper.fixed_shape
 
     def load(self, row: Row) -> LoadedRow[list[list[Crop]]]:
+        if "control" in self.reads:
+            reference_files(row, self._model, self._family)
         return self._cropper.crops(row)
 
     def encode_batch(self, batch: Sequence[LoadedRow[list[list[Crop]]]]) -> list[tuple[Features, SampleShape]]:
