@@ -50,7 +50,7 @@ class Sharding(ParallelSpec):
         for name, network in manifest.trained_networks().items():
             if not network.optimizer.elementwise and name not in self.replicate:
                 message = f'"{self.type}" gives the optimizer shards of tensors, but {network.optimizer.type}'
-                yield "type", f'{message} needs them whole. Use "ddp".'
+                yield "type", f'{message} {network.optimizer.sharding_conflict}. Use "ddp".'
 
 
 class FSDP(Sharding):

@@ -229,7 +229,8 @@ class Callbacks:
         metrics: dict[str, Any] = result.totals.to_metrics()
         for name, network in loop.networks.trained.items():
             suffix = "" if name == MAIN else f"/{name}"
-            learning_rates = network.optimizer.rates(loop.steps_done - 1, loop.loader.steps)
+            scheduled = network.optimizer.rates(loop.steps_done - 1, loop.loader.steps)
+            learning_rates = {group: lr * network.optimizer.last_step_size for group, lr in scheduled.items()}
             metrics[f"lr{suffix}"] = next(iter(learning_rates.values()))
             metrics |= {f"lr{suffix}/{group}": lr for group, lr in learning_rates.items() if group}
             metrics[f"grad_norm{suffix}"] = float(result.gradient_norms[name])

@@ -18,6 +18,7 @@ from runner.distributed.world import World
 from runner.errors import UserError
 from runner.hub.assets import RunAssets
 from runner.manifest.runspec import RunSpec
+from runner.models.helper_adapter import attach_helper
 from runner.models.meta_model import build_meta_models
 from runner.models.precision import PrecisionPolicy
 from runner.plugin import EMA_NETWORK, MAIN, Manifest, ParallelSpec
@@ -79,12 +80,9 @@ def score(
         with nondeterministic_allowed():
             sample_evaluation = SampleEvaluation(loader, assets) if manifest.eval and manifest.eval.metrics else None
 
-        networks = ModelSet(
-            manifest=manifest,
-            meta_models=build_meta_models(manifest, precision, world.sequence),
-            frozen_weights=frozen_weights(stored, checkpoint),
-            world=world,
-        )
+        meta_models, frozen = build_meta_models(manifest, precision, world.sequence), frozen_weights(stored, checkpoint)
+        attach_helper(meta_models, frozen)
+        networks = ModelSet(manifest=manifest, meta_models=meta_models, frozen_weights=frozen, world=world)
         networks.load(
             TrainedWeights(weights=CheckpointReader(checkpoint, "weights"), ema=CheckpointReader(checkpoint, "ema"))
         )

@@ -1,12 +1,13 @@
 """Wraps a network's torch optimizer: parameter groups, schedule, gradient clipping, and state by parameter name.
 
-The torch optimizer sees only plain tensors, the shards that the engine gives this rank. So any optimizer works under
-any strategy.
+The torch optimizer sees only plain tensors, the shards that the engine gives this rank. So any elementwise optimizer
+works under any strategy.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import torch
@@ -16,17 +17,42 @@ from torch import Tensor
 from runner.distributed.shards import Shard, Shards
 from runner.errors import UserError
 from runner.hub.lora import matches
-from runner.hub.weights import WeightSource
+from runner.hub.weights import WeightSource, read_tensors
 from runner.models.lora import require_matches
 from runner.plugin import MAIN, Engine, OptimizerSpec
 from runner.plugin.config.manifest import Network
 from runner.train.adamw8bit import QuantizedOptimizer, quantization_key
 from runner.train.step_status import StepStatus
 
+_GLOBAL = "#global"
+"""Takes the place of a parameter's name in the keys of state that belongs to the whole optimizer."""
+
+
+class AdaptiveOptimizer(torch.optim.Optimizer, ABC):
+    """An optimizer that estimates its own step size, and so has state that belongs to no parameter."""
+
+    @property
+    @abstractmethod
+    def step_size(self) -> float:
+        """The factor by which the next step multiplies the learning rates."""
+
+    @abstractmethod
+    def global_state(self) -> dict[str, Tensor]:
+        """Return that state, for a checkpoint."""
+
+    @abstractmethod
+    def load_global_state(self, state: Mapping[str, Tensor]) -> None:
+        """Restore what `global_state` returned."""
+
+
+def table_of(network: str) -> str:
+    """Return the manifest key of a network's optimizer."""
+    return "optimizer" if network == MAIN else f"networks.{network}.optimizer"
+
 
 def group_members(network: str, names: Collection[str], spec: OptimizerSpec) -> dict[str, list[str]]:
     """Assign parameter names to the spec's groups. Those that match no group come first, under the name ""."""
-    table = "optimizer" if network == MAIN else f"networks.{network}.optimizer"
+    table = table_of(network)
     for group_name, group in spec.groups.items():
         require_matches(f"{table}.groups.{group_name}.match", group.match, names, "trained parameter")
     members: dict[str, list[str]] = {name: [] for name in ("", *spec.groups)}
@@ -54,13 +80,19 @@ class Optimizer:
 
         members = group_members(network, names.values(), spec.optimizer)
         self._base_lrs = {group_name: setting(group_name, "lr") for group_name in members}
+        fallback = set(spec.optimizer.fallback_parameters(table_of(network), engine.network, names))
+        regular = self._shards.keys() - fallback
         groups = [
             {"name": name, "params": params, "lr": setting(name, "lr"), "weight_decay": setting(name, "weight_decay")}
+            | marks
             for name, parameter_names in members.items()
-            if (params := [(key, self._shards[key].values) for key in parameter_names if key in self._shards])
+            for keys, marks in ((regular, {}), (self._shards.keys() & fallback, {"fallback": True}))
+            if (params := [(key, self._shards[key].values) for key in parameter_names if key in keys])
         ]
         self._torch = spec.optimizer.build(groups) if groups else None
         self._gradients: list[Tensor] = []
+        self.last_step_size = 1.0
+        """The factor by which an `AdaptiveOptimizer` multiplied the learning rates in the last step."""
 
     def rates(self, steps_done: int, total_steps: int) -> dict[str, float]:
         """Return each group's learning rate for the step that follows `steps_done` completed ones."""
@@ -89,6 +121,8 @@ class Optimizer:
 
     def step(self, steps_done: int, total_steps: int, step_status: StepStatus) -> None:
         """Unscale and clip the gradients, update the weights unless the step is skipped, and clear the gradients."""
+        if isinstance(self._torch, AdaptiveOptimizer):
+            self.last_step_size = self._torch.step_size
         if self._torch and self._gradients:
             learning_rates, clip_norm = self.rates(steps_done, total_steps), self._spec.optimizer.clip_norm
             decay, group_specs = self.scheduled_weight_decay(steps_done, total_steps), self._spec.optimizer.groups
@@ -122,10 +156,12 @@ class Optimizer:
             for key, entry in self._entries(shard).items():
                 if shard.start == 0 or entry.shape == shard.shape:
                     shards[f"{self._network}/{name}/{key}"] = entry
+        if isinstance(self._torch, AdaptiveOptimizer):
+            shards |= {f"{self._network}/{_GLOBAL}/{k}": Shard.whole(v) for k, v in self._torch.global_state().items()}
         return shards
 
     def load(self, source: WeightSource) -> None:
-        """Load the per-parameter state.
+        """Load the optimizer's state.
 
         Learning rates and groups come from the manifest, so a resume can change them.
         """
@@ -142,6 +178,9 @@ class Optimizer:
                 self._torch.state[shard.values] = self._empty_state(shard, meta_tensors)
                 targets |= {f"{self._network}/{name}/{key}": entry for key, entry in self._entries(shard).items()}
         source.fill(targets)
+        if isinstance(self._torch, AdaptiveOptimizer) and (keys := stored.get(owner := f"{self._network}/{_GLOBAL}")):
+            state = read_tensors(source, {f"{owner}/{key}": meta for key, meta in keys.items()})
+            self._torch.load_global_state({path.rpartition("/")[2]: value for path, value in state.items()})
 
     def _entries(self, shard: Shard) -> Shards:
         """Return a parameter's state as shards.

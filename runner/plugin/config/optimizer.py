@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
@@ -39,6 +40,8 @@ class OptimizerSpec(Component):
     default_type = "adamw"
     elementwise: ClassVar[bool] = False
     """Whether each element is updated independently of the others. Only then can the optimizer state be sharded."""
+    sharding_conflict: ClassVar[str] = "needs them whole"
+    """If not `elementwise`: why it cannot be given shards of tensors. It follows the optimizer's name in a message."""
 
     lr: NonNegativeFloat
     lr_batch: Annotated[PositiveInt | None, LegacyDefault(None)] = None
@@ -53,6 +56,14 @@ class OptimizerSpec(Component):
     @abstractmethod
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         """Build the torch optimizer. Each parameter group has its `lr` and `weight_decay` set."""
+
+    def fallback_parameters(self, table: str, network: torch.nn.Module, names: Mapping[str, str]) -> Collection[str]:
+        """Name the parameters that need another update rule. `build` gets them in groups with `fallback` set to True.
+
+        `names` maps each trained parameter's name in the network to the one that patterns match, which is returned.
+        `table` is this table's key, for messages.
+        """
+        return ()
 
     def scaled(self, global_batch: int) -> Self:
         """Return a copy whose learning rates are scaled from `lr_batch` to this global batch."""

@@ -7,13 +7,16 @@ from dataclasses import dataclass
 import torch
 from torch.utils._pytree import tree_leaves
 
+from runner.models.lora import stored_name
 from runner.models.meta_model import network_names
 from runner.models.offloading import RESIDENT_BLOCKS
 from runner.plugin import EMA_NETWORK, Footprint, Manifest, OptimizerSpec
 from runner.storage import digest
 from runner.train.memory.trace import NetworkSizes, Snapshot, Trace, trace
+from runner.train.optimizer import table_of
 
-_PROBE_NUMEL = 1 << 18
+_PROBE_SHAPE = (32, 4096)
+"""Few rows, because Muon's step multiplies matrices in bf16, which is slow on a CPU."""
 
 
 @dataclass(frozen=True)
@@ -77,8 +80,8 @@ class Estimator:
             parts["gathering"] += persistent
             max_transient = max(max_transient, transient)
             if name in trained:
-                state = footprint.optimizer * _state_ratio(trained[name].optimizer)
-                parts["optimizer"] += trained_bytes * (state + footprint.masters)
+                state = _state_bytes(trained[name].optimizer, sizes)
+                parts["optimizer"] += footprint.optimizer * state + footprint.masters * trained_bytes
                 parts["gradients"] += trained_bytes * (
                     footprint.buffers + (footprint.accumulated if accumulates else 0)
                 )
@@ -99,6 +102,19 @@ class Estimator:
         return Estimate(parts, peak, traced.snapshots is not None, offloaded)
 
 
+def _state_bytes(spec: OptimizerSpec, sizes: NetworkSizes) -> float:
+    """Return the size of a network's unsharded optimizer state."""
+    meta_model = sizes.meta_model
+    trained = {
+        p: values for p, values in meta_model.network.named_parameters() if meta_model.key(p) in meta_model.changing
+    }
+    names = {path: stored_name(path) for path in trained}
+    fallback = spec.fallback_parameters(table_of(meta_model.name), meta_model.network, names)
+    fallback_bytes = sum(values.nbytes for path, values in trained.items() if names[path] in fallback)
+    size = (sum(sizes.trained) - fallback_bytes) * _state_ratio(spec)
+    return size + (fallback_bytes and fallback_bytes * _state_ratio(spec, fallback=True))
+
+
 def _gathered_bytes(sizes: NetworkSizes, footprint: Footprint) -> tuple[float, float]:
     """Return the bytes of unsharded tensors, as a pair.
 
@@ -113,10 +129,11 @@ def _gathered_bytes(sizes: NetworkSizes, footprint: Footprint) -> tuple[float, f
     return unsharded + sizes.trained_outside_blocks, 2 * sizes.block + footprint.reduces * sizes.trained_in_block
 
 
-def _state_ratio(spec: OptimizerSpec) -> float:
+def _state_ratio(spec: OptimizerSpec, **marks: bool) -> float:
     """Return the bytes of optimizer state per byte of weights, measured with a real step on one matrix."""
-    values = torch.zeros(_PROBE_NUMEL).view(512, -1)
+    # Prodigy keeps no copy of weights that are all zero.
+    values = torch.ones(_PROBE_SHAPE)
     values.grad = torch.ones_like(values)
-    optimizer = spec.build([{"params": [values], "lr": spec.lr, "weight_decay": 0.0}])
+    optimizer = spec.build([{"params": [values], "lr": spec.lr, "weight_decay": 0.0, **marks}])
     optimizer.step()
     return sum(leaf.nbytes for leaf in tree_leaves(optimizer.state[values]) if torch.is_tensor(leaf)) / values.nbytes
