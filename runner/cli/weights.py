@@ -54,6 +54,10 @@ def _output_folder(out: str) -> Location:
     return folder
 
 
+def _modified(file: Location) -> float | None:
+    return file.modified() if file.exists() else None
+
+
 def _is_manifest(name: str, store: Store) -> bool:
     """Return whether `name` is a manifest rather than a run, whose id may also end in ".toml"."""
     return name.endswith(".toml") and not Run(Location.of(name) if "/" in name else store.folder / name).attempts()
@@ -110,7 +114,9 @@ def sample(
 def export(
     run: RunName,
     out: Annotated[str, typer.Option("--out", metavar="PATH", help="Where to write the weights.")],
-    exporter: Annotated[str, typer.Option("--format", metavar="FORMAT", help="The exporter to use.")] = "safetensors",
+    exporter: Annotated[
+        str, typer.Option("--format", metavar="FORMAT", help="The exporter to use, such as diffusers, comfyui or peft.")
+    ] = "safetensors",
     weights: Weights = None,
     step: Step = None,
     store: Runs = None,
@@ -134,10 +140,10 @@ def export(
         with output.writing() as stream:
             result = run_task("export", descriptors=[stream.fileno()], out=f"/dev/fd/{stream.fileno()}", **arguments)
     else:
-        before = output.exists() and output.modified()
+        before = _modified(output) if exporter == "comfyui" else None
         result = run_task("export", out=output.uri, **arguments)
-        if exporter == "comfyui" and before == (output.exists() and output.modified()):
-            # The worker has derived a file name for each expert, and printed it.
+        if exporter == "comfyui" and _modified(output) == before:
+            # The worker has derived a file name for each of two experts, and printed it.
             out = "the files above"
     wrote = f"Wrote the {result['weights']} weights of step {checkpoint.step}, {result['tensors']} tensors"
     print(f"{wrote}, to {redact(out)}", file=sys.stderr if output.is_stream else sys.stdout)

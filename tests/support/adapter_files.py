@@ -37,6 +37,7 @@ class Adapted:
         self.folder, settings = folder, (*EVERY_LAYER, *settings)
         if name in _WITH_CONVOLUTIONS and not any("targets" in s or "lokr" in s for s in settings[3:]):
             settings += ("lora.convolutions=true",)
+        settings += ("lora.init=uniform",)
         torch.manual_seed(0)
         if name in DEMOS:
             self.manifest = resolve(ROOT / f"manifests/{DEMOS[name]}.toml", settings).manifest

@@ -71,7 +71,10 @@ _HUNYUAN_ALIASES = {"_attn_qkv": "_attn.qkv", "_attn_proj": "_attn.proj", "mlp.f
 _HUNYUAN_ALIASES |= {"_mod.linear": "_mod.lin", ".modulation.linear": ".modulation.lin"}
 _HUNYUAN_RENAMED_AT_LOAD = {"_in.mlp.0": "_in.in_layer", "_in.mlp.2": "_in.out_layer"}
 _HUNYUAN_RENAMED_AT_LOAD |= {"t_embedder.mlp.0": "t_embedder.in_layer", "t_embedder.mlp.2": "t_embedder.out_layer"}
-_HUNYUAN_RENAMED_AT_LOAD |= {"c_embedder.linear_1": "c_embedder.in_layer", "c_embedder.linear_2": "c_embedder.out_layer"}
+_HUNYUAN_RENAMED_AT_LOAD |= {
+    "c_embedder.linear_1": "c_embedder.in_layer",
+    "c_embedder.linear_2": "c_embedder.out_layer",
+}
 
 
 def _replaced(name, replacements):
@@ -89,8 +92,10 @@ def loaded(family, checkpoint):
 def patched(family, checkpoint, lora):
     """Return the loaded model with the LoRA applied. A key that ComfyUI would not load is an error."""
     weights, lora = loaded(family, checkpoint), dict(lora)
+    names = [key.removesuffix(".weight") for key in weights if key.endswith(".weight")]
+    modules = {name.replace(".", "_"): name for name in names if re.fullmatch("|".join(MODULES[family]), name)}
     for stem in {re.sub(r"\.(lora_|lokr_|alpha$).*", "", key) for key in lora}:
-        target = _target(family, stem, weights)
+        target = _target(family, stem, weights, modules)
         if f"{stem}.lokr_w1" in lora:
             w2 = lora.pop(f"{stem}.lokr_w2", None)
             w2 = lora.pop(f"{stem}.lokr_w2_a") @ lora.pop(f"{stem}.lokr_w2_b") if w2 is None else w2
@@ -105,16 +110,17 @@ def patched(family, checkpoint, lora):
     return weights
 
 
-def _target(family, stem, weights):
-    """Return the weight, or the rows of it, that a key patches."""
-    modules = [key.removesuffix(".weight") for key in weights if key.endswith(".weight")]
-    modules = [module for module in modules if re.fullmatch("|".join(MODULES[family]), module)]
+def _target(family, stem, weights, modules):
+    """Return the weight, or the rows of it, that a key patches. `modules` has each one under its name with underscores."""
     name = _replaced(stem, _HUNYUAN_ALIASES if family == "hunyuan" else {})
-    for module in modules:
-        if name == f"diffusion_model.{module}" or stem == f"lora_unet_{module.replace('.', '_')}":
-            return weights[f"{module}.weight"]
+    if name.startswith("diffusion_model.") and name.removeprefix("diffusion_model.") in modules.values():
+        return weights[f"{name.removeprefix('diffusion_model.')}.weight"]
+    if stem.startswith("lora_unet_") and (module := modules.get(stem.removeprefix("lora_unet_"))):
+        return weights[f"{module}.weight"]
     for pattern, fused in _SLICES.get(family, {}).items():
-        if (match := re.fullmatch(rf"transformer\.{pattern}", stem)) and (module := match.expand(fused)) in modules:
+        if (match := re.fullmatch(rf"transformer\.{pattern}", stem)) and (
+            module := match.expand(fused)
+        ) in modules.values():
             weight = weights[f"{module}.weight"]
             width, index = weight.shape[1], ["q", "k", "v", "mlp"].index(match["part"])
             return weight.narrow(0, index * width, 4 * width if match["part"] == "mlp" else width)

@@ -32,7 +32,7 @@ def read_single_file(path: Path, component: str, model: DiffusersModel) -> Weigh
     """Return a denoiser's weights under diffusers' names. Any VAE and text encoders in the file are not read."""
     layout, network = model.layout(), model.build_on_meta()
     denoiser: Any = network.get_submodule(component) if len(layout.denoisers) > 1 else network
-    expected, tensors = denoiser.state_dict(), _denoiser_tensors(path)
+    expected, tensors = denoiser.state_dict(), _denoiser_tensors(path, layout.configs["scheduler"])
     wrong = f"{path} is not the {component} of {model.pretrained}, a {type(denoiser).__name__}"
     remedy = "model.pretrained must be the pipeline that the file was made for."
     if not expected.keys() <= tensors.keys():
@@ -50,13 +50,18 @@ def read_single_file(path: Path, component: str, model: DiffusersModel) -> Weigh
     return weights
 
 
-def _denoiser_tensors(path: Path) -> dict[str, Tensor]:
+def _denoiser_tensors(path: Path, scheduler: Mapping[str, Any]) -> dict[str, Tensor]:
     """Return the denoiser's tensors in the file, memory-mapped and without a prefix."""
     if not path.is_file():
         raise UserError(f"{path} is not a file. model.single_file names one .safetensors or .ckpt file.")
     if Location.of(path).read(4) == b"GGUF":
         raise UserError(f"{path} is a GGUF file, whose weights cannot be read. {_UNQUANTIZED}")
     file = open_weights(Location.of(path))
+    if "v_pred" in file.meta_tensors and scheduler.get("prediction_type") != "v_prediction":
+        raise UserError(
+            f"{path} is marked as a v-prediction model, but the scheduler of model.pretrained is not. Use a copy of "
+            'that pipeline with "prediction_type": "v_prediction" in scheduler/scheduler_config.json.'
+        )
     # A pickled checkpoint nests its tensors, as in "state_dict/NAME". ComfyUI marks variants with empty tensors.
     tensors = {name.removeprefix("state_dict/"): t for name, t in file.mapped_tensors().items() if t.numel()}
     prefix = next((prefix for prefix in _PREFIXES if any(name.startswith(prefix) for name in tensors)), "")
