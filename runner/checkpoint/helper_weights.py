@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from torch import nn
 
@@ -10,6 +10,7 @@ from runner.checkpoint.imported_adapter import ImportedAdapter
 from runner.checkpoint.init_weights import open_on_each_node
 from runner.distributed.world import World
 from runner.errors import UserError, listing
+from runner.hub.adapter_reading import PEFT_CONFIG, PEFT_STEM
 from runner.hub.lora import LORA_A, LORA_B
 from runner.hub.revisions import PinnedRevisions
 from runner.hub.weights import ChainedWeights, InMemoryWeights, WeightSource
@@ -18,6 +19,7 @@ from runner.models.lora import adaptable_layers, stored_name
 from runner.models.meta_model import MetaModel
 from runner.models.quantization import QuantizedLinear
 from runner.plugin import Manifest
+from runner.plugin.config.lora import HelperAdapter
 from runner.storage import Location
 
 
@@ -26,10 +28,8 @@ def helper_weights(manifest: Manifest, main: MetaModel, scratch: Path, world: Wo
     if (spec := manifest.helper_adapter) is None:
         return ChainedWeights()
     try:
-        file = Location.of(spec.source)
-        if spec.is_on_hub and spec.file:
-            with world.without_timeout():
-                file = Location.of(PinnedRevisions({}).file(spec.source, spec.revision, spec.file)[0])
+        with world.without_timeout():
+            file = Location.of(_download(spec) if spec.is_on_hub else spec.source)
         if not file.exists():
             raise UserError(f"{file} does not exist.")
         adapter = ImportedAdapter.read(open_on_each_node(file, scratch / "helper-adapter", world), manifest.model)
@@ -40,6 +40,14 @@ def helper_weights(manifest: Manifest, main: MetaModel, scratch: Path, world: Wo
         raise UserError(f"helper_adapter.from: {error}") from error
     world.say(f"The helper adapter of {file} is added to {len(adapter.layers)} layers, except in samples and exports.")
     return weights
+
+
+def _download(spec: HelperAdapter) -> Path:
+    """Download the hub's file, with the config that holds the scale if peft wrote it, and return its path."""
+    name, revisions = PurePosixPath(spec.file or ""), PinnedRevisions({})
+    if name.stem == PEFT_STEM:
+        revisions.file(spec.source, spec.revision, str(name.with_name(PEFT_CONFIG)))
+    return revisions.file(spec.source, spec.revision, str(name))[0]
 
 
 def _fitted(adapter: ImportedAdapter, main: MetaModel) -> WeightSource:

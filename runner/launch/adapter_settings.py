@@ -14,7 +14,7 @@ from runner.manifest.runspec import RunSpec
 from runner.plugin import Lora
 from runner.storage import Location
 
-_ADAPTER_NAME = re.compile(rb"[._](lora[._](A|down)|lokr_w1)")
+_ADAPTER_NAME = re.compile(rb"[._](lora[._](A|down|linear_layer)|lokr_w1)")
 _MAX_HEADER_BYTES = 100 << 20
 """The limit of the safetensors format."""
 
@@ -38,7 +38,7 @@ def completed_from_file(spec: RunSpec) -> tuple[RunSpec, list[str]]:
         return replace(spec, open_lora_keys=()), []
     completed = with_lora_settings(spec, values, display_path(file.uri))
     always, defaults = ("rank", "targets"), Lora().dump()
-    shown = {key: value for key, value in values.items() if key in always or value != defaults[key]}
+    shown = {key: values[key] for key in spec.open_lora_keys if key in always or values[key] != defaults[key]}
     settings = [
         "the default lora.targets" if value == [] else f"lora.{key} = {json.dumps(value)}"
         for key, value in shown.items()

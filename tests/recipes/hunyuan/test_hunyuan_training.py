@@ -1,5 +1,6 @@
 """Training runs on tiny models in the published layout, compared with diffusers' own pipeline."""
 
+import copy
 import json
 import shutil
 from unittest import mock
@@ -12,6 +13,7 @@ import torch
 from helpers import (
     HUNYUAN,
     HUNYUAN_BASE,
+    INPUTS,
     ROOT,
     cli,
     cli_with_workers,
@@ -30,7 +32,7 @@ from benchmarks.word_tokenizer import WORDS
 from runner.checkpoint.init_weights import all_weights
 from runner.diffusion.attention import Prompts
 from runner.distributed.world import World
-from runner.errors import Exit
+from runner.errors import Exit, UserError
 from runner.hub import folders
 from runner.hub.adapter_writing import DIFFUSERS_FILE
 from runner.hub.revisions import PinnedRevisions, PretrainedFolder
@@ -179,18 +181,38 @@ def test_a_warm_start_from_either_file_under_another_alpha(tiny, adapted, tmp_pa
 @pytest.mark.parametrize(
     ("change", "settings", "message"),
     [
-        (lambda t: t, (), "there is no [lora] table"),
-        (lambda t: t, ("lora.rank=4",), "have the rank 2, but lora.rank is 4"),
+        (lambda t: t, ("lora.rank=1",), "have the rank 2, but lora.rank is 1"),
         (lambda t: {k.replace("transformer.", "unet."): v for k, v in t.items()}, LORA, "is not in the model"),
         (lambda t: {k: v for k, v in t.items() if "proj_out.lora_B" not in k}, LORA, "only one of its two factors"),
-        (lambda t: {k: v + ("to_k.lora_A" in k) for k, v in t.items()}, LORA, "has an A of its own"),
+        (
+            lambda t: {k: v + ("to_k.lora_A" in k) for k, v in t.items()},
+            ("lora.share_fused=true",),
+            "has an A of its own",
+        ),
     ],
 )
 def test_an_adapter_that_does_not_fit_is_refused(tiny, adapted, tmp_path, change, settings, message):
     file = exported(adapted, "diffusers", tmp_path) / DIFFUSERS_FILE
     save_file(change(load_file(file)), tmp_path / "other.safetensors")
     settings = (*tiny.settings, *settings, f"init.from={tmp_path}/other.safetensors")
-    assert message in log_of(train(tiny.store, HUNYUAN_BASE, *settings, expect=Exit.BAD_INPUT))
+    with pytest.raises(UserError, match=message):
+        train(tiny.store, HUNYUAN_BASE, *settings)
+
+
+@pytest.mark.parametrize(("file", "settings", "rank"), [("musubi", (), 8), ("pipe", ("unset=lora",), 4)])
+def test_another_trainers_file_starts_at_the_base_plus_its_update(tiny, file, settings, rank):
+    stored = load_file(path := INPUTS / f"lora-names/{file}.safetensors")
+    settings += (f"init.from={path}", "optimizer.lr=0", "train.steps=1")
+    run = train(tiny.store, HUNYUAN, *tiny.settings, *settings)
+    lora = run.latest().spec.manifest.lora
+    assert lora.rank == rank and lora.targets == [f"transformer_blocks.0.attn.to_{part}" for part in "qkv"]
+
+    *alpha, down, up = (stored[key].float() for key in sorted(stored))
+    update, expected = up @ down * (alpha[0] / len(down) if alpha else 1), copy.deepcopy(tiny.pipeline.transformer)
+    for layer, part in zip(lora.targets, update.chunk(3), strict=True):
+        expected.get_submodule(layer).weight.data += part
+    assert (outputs(expected) - outputs(tiny.pipeline.transformer)).abs().max() > 1e-3
+    torch.testing.assert_close(outputs(network_of(run)), outputs(expected), atol=1e-5, rtol=0)
 
 
 def test_sizes_that_differ_from_the_published_config_are_refused(tiny):
