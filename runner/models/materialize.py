@@ -28,6 +28,7 @@ class MaterializedModel:
         frozen: WeightSource,
         *,
         share_with: MaterializedModel | None = None,
+        offload_activations: bool = False,
     ) -> None:
         """`share_with` is an unsharded copy of the same network, whose frozen weights this one reuses."""
         self.meta_model, self.engine, self.module = meta_model, engine, meta_model.network
@@ -37,7 +38,9 @@ class MaterializedModel:
         offloaded = {group.module: group for group in offloaded_parameters(meta_model) if device.type == "cuda"}
         self.offloader: BlockOffloader | None = None
         if offloaded:
-            self.offloader = share_with.offloader if share_with else BlockOffloader(device)
+            self.offloader = (
+                share_with.offloader if share_with else BlockOffloader(device, activations=offload_activations)
+            )
         for group in parameters_by_block(self.module, meta_model.blocks):
             self._allocate(group, offloaded.get(group.module), frozen, share_with)
         engine.start()

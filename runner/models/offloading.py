@@ -55,21 +55,24 @@ def require_offloadable(meta_models: Iterable[MetaModel]) -> None:
         raise UserError(f"train.offload_blocks would do nothing, since {reason}. Set it to 0.")
 
 
-class WeightCopies:
-    """Recognizes the copies of a block's frozen matrices, such as autocast's, among the tensors saved for backward.
+class SavedOnHost:
+    """Selects those of an offloaded block's tensors saved for backward that wait in host memory.
 
-    Without activation checkpointing, they would keep much of the block on the GPU. They are recognized by their shape,
-    so an activation may be mistaken for one, which only costs a transfer.
+    These are copies of its frozen matrices, such as autocast's, which would keep much of the block on the GPU without
+    activation checkpointing. They are recognized by shape: mistaking an activation for one only costs a transfer.
+    With `activations`, so are the tensors that need gradients, which under checkpointing are the block's inputs.
     """
 
-    def __init__(self, block: nn.Module, frozen: Iterable[Tensor]) -> None:
-        self._block = block
-        shapes = [tuple(parameter.shape) for parameter in frozen if parameter.ndim > 1]
-        shapes += [(m.out_features, m.in_features) for m in block.modules() if isinstance(m, QuantizedLinear)]
+    def __init__(self, group: BlockParameters, *, activations: bool) -> None:
+        self._block, self._activations = group.module, activations
+        shapes = [tuple(parameter.shape) for parameter in group.parameters.values() if parameter.ndim > 1]
+        shapes += [(m.out_features, m.in_features) for m in group.module.modules() if isinstance(m, QuantizedLinear)]
         self._shapes = {tuple(sorted(shape)) for shape in shapes}
 
     def __contains__(self, saved: Tensor) -> bool:
-        if saved.requires_grad or tuple(sorted(saved.shape)) not in self._shapes:
+        selected = self._activations if saved.requires_grad else tuple(sorted(saved.shape)) in self._shapes
+        # An expanded tensor cannot be copied into.
+        if not selected or not saved.numel() or 0 in saved.stride():
             return False
         storage = saved.untyped_storage()
         return all(parameter.untyped_storage() is not storage for parameter in self._block.parameters())
@@ -125,8 +128,9 @@ class BlockOffloader:
     blocks may be skipped, repeated or run in any order.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)
+    def __init__(self, device: torch.device, *, activations: bool = False) -> None:
+        """`activations` is `train.offload_activations`."""
+        self._device, self._stream, self._activations = device, torch.cuda.Stream(device), activations
         self._blocks: dict[str, _OffloadedBlock] = {}
         """By the name of their first parameter, which is the same in the network's EMA copy."""
         self._resident: list[_OffloadedBlock] = []
@@ -148,8 +152,8 @@ class BlockOffloader:
         block = self._blocks[next(iter(group.parameters))]
         if not shared:
             block.move_to(self._device)
-        copies = WeightCopies(group.module, group.parameters.values())
-        group.module.forward = partial(self._forward, block, copies, group.module.forward)
+        on_host = SavedOnHost(group, activations=self._activations)
+        group.module.forward = partial(self._forward, block, on_host, group.module.forward)
 
     def release(self) -> None:
         """Free the blocks that are on the device. Called at the end of a forward and backward pass."""
@@ -178,15 +182,15 @@ class BlockOffloader:
         block.loaded.wait(torch.cuda.current_stream(self._device))
 
     def _forward(
-        self, block: _OffloadedBlock, copies: WeightCopies, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self, block: _OffloadedBlock, on_host: SavedOnHost, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         self._use(block, backward=False)
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         earlier_nodes = set(_autograd_nodes((args, kwargs)))
-        with saved_tensors_hooks(partial(_pack, copies), partial(self._unpack, block)):
+        with saved_tensors_hooks(partial(_pack, on_host), partial(self._unpack, block)):
             output = forward(*args, **kwargs)
-        # Activation checkpointing recomputes the block without unpacking anything through the hooks above.
+        # Activation checkpointing may recompute the block without unpacking anything through the hooks above.
         for node in set(_autograd_nodes(output)) - earlier_nodes:
             node.register_prehook(partial(self._before_backward, block))
         return output
@@ -196,16 +200,19 @@ class BlockOffloader:
             raise UserError("train.offload_blocks does not support second derivatives, as in a gradient penalty.")
         self._use(block, backward=True)
 
-    def _unpack(self, block: _OffloadedBlock, packed: tuple[Tensor, torch.device]) -> Tensor:
+    def _unpack(self, block: _OffloadedBlock, restore: Callable[[], Tensor]) -> Tensor:
         self._use(block, backward=True)
-        return packed[0].to(packed[1], non_blocking=True)
+        return restore()
 
 
-def _pack(copies: WeightCopies, saved: Tensor) -> tuple[Tensor, torch.device]:
-    if saved.is_cuda and saved in copies:
-        return torch.empty_like(saved, device="cpu", pin_memory=True).copy_(saved, non_blocking=True), saved.device
-    # Saving an operator's output itself would make a reference cycle.
-    return saved.detach(), saved.device
+def _pack(on_host: SavedOnHost, saved: Tensor) -> Callable[[], Tensor]:
+    """Return a function that gives the saved tensor back, with the same strides, since kernels depend on them."""
+    if not (saved.is_cuda and saved in on_host):
+        # Keeping an operator's output itself would make a reference cycle.
+        return saved.detach().detach
+    values = torch.empty_like(saved, device="cpu", pin_memory=True).copy_(saved.detach(), non_blocking=True)
+    allocate = partial(torch.empty_strided, saved.shape, saved.stride(), dtype=saved.dtype, device=saved.device)
+    return lambda: allocate().copy_(values, non_blocking=True)
 
 
 def _autograd_nodes(value: Any) -> Iterator[Node]:

@@ -25,7 +25,7 @@ def decide(manifest: Manifest, precision: PrecisionPolicy, world: World, previou
     manifest = manifest.with_values("train", attention=_attention(manifest, world.device))
     if manifest.train.offload_blocks and world.device.type != "cuda":
         world.say("train.offload_blocks does nothing on a CPU, where all weights are in host memory.")
-        manifest = manifest.with_values("train", offload_blocks=0.0)
+        manifest = manifest.with_values("train", offload_blocks=0.0, offload_activations=False)
     manifest = manifest.parallel.for_compute_dtype(manifest, precision.compute)
     if manifest.train.micro_batch_is_auto or _may_defer_reduction(manifest):
         # Importing the estimator takes a second.

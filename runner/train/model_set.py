@@ -62,7 +62,13 @@ class ModelSet:
                 meta_model.compile()
             engine = manifest.parallel.build(name, meta_model.network, world)
             share_with = self.materialized[MAIN] if name == EMA_NETWORK and not engine.splits_weights else None
-            self.materialized[name] = MaterializedModel(meta_model, engine, frozen_weights, share_with=share_with)
+            self.materialized[name] = MaterializedModel(
+                meta_model,
+                engine,
+                frozen_weights,
+                share_with=share_with,
+                offload_activations=manifest.train.offload_activations,
+            )
             if (offloader := self.materialized[name].offloader) and share_with is None:
                 world.say(f"The {name} {offloader.summary()}.")
         self.trained = {

@@ -2,16 +2,17 @@
 
 import copy
 import re
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 from experts import Network
 from helpers import cli, log_of, options, results, train
-from torch.utils.checkpoint import checkpoint
 
 from runner.errors import Exit, UserError
 from runner.manifest.resolve import resolve
+from runner.models import activation_checkpointing
 from runner.models.meta_device import BlockParameters
 from runner.models.offloading import BlockOffloader, _OffloadedBlock
 from runner.models.quantization import quantize_frozen_layers
@@ -26,6 +27,7 @@ OFFLOAD = "train.offload_blocks=1"
     ("settings", "message"),
     [
         (EXPERTS, "since all weights train"),
+        ((*PARTIAL, "train.offload_activations=true"), "needs train.activation_checkpointing"),
         ((*PARTIAL, "parallel.type=fsdp"), "FSDP shards the frozen weights"),
         ((*PARTIAL, "parallel.type=deepspeed"), "DeepSpeed needs all weights on the GPU"),
         ((*PARTIAL, "parallel.type=deepspeed", "parallel.zero_stage=3"), "ZeRO-3 shards the frozen weights"),
@@ -91,7 +93,7 @@ def resident(network):
 
 
 def checkpointed(forward):
-    return lambda **inputs: checkpoint(forward, use_reentrant=False, **inputs)
+    return partial(activation_checkpointing.checkpointed, forward)
 
 
 def compiled(forward):

@@ -96,6 +96,8 @@ class Train(Spec):
     """True for every block, or the fraction of the blocks: 0.25 is every fourth."""
     offload_blocks: Annotated[Operational[Proportion], LegacyDefault(0.0)] = 0.0
     """The fraction of the blocks whose frozen weights stay in host memory, and are copied to the GPU for each use."""
+    offload_activations: Annotated[Operational[bool], LegacyDefault(False)] = False
+    """Also keeps the inputs that activation checkpointing saves for the offloaded blocks in host memory."""
     deterministic: Operational[bool] = False
     """Uses deterministic kernels, which a GPU needs for an exact resume."""
     attention: Annotated[Operational[Literal["auto", "flash", "cudnn"]], LegacyDefault("flash")] = "auto"
@@ -136,6 +138,12 @@ class Train(Spec):
             yield "offload_blocks", "would do nothing, since all weights train. Add [lora] or train.only."
         elif reason := manifest.parallel.block_offloading_conflict():
             yield "offload_blocks", f"found {self.offload_blocks}, but {reason}"
+
+    def check_offload_activations(self, manifest: Manifest) -> ConfigErrors:
+        if self.offload_activations and not self.offload_blocks:
+            yield "offload_activations", "applies to the offloaded blocks, so it needs train.offload_blocks above 0."
+        elif self.offload_activations and self.activation_checkpointing != 1:
+            yield "offload_activations", "needs train.activation_checkpointing = true."
 
     def check_length(self, manifest: Manifest) -> ConfigErrors:
         if self.steps is None and self.epochs is None:

@@ -69,4 +69,5 @@ def _remedies(manifest: Manifest, smallest_batch: list[str]) -> Iterator[list[st
         ]
     yield ["precision.frozen=nf4"]
     yield ["train.offload_blocks=1"]
+    yield ["train.offload_activations=true"]
     yield [*full_sharding, "parallel.offload=true"]

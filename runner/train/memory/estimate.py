@@ -72,7 +72,7 @@ class Estimator:
             parts["EMA" if name == EMA_NETWORK else "weights"] += footprint.weights * (
                 trained_bytes if shares_frozen else sizes.weights - sum(sizes.offloaded)
             )
-            offloaded += sizes.offloaded_copies
+            offloaded += sizes.saved_on_host
             if not shares_frozen:
                 offloaded += sum(sizes.offloaded)
                 parts["prefetching"] += sum(sorted(sizes.offloaded)[-RESIDENT_BLOCKS:])

@@ -19,7 +19,7 @@ from runner.distributed.sequence import SequenceGroup
 from runner.hub.weights import DTYPES
 from runner.models.meta_device import parameters_by_block
 from runner.models.meta_model import MetaModel, build_meta_models
-from runner.models.offloading import WeightCopies, offloaded_parameters, require_offloadable
+from runner.models.offloading import SavedOnHost, offloaded_parameters, require_offloadable
 from runner.models.precision import PrecisionPolicy
 from runner.plugin import Draws, LossTerm, Manifest
 from runner.train.memory.cuda_autocast import cuda_autocast_rules
@@ -59,8 +59,8 @@ class NetworkSizes:
     """The largest single parameter."""
     offloaded: list[int] = field(default_factory=list)
     """The frozen weights of each block that `train.offload_blocks` keeps in host memory."""
-    offloaded_copies: int = 0
-    """The copies of those weights that one micro-batch saves in host memory for its backward pass."""
+    saved_on_host: int = 0
+    """What those blocks save in host memory for one micro-batch's backward pass."""
 
 
 @dataclass(frozen=True)
@@ -127,22 +127,21 @@ def trace(manifest: Manifest, compute: str) -> Trace:
     calls = [objective.calls(phase) for phase in objective.phases]
     for name in sizes:
         sizes[name].called = any(names is None or name in names for names in calls)
-        for block, frozen in offloaded_parameters(meta_models[name]):
-            sizes[name].offloaded.append(sum(parameter.nbytes for parameter in frozen.values()))
-            block.forward = _without_weight_copies(block.forward, WeightCopies(block, frozen.values()), sizes[name])
+        for group in offloaded_parameters(meta_models[name]):
+            sizes[name].offloaded.append(sum(parameter.nbytes for parameter in group.parameters.values()))
+            on_host = SavedOnHost(group, activations=manifest.train.offload_activations)
+            group.module.forward = _saving_on_host(group.module.forward, on_host, sizes[name])
     return Trace(sizes, None if sample is None else _snapshots(manifest, meta_models, dtypes, precision, sample))
 
 
-def _without_weight_copies(
-    forward: Callable[..., Any], copies: WeightCopies, sizes: NetworkSizes
-) -> Callable[..., Any]:
+def _saving_on_host(forward: Callable[..., Any], on_host: SavedOnHost, sizes: NetworkSizes) -> Callable[..., Any]:
     """Wrap an offloaded block's forward, so that the saved tensors that go to the host take no device memory."""
 
     def pack(saved: Tensor) -> Callable[[], Tensor]:
-        if saved not in copies:
+        if saved not in on_host:
             return saved.detach().detach
         # torch's allocator for pinned memory rounds up to a power of two.
-        sizes.offloaded_copies += 1 << (saved.nbytes - 1).bit_length()
+        sizes.saved_on_host += 1 << (saved.nbytes - 1).bit_length()
         return partial(torch.empty, saved.shape, dtype=saved.dtype)
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:

@@ -62,6 +62,19 @@ def test_offloading_gives_the_same_bits_in_the_estimated_memory_without_a_host_s
     assert estimate.peak == pytest.approx(peak, rel=0.1) and estimate.offloaded >= 12 * block
 
 
+@pytest.mark.simulated_gpu
+def test_offloaded_activations_give_the_same_bits_in_the_estimated_memory(toy):
+    """With dropout, which the recomputation must repeat although the blocks get only keyword arguments."""
+    settings = (*EXPERTS, "model.width=32", "model.blocks=8", "train.global_batch=512", "train.micro_batch=512")
+    settings += ("lora.dropout=0.5", "precision.compute=fp32", "objective.turns=[0]", 'lora.targets=["experts.0.*.up"]')
+    offloading = (*settings, CHECKPOINTING, "train.offload_blocks=1")
+    expected, *_ = on_gpu(two_steps, toy, settings)
+    values, peak, _, estimate, waits = on_gpu(two_steps, toy, (*offloading, "train.offload_activations=true"))
+    assert values == expected and not waits and estimate.peak == pytest.approx(peak, rel=0.1)
+    # Without it, the inputs of six more blocks are on the device while the last one runs.
+    assert on_gpu(two_steps, toy, offloading)[1] - peak > 5 * 512 * 3 * 32 * 4
+
+
 def sampled(run, out):
     import torch
 
