@@ -89,7 +89,8 @@ class Prodigy(OptimizerSpec):
 
         keys = ("beta3", "eps", "d0", "d_coef", "use_bias_correction", "safeguard_warmup", "slice_p")
         options = {key: getattr(self, key) for key in keys}
-        return prodigy.Prodigy(groups, betas=tuple(self.betas), growth_rate=self.growth_rate or math.inf, **options)
+        options |= {"betas": tuple(self.betas), "growth_rate": self.growth_rate or math.inf}
+        return prodigy.Prodigy(groups, **options)
 
     def check_learning_rates(self, manifest: Manifest) -> ConfigErrors:
         if self.lr < _MIN_PRODIGY_LR:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import prodigyopt
+import prodigyopt  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
 
