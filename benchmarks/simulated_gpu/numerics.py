@@ -28,7 +28,7 @@ _COMPUTE_NOTHING = {
 _READ_VALUES = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount"}
 _READ_VALUES |= {"isin", "_unique2", "unique_consecutive", "unique_dim"}
 """Operators whose CUDA code reads a kernel's result on the host. The stub's kernels produce none, so it is skipped."""
-_NOT_STUBBED = {"_fft_c2c", "_fft_r2c", "_fft_c2r", "cudnn_batch_norm", "_cudnn_rnn"}
+_NOT_STUBBED = {"_fft_c2c", "_fft_r2c", "_fft_c2r", "cudnn_batch_norm", "_cudnn_rnn", "prod"}
 _OTHER_LIBRARIES = ("bitsandbytes", "_c10d_functional")
 
 

@@ -29,6 +29,8 @@ def test_a_family_gives_the_cpus_losses_in_bf16_resumes_and_samples(tmp_path, na
         "data.held_out=0.25",
         "eval.every=3",
     ]
+    # FLUX rounds its timestep to the compute dtype, which a random network is sensitive to.
+    settings += ["precision.compute=bf16"] if name.startswith("flux") else []
     with small_references():
         on_cpu = train(Store(tmp_path / "cpu"), manifest, *settings, "unset=sample")
     with simulated_workers() as observed:
@@ -38,5 +40,7 @@ def test_a_family_gives_the_cpus_losses_in_bf16_resumes_and_samples(tmp_path, na
     assert column(run, "loss") == pytest.approx(column(on_cpu, "loss"), rel=0.03)
     assert run.metrics()[-1]["eval/loss"] == pytest.approx(on_cpu.metrics()[-1]["eval/loss"], rel=0.03)
     assert json.loads((run.samples / "step-00000003/index.json").read())
-    assert observed.steps
-    print("WAITS", name, dict(observed.waits), "_safe_softmax" in observed.operators)
+    assert observed.steps and "_safe_softmax" not in observed.operators
+    # Given a padding mask, diffusers' Qwen-Image copies one integer to the device.
+    waits = [line.partition(":")[0].rpartition("/")[2] for line in observed.waits.elements()]
+    assert waits == (["transformer_qwenimage.py"] * observed.steps if name == "qwen_image" else [])

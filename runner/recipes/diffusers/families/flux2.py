@@ -39,7 +39,8 @@ class Flux2Klein(Family):
 
     def encode_pixels(self, pipeline: Any, pixels: Tensor) -> Tensor:
         patches, norm = F.pixel_unshuffle(pipeline.vae.encode(pixels[:, :, 0]).latent_dist.mode(), 2), pipeline.vae.bn
-        return F.batch_norm(patches, norm.running_mean, norm.running_var, eps=self.vae["batch_norm_eps"])
+        std = (norm.running_var + self.vae["batch_norm_eps"]).sqrt()
+        return (patches - norm.running_mean[:, None, None]) / std[:, None, None]
 
     def reference_pixels(self, pipeline: Any, image: Image.Image) -> Tensor:
         pipeline.image_processor.check_image_input(image)
