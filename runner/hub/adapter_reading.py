@@ -89,7 +89,7 @@ def read_adapter(
     """
     names, config = _FileNames(network, namings, prefixes), _peft_config(weights, prefixes)
     keys: dict[str, dict[str, str]] = {}
-    others = {}
+    others: dict[str, str] = {}
     for key in weights.meta_tensors:
         if (found := _split_suffix(key)) and names.layer(found[0]):
             if (first := keys.setdefault(found[0], {}).setdefault(found[1], key)) != key:
@@ -245,7 +245,7 @@ def _split(adapter: Adapter, shapes: Sequence[torch.Size], *, swapped: bool) -> 
     expected = [sum(rows), shapes[0][1:].numel()]
     if (found := _update_shape(adapter)) != expected:
         raise _MisfitError(
-            f"changes a weight of the shape {found}, but the model's is {expected}. Is it another model's?"
+            f"changes a weight of the shape {found}, but the model's is {expected}. Is it for another size?"
         )
     if LOKR_W1 in adapter:
         if len(shapes) > 1 or (swapped and len(adapter[LOKR_W1]) % 2):

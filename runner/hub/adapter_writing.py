@@ -51,7 +51,7 @@ def comfyui_tensors(
     With `rows_of`, which gives a layer's output size, the parts of a fused layer are fused. Without it they keep
     diffusers' names, which ComfyUI maps to slices of that layer for some models.
     """
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for theirs, parts in naming.layers(adapters).items():
         if len(parts) > 1 and rows_of is None:
             tensors |= peft_tensors({part: adapters[part] for part in parts if part in adapters}, "transformer.")

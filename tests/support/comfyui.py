@@ -111,7 +111,7 @@ def patched(family, checkpoint, lora):
 
 
 def _target(family, stem, weights, modules):
-    """Return the weight, or the rows of it, that a key patches. `modules` has each one under its name with underscores."""
+    """Return the weight, or the rows of it, that a key patches. `modules` is keyed by names with underscores."""
     name = _replaced(stem, _HUNYUAN_ALIASES if family == "hunyuan" else {})
     if name.startswith("diffusion_model.") and name.removeprefix("diffusion_model.") in modules.values():
         return weights[f"{name.removeprefix('diffusion_model.')}.weight"]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from runner.hub.adapter_names import Naming, in_blocks
+from runner.hub.adapter_names import Naming, Table, in_blocks
 
 CHECKPOINT_PREFIX = "model.diffusion_model."
 """The denoiser's prefix in a file that may also hold the VAE and the text encoders."""
@@ -33,7 +33,7 @@ def _mlp(first: str, second: str, ours: str) -> dict[str, str]:
     return {first: f"{ours}.linear_1", second: f"{ours}.linear_2"}
 
 
-_BOTH_FLUXES = {
+_BOTH_FLUXES: Table = {
     **in_blocks(
         *_DOUBLE,
         {
@@ -52,7 +52,7 @@ _BOTH_FLUXES = {
     "txt_in": "context_embedder",
     **_FINAL_LAYER,
 }
-_FLUX = {
+_FLUX: Table = {
     **_BOTH_FLUXES,
     **in_blocks(
         *_DOUBLE,
@@ -70,7 +70,7 @@ _FLUX = {
     **_mlp("vector_in.in_layer", "vector_in.out_layer", "time_text_embed.text_embedder"),
     **_mlp("guidance_in.in_layer", "guidance_in.out_layer", "time_text_embed.guidance_embedder"),
 }
-_FLUX2 = {
+_FLUX2: Table = {
     **_BOTH_FLUXES,
     **in_blocks(
         *_DOUBLE,
@@ -87,7 +87,7 @@ _FLUX2 = {
     "double_stream_modulation_{}.lin": "double_stream_modulation_{}.linear",
     "single_stream_modulation.lin": "single_stream_modulation.linear",
 }
-_SD3 = {
+_SD3: Table = {
     **in_blocks(
         "joint_blocks",
         "transformer_blocks",
@@ -118,7 +118,7 @@ _SD3 = {
     **_mlp("y_embedder.mlp.0", "y_embedder.mlp.2", "time_text_embed.text_embedder"),
     **_FINAL_LAYER,
 }
-_Z_IMAGE = {
+_Z_IMAGE: Table = {
     "{}.attention.qkv": ("{}.attention.to_q", "{}.attention.to_k", "{}.attention.to_v"),
     "{}.attention.out": "{}.attention.to_out.0",
     "{}.attention.q_norm": "{}.attention.norm_q",
@@ -141,7 +141,7 @@ _KREA2_BLOCK = {
     "postnorm.scale": "norm2.weight",
     "mod.lin": "scale_shift_table",
 }
-_KREA2 = {
+_KREA2: Table = {
     **in_blocks("blocks", "transformer_blocks", _KREA2_BLOCK),
     **in_blocks("txtfusion", "text_fusion", _KREA2_BLOCK),
     "txtfusion.projector": "text_fusion.projector",
@@ -165,7 +165,7 @@ _WAN_ATTENTION = {
     "v_img": "add_v_proj",
     "norm_k_img": "norm_added_k",
 }
-_WAN = {
+_WAN: Table = {
     **in_blocks(
         "blocks",
         "blocks",
@@ -212,8 +212,10 @@ def _sd3(config: Mapping[str, Any]) -> Original:
     return Original(_SD3, swapped, prefix=CHECKPOINT_PREFIX)
 
 
-def _unet(config: Mapping[str, Any]) -> Original:
-    """Return the names of Stability's UNet, which numbers its layers through all levels."""
+def _unet(config: Mapping[str, Any]) -> Original | None:
+    """Return the names of Stability's UNet, which numbers its layers through all levels. Other UNets have none."""
+    if not set(config["down_block_types"]) <= {"DownBlock2D", "CrossAttnDownBlock2D"}:
+        return None
     table, levels = dict(_UNET_ENDS), len(config["down_block_types"])
     depths = config["layers_per_block"]
     depths = [depths] * levels if isinstance(depths, int) else depths
@@ -240,7 +242,7 @@ def _unet(config: Mapping[str, Any]) -> Original:
     return Original(table, prefix=CHECKPOINT_PREFIX)
 
 
-_ORIGINALS: dict[str, Original | Callable[[Mapping[str, Any]], Original]] = {
+_ORIGINALS: dict[str, Original | Callable[[Mapping[str, Any]], Original | None]] = {
     "FluxTransformer2DModel": Original(_FLUX, (_LAST_NORM,)),
     "Flux2Transformer2DModel": Original(_FLUX2, (_LAST_NORM,)),
     "QwenImageTransformer2DModel": Original(),

@@ -1,5 +1,7 @@
 """The layer names of the original HunyuanVideo and of ComfyUI, mapped to diffusers' names, which are also ours."""
 
+from itertools import groupby
+
 from runner.hub.adapter_names import Naming, Table, in_blocks
 
 _DOUBLE, _SINGLE = ("double_blocks", "transformer_blocks"), ("single_blocks", "single_transformer_blocks")
@@ -97,8 +99,10 @@ def all_layers(blocks: int, single_blocks: int, refiner_blocks: int) -> dict[str
 
 def _expanded(naming: Naming, *counts: int) -> dict[str, list[str]]:
     sizes = dict(zip((_DOUBLE[0], _SINGLE[0], _REFINER[0]), counts, strict=True))
+    lists = [(key, [*rules]) for key, rules in groupby(naming.table.items(), lambda rule: rule[0].partition(".{}")[0])]
     return {
         theirs.format(number): [part.format(number) for part in ([parts] if isinstance(parts, str) else parts)]
-        for theirs, parts in naming.table.items()
-        for number in range(sizes.get(theirs.partition(".{}")[0], 1))
+        for blocks, rules in lists
+        for number in range(sizes.get(blocks, 1))
+        for theirs, parts in rules
     }
