@@ -35,7 +35,7 @@ def layers_of(run):
     return {layer.rpartition(".")[2] for layer in adapters_by_layer(tensors(run))}
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [pytest.param("lora", marks=pytest.mark.full), "dora", "lokr"])
 def test_an_adapter_starts_as_its_base_merges_to_pefts_forward_and_resumes_exactly(
     layered, base_loss, method, tmp_path
 ):
