@@ -11,11 +11,11 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from runner.distributed.sequence import SequenceGroup
 from runner.errors import UserError
 from runner.hub.weights import meta_tensor
+from runner.models.activation_checkpointing import checkpointed
 from runner.models.from_pretrained import explaining_from_pretrained
 from runner.models.lora import add_adapters, declare_quantized_shapes, stored_name, train_only
 from runner.models.meta_device import blocks_of, build_on_meta, initializer_of
@@ -107,7 +107,7 @@ class MetaModel:
         for number, block in enumerate(self.blocks):
             if math.ceil((number + 1) * fraction) > math.ceil(number * fraction):
                 # partial binds this block's forward now. A lambda would look it up late, and call the last block.
-                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+                block.forward = functools.partial(checkpointed, block.forward)
 
     def compile(self) -> None:
         """Compile each block, or the whole network if it has no blocks."""
