@@ -7,16 +7,21 @@ import subprocess
 import pytest
 import soundfile
 from helpers import RUNNER, cli, options, unavailable
+from rotation import commit_number, rotate
 
 from benchmarks import full_size
 from benchmarks.simulated_gpu import runtime
 from benchmarks.simulated_gpu.__main__ import environment
 
-pytestmark = [pytest.mark.simulated_gpu, pytest.mark.long]
+pytestmark = pytest.mark.long
 
 SMALL = ("width=64", "blocks=1", "heads=2", "mlp_width=64", "time_features=32", "modulation_rank=8")
 SMALL += ("text.width=32", "text.layers=1", "text.heads=2", "text.mlp_width=32")
 IN_CI = ("pyramid_flow", "next_scale_t2i_start")
+SMALL_CARDS = {"flux_lora": 12, "qwen_image_lora": 16, "wan_t2v_lora": 24}
+"""The GiB that each of these must fit in. CI runs one of them."""
+SMALL_CARD_IN_CI = rotate(list(SMALL_CARDS), 1, commit_number())
+OTHER_FAMILIES = ("flux2_klein", "krea2", "qwen_image_edit", "sd35", "sdxl", "wan22_t2v", "wan_i2v", "z_image")
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +51,7 @@ def speech(real_data, tmp_path):
     return tmp_path / "mine"
 
 
+@pytest.mark.simulated_gpu
 def test_launch_takes_both_speech_stages_from_audio_to_wav_files(store, speech):
     everywhere = [*(f"model.{size}" for size in SMALL), "train.steps=2", "train.global_batch=4", "train.micro_batch=2"]
     everywhere += ["train.deterministic=true", "data.workers=1", "precision.fp8=false"]
@@ -61,6 +67,7 @@ def test_launch_takes_both_speech_stages_from_audio_to_wav_files(store, speech):
     assert sample_rate == 24000 and 0.5 < len(wave) / sample_rate < 5 and wave.std() > 1e-4
 
 
+@pytest.mark.simulated_gpu
 @pytest.mark.parametrize("stage", ["tts_stage1", "tts_stage2"])
 def test_speech_from_audio_steps_within_72_gib_at_the_published_size(speech, stage):
     row = full_size.measure(speech / f"{stage}.toml")
@@ -68,6 +75,7 @@ def test_speech_from_audio_steps_within_72_gib_at_the_published_size(speech, sta
     assert not row.misses() and row.reserved <= 72 << 30
 
 
+@pytest.mark.simulated_gpu
 @pytest.mark.parametrize("name", IN_CI)
 def test_a_full_size_manifest_fits_as_estimated_and_has_no_host_sync(name):
     row = full_size.measure(full_size.FOLDER / f"{name}.toml")
@@ -76,3 +84,17 @@ def test_a_full_size_manifest_fits_as_estimated_and_has_no_host_sync(name):
     if name == "pyramid_flow":
         # Its 1.97 B parameters: gathered in bf16 for each of two micro-batches, and reduced once in float32.
         assert (row.gathered, row.reduced) == pytest.approx((2 * 2 * 1.97e9, 4 * 1.97e9), rel=0.03)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.simulated_gpu if name in SMALL_CARD_IN_CI else pytest.mark.exhaustive)
+        for name in (*SMALL_CARDS, *(f"{family}_lora" for family in OTHER_FAMILIES))
+    ],
+)
+def test_a_lora_on_a_published_diffusers_model_fits_one_small_gpu(name):
+    row = full_size.measure(full_size.FOLDER / f"{name}.toml")
+    print(row)
+    assert not row.misses() and row.attention
+    assert row.strategy == "ddp on 1" and row.gpu <= SMALL_CARDS.get(name, 24) << 30
