@@ -71,8 +71,8 @@ def test_offloaded_activations_give_the_same_bits_in_the_estimated_memory(toy):
     expected, *_ = on_gpu(two_steps, toy, settings)
     values, peak, _, estimate, waits = on_gpu(two_steps, toy, (*offloading, "train.offload_activations=true"))
     assert values == expected and not waits and estimate.peak == pytest.approx(peak, rel=0.1)
-    # Without it, the inputs of six more blocks are on the device while the last one runs.
-    assert on_gpu(two_steps, toy, offloading)[1] - peak > 5 * 512 * 3 * 32 * 4
+    # Seven inputs need gradients. A block's backward pass brings two back, and holds a gradient for `context`.
+    assert on_gpu(two_steps, toy, offloading)[1] - peak > 4 * 512 * 3 * 32 * 4
 
 
 def sampled(run, out):
