@@ -1,6 +1,9 @@
 """Building blocks that the recipes share. Third-party recipes may import them too.
 
 flow_matching.py   interpolation, timestep sampling and shift, schedules, Euler integration
+timesteps.py       the forward processes of flow models and DDPMs, and their timestep densities
+pipeline.py        reads a diffusers pipeline's configs, and loads its frozen components
+family.py          `Family`, the base class that adapts one pipeline to the diffusers recipe
 config.py          the `[model]` and `[sample]` keys of text-conditioned video transformers
 data.py            base classes for the data module and dataset of captioned images and videos
 latents.py         base classes for the encoders that cache VAE latents
