@@ -142,8 +142,8 @@ class FrozenComponents:
 
     @cached_property
     def vision(self) -> Any:
-        """The pipeline with only its VAE and any image encoder."""
-        return self._pipeline(self._vision_names)
+        """The pipeline with only its VAE, any image encoder, and the scheduler, which DDIMPipeline cannot lack."""
+        return self._pipeline([*self._vision_names, "scheduler"])
 
     def for_sampling(self, denoisers: dict[str, torch.nn.Module]) -> Any:
         """Return a new pipeline around these denoisers, with everything but the text encoders."""

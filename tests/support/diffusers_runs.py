@@ -45,6 +45,7 @@ CASES = {
     "sd3": Case("sd3", _OFF),
     "sdxl": Case("sdxl", _OFF),
     "ddpm": Case("ddpm", {}),
+    "ddim": Case("ddpm", {}, settings=("model.pipeline=DDIMPipeline",)),
 }
 
 _MANIFEST = """
@@ -84,7 +85,7 @@ def write_case(name, folder, *, data=True):
     """Write a manifest for one of `CASES` and four captioned rows for it. Return the file and its `--set` options."""
     case = CASES[name]
     (file := folder / "run.toml").write_text(_MANIFEST.format(pretrained=json.dumps(str(tiny_pipeline(case.pipeline)))))
-    settings = [*case.settings, *([f"data.buckets.sizes=[[{WIDTH},{HEIGHT}]]"] if name != "ddpm" else [])]
+    settings = [*case.settings, *([f"data.buckets.sizes=[[{WIDTH},{HEIGHT}]]"] if case.pipeline != "ddpm" else [])]
     settings += [f"model.pixel_frames={FRAMES}"] if name.startswith("wan") else []
     settings += [f"model.references={case.references}"] if case.references else []
     (folder / "data").mkdir(exist_ok=True)

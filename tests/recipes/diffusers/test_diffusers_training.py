@@ -43,7 +43,8 @@ def marked(cases, everyday, in_ci):
 @pytest.mark.parametrize("name", marked(CASES, ("flux", "wan22_i2v"), 3))
 def test_a_lora_trains_evaluates_samples_and_resumes_exactly(store, tmp_path, name):
     manifest, settings = write_case(name, tmp_path)
-    dropout = ("model.augment.drop_caption=0.3",) if name != "ddpm" else ()
+    is_ddpm = CASES[name].pipeline == "ddpm"
+    dropout = () if is_ddpm else ("model.augment.drop_caption=0.3",)
     with small_references():
         run = train(store, manifest, *settings, *LORA, *EVALUATED, *dropout, "train.activation_checkpointing=true")
         replays_exactly(run, 2)
@@ -52,7 +53,7 @@ def test_a_lora_trains_evaluates_samples_and_resumes_exactly(store, tmp_path, na
     assert run.metrics()[-1]["eval/loss"] > 0
     (entry,) = json.loads((run.samples / "step-00000004/index.json").read())
     shape = pixels_of(run.samples / "step-00000004" / entry["file"]).shape
-    assert name == "ddpm" or shape == ((FRAMES,) if name.startswith("wan") else ()) + (3, HEIGHT, WIDTH)
+    assert is_ddpm or shape == ((FRAMES,) if name.startswith("wan") else ()) + (3, HEIGHT, WIDTH)
 
 
 LAYOUTS = {

@@ -49,7 +49,8 @@ class Proof:
         self.network.load_state_dict(read_tensors(weights, weights.meta_tensors))
         self.pipeline = load_pipeline(self.case.pipeline)
         if model.pipeline:
-            self.pipeline = getattr(diffusers, model.pipeline)(**self.pipeline.components, expand_timesteps=True)
+            settings = {"expand_timesteps": True} if self.case.pipeline.startswith("wan") else {}
+            self.pipeline = getattr(diffusers, model.pipeline)(**self.pipeline.components, **settings)
             self.pipeline.set_progress_bar_config(disable=True)
         self.size = self.family.fixed_size or (WIDTH, HEIGHT)
         self.media, self.images = self.media_file(0), [photo(n + 1, 96, 80) for n in range(self.case.references)]
@@ -69,7 +70,7 @@ class Proof:
         features = {name: encoder.encode(row)[0] for name, encoder in self.module.encoders.items()}
         prompts = [grouped(features["text"])["0"] if "text" in features else {}]
         views = [numbered(resolution) for resolution in numbered(features["latents"])]
-        return TrainingSample(views, prompts, {}, list(features["references"].values()))
+        return TrainingSample(views, prompts, {}, list(features.get("references", {}).values()))
 
     def prepare(self, *samples):
         micro_batch = MicroBatch(0, 1, 0, range(len(samples)))
