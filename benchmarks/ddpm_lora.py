@@ -31,7 +31,7 @@ _SIDE, _ENLARGED = 32, 128
 @torch.no_grad()
 def denoising_error(pipeline: Any, images: list[Image.Image]) -> float:
     """Return the mean squared error of the predicted noise over evenly spaced timesteps, with fixed noise."""
-    clean = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2) / 127.5 - 1
+    clean = torch.from_numpy(np.array(images)).permute(0, 3, 1, 2) / 127.5 - 1
     generator, errors = torch.Generator().manual_seed(0), []
     for timestep in map(torch.tensor, TIMESTEPS):
         noise = torch.randn(clean.shape, generator=generator)

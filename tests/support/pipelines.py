@@ -20,6 +20,8 @@ import transformers
 from filelock import FileLock
 from tokenizers import pre_tokenizers, trainers
 
+from runner.diffusion.encoders.qwen_processor import StillImageProcessor
+
 WORDS = "a the of photo red green blue square cross circle dog cat moves left right up down make it"
 WIDTH = 16
 LAYERS = {"hidden_size": WIDTH, "intermediate_size": 16, "num_attention_heads": 2}
@@ -69,16 +71,6 @@ def load_pipeline(name, **options):
     pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, **options)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
-
-
-class StillImageProcessor(transformers.Qwen2VLProcessor):
-    """Qwen2-VL's processor without its video processor, which needs torchvision."""
-
-    def __init__(self, image_processor, tokenizer, chat_template=None, **_):
-        self.image_token, self.video_token = "<|image_pad|>", "<|video_pad|>"
-        self.image_token_id = tokenizer.convert_tokens_to_ids(self.image_token)
-        self.video_token_id = tokenizer.convert_tokens_to_ids(self.video_token)
-        transformers.ProcessorMixin.__init__(self, image_processor, tokenizer, chat_template=chat_template)
 
 
 @functools.cache

@@ -88,6 +88,7 @@ class DenoisingObjective(Objective[DenoisingInputs]):
     ) -> dict[str, LossTerm]:
         denoisers, time = [*denoisers_of(networks[MAIN], self._family.layout).values()], inputs.noised.time
         if inputs.expert is None:
+            assert self._boundary is not None
             high, low = (self._errors(denoiser, inputs) for denoiser in denoisers)
             errors = torch.where(time >= self._boundary, high, low)
         else:

@@ -114,7 +114,7 @@ class Cropper:
         views = []
         for windows in clips:
             height, width = windows[0].shape[-2:]
-            weights = mask and torch.from_numpy(np.array(cover(mask, (width, height), Image.Resampling.BOX)))
+            weights = torch.from_numpy(np.array(cover(mask, (width, height), Image.Resampling.BOX))) if mask else None
             crops = [Crop(frames, weights, original_size) for frames in windows]
             views.append([*crops, *(crop.flipped() for crop in crops if self._augment.flip)])
         return LoadedRow(views, shape)
