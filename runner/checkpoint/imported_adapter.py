@@ -143,6 +143,9 @@ class ImportedAdapter:
             if layer not in shapes and not all(matches(layer + suffix, allowed) for suffix in parts)
         ]
         layers = {layer: self.layers[layer] for layer in shapes if layer in self.layers}
+        if not layers and problems:
+            first = next(iter(self.layers))
+            raise UserError(f"no layer of the file fits. For example, {first} {reason}. Is it for another model?")
         if problems or not layers:
             raise UserError(f"the file's adapters do not fit:\n{listing(problems or [f'each layer {reason}'], 10)}")
         return ImportedAdapter(self.method, layers, self.others)

@@ -25,7 +25,7 @@ from runner.models.meta_model import MetaModel
 from runner.plugin import MAIN, Lora, Manifest
 from runner.plugin.config.lora import ADAPTER_FILE_KEYS
 from runner.plugin.config.manifest import Init
-from runner.runs.checkpoints import Checkpoint
+from runner.runs.checkpoints import COMMIT, Checkpoint
 from runner.runs.run import Run
 from runner.storage import Location
 
@@ -52,11 +52,32 @@ def all_weights(run: Run, checkpoint: Checkpoint, which: str, lora: Lora | None)
     """
     source = ChainedWeights(trained_weights(run, checkpoint, which), frozen_weights(run, checkpoint))
     trained = run.latest().spec.manifest.lora
-    if trained is None or (
-        lora and all(getattr(trained, key) == getattr(lora, key) for key in (*ADAPTER_FILE_KEYS, "scale"))
-    ):
-        return source
-    return MergedLora(source, trained.scale)
+    return source if trained is None or _same_adapters(trained, lora) else MergedLora(source, trained.scale)
+
+
+def _same_adapters(one: Lora | None, other: Lora | None) -> bool:
+    keys = (*ADAPTER_FILE_KEYS, "scale")
+    return bool(one and other and all(getattr(one, key) == getattr(other, key) for key in keys))
+
+
+def inherited_base(run: Run) -> str | None:
+    """Return the run or file that gave this run's frozen weights, unless they are the model's pretrained ones.
+
+    A parent whose adapters the run went on training passes on its own answer.
+    """
+    manifest, parent = run.latest().spec.manifest, run.last_written("inputs").get("parent")
+    if not (parent and (run.checkpoints.frozen.folder / COMMIT).exists()):
+        return None
+    if not of_main(CheckpointReader(run.checkpoints.frozen, "weights")).meta_tensors:
+        return None
+    if "file" in parent:
+        return parent["file"]
+    parent_run = Run(Location.of(parent["run"]))
+    if parent_run.attempts():
+        before = parent_run.latest().spec.manifest
+        if _same_adapters(before.lora, manifest.lora) and not before.train.only:
+            return inherited_base(parent_run)
+    return f"{parent_run.id}, step {parent['step']}"
 
 
 def of_network(network: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -88,6 +109,8 @@ class InitWeights:
     """Whether the parent's network becomes a frozen encoder of this run, and provides no initial weights."""
     is_adapter_file: bool = False
     """Whether the source is another tool's adapter, which is not expected to hold the base model."""
+    is_merged: bool = False
+    """Whether the parent's adapters became part of the frozen weights, under new adapters."""
 
     @classmethod
     def of(
@@ -113,7 +136,9 @@ class InitWeights:
         ema = all_weights(run, checkpoint, "ema", lora) if init.weights == "both" else ChainedWeights()
         assets = RunAssets(checkpoint.state()["assets"], run.folder)
         files = {name: encoder_copy.read for name, encoder_copy in FrozenEncoderCopy.all_of(assets).items()}
-        return cls(label, _adapted(weights, manifest), _adapted(ema, manifest), assets, files)
+        trained = run.latest().spec.manifest.lora
+        is_merged = bool(lora and trained and not _same_adapters(trained, lora))
+        return cls(label, _adapted(weights, manifest), _adapted(ema, manifest), assets, files, is_merged=is_merged)
 
     @classmethod
     def from_file(cls, file: Location, manifest: Manifest, main: MetaModel, scratch: Path, world: World) -> InitWeights:
@@ -138,6 +163,12 @@ class InitWeights:
         if self.is_encoder:
             return [f"The {', '.join(self.encoders)} comes from {self.label}."]
         notes = [f"Weights come from {self.label}."]
+        if self.is_merged:
+            notes.append(
+                "Warning: [lora] differs from that run's, so its adapters are merged into the frozen weights, and an "
+                "exported adapter will not contain them. To go on training them at a larger rank or on more layers, "
+                "export them with --format peft, and give that file to init.from."
+            )
         for meta_model in meta_models:
             name = meta_model.name
             expected = of_network(name, meta_model.changing | meta_model.frozen)

@@ -83,12 +83,13 @@ def sample(
     sets: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, if RUN is a manifest.")
     ] = None,
+    count: Annotated[int, typer.Option("--count", min=1, max=10_000, help="How many samples each prompt gets.")] = 1,
 ) -> None:
-    """Generate one sample for each prompt.
+    """Generate samples from prompts.
 
     The weights come from a run's checkpoint, or are the pretrained weights that a manifest names.
     """
-    folder = _output_folder(out)
+    folder, prompts = _output_folder(out), [prompt for prompt in prompts for _ in range(count)]
 
     def sampler(manifest: Manifest) -> dict[str, Any]:
         return resolve_sampler(manifest, inputs or [], prompts).dump() | {"seed": seed, "weights": weights or "auto"}

@@ -206,6 +206,11 @@ def family_of(layout: PipelineLayout) -> Family:
             f"the same weights, name it in model.pipeline. {suggest(layout.class_name, known)} "
             "docs/diffusers.md says how to add an adapter."
         )
+    if layout.class_name != layout.index["_class_name"] and (reason := layout.misfit()):
+        raise UserError(
+            f"model.pipeline: a {layout.class_name} cannot run {layout.source}, a {layout.index['_class_name']}: "
+            f"{reason}. Remove that key, or name a pipeline of the same family."
+        )
     return known[layout.class_name].load()(layout)
 
 

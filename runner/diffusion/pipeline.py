@@ -68,6 +68,16 @@ class PipelineLayout:
         """The diffusers pipeline."""
         return self._class("diffusers", self.class_name)
 
+    def misfit(self) -> str | None:
+        """Return why the pipeline class cannot take the folder's components, as far as its signature shows."""
+        parameters = inspect.signature(self.pipeline_class).parameters
+        for name in self.denoisers:
+            kind, parameter = self.index[name][1], parameters.get(name)
+            if parameter is None or not (parameter.annotation is parameter.empty or kind in str(parameter.annotation)):
+                return f"it takes no {kind} as its {name}"
+        missing = (name for name in parameters if name.startswith(_TEXT_COMPONENTS) and name not in self.components)
+        return next((f"it needs a {name}" for name in missing), None)
+
     def _class(self, library: str, name: str) -> Any:
         if name == "Qwen2VLProcessor":
             from runner.diffusion.encoders.qwen_processor import StillImageProcessor

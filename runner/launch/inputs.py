@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner.errors import UserError, listing
@@ -57,12 +58,20 @@ def describe_init_source(manifest: Manifest, store: Store, *, with_checksum: boo
         try:
             parent = store.find(manifest.init.source)
         except UserError as error:
+            if files := _weights_files_in(Location.of(manifest.init.source)):
+                raise UserError(f"init.from is a folder. Name a file in it:\n{listing(files, 5)}") from error
             raise UserError(f"init.from names no manifest, file of weights or run. {error}") from error
         return describe_parent_run(parent, manifest)
     file = Location.of(manifest.init.source)
     if not file.exists():
         raise UserError(f"init.from: {file} does not exist.")
     return {"file": file.uri, "identity": file.checksum() if with_checksum else None}
+
+
+def _weights_files_in(folder: Location) -> list[str]:
+    """Return the safetensors files in a local folder or its subfolders, where `runner export` puts them."""
+    patterns = ("*.safetensors", "*/*.safetensors") if folder.is_local else ()
+    return sorted(str(file) for pattern in patterns for file in Path(folder.uri).glob(pattern))
 
 
 def helper_file(manifest: Manifest) -> Location | None:

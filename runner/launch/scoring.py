@@ -116,6 +116,7 @@ def _on_other_data(manifest: Manifest, uri: str) -> Manifest:
         take_from="anywhere",
         order=OrderSpec.of(),
         folder_repeats=False,
+        num_repeats=1,
         reader_version=READER_VERSION,
     )
 

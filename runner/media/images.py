@@ -51,7 +51,7 @@ def decoding_errors() -> Iterator[None]:
     except Image.DecompressionBombError as error:
         raise Unreadable(_TOO_LARGE) from error
     except UnidentifiedImageError as error:
-        raise Unreadable("is not an image in a format that Pillow reads") from error
+        raise Unreadable("is not an image in a format that Pillow reads. Convert it to JPEG or PNG") from error
     except (*_DECODING_ERRORS, ImageCms.PyCMSError) as error:
         if "MAX_TEXT" in str(error):
             raise Unreadable("has too much metadata. Remove it, for example with: exiftool -all= FILE") from error

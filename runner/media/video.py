@@ -63,7 +63,7 @@ def is_video(file: File) -> bool:
             image = open_image(file.read(), version=2)
             return image.format in (*ANIMATED_IMAGES, "GIF") and getattr(image, "is_animated", False)
     except Unreadable:
-        return file.name.rpartition(".")[2].lower() not in SUFFIXES["image"]
+        return file.name.rpartition(".")[2].lower() not in (*SUFFIXES["image"], "heic", "heif")
 
 
 def read_video(

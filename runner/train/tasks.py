@@ -15,8 +15,15 @@ from typing import Any
 import torch
 
 from runner.checkpoint.imported_adapter import ImportedAdapter
-from runner.checkpoint.init_weights import all_weights, choose_ema_or_live, open_on_each_node, trained_weights
+from runner.checkpoint.init_weights import (
+    all_weights,
+    choose_ema_or_live,
+    inherited_base,
+    open_on_each_node,
+    trained_weights,
+)
 from runner.checkpoint.names import of_main
+from runner.credentials import redact
 from runner.distributed.world import World
 from runner.errors import RunnerError, UserError, exit_code_of
 from runner.hub.weights import DTYPES, CastWeights
@@ -53,6 +60,12 @@ def export(run: str, step: int, exporter: str, weights: str, out: str, dtype: st
     spec, manifest = ExporterSpec.of(exporter), stored.latest().spec.manifest
     if spec.takes_adapters(manifest):
         source = of_main(trained_weights(stored, checkpoint, which))
+        if base := inherited_base(stored):
+            print(
+                f"Warning: this adapter was trained on top of the weights of {redact(base)}, and does not contain "
+                "them. Apply it to those, or export the whole network with --format safetensors.",
+                file=sys.stderr,
+            )
     else:
         source = of_main(all_weights(stored, checkpoint, which, lora=None))
     if dtype:

@@ -124,6 +124,8 @@ class RoleMapper:
             if record.ignored:
                 stats.ignore(f"{record.where} {record.problem}")
                 continue
+            if self._is_sidecar(record, root):
+                continue
             if record.note:
                 stats.note(record.note)
             try:
@@ -158,6 +160,17 @@ class RoleMapper:
 
     def _root(self, part: SourcePart) -> Location:
         return Location.of(self._source.root) if self._source.root else part.folder or part.file.parent
+
+    def _is_sidecar(self, record: Record, root: Location) -> bool:
+        """Whether a folder's image is another row's sidecar, such as its mask, and so not a row itself."""
+        return any(
+            isinstance(file, Location) and file.uri.startswith(f"{folder}/") and file.uri.endswith(sidecar.suffix)
+            for role, sidecar in self._source.beside.items()
+            if role in self._columns and not self._columns[role].by_extension
+            # Beside the rows' own files, only a suffix such as "_mask.png" tells them apart.
+            if (folder := Location.of(sidecar.folder).uri).startswith(f"{root}/") or sidecar.suffix.rfind(".") > 0
+            for file in record.fields.values()
+        )
 
     def _all_records(self) -> Iterator[tuple[Record, Location]]:
         for part in self._source.parts():

@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 
 from runner.diffusion.family import Family
-from runner.plugin import Buckets, ConfigErrors, File, Row, Spec, Unreadable, UserError, listing
+from runner.hub.lora import matches
+from runner.plugin import Buckets, ConfigErrors, File, Manifest, Row, Spec, Unreadable, UserError, listing, model_of
 from runner.recipes.diffusers.config import Denoising, DiffusersModel, PipelineSampling
 
 
@@ -75,6 +76,29 @@ def objective_errors(spec: Denoising, family: Family) -> ConfigErrors:
         yield from _unused("objective", spec, ("guidance",), "this denoiser is not given a guidance scale")
     if (family.density if spec.density == "auto" else spec.density) == "uniform":
         yield from _unused("objective", spec, ("logit_mean", "logit_std"), 'the density is "uniform"')
+
+
+def expert_errors(spec: Denoising, manifest: Manifest, boundary: float) -> ConfigErrors:
+    """Yield an error if `objective.timesteps` reaches one of two experts in which nothing trains."""
+    targets, only = manifest.lora.targets if manifest.lora else [], manifest.train.only
+    if not (targets if manifest.lora else only):
+        return
+    (low, high), network = spec.timesteps, model_of(manifest, DiffusersModel).build_on_meta()
+    trained = {
+        name.partition(".")[0]
+        for name, _ in network.named_parameters()
+        if matches(name, only) or matches(name.rpartition(".")[0], targets)
+    }
+    for expert, is_reached, others in (
+        ("transformer", high > boundary, [0.0, boundary]),
+        ("transformer_2", low < boundary, [boundary, 1.0]),
+    ):
+        if is_reached and trained and expert not in trained:
+            yield (
+                "objective.timesteps",
+                f"reaches the expert {expert}, in which nothing trains. Set it to {others}, to train only the other "
+                f"one, or add layers of {expert} to {'lora.targets' if manifest.lora else 'train.only'}.",
+            )
 
 
 def sampler_errors(spec: PipelineSampling, family: Family) -> ConfigErrors:

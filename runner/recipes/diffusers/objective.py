@@ -26,7 +26,7 @@ from runner.plugin import (
 )
 from runner.recipes.diffusers.config import Denoising, DiffusersModel
 from runner.recipes.diffusers.data import TrainingSample
-from runner.recipes.diffusers.family_rules import objective_errors, reference_limit, require
+from runner.recipes.diffusers.family_rules import expert_errors, objective_errors, reference_limit, require
 from runner.recipes.diffusers.model import denoisers_of
 
 T = TypeVar("T")
@@ -60,6 +60,8 @@ class DenoisingObjective(Objective[DenoisingInputs]):
         self._process, self._one_at_a_time = family.process(), reference_limit(model, family) > 0
         self._has_prior = any(source.prior for source in manifest.data.sources().values())
         self._boundary = family.layout.index.get("boundary_ratio") if len(family.layout.denoisers) > 1 else None
+        if self._boundary is not None:
+            require(expert_errors(spec, manifest, self._boundary))
 
     def prepare(
         self, batch: Sequence[TrainingSample], micro_batch: MicroBatch, draws: Draws

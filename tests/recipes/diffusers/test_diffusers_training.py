@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 import torch
-from diffusers_runs import CASES, FRAMES, HEIGHT, WIDTH, small_references, write_case, write_clip
+from diffusers_runs import CASES, FRAMES, HEIGHT, WIDTH, photo, small_references, write_case, write_clip
 from helpers import (
     ROOT,
     cli,
@@ -143,6 +143,11 @@ def test_sampling_takes_the_trigger_the_adapters_scale_and_a_changed_pipeline_is
         ("flux", ("model.augment.windows=2", "model.references=1"), ("makes images", "takes none")),
         ("flux", ("data.buckets.sizes=[[72,32]]",), ("multiples of 16",)),
         ("flux", ("model.pipeline=FluxPipline",), ("no adapter for FluxPipline", "FluxPipeline")),
+        ("flux", ("model.pipeline=QwenImagePipeline",), ("takes no FluxTransformer2DModel",)),
+        ("qwen_image", ("model.pipeline=QwenImageEditPipeline",), ("it needs a processor",)),
+        ("wan", ("model.pipeline=WanImageToVideoPipeline",), ("separate weights for image to video",)),
+        ("wan22", ('lora.targets=["transformer_2.*.to_q"]',), ("expert transformer,", "Set it to [0.0, 0.875]")),
+        ("wan22", ('train.only=["transformer.proj_out.*"]',), ("expert transformer_2", "Set it to [0.875, 1.0]")),
         ("flux", ("model.pretrained=./data",), ("has no model_index.json",)),
         ("flux", ("sample.negative_prompt=ugly", "sample.frames=5"), ("no unconditional branch", "sample.frames")),
         ("wan", ("model.pixel_frames=7",), ("such as 5 or 9",)),
@@ -158,6 +163,61 @@ def test_a_setting_that_does_not_suit_the_family_is_named(store, tmp_path, monke
     manifest, own = write_case(name, tmp_path)
     log = log_of(train(store, manifest, *own, *settings, expect=Exit.BAD_INPUT))
     assert all(message in log for message in messages) and "Traceback" not in log, log
+
+
+def test_one_expert_trains_alone_on_its_own_noise_levels(store, tmp_path):
+    manifest, settings = write_case("wan22", tmp_path)
+    settings += ['lora.targets=["transformer.*.to_q"]', "objective.timesteps=[0.875,1.0]", "unset=sample"]
+    run = train(store, manifest, *settings)
+    assert min(column(run, "grad_norm")) > 0 and all(key.startswith("model/transformer.") for key in tensors(run))
+
+
+def test_an_adapter_that_lacks_its_parents_training_is_exported_with_a_warning(store, tmp_path, capfd):
+    manifest, settings = write_case("ddpm", tmp_path)
+    settings += [*LORA, "train.steps=1", "unset=sample"]
+
+    def child(parent, *more):
+        run = train(store, manifest, *settings, f"init.from={parent}", *more)
+        result = cli_with_workers("export", run.id, "--format", "peft", "--out", tmp_path / run.id)
+        assert result.code == 0
+        return run, result.err + capfd.readouterr().err
+
+    first = train(store, manifest, *settings)
+    continued, said = child(first.id)
+    assert "Warning" not in said + log_of(continued)
+    larger, said = child(first.id, "lora.rank=4")
+    assert "its adapters are merged" in log_of(larger) and f"on top of the weights of {first.id}, step 1" in said
+    assert f"on top of the weights of {first.id}" in child(larger.id, "lora.rank=4")[1]
+    with pytest.raises(UserError, match=r"(?s)Name a file in it.*adapter_model\.safetensors"):
+        child(tmp_path / continued.id)
+    from_file, said = child(tmp_path / continued.id / "adapter_model.safetensors", "lora.rank=4")
+    assert "Warning" not in said + log_of(from_file)
+
+
+def test_count_gives_a_prompt_several_samples(tmp_path):
+    manifest, _ = write_case("ddpm", tmp_path)
+    assert cli_with_workers("sample", manifest, "--prompt", "", "--count", 2, "--out", tmp_path / "out").code == 0
+    assert not torch.equal(pixels_of(tmp_path / "out/0.png"), pixels_of(tmp_path / "out/1.png"))
+
+
+@pytest.mark.parametrize(("folder", "suffix"), [("data/masks", ".png"), ("data", "_mask.png")])
+def test_masks_inside_the_data_folder_are_not_rows(tmp_path, folder, suffix):
+    manifest, settings = write_case("ddpm", tmp_path, data=False)
+    (tmp_path / folder).mkdir(exist_ok=True)
+    for number in range(2):
+        photo(number, 32, 32).save(tmp_path / f"data/{number}.png")
+        photo(9, 32, 32).save(tmp_path / folder / f"{number}{suffix}")
+    settings += [f"data.beside.mask={{of='file_name', folder='{tmp_path / folder}', suffix='{suffix}'}}"]
+    result = cli_with_workers("check", manifest, "--data", *options("--set", settings))
+    assert result.code == 0 and "2 rows for training" in result.out, result
+
+
+def test_a_heic_photograph_is_not_taken_for_a_video(tmp_path):
+    manifest, _ = write_case("ddpm", tmp_path, data=False)
+    photo(0, 32, 32).save(tmp_path / "data/a.jpg")
+    (tmp_path / "data/b.HEIC").write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
+    result = cli_with_workers("check", manifest, "--data")
+    assert result.code == 2 and "Convert it to JPEG" in result.err, result
 
 
 def test_validation_needs_no_pipeline_and_refuses_sequence_parallelism(tmp_path):

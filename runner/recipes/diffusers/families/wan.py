@@ -18,7 +18,7 @@ from runner.diffusion.family import (
     View,
 )
 from runner.diffusion.pipeline import PipelineLayout
-from runner.plugin import Features
+from runner.plugin import Features, UserError
 
 
 class Wan(CausalVaeFamily):
@@ -31,6 +31,14 @@ class Wan(CausalVaeFamily):
         self.patch, self.per_token_time = self.config["patch_size"][1], bool(layout.index.get("expand_timesteps"))
         if self.per_token_time:
             self.resolution, self.frame_rate = 950, 24.0
+        channels = self.vae["z_dim"]
+        if self.takes_first_frame and not self.per_token_time:
+            channels = 2 * channels + self.temporal_factor
+        if self.config["in_channels"] != channels:
+            raise UserError(
+                f"A {layout.class_name} gives its transformer {channels} channels, but that of {layout.source} takes "
+                f"{self.config['in_channels']}. Except for the 5 B model, Wan has separate weights for image to video."
+            )
 
     def encode_prompt(self, pipeline: Any, text: str, references: Sequence[Image.Image], device: Any) -> Features:
         # `encode_prompt` would pad to 226 tokens, but `__call__` pads to 512.
