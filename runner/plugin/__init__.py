@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from runner.media.video import Video, frames_in, is_video, read_video, write_video
     from runner.plugin.config.data import PRIOR_ROLE, Buckets, DataSource, OrderSpec, Pixels
     from runner.plugin.config.exporter import ExporterSpec
-    from runner.plugin.config.launch import LauncherSpec
+    from runner.plugin.config.launcher import LauncherSpec
     from runner.plugin.config.lora import Lora
     from runner.plugin.config.manifest import Manifest
     from runner.plugin.config.model import Column, Initializer, Join, ModelSpec

@@ -18,6 +18,10 @@ README, TUTORIAL = ROOT / "README.md", ROOT / "docs/tutorial.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 KNOWN_KEYS = set(re.findall(r"^\| `([\w.]+)`", (ROOT / "docs/reference.md").read_text(), re.MULTILINE))
 COMMANDS = typer.main.get_command(app).commands
+SNIPPET_BASES = {
+    "next_scale": ROOT / "manifests/next_scale_t2i.toml",
+    **dict.fromkeys(("diffusers", "adapter_files", "offloading", "optimizers"), ROOT / "manifests/full/flux_lora.toml"),
+}
 
 
 def code_blocks(page, language):
@@ -121,7 +125,7 @@ def test_command_parses_and_its_shipped_manifest_resolves(page, command, monkeyp
 
 @for_each("snippet", snippets)
 def test_snippet_resolves_on_top_of_a_recipe_manifest(page, snippet, tmp_path):
-    base = ROOT / "manifests/next_scale_t2i.toml" if page.stem == "next_scale" else STAGE2
+    base = SNIPPET_BASES.get(page.stem, STAGE2)
     (tmp_path / "snippet.toml").write_text(f'extends = "{base}"\n{snippet}')
     assert resolve_sweep(tmp_path / "snippet.toml")
 

@@ -27,8 +27,19 @@ def test_the_base_classes_and_the_built_in_configs_import_no_torch():
 import sys
 from importlib.metadata import distribution
 from runner.plugin import {", ".join(BASE_CLASSES)}
-assert [entry.load() for entry in distribution("runner").entry_points if entry.group.startswith("runner.")]
+# A family is no config: only the workers load it.
+entries = [entry for entry in distribution("runner").entry_points if entry.group != "runner.family"]
+assert [entry.load() for entry in entries if entry.group.startswith("runner.")]
 assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_module_of_a_launcher_can_be_imported_first():
+    code = """
+import runner.launch.config
+from runner.plugin.config.launch import Launch
+assert "kubernetes" in Launch.model_fields
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 

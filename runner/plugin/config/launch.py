@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from abc import abstractmethod
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, create_model
 
 from runner.errors import UserError
 from runner.plugin.config import registry
+from runner.plugin.config.launcher import LauncherSpec
 from runner.plugin.config.spec import (
     ConfigErrors,
     LegacyDefault,
@@ -26,22 +26,6 @@ from runner.storage import holds_credentials
 
 if TYPE_CHECKING:
     from runner.plugin.config.manifest import Manifest
-    from runner.plugin.launcher import Launcher
-
-
-class LauncherSpec(Spec):
-    """Base class of `[launch.NAME]`, the table of the launcher that `launch.on` names."""
-
-    usual_restarts: ClassVar[int] = 0
-    """The value of `launch.max_restarts = "auto"`."""
-
-    @abstractmethod
-    def build(self) -> Launcher:
-        """Build the launcher."""
-
-    def conflicts(self, manifest: Manifest) -> ConfigErrors:
-        """Yield the settings that this launcher cannot honor. Unlike a `check_*` rule, it runs only if it is chosen."""
-        yield from ()
 
 
 DEFAULT_BASE_IMAGE = "nvidia/cuda:13.0.2-base-ubuntu24.04"
