@@ -136,8 +136,7 @@ class InitWeights:
         ema = all_weights(run, checkpoint, "ema", lora) if init.weights == "both" else ChainedWeights()
         assets = RunAssets(checkpoint.state()["assets"], run.folder)
         files = {name: encoder_copy.read for name, encoder_copy in FrozenEncoderCopy.all_of(assets).items()}
-        trained = run.latest().spec.manifest.lora
-        is_merged = bool(lora and trained and not _same_adapters(trained, lora))
+        is_merged = lora is not None and isinstance(weights, MergedLora)
         return cls(label, _adapted(weights, manifest), _adapted(ema, manifest), assets, files, is_merged=is_merged)
 
     @classmethod
