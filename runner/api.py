@@ -18,7 +18,9 @@ from runner.manifest.resolve import resolve, resolve_sweep
 from runner.manifest.runspec import RunSpec
 from runner.runs.attempt import State
 from runner.runs.run import Run
+from runner.runs.script_output import copy_output
 from runner.runs.store import Store
+from runner.storage import Location
 
 __all__ = [
     "Handle",
@@ -59,6 +61,10 @@ class Handle:
         """Return one record of metrics for each logged step, in step order."""
         return self._run.metrics()
 
+    def download(self, folder: str | os.PathLike[str]) -> None:
+        """Copy a script run's output folder to a new or empty local folder."""
+        copy_output(self._run, Location.of(folder))
+
     def wait(self) -> State:
         """Block until the run has ended, and return its final state."""
         return self._wait_for_end(stopping=False)
@@ -96,6 +102,9 @@ def resume(
     `run` is an id, a unique id prefix or a URI. `sets` are `KEY=VALUE` overrides, and `allow_change` permits those that
     affect the result. `upgrade` switches to a container image with the current code. `step` first rolls the run back to
     that checkpoint. A finished run with no steps left is not changed.
+
+    A script starts again on the same output folder, and with `upgrade` from its current code. Whether it resumes
+    exactly is up to the script.
     """
     found = Store(runs).find(run)
     spec = amended(found, sets)

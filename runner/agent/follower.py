@@ -13,6 +13,8 @@ from typing import Any
 from runner.agent.network import resolve_host
 from runner.agent.node import Node, NodeLog
 from runner.agent.rendezvous import POLL_SECONDS
+from runner.agent.script.ending import Ending
+from runner.agent.script.program import run_script
 from runner.agent.workers import run_workers
 from runner.errors import Exit
 from runner.launch.commands import RendezvousEndpoint
@@ -31,8 +33,9 @@ class Follower:
         self._reply: dict[str, Any] = {"process": secrets.token_hex(8), "round": None, "outcome": None}
         self._replied_at, self._reply_lock = 0.0, threading.Lock()
         self._round: dict[str, Any] = {}
+        self._round_lock = threading.Lock()
         self._node_0_stall = StallTimer()
-        self._abort = StopFlag()
+        self._abort, self._ending = StopFlag(), Ending()
         self._exit_code: int | None = None
 
     def follow(self) -> int:
@@ -49,25 +52,36 @@ class Follower:
 
     def _run_round(self, current_round: dict[str, Any]) -> None:
         attempt = Attempt(Location.of(current_round["run"]), current_round["attempt"])
-        self._abort = StopFlag()
         address = resolve_host(self._node.master)
-        self._write_reply(round=current_round["id"], outcome=None, master_address=address)
+        # A poll that still saw the previous round must not abort this one.
+        with self._round_lock:
+            self._abort, self._ending = StopFlag(), Ending()
+            self._write_reply(round=current_round["id"], outcome=None, master_address=address)
         if self._node.rank < attempt.spec.manifest.parallel.nodes:
             endpoint = RendezvousEndpoint(self._node.rank, self._node.master, current_round["port"], address)
-            outcome = vars(run_workers(attempt, self._stop, self._log.say, endpoint, self._abort))
-            self._write_reply(
-                outcome=outcome | {key: self._log.redacted(outcome[key]) for key in ("cause", "traceback")}
-            )
+            if attempt.is_script:
+                outcome = vars(run_script(attempt, self._stop, self._log.say, endpoint, self._ending))
+            else:
+                outcome = vars(run_workers(attempt, self._stop, self._log.say, endpoint, self._abort))
+            # Once node 0 has this outcome it may end the run, and nobody would read later lines.
+            if attempt.is_script and self._attempt.exists():
+                self._log.flush()
+            redacted = {key: self._log.redacted(outcome[key]) for key in ("cause", "traceback")}
+            self._write_reply(outcome=outcome | redacted)
 
     def _poll(self) -> None:
         """Read the current round, abort workers whose round is over, and write a heartbeat. Runs in a thread."""
         self._exit_code = self._exit_code_if_done()
         self._round = self._attempt.read("round") if self._exit_code is None else {}
-        if self._round.get("id") != self._reply["round"]:
-            self._abort.request()
+        with self._round_lock:
+            is_over = self._round.get("id") != self._reply["round"]
+            if is_over:
+                self._abort.request()
+            self._ending.elsewhere = self._ending.elsewhere or ("failure" if is_over else self._round.get("ending"))
         if self._exit_code is None:
             self._log.flush_if_due()
-            if time.monotonic() - self._replied_at >= HEARTBEAT_SECONDS:
+            is_news = self._ending.here != self._reply.get("ending")
+            if is_news or time.monotonic() - self._replied_at >= HEARTBEAT_SECONDS:
                 self._write_reply()
 
     def _exit_code_if_done(self) -> int | None:
@@ -93,6 +107,6 @@ class Follower:
 
     def _write_reply(self, **updates: Any) -> None:
         with self._reply_lock:
-            self._reply, self._replied_at = self._reply | updates, time.monotonic()
+            self._reply, self._replied_at = self._reply | {"ending": self._ending.here} | updates, time.monotonic()
             if self._attempt.exists():
                 self._attempt.write(f"node-{self._node.rank}", self._reply | {"heartbeat": time.time()}, durable=False)

@@ -24,17 +24,23 @@ from runner.runs.store import Store
 def join_job(submitted: Attempt, node: Node, stop: StopFlag) -> int:
     """Run this node's part of a submitted job, and return the process's exit code."""
     run = Run(submitted.run_folder)
-    attempt = run.latest()
-    if not attempt.in_job_of(submitted):
-        print(f"Another job has taken over {run.id}.")
-        return Exit.FINISHED
-    if node.rank:
-        return Follower(attempt, node, stop).follow()
+    while (attempt := run.latest()).in_job_of(submitted):
+        if node.rank:
+            return Follower(attempt, node, stop).follow()
+        health = _supervise(attempt, node, stop)
+        # A script restarts as a new attempt, just as if node 0 had been replaced.
+        if health and (not health.live or (stop.requested and health.interrupted)):
+            return node.exit_code(health)
+    print(f"Another job has taken over {run.id}.")
+    return Exit.FINISHED
 
+
+def _supervise(attempt: Attempt, node: Node, stop: StopFlag) -> Health | None:
+    """Supervise this attempt, or the next one if it was claimed. Return None if another process opened the next one."""
     restarts = 0
     while not attempt.claim():
         if attempt.has_concluded():
-            return node.exit_code(attempt.health())
+            return attempt.health()
         # An earlier node 0 claimed this attempt. Opening a new attempt fences it off, in case it is still alive.
         status = attempt.read("status")
         restarts = status.get("restarts", 0) + (not status.get("interrupted"))
@@ -45,8 +51,8 @@ def join_job(submitted: Attempt, node: Node, stop: StopFlag) -> int:
         elif successor := attempt.hand_on():
             attempt = successor
         else:
-            return join_job(submitted, node, stop)
-    return node.exit_code(Supervisor(attempt, stop, node, restarts=restarts).supervise())
+            return None
+    return Supervisor(attempt, stop, node, restarts=restarts).supervise()
 
 
 def enter(spec: RunSpec, store: Store, run_id: str, job_id: str, node: Node, stop: StopFlag) -> int:
@@ -76,7 +82,7 @@ def _changes_run_length(run: Run, spec: RunSpec) -> bool:
     """Return whether `spec` changes the number of steps or epochs. Raise if it changes a setting that must not."""
     old, new = run.latest().spec.manifest, completed_like(spec, run.latest().spec).manifest
     refuse_unless_allowed(differences(old, new), run.id, allow_change=False)
-    return (old.train.steps, old.train.epochs) != (new.train.steps, new.train.epochs)
+    return not spec.script and (old.train.steps, old.train.epochs) != (new.train.steps, new.train.epochs)
 
 
 def _open_attempt(spec: RunSpec, store: Store, run: Run, job_id: str) -> None:

@@ -3,6 +3,9 @@
 A *round* is one start of the workers on all nodes. Node 0 writes round.json, which names the run to train (possibly an
 earlier stage) and an unused port. Each other node replies in node-K.json: first that it has joined, then with its
 workers' outcome. Timeouts are measured on the reader's own clock, so the nodes' clocks need not agree.
+
+A script's ranks do not tell each other to stop. So a node on which the script is ending says why in its reply, and node
+0 repeats that in round.json.
 """
 
 from __future__ import annotations
@@ -15,6 +18,8 @@ from dataclasses import replace
 from typing import Any
 
 from runner.agent.node import Node
+from runner.agent.script.ending import Ending, combined
+from runner.agent.script.program import run_script
 from runner.agent.workers import CLEAN_EXITS, run_workers
 from runner.errors import Exit
 from runner.launch.commands import RendezvousEndpoint
@@ -42,7 +47,8 @@ class Round:
         self._own_address: str | None = None
         self._stalls = {rank: StallTimer() for rank in self._other_nodes}
         self._outcomes: dict[int, Outcome] = {}
-        self._abort = StopFlag()
+        self._abort, self._ending = StopFlag(), Ending()
+        self._announcement: dict[str, Any] = {}
 
     def run(self, say: Callable[[str], None], report: Callable[[str | None], None]) -> Outcome:
         """Wait for all nodes to join, run this node's workers, and return the outcome of the whole round.
@@ -51,26 +57,41 @@ class Round:
         """
         if not self._other_nodes:
             report(None)
-            return run_workers(self._attempt, self._stop, say, RendezvousEndpoint(), self._abort)
+            return self._run_here(say, RendezvousEndpoint())
         with socket.create_server(("", 0)) as probe:
             endpoint = RendezvousEndpoint(0, self._node.master, probe.getsockname()[1])
-        announcement = {
+        self._announcement = {
             "id": self._id,
             "run": self._attempt.run_folder.uri,
             "attempt": self._attempt.number,
             "port": endpoint.port,
         }
-        self._job.write("round", announcement)
+        self._job.write("round", self._announcement)
         try:
             with repeating(self._poll, POLL_SECONDS):
                 if failure := self._wait_for_nodes(report):
                     return failure
                 report(None)
                 endpoint = replace(endpoint, master_address=self._own_address)
-                own = run_workers(self._attempt, self._stop, say, endpoint, self._abort)
+                own = self._run_here(say, endpoint)
+                if self._attempt.is_script:
+                    return self._outcome_of_all_nodes(own)
                 return own if own.exit_code in CLEAN_EXITS else self._root_cause(own)
         finally:
             self._job.write("round", {})
+
+    def _run_here(self, say: Callable[[str], None], endpoint: RendezvousEndpoint) -> Outcome:
+        if self._attempt.is_script:
+            return run_script(self._attempt, self._stop, say, endpoint, self._ending)
+        return run_workers(self._attempt, self._stop, say, endpoint, self._abort)
+
+    def _outcome_of_all_nodes(self, own: Outcome) -> Outcome:
+        """Wait until every node has ended or is lost. A script may still be working or uploading on the others."""
+        while len(self._outcomes) < len(self._other_nodes) and self._job.owns_run():
+            if self._stop.requested:
+                self._ending.here = self._ending.here or "stop"
+            time.sleep(0.1)
+        return combined([own, *(self._outcomes.get(rank) or self._lost(rank) for rank in self._other_nodes)])
 
     def _wait_for_nodes(self, report: Callable[[str | None], None]) -> Outcome | None:
         """Return None once all nodes have joined, or the round's outcome if it is stopped or times out first."""
@@ -91,16 +112,22 @@ class Round:
             reply: dict[str, Any] = self._job.read(f"node-{rank}")
             if reply.get("round") != self._id or rank in self._outcomes:
                 continue
+            self._ending.elsewhere = self._ending.elsewhere or reply.get("ending")
             if reply["outcome"]:
                 self._outcomes[rank] = Outcome(**reply["outcome"])
             elif reply["process"] != self._joined.get(rank, reply["process"]) or (
                 self._stalls[rank].seconds(reply["heartbeat"]) > STALE_SECONDS
             ):
                 self._outcomes[rank] = self._lost(rank)
+                self._ending.elsewhere = self._ending.elsewhere or "failure"
             self._own_address = self._own_address or reply.get("master_address")
             self._joined.setdefault(rank, reply["process"])
         if any(outcome.exit_code != Exit.FINISHED for outcome in self._outcomes.values()):
             self._abort.request()
+        reason = self._ending.here or self._ending.elsewhere
+        if reason and self._attempt.is_script and "ending" not in self._announcement:
+            self._job.write("round", announcement := self._announcement | {"ending": reason})
+            self._announcement = announcement
 
     def _root_cause(self, own: Outcome) -> Outcome:
         """Return the outcome that caused the round to end, rather than those that are only its consequences."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from runner.agent.node import Node, NodeLog
 from runner.agent.rendezvous import Round
+from runner.agent.script.program import open_output
 from runner.errors import Exit, RunnerError
 from runner.launch import inputs
 from runner.launch.adapter_settings import completed_from_file
@@ -45,18 +46,21 @@ class Supervisor:
         self._run, self._store = Run(attempt.run_folder), Store(attempt.run_folder.parent.uri)
         self._reserve = attempt.folder / "reserve"
         self._log = NodeLog(attempt.log_folder(0), self._job.spec)
+        self._restart: Health | None = None
         self._health, self._reported_at, self._report_lock = Health("pending"), 0.0, threading.Lock()
 
     def supervise(self) -> Health:
-        """Run the attempt, and return its final state. Errors are logged and reported in that state, not raised."""
+        """Run the attempt, and return its final state. Errors are logged and reported in that state, not raised.
+
+        The state is "pending" if the next attempt should follow: after an eviction, or to restart a script.
+        """
         self._tick()
         with repeating(self._tick, 0.2 if self._run.folder.is_local else 0.5):
-            trackers = Relay(self._attempt, self._log.say)
+            trackers = None if self._spec.script else Relay(self._attempt, self._log.say)
             try:
                 if self._reserve.is_local:
                     self._reserve.write(bytes(_RESERVE_BYTES))
-                self._record_inputs()
-                code, message = self._train()
+                code, message = self._run_script() if self._spec.script else self._train()
             except RunnerError as error:
                 code, message = error.exit_code, str(error)
                 self._log.say(message)
@@ -68,8 +72,9 @@ class Supervisor:
                 self._log.say(f"{message}\n{traceback.format_exc()}")
             if self._reserve.is_local:
                 self._reserve.remove()
-            trackers.close(_STATES.get(code, "failed"))
-        health = Health(_STATES.get(code, "failed"), self._log.redacted(message), code)
+            if trackers:
+                trackers.close(_STATES.get(code, "failed"))
+        health = self._restart or Health(_STATES.get(code, "failed"), self._log.redacted(message), code)
         if self._is_evicted() and health.state != "finished":
             health = Health("pending", "Node 0 was told to stop, and waits to be replaced.", interrupted=True)
             self._log.say(health.message)
@@ -89,6 +94,7 @@ class Supervisor:
 
     def _train(self) -> tuple[int, str]:
         """Run rounds until one ends the attempt. Return the exit code and the message."""
+        self._record_inputs()
         allowed = self._job.spec.manifest.launch.restarts
         while not self._stop.requested:
             outcome = Round(self._job, self._attempt, self._node, self._stop).run(self._log.say, self._report_round)
@@ -103,6 +109,22 @@ class Supervisor:
             else:
                 return outcome.exit_code, self._with_advice(outcome.cause)
         return Exit.STOPPED, ""
+
+    def _run_script(self) -> tuple[int, str]:
+        """Run the script once. Each restart is a new attempt, so that the script can tell its starts apart."""
+        open_output(self._attempt)
+        if self._stop.requested:
+            return Exit.STOPPED, ""
+        outcome = Round(self._job, self._attempt, self._node, self._stop).run(self._log.say, self._report_round)
+        self._log.say(outcome.cause)
+        allowed = self._spec.manifest.launch.restarts
+        if outcome.exit_code == Exit.STOPPED and self._node.replaced and not self._stop.requested:
+            self._log.say("A node was told to stop. The script starts again once it has been replaced.")
+            self._restart = Health("pending", "A node was told to stop.", interrupted=True)
+        elif outcome.retry and self._restarts < allowed and not self._stop.requested:
+            self._log.say(f"Restarting the script on its output folder (restart {self._restarts + 1} of {allowed}).")
+            self._restart = Health("pending", self._log.redacted(outcome.cause))
+        return outcome.exit_code, outcome.cause
 
     def _with_advice(self, cause: str) -> str:
         """Append advice on a divergence. It names checkpoints, which are known only after all ranks have exited."""

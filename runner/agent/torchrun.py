@@ -12,8 +12,9 @@ from pathlib import Path
 
 import psutil
 
+from runner.errors import Exit
 from runner.processes import STOP_SIGNALS, die_with_parent, importing
-from runner.runs.scratch import Scratch
+from runner.runs.scratch import Outcome, Scratch
 
 
 def _forward_signal(number: int, _: object) -> None:
@@ -33,15 +34,21 @@ def main(scratch: str, *arguments: str) -> int:
     for number in STOP_SIGNALS:
         signal.signal(number, _forward_signal)
     with importing():
+        import torch
         from torch.distributed import run
         from torch.distributed.elastic.multiprocessing.api import SignalException
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+    files = Scratch(Path(scratch))
+    if (needed := files.required_gpus()) and (found := torch.cuda.device_count()) < needed:
+        cause = f'parallel.device is "cuda", which needs {needed} GPUs on this node, but it has {found}.'
+        files.record_outcome(Outcome(0, Exit.BAD_INPUT, 0, f'{cause} Use fewer processes, or "cpu".'))
+        return 1
     logging.disable(logging.ERROR)
     try:
         run.main([f"--log-dir={scratch}/torchrun", "--signals-to-handle=SIGQUIT", *arguments])
     except ChildFailedError as error:
-        Scratch(Path(scratch)).record_exit_codes({rank: failure.exitcode for rank, failure in error.failures.items()})
+        files.record_exit_codes({rank: failure.exitcode for rank, failure in error.failures.items()})
         return 1
     except SignalException as error:
         return 128 + error.sigval

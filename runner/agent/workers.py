@@ -40,6 +40,20 @@ def run_workers(
         return _Workers(attempt, Scratch(Path(folder)), say, endpoint).watch(stop, abort)
 
 
+def start_torchrun(command: list[str], environment: dict[str, str]) -> subprocess.Popen[str]:
+    """Start torchrun in a session of its own, with all its output on one text pipe."""
+    return subprocess.Popen(
+        command,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        start_new_session=True,
+    )
+
+
 class _Workers:
     """One torchrun process and its ranks. Constructing this starts them."""
 
@@ -47,23 +61,15 @@ class _Workers:
         self, attempt: Attempt, scratch: Scratch, say: Callable[[str], None], endpoint: RendezvousEndpoint
     ) -> None:
         self._manifest, self._scratch = attempt.spec.manifest, scratch
-        self._oom_kills = _oom_kills()
+        self._oom_kills = oom_kills()
         self._killed: set[int] = set()
         self._grace_expired = self._killed_torchrun = False
         self._ranks: dict[int, psutil.Process | None] = {}
         self._hangs = HangDetector(scratch, self._manifest.parallel.timeout_minutes)
         self._hang: Outcome | None = None
         worker = module_command("runner.train.worker", attempt.run_folder.uri, str(attempt.number), str(scratch.folder))
-        self._torchrun = subprocess.Popen(
-            [*torchrun_command(self._manifest, str(scratch.folder), endpoint), *worker],
-            env=worker_environment(self._manifest, endpoint),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-            start_new_session=True,
-        )
+        command = [*torchrun_command(self._manifest, str(scratch.folder), endpoint), *worker]
+        self._torchrun = start_torchrun(command, worker_environment(self._manifest, endpoint))
         self._reader = threading.Thread(target=self._forward_output, args=(say,), daemon=True)
         self._reader.start()
 
@@ -165,7 +171,7 @@ class _Workers:
             return ended[0]
         if self._hang and all(error.echo for error in errors):
             return self._hang
-        if _oom_kills() > self._oom_kills and -signal.SIGKILL in (
+        if oom_kills() > self._oom_kills and -signal.SIGKILL in (
             *self._scratch.exit_codes().values(),
             self._torchrun.returncode,
         ):
@@ -174,7 +180,7 @@ class _Workers:
         # A rank that died without reporting is the root cause. The other ranks' errors follow from it.
         for rank, code in self._scratch.exit_codes().items():
             if rank not in outcomes and rank not in self._killed and code not in _STOP_SIGNAL_EXITS:
-                return Outcome(rank, Exit.FAILED, now, f"Rank {rank} {_describe_exit(code)}", retry=True)
+                return Outcome(rank, Exit.FAILED, now, f"Rank {rank} {describe_exit(code)}", retry=True)
         if self._grace_expired:
             grace = self._manifest.launch.grace_seconds
             return Outcome(0, Exit.FAILED, now, f"The workers did not stop within launch.grace_seconds = {grace}.")
@@ -189,10 +195,10 @@ class _Workers:
             return Outcome(
                 0, Exit.FAILED, now, "The workers were killed because their peers had exited.", retry=True, echo=True
             )
-        return Outcome(0, Exit.FAILED, now, f"torchrun {_describe_exit(self._torchrun.returncode)}", retry=True)
+        return Outcome(0, Exit.FAILED, now, f"torchrun {describe_exit(self._torchrun.returncode)}", retry=True)
 
 
-def _oom_kills() -> int:
+def oom_kills() -> int:
     """Return how many processes the kernel's OOM killer has killed in this container."""
     for file in ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"):
         with contextlib.suppress(OSError, KeyError):
@@ -200,7 +206,7 @@ def _oom_kills() -> int:
     return 0
 
 
-def _describe_exit(code: int) -> str:
+def describe_exit(code: int) -> str:
     if code >= 0:
         return f"ended with code {code}. Its output is in the log."
     hint = " The kernel does that when memory runs out." if code == -signal.SIGKILL else ""

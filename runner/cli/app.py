@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from runner.cli import check, cleanup, listing, new, prepare, runs, tools, training, weights
+from runner.cli import check, cleanup, download, listing, new, prepare, runs, tools, training, weights
 from runner.cli.options import Runs
 from runner.credentials import redact
 from runner.errors import RunnerError, exit_code_of
@@ -24,7 +24,7 @@ for command in (
     *(new.new, training.launch, training.resume, training.fork),
     *(check.check, prepare.prepare, training.image, training.job),
     *(listing.ls, runs.status, runs.logs, runs.stop, runs.wait, cleanup.rm, cleanup.gc, runs.metrics),
-    *(weights.sample, weights.export, tools.report, tools.schema, tools.doctor),
+    *(weights.sample, weights.export, download.download, tools.report, tools.schema, tools.doctor),
 ):
     app.command()(command)
 app.command("eval")(weights.evaluate)

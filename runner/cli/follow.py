@@ -127,14 +127,16 @@ def follow(
 
     Once `stop` has been requested, `on_stop` is called on every poll.
     """
-    display = _ProgressDisplay() if bar and sys.stdout.isatty() else _PlainDisplay()
+    display = _ProgressDisplay() if bar and sys.stdout.isatty() and not attempt.is_script else _PlainDisplay()
     tail, announced = _LogTail(attempt, display), False
     with contextlib.closing(display):
         while tail.show():
             if stop and stop.requested and on_stop:
                 on_stop()
                 if not announced:
-                    display.line("Stopping: the workers will finish the current step and save a checkpoint.")
+                    workers = "the workers will finish the current step and save a checkpoint"
+                    script = "the script gets SIGTERM, and launch.grace_seconds to save and exit"
+                    display.line(f"Stopping: {script if attempt.is_script else workers}.")
                 announced = True
             time.sleep(poll_seconds(attempt))
 
@@ -144,6 +146,8 @@ def report_outcome(run: Run) -> int:
     status = status_of(run)
     if note := clean_up(run.latest(), entirely=False):
         print(note, file=sys.stderr)
+    if "script" in status:
+        return _report_script_outcome(run, status)
     state, saved = status["state"], status["checkpoints"]
     where = f"at step {status['step']}{f', with {skipped_text(status)} skipped' if status['skipped_steps'] else ''}."
     for line in additional_advice(run, status):
@@ -170,6 +174,28 @@ def report_outcome(run: Run) -> int:
     return status["exit_code"] or Exit.FAILED
 
 
+def _report_script_outcome(run: Run, status: dict[str, Any]) -> int:
+    state, output = status["state"], f"Output: {output_text(run)}"
+    again = f"Exact resume is up to the script. Start it again on that folder with: {run.command('resume')}"
+    if state == "finished":
+        print(f"{run.id} finished.\n{output}")
+        return Exit.FINISHED
+    if state == "stopped":
+        print(f"{run.id} stopped. {status['message']}".rstrip(), output, again, sep="\n")
+        return Exit.STOPPED
+    ended = f"{run.id} {'was lost' if state == 'lost' else 'failed'}."
+    edited = "If you edit the script first, add --upgrade."
+    print(f"Error: {status['message']}", ended, output, again, edited, sep="\n", file=sys.stderr)
+    return status["exit_code"] or Exit.FAILED
+
+
+def output_text(run: Run) -> str:
+    """Say where a script run's output folder is, or how to get it."""
+    if run.output.is_local:
+        return display_path(run.output.uri)
+    return f"in the run store. Get it with: {run.command('download', '--out', run.id)}"
+
+
 def skipped_text(status: dict[str, Any]) -> str:
     """Format the number of skipped steps, as in "2 steps"."""
     return f"{status['skipped_steps']} step{'s' * (status['skipped_steps'] != 1)}"
@@ -177,4 +203,6 @@ def skipped_text(status: dict[str, Any]) -> str:
 
 def additional_advice(run: Run, status: dict[str, Any]) -> list[str]:
     """Return advice about a diverged loss, unless the run's status message already contains it."""
+    if "script" in status:
+        return []
     return [] if "Roll back to it" in status["message"] else divergence_advice(run, status["blow_ups"])

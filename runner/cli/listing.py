@@ -81,7 +81,9 @@ def _add_metric(found: list[tuple[Run, dict[str, Any]]], metric: str) -> None:
 
 
 def steps_of(status: dict[str, Any]) -> str:
-    """Format a run's progress as "step/total"."""
+    """Format a run's progress as "step/total", or return "" for a script that reports none."""
+    if "script" in status and not status["metrics"]:
+        return ""
     return f"{status['step']}/{status['steps'] or '?'}"
 
 

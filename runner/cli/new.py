@@ -65,6 +65,10 @@ def _find(recipe: str) -> Template:
             files = [PurePosixPath(file) for file in (template.small, template.full) if file]
             if any(recipe in (file.stem, file.name) for file in files):
                 return template
+    if recipe == "script":
+        raise UserError(
+            'A script needs no template. Its whole manifest is these two lines:\n[script]\npath = "train.py"'
+        )
     raise UserError(f'"{recipe}" is not a recipe. {suggest(recipe, known)}')
 
 

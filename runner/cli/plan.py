@@ -1,11 +1,17 @@
 """The summary of a stage's settings that `check` and `launch` print."""
 
+import shlex
+
+from runner.credentials import redact
 from runner.manifest.layers import display_path
 from runner.plugin import Manifest
+from runner.plugin.config.script import ScriptManifest
 
 
 def describe(manifest: Manifest) -> list[str]:
     """Return a few lines on a stage's length, data, batch size, parallelism and optimizers, with any warnings."""
+    if isinstance(manifest, ScriptManifest):
+        return _describe_script(manifest)
     train, parallel = manifest.train, manifest.parallel
     length = f"{train.steps} steps" if train.steps else f"{train.epochs:g} epochs"
     batch, accumulation, idle = f"batch {train.global_batch} in the largest micro-batches that fit", "", 0
@@ -40,4 +46,17 @@ def describe(manifest: Manifest) -> list[str]:
             "  Warning: [lora] freezes a base model that has random weights, so it will learn little. "
             "Load pretrained weights with init.from or the model's pretrained key, or remove [lora]."
         )
+    return lines
+
+
+def _describe_script(manifest: ScriptManifest) -> list[str]:
+    script, launch = manifest.script, manifest.launch
+    arguments = redact(script.arguments("OUTPUT_FOLDER"))
+    lines = [
+        f"{manifest.name}: {shlex.join([display_path(script.path), *arguments])}",
+        f"  processes {manifest.parallel.world_size} ({launch.on}), restarts {launch.restarts}",
+        "  Saving to $RUNNER_OUTPUT_DIR, and resuming exactly from there, are up to the script.",
+    ]
+    if any("RUNNER_OUTPUT_DIR" in argument for argument in arguments):
+        lines.append("  Warning: variables in arguments are not expanded. Pass the folder with script.output_option.")
     return lines

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from runner.cli.options import ManifestPath, Runs, Set, SetAll
+from runner.errors import UserError
 from runner.launch.tasks import run_task
 from runner.manifest.resolve import resolve_sweep
 from runner.manifest.sweep import distinct
@@ -29,6 +30,8 @@ def prepare(
     this before it trains.
     """
     cache, specs = Store(store).cache, resolve_sweep(manifest, sets or [], set_all or [])
+    if specs[0].script:
+        raise UserError("A script reads its own data, so there is nothing to prepare. Start it with runner launch.")
     require_usable(cache.parent)
     for spec in distinct(specs, ("model", "data")):
         with leases.using(cache):

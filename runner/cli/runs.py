@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from runner.cli.follow import additional_advice, follow, report_outcome, skipped_text
+from runner.cli.follow import additional_advice, follow, output_text, report_outcome, skipped_text
 from runner.cli.listing import evaluation_text, loss_of, state_of, steps_of
 from runner.cli.options import Json, RunName, Runs
 from runner.errors import Exit
@@ -24,7 +24,7 @@ def status(run: RunName, as_json: Json = False, store: Runs = None) -> None:
     """
     stored = Store(store).find(run)
     found = observe.status_of(stored)
-    if stored.latest().record["spec"]["manifest"]["checkpoint"].get("best"):
+    if stored.latest().record["spec"]["manifest"].get("checkpoint", {}).get("best"):
         best = stored.best()
         found |= {"best": best.step, "best_metric": best.spec.best, "best_value": best.value}
     found["evaluations"], fork = stored_evaluations(stored), found["forked_from"]
@@ -35,6 +35,7 @@ def status(run: RunName, as_json: Json = False, store: Runs = None) -> None:
         "id": found["id"],
         "state": state_of(found),
         "message": found["message"],
+        "script": found.get("script"),
         "step": steps_of(found),
         "loss": loss_of(found),
         "skipped": found["skipped_steps"] and skipped_text(found),
@@ -44,6 +45,7 @@ def status(run: RunName, as_json: Json = False, store: Runs = None) -> None:
         "evaluated": "\n".join(map(evaluation_text, found["evaluations"])),
         "forked from": fork and f"{display_path(fork['run'])}, step {fork['step']}",
         "trains with": ", ".join(f"{key} {str(value).lower()}" for key, value in found.get("choices", {}).items()),
+        "output": "script" in found and output_text(stored),
         "job": found["job"] and f"{found['job']['id']} ({found['job']['on']})",
         "image": found["image"] and (found["image"]["digest"] or found["image"]["name"]),
         **{key: found[key] for key in ("attempt", "restarts", "samples", "created", "uri")},
@@ -74,6 +76,7 @@ def stop(run: RunName, store: Runs = None) -> None:
     """Save a checkpoint and stop a run.
 
     The run first finishes its current step, and this command waits for it. It stays stopped until `runner resume`.
+    A script gets SIGTERM, and launch.grace_seconds to save and exit.
     """
     found = Store(store).find(run)
     if not (health := observe.health_of(found.latest())).live:
@@ -100,5 +103,8 @@ def metrics(run: RunName, store: Runs = None) -> None:
 
     Each logged step appears once, even if it was repeated after a resume.
     """
-    for record in Store(store).find(run).metrics():
+    found = Store(store).find(run)
+    for record in (records := found.metrics()):
         print(json.dumps(record))
+    if not records and found.latest().is_script:
+        print(f"The script of {found.id} has written no metrics to $RUNNER_METRICS_FILE.", file=sys.stderr)

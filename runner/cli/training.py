@@ -27,7 +27,10 @@ RunId = Annotated[
     ),
 ]
 Upgrade = Annotated[
-    bool, typer.Option("--upgrade", help="Switch from the run's original container image to one with the current code.")
+    bool,
+    typer.Option(
+        "--upgrade", help="Switch to a container image with the current code, and to a script's current folder."
+    ),
 ]
 
 
@@ -76,13 +79,20 @@ def resume(
     """Resume a run from its latest valid checkpoint.
 
     With --step, roll back to an earlier checkpoint. The run stores its settings, so the manifest is not needed.
+
+    A script is started again on the same output folder, from the run's copy of its code. Whether it resumes exactly is
+    up to the script.
     """
     found = Store(store).find(run)
     spec = amended(found, _with_launcher(sets, on), set_all or [])
     submission = plan_resume(found, spec, allow_change=allow_change, upgrade=upgrade, step=step)
     if submission:
         raise typer.Exit(start(submission, detach))
-    print(f"{found.id} has finished. To train longer, add: --set {length_key(found)}=N", file=sys.stderr)
+    if spec.script:
+        hint = "To run it again on the same output folder, add --upgrade, or other arguments and --allow-change."
+    else:
+        hint = f"To train longer, add: --set {length_key(found)}=N"
+    print(f"{found.id} has finished. {hint}", file=sys.stderr)
     if detach:
         print(found.id)
 
@@ -102,6 +112,7 @@ def fork(
     The new run keeps the optimizer state and the step count. The parent run is not modified.
     """
     parent = Store(store).find(run)
+    parent.require_not_script("runner fork")
     parent.checkpoint(step)
     spec = amended(parent, _with_launcher(sets, on))
     raise typer.Exit(start(plan_fork(parent, spec, Store(store), run_id, step=step, upgrade=upgrade), detach))

@@ -97,11 +97,14 @@ def sample(
     if _is_manifest(run, Store(store)):
         if step is not None or best or weights:
             raise UserError("--step, --best and --weights choose among a run's checkpoints, but this is a manifest.")
-        manifest = resolve(run, sets or []).manifest
+        if (spec := resolve(run, sets or [])).script:
+            raise UserError("runner sample needs a [model], but this manifest has a [script]. Sample in the script.")
+        manifest = spec.manifest
         result = sampling.from_manifest(manifest, Store(store), sampler(manifest), folder)
         print(f"From the initial weights of {manifest.name}:")
     else:
         found = Store(store).find(run)
+        found.require_not_script("runner sample")
         if sets:
             raise UserError("--set changes a manifest, but this is a run. Give the sampler's settings with --input.")
         step, settings = _select_checkpoint(found, step, best).step, sampler(found.latest().spec.manifest)
@@ -132,6 +135,7 @@ def export(
     if dtype is not None and dtype.lower() not in _DTYPES:
         raise UserError(f'--dtype: found "{dtype}". Choose from: fp32, bf16, fp16.')
     found = Store(store).find(run)
+    found.require_not_script("runner export")
     ExporterSpec.of(exporter).require_fit(found.latest().spec.manifest)
     checkpoint, output = _select_checkpoint(found, step, best), Output.at(out, found.cache)
     arguments: dict[str, Any] = {"run": found.folder.uri, "step": checkpoint.step, "exporter": exporter}
@@ -177,6 +181,7 @@ def evaluate(
     By default it uses the run's held-out rows. The result is stored with the run.
     """
     found = Store(store).find(run)
+    found.require_not_script("runner eval")
     step, folder = _select_checkpoint(found, step, best).step, None if out is None else _output_folder(out)
     result = scoring.evaluate(found, step, data=data, sets=sets or [], weights=weights, loss_only=loss_only, out=folder)
     if as_json:

@@ -141,7 +141,7 @@ class ComposeLauncher:
                 for path, read_only in self._mounts(job).items()
             ],
             "shm_size": size_in_bytes(resources.shared_memory_in_limit),
-            "stop_grace_period": f"{job.manifest.launch.grace_seconds + containers.GRACE_MARGIN_SECONDS}s",
+            "stop_grace_period": f"{containers.stop_seconds(job)}s",
         }
         if host_network or job.nodes == 1:
             # A Docker engine can allocate only about 30 networks, and a single node does not need its own.

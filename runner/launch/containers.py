@@ -15,6 +15,7 @@ from runner.errors import UserError
 from runner.launch.hub_cache import hub_cache, hub_variables
 from runner.manifest.fields import path_settings
 from runner.plugin import Job
+from runner.plugin.config.script import ScriptManifest
 from runner.storage import DEMO_SCHEME, Location, holds_credentials
 
 JOB_COMMAND = ["python", "-P", "-m", "runner.launch.job"]
@@ -29,8 +30,15 @@ _S3_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "
 _FILE_SYSTEMS = {"gs": "gcsfs", "gcs": "gcsfs", "abfs": "adlfs", "abfss": "adlfs", "az": "adlfs"}
 
 
+def stop_seconds(job: Job) -> int:
+    """Return how long a node may need between SIGTERM and its exit. A script's last upload follows its grace period."""
+    manifest, is_remote = job.manifest, not job.attempt.run_folder.is_local
+    upload = manifest.script.upload_seconds if is_remote and isinstance(manifest, ScriptManifest) else 0
+    return manifest.launch.grace_seconds + upload + GRACE_MARGIN_SECONDS
+
+
 def required_locations(job: Job) -> list[tuple[str, str]]:
-    """Return (setting, path or URI) for everything that the job reads or writes, except what ships in the image."""
+    """Return (setting, path or URI) for everything that the job reads or writes, except its own code."""
     store = job.attempt.run_folder.parent
     found = [(STORE, store.uri)]
     if (cache := hub_cache(job)) and not is_under(cache.uri, [store.uri]):
@@ -39,7 +47,7 @@ def required_locations(job: Job) -> list[tuple[str, str]]:
         for key, uri in path_settings(stage):
             if key[0] in ("init", "helper_adapter") and (job.has_checkpoint or uri.endswith(".toml")):
                 continue
-            if key[0] != "launch" and not uri.startswith(DEMO_SCHEME):
+            if key[0] not in ("launch", "script") and not uri.startswith(DEMO_SCHEME):
                 # The files that a metadata table lists are in its folder, so the job needs the whole folder.
                 folder = uri.rpartition("/")[0] if key[0] == "data" and os.path.isfile(uri) else uri
                 found.append((".".join(key), Location.of(folder).uri))

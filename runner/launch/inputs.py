@@ -37,6 +37,7 @@ def describe_data(manifest: Manifest, summary: Summary) -> dict[str, Any]:
 
 def describe_parent_run(parent: Run, manifest: Manifest) -> dict[str, Any]:
     """Return the record of the checkpoint of `parent` that `manifest` starts from. Raise if the models conflict."""
+    parent.require_not_script("init.from, unless it names a file of weights,")
     try:
         checkpoint = parent.checkpoint(manifest.init.step if manifest.init else None)
     except UserError as error:

@@ -53,7 +53,7 @@ def recover(run: Run, spec: RunSpec) -> dict[str, str]:
         # Earlier releases stored secrets in the attempt records, so look there too.
         stored = [attempt.record["spec"]["manifest"] for attempt in run.attempts()]
         for table in (*stored, *reversed(_manifest_tables(spec.file))):
-            found |= _secrets_in(table)
+            found |= secrets_in(table)
     return {name: value for name, value in found.items() if name in missing}
 
 
@@ -100,7 +100,8 @@ def _secret_variables(variables: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def _secrets_in(table: dict[str, Any]) -> dict[str, str]:
+def secrets_in(table: dict[str, Any]) -> dict[str, str]:
+    """Return the secrets that a manifest's raw table holds, by variable name."""
     variables = launch.get("env") if isinstance(launch := table.get("launch"), dict) else None
     return credentials.split(table)[1] | _secret_variables(variables if isinstance(variables, dict) else {})
 

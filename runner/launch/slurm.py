@@ -10,10 +10,11 @@ import subprocess
 from runner.errors import Exit, UserError
 from runner.launch.commands import module_command
 from runner.launch.config import Slurm
-from runner.launch.containers import GRACE_MARGIN_SECONDS
+from runner.launch.containers import stop_seconds
 from runner.launch.docker import Unreachable
 from runner.plugin import Image, Job, JobHandle, JobState
 from runner.plugin.config.launch import size_in_bytes
+from runner.plugin.config.script import ScriptManifest
 from runner.processes import PARENT_VARIABLE
 
 _END_STATES = {
@@ -52,6 +53,12 @@ class SlurmLauncher:
         self._spec = spec
 
     def check(self, job: Job) -> list[str]:
+        # Slurm may send its signal up to a minute early.
+        if (minutes := self._spec.minutes) and 60 * minutes <= stop_seconds(job) + 60:
+            raise UserError(
+                f"launch.slurm.minutes: found {minutes}, which leaves no time to run before the {stop_seconds(job)} "
+                "seconds for stopping. Raise it, or lower launch.grace_seconds or script.upload_seconds."
+            )
         return []
 
     def nodes_alone_see(self, uri: str) -> bool:
@@ -94,7 +101,6 @@ class SlurmLauncher:
 
     def _options(self, job: Job) -> list[str]:
         spec, resources, output = self._spec, job.manifest.resources, _output(job)
-        signal_lead = job.manifest.launch.grace_seconds + GRACE_MARGIN_SECONDS
         options = {
             "job-name": job.name,
             "nodes": job.nodes,
@@ -107,7 +113,7 @@ class SlurmLauncher:
             "account": spec.account,
             "qos": spec.qos,
             # Without the "B:" prefix, the signal goes to the tasks and not to the batch script.
-            "signal": f"TERM@{signal_lead}",
+            "signal": f"TERM@{stop_seconds(job)}",
             # If a file name contains a backslash, Slurm does not expand % in it, and drops single backslashes.
             "output": output and (output.replace("\\", "\\\\") if "\\" in output else output.replace("%", "%%")),
             "open-mode": "append",
@@ -141,5 +147,8 @@ def _output(job: Job) -> str | None:
 
 
 def _cpus(job: Job) -> int:
-    default = max(stage.parallel.processes_per_node * (1 + stage.data.workers) for stage in job.stages)
+    default = max(
+        stage.parallel.processes_per_node * (1 if isinstance(stage, ScriptManifest) else 1 + stage.data.workers)
+        for stage in job.stages
+    )
     return math.ceil(job.manifest.resources.cpus or default)

@@ -10,8 +10,9 @@ from dataclasses import asdict, dataclass, field, replace
 from runner import credentials
 from runner.data.sources.reading import look_over
 from runner.errors import Exit, RunnerError, UserError
-from runner.launch import inputs, observe, resuming, secrets
+from runner.launch import inputs, observe, resuming, script_resuming, secrets
 from runner.launch.adapter_settings import completed_from_file
+from runner.launch.script_folder import PackedFolder, pack
 from runner.manifest.changes import differences, refuse_unless_allowed
 from runner.manifest.fields import path_settings
 from runner.manifest.resolve import amend
@@ -19,6 +20,7 @@ from runner.manifest.runspec import RunSpec
 from runner.plugin import Image, Job, JobHandle, Manifest
 from runner.plugin.config import registry
 from runner.plugin.config.launch import Launch
+from runner.plugin.config.spec import Change
 from runner.runs import branching
 from runner.runs.attempt import Attempt, Health
 from runner.runs.probe import require_usable
@@ -43,6 +45,8 @@ class Submission:
     notes: list[str] = field(default_factory=list)
     forked_from: Run | None = None
     rolls_back: bool = False
+    folder: PackedFolder | None = None
+    """A script's folder, if this attempt sends one instead of using the run's stored copy."""
 
     def __post_init__(self) -> None:
         self._origin = self.forked_from or self.run
@@ -72,12 +76,20 @@ class Submission:
 
         with collecting_errors():
             self.notes += self.launcher.check(self.job)
-        for stage in self.job.stages:
+        if script := self.spec.script:
             with collecting_errors():
-                self._check_stage(stage, store)
-        if not (errors or self.step):
-            with collecting_errors():
-                self._complete_lora()
+                secrets.require_secrets(self.job.manifest)
+            if not self.previous:
+                with collecting_errors():
+                    self.folder = pack(script, store.folder)
+                    self.notes += self.folder.notes
+        else:
+            for stage in self.job.stages:
+                with collecting_errors():
+                    self._check_stage(stage, store)
+            if not (errors or self.step):
+                with collecting_errors():
+                    self._complete_lora()
         if errors:
             raise UserError("\n".join(dict.fromkeys(errors)))
         return self
@@ -124,6 +136,7 @@ class Submission:
             allow_change=self.allow_change,
             fork=parent and {"run": parent.folder.uri, "step": step},
             plain_urls=self._image_needs_plain_urls(),
+            code=self._store_folder() if self.spec.script else None,
         )
         if self.rolls_back:
             branching.roll_back(self.run, step, attempt)
@@ -134,6 +147,14 @@ class Submission:
                 self.run.folder.remove()
                 raise
         return attempt
+
+    def _store_folder(self) -> dict[str, str]:
+        """Store the script's folder before the attempt that needs it exists, and return the attempt's record of it."""
+        if self.folder is None:
+            return self.run.latest().record["code"]
+        file = f"attempts/{self.job.attempt.number}/code-{self.folder.digest[:16]}.tar"
+        (self.run.folder / file).write(self.folder.archive, durable=True)
+        return {"file": file, "digest": self.folder.digest}
 
     def _image_needs_plain_urls(self) -> bool:
         """Return whether the pinned image is of a release that stored credentials in URLs, not placeholders."""
@@ -200,6 +221,10 @@ def plan_resume(
     previous = run.latest()
     observe.require_ended(run, previous)
     require_usable(run.folder.parent)
+    if step is not None:
+        run.require_not_script("--step")
+    if previous.is_script or spec.script:
+        return _plan_script_resume(run, spec, allow_change=allow_change, upgrade=upgrade)
     old, new = previous.spec.manifest, spec.manifest
     changes, start = differences(old, new), resuming.starting_step(run, step, new)
     # A run that has never saved starts from scratch, so any setting may change.
@@ -220,6 +245,22 @@ def plan_resume(
     return Submission(run, spec, previous, start, allow_change, image, notes, rolls_back=rolls_back).check()
 
 
+def _plan_script_resume(run: Run, spec: RunSpec, *, allow_change: bool, upgrade: bool) -> Submission | None:
+    """Like `plan_resume`. A finished script runs again only with other arguments or with `upgrade`."""
+    previous = run.latest()
+    if not (spec.script and previous.is_script):
+        raise UserError(f"{run.id} cannot change between a [script] and a [model]. Launch a new run.")
+    changes = differences(previous.spec.manifest, spec.manifest)
+    is_same = not upgrade and all(change.change is Change.OPERATIONAL for change in changes)
+    if is_same and previous.health().state == "finished":
+        return None
+    script_resuming.require_allowed(run, changes, allow_change=allow_change, upgrade=upgrade)
+    folder, notes = script_resuming.changed_folder(run, spec.script, changes, upgrade=upgrade)
+    notes = [*(f"Changed {change}" for change in changes), *notes, script_resuming.RESUME_NOTE]
+    image = None if upgrade else resuming.image_to_keep(run, spec.manifest)
+    return Submission(run, spec, previous, None, allow_change, image, notes, folder=folder).check()
+
+
 def plan_fork(
     parent: Run,
     spec: RunSpec,
@@ -230,6 +271,7 @@ def plan_fork(
     upgrade: bool = False,
 ) -> Submission:
     """Return the checked submission for a new run that starts at the parent's checkpoint. The parent may be live."""
+    parent.require_not_script("A fork")
     run, old, new = store.new_run(spec.manifest.name, run_id), parent.latest().spec.manifest, spec.manifest
     require_usable(store.folder)
     start = resuming.starting_step(parent, step, new) or parent.checkpoint().step

@@ -10,6 +10,7 @@ from typing import Any
 from runner.credentials import redact
 from runner.errors import UserError, listing
 from runner.plugin import Manifest
+from runner.plugin.config.script import ScriptManifest
 from runner.plugin.config.spec import Change, Key, settings
 
 _LENGTH_KEYS = ("train.steps", "train.epochs")
@@ -94,7 +95,7 @@ def defining_settings(manifest: Manifest) -> dict[str, Any]:
         if change is not Change.OPERATIONAL and value is not None and _has_key(stored, key):
             found[".".join(key)] = redact(value)
     found.pop("data.reader_version", None)
-    for name in manifest.data.mix:
+    for name in () if isinstance(manifest, ScriptManifest) else manifest.data.mix:
         found.pop(f"data.mix.{name}.reader_version", None)
     return {key: value for key, value in found.items() if not _LOCATION_KEYS.fullmatch(key)}
 

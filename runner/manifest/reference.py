@@ -17,6 +17,7 @@ from pydantic.fields import FieldInfo
 from runner.manifest.fields import NamedTables, TableType, table_type_of
 from runner.plugin import Component, Manifest, Spec
 from runner.plugin.config import registry
+from runner.plugin.config.script import Script, ScriptManifest
 from runner.plugin.config.spec import Change
 
 Schema = dict[str, Any]
@@ -112,7 +113,7 @@ def json_schema() -> Schema:
         return {"allOf": [{"$ref": f"#/definitions/{name}"}]}
 
     top = table(Manifest)
-    top["properties"] |= _MERGE_DIRECTIVES
+    top["properties"] |= {"script": table(ScriptManifest)["properties"]["script"]} | _MERGE_DIRECTIVES
     return {"$schema": "http://json-schema.org/draft-07/schema#", **top, "definitions": definitions}
 
 
@@ -177,6 +178,7 @@ def markdown() -> str:
             section(f"## `[{name}]`", text, table_type, f"{name}.", key_change)
 
     section("## Top-level keys", "", Manifest, "", Change.TRAJECTORY)
+    section("## `[script]`", _field_docstring(ScriptManifest, "script"), Script, "script.", Change.TRAJECTORY)
     return "\n\n".join(sections)
 
 

@@ -20,6 +20,7 @@ from runner.manifest.validate import validate
 from runner.plugin import Manifest, ModelSpec, SamplerSpec, Spec
 from runner.plugin.config.launch import Launch
 from runner.plugin.config.lora import ADAPTER_FILE_KEYS
+from runner.plugin.config.script import ScriptManifest
 
 MAX_STAGES = 16
 
@@ -55,6 +56,9 @@ def resolve_sweep(path: str | os.PathLike[str], sets: Sequence[str] = (), set_al
             problems.append(merged.problem(("sweep",), "only the last stage can be swept."))
         merged.table.setdefault("name", Path(file).stem)
         manifest = _validated(merged, problems)
+        script = vars(manifest).get("script")
+        if (program := getattr(script, "path", "")).startswith("/") and not os.path.isfile(program):
+            problems.append(merged.problem(("script", "path"), f"{display_path(program)} does not exist"))
         init = vars(manifest).get("init")
         if init is None or "source" not in vars(init):
             return RunSpec(manifest)
@@ -69,6 +73,10 @@ def resolve_sweep(path: str | os.PathLike[str], sets: Sequence[str] = (), set_al
             return RunSpec(manifest)
         if not os.path.exists(init.source):
             problems.append(merged.problem(("init", "from"), f"{display_path(init.source)} does not exist"))
+            return RunSpec(manifest)
+        if any("script" in layer.table for layer in read(init.source)):
+            remedy = "Launch it on its own, and name a file of weights that it wrote."
+            problems.append(merged.problem(("init", "from"), f"a script job cannot be an earlier stage. {remedy}"))
             return RunSpec(manifest)
         parent = stage(init.source, earlier, chain)
         with contextlib.suppress(*([AttributeError] if problems else [])):
@@ -102,6 +110,8 @@ def amend(spec: RunSpec, sets: Sequence[str], set_all: Sequence[str] = (), *, st
         manifest = _validated(Merged(Manifest, [stored, *options]), problems)
         if problems:
             return stage
+        if isinstance(manifest, ScriptManifest):
+            return replace(stage, manifest=manifest)
         open_keys = stage.open_lora_keys if manifest.init and manifest.init.is_file else ()
         stage = replace(stage, open_lora_keys=_unstated(open_keys, *(layer.table for layer in options)))
         if not stages:
@@ -186,6 +196,8 @@ def resolve_sampler(manifest: Manifest, inputs: Sequence[str], prompts: Sequence
 
 def _validated(merged: Merged, problems: list[Problem]) -> Manifest:
     """Validate merged layers as a manifest, with the model's default types, and append any errors to `problems`."""
+    if "script" in merged.table:
+        return _validated_script(merged, problems)
     sample, model = merged.table.get("sample"), merged.table.get("model")
     with contextlib.suppress(UserError):
         default = ModelSpec.concrete(model if isinstance(model, dict) else {}).default_objective
@@ -198,5 +210,17 @@ def _validated(merged: Merged, problems: list[Problem]) -> Manifest:
             # The error in [model] is reported anyway, and without a model the sampler's valid keys are unknown.
             del merged.table["sample"]
     manifest, found = validate(Manifest, merged)
+    problems.extend(found)
+    return manifest
+
+
+def _validated_script(merged: Merged, problems: list[Problem]) -> Manifest:
+    merged.table_type = ScriptManifest
+    options = script.get("options") if isinstance(script := merged.table["script"], dict) else None
+    # The script gets a value from --set as it was typed: 1.10 must not become 1.1.
+    for name, value in options.items() if isinstance(options, dict) else ():
+        if not isinstance(value, str | bool | list | dict):
+            merged.use_raw_text(("script", "options", name))
+    manifest, found = validate(ScriptManifest, merged)
     problems.extend(found)
     return manifest

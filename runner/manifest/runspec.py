@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from runner.errors import UserError
 from runner.manifest.fields import NamedTables, TableType, child_table_type
 from runner.plugin import Manifest
+from runner.plugin.config.script import Script, ScriptManifest, manifest_class
 from runner.plugin.config.spec import Key
 
 
@@ -25,6 +26,11 @@ class RunSpec:
     open_lora_keys: tuple[str, ...] = ()
     """The keys of `[lora]` that the manifest leaves to the file in `init.from`, until that file has been read."""
 
+    @property
+    def script(self) -> Script | None:
+        """The `[script]` table of a script job, whose manifest has no training tables. None for any other run."""
+        return self.manifest.script if isinstance(self.manifest, ScriptManifest) else None
+
     def stages(self) -> list[RunSpec]:
         """Return all stages in training order, ending with this one."""
         return [*(self.parent.stages() if self.parent else []), self]
@@ -38,7 +44,8 @@ class RunSpec:
     def load(cls, stored: dict[str, Any]) -> RunSpec:
         """Rebuild a spec from the result of `dump`, which may come from an earlier release."""
         try:
-            manifest = Manifest.model_validate(_with_legacy_defaults(Manifest, stored["manifest"], ()))
+            kind = manifest_class(stored["manifest"])
+            manifest = kind.model_validate(_with_legacy_defaults(kind, stored["manifest"], ()))
         except (UserError, ValidationError) as error:
             raise UserError(f"The run's stored settings do not match the installed components: {error}") from error
         parent = stored["parent"] and cls.load(stored["parent"])

@@ -47,7 +47,7 @@ def distinct(specs: Sequence[RunSpec], tables: Sequence[str]) -> list[RunSpec]:
     """Return the specs without those that equal an earlier one in all the given top-level tables."""
     found: dict[str, RunSpec] = {}
     for spec in specs:
-        found.setdefault(digest([spec.manifest.dump()[table] for table in tables]), spec)
+        found.setdefault(digest([spec.manifest.dump().get(table) for table in tables]), spec)
     return list(found.values())
 
 

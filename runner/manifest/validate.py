@@ -47,7 +47,7 @@ def validate(spec: type[Spec], merged: Merged, manifest: Spec | None = None) -> 
     table of a manifest, pass the whole `manifest`, which the `check_*` rules receive.
     """
     value, errors = _try_validate(spec, merged)
-    string_keys = [_key_of(error, merged) for error in errors if error["type"] == "string_type"]
+    string_keys = [_key_of(error, merged) for error in errors if _wants_text(error)]
     if sum(merged.use_raw_text(key) for key in string_keys):
         value, errors = _try_validate(spec, merged)
     if errors:
@@ -64,6 +64,11 @@ def validate(spec: type[Spec], merged: Merged, manifest: Spec | None = None) -> 
         *_explain(errors, merged),
         *(merged.problem(*rule_error) for rule_error in rule_errors),
     ]
+
+
+def _wants_text(error: ErrorDetails) -> bool:
+    """Return whether a key needs a string. A list with a wrong entry does not: as a string it would be no better."""
+    return error["type"] == "string_type" and not isinstance(error["loc"][-1], int)
 
 
 def micro_batch_sizes(manifest: Manifest) -> list[int]:

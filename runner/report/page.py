@@ -137,6 +137,8 @@ def _attempts(run: Run) -> list[dict[str, Any]]:
                 if evicted
                 else ("lost", "It ended without reporting a status.")
             )
+            if attempt.is_script and not evicted and (cause := attempt.read("status").get("message")):
+                state, message = "failed", cause
         started = datetime.fromtimestamp(attempt.record["created"], UTC).strftime("%Y-%m-%d %H:%M UTC")
         layout = [choices["choices"][key] for key in ("processes", "device", "strategy", "compute")] if choices else []
         rows.append(

@@ -17,6 +17,8 @@ round.json     supervisor     Rendezvous state. See `runner.agent.rendezvous`.
 node-K.json    node K         Rendezvous state of each other node.
 logs/K/        node K         Its log, as a `Journal`.
 metrics/       rank 0         The logged metrics, as a `Journal`.
+code-*.tar     submitter      A script's folder, if this attempt sent one. Later attempts refer to it.
+output-*.json  node K         A script's output folder in an object store. See `runner.runs.script_output`.
 """
 
 from __future__ import annotations
@@ -36,6 +38,8 @@ from runner.processes import known_dead, known_running, suspended_family, this_p
 from runner.storage import Location, require_known_format
 
 FORMAT = 1
+SCRIPT_FORMAT = 2
+"""The format of a script run's attempts. Releases without script jobs then ask for an upgrade instead of crashing."""
 CACHE = ".cache"
 """The store's folder for data that can be recomputed, such as fingerprints and encoded features."""
 HEARTBEAT_SECONDS = 5
@@ -102,21 +106,25 @@ class Attempt:
         allow_change: bool = False,
         fork: dict[str, Any] | None = None,
         plain_urls: bool = False,
+        code: dict[str, str] | None = None,
     ) -> bool:
         """Write attempt.json exclusively, and return False if another process created the attempt first.
 
         For a forked run, `fork` holds the parent run and step. `plain_urls` stores URLs unredacted, for a container
-        image whose code is too old to read credential placeholders.
+        image whose code is too old to read credential placeholders. For a script, `code` holds the file and the digest
+        of its folder's archive.
         """
         record = {"format": FORMAT, "created": time.time(), "submitter": this_process(), "packages": package_versions()}
         record |= {"job": job, "image": image, "allow_change": allow_change, "fork": fork, "file": spec.file}
         record["spec"] = spec.dump() if plain_urls else redact(spec.dump())
+        if code:
+            record |= {"format": SCRIPT_FORMAT, "code": code}
         return (self.folder / "attempt.json").create_json(record)
 
     def hand_on(self) -> Attempt | None:
         """Create and return the next attempt within the same job, or None if another process created it first."""
         successor = Attempt(self.run_folder, self.number + 1)
-        inherited = {key: self.record[key] for key in ("job", "image", "allow_change")}
+        inherited = {key: self.record[key] for key in ("job", "image", "allow_change", "code") if key in self.record}
         return successor if successor.create(self.spec, **inherited) else None
 
     def in_job_of(self, other: Attempt) -> bool:
@@ -135,8 +143,13 @@ class Attempt:
         record = self.read("attempt")
         if "format" not in record:
             raise UserError(f"{self.folder}/attempt.json is missing or was not written by runner.")
-        require_known_format(record, FORMAT, self.run_folder)
+        require_known_format(record, SCRIPT_FORMAT if "code" in record else FORMAT, self.run_folder)
         return record
+
+    @property
+    def is_script(self) -> bool:
+        """Whether this attempt runs a user's script, and not runner's training loop."""
+        return "code" in self.record
 
     @cached_property
     def spec(self) -> RunSpec:

@@ -60,6 +60,10 @@ class CacheNeeds:
         launcher = (attempt.record["job"] or {}).get("on", "local")
         # A queued job sends no heartbeat, so it can look lost and still start later.
         may_start = not attempt.has_concluded() and (attempt.health().live or launcher != "local")
+        if attempt.is_script:
+            # A script uses no cached features, but may download any repository to launch.hub_cache.
+            self._needs_all_hub_files |= bool(attempt.record["spec"]["manifest"]["launch"].get("hub_cache"))
+            return
         if may_start and not attempt.read("cache"):
             raise CacheInUse(f"{run.id} has not opened its data yet. Try again once it is training, or stop it")
         self._add_hub_names(run, is_starting=may_start)

@@ -28,6 +28,8 @@ def dependents(parent: Run, store: Store) -> list[Run]:
 
 def _needs(run: Run, parent: Run, store: Store) -> bool:
     attempt = run.latest()
+    if attempt.is_script:
+        return False
     recorded = attempt.record.get("fork") or attempt.read("inputs").get("parent")
     if recorded:
         return _is_within(Location(recorded.get("run") or recorded["file"]), parent.folder)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from runner.errors import UserError
 from runner.processes import known_dead
-from runner.runs import leases
+from runner.runs import leases, script_output
 from runner.runs.attempt import Attempt
 from runner.runs.cache_needs import CacheInUse, CacheNeeds
 from runner.runs.checkpoints import COMMIT, step_folder, writer_of
@@ -92,6 +92,12 @@ def _leftovers(run: Run, store: Store) -> Iterator[GarbageFile]:
     """Yield the temporary files, uncommitted checkpoints and unneeded rollback backups of a run that has ended."""
     files = run.folder.sizes()
     if not _has_ended(latest := run.latest()):
+        return
+    if latest.is_script:
+        # A script's files are its own, whatever their names. Only uploads that no snapshot holds are left over.
+        for key, size in script_output.unused_objects(run, script_output.snapshot(run) or {}).items():
+            if key in files and latest.owns_run():
+                yield GarbageFile(f"unused uploads of {run.id}", run.folder / key, size)
         return
     # Keep the last saved step even without its commit.json, because the user may still restore that file.
     kept = {checkpoint.folder.name for checkpoint in run.checkpoints.committed()} | {step_folder(run.last_saved() or 0)}

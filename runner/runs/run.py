@@ -51,6 +51,8 @@ class Run:
         self.folder, self.id = folder, folder.name
         self.checkpoints = Checkpoints(folder)
         self.samples, self.evaluations = folder / "samples", folder / "evaluations"
+        self.output = folder / "output"
+        """A script's output folder. In an object store, read it through `runner.runs.script_output`."""
         is_rolled_back = folder.parent.name == ROLLED_BACK and folder.name.startswith("attempt-")
         self._store = folder.parent.parent.parent if is_rolled_back else folder.parent
         self.cache = self._store / CACHE
@@ -96,6 +98,14 @@ class Run:
             )
         if health.live:
             raise RunIsLive(f"{self.id} is {health.state}. Stop it first: {self.command('stop')}")
+
+    def require_not_script(self, action: str) -> None:
+        """Raise `UserError` if this is a script run. `action` is what needs a checkpoint, such as "runner fork"."""
+        if self.latest().is_script:
+            raise UserError(
+                f"{action} needs one of runner's own checkpoints, but {self.id} is a script run. "
+                f"Get the files that it wrote with: {self.command('download', '--out', self.id)}"
+            )
 
     def attempt_after(self, previous: Attempt | None) -> Attempt:
         """Return the attempt that follows `previous`, without creating it."""
@@ -152,6 +162,7 @@ class Run:
         """Return the committed checkpoint at `step`, or the latest one."""
         committed = self.checkpoints.committed()
         if not committed:
+            self.require_not_script("This")
             next_command = self.command("wait" if self.latest().health().live else "status")
             raise UserError(f"{self.id} has no checkpoint. It has to train first; see: {next_command}")
         for checkpoint in committed:
@@ -180,7 +191,7 @@ class Run:
                         steps.pop()
                 elif steps and steps[-1]["step"] == record["step"]:
                     steps[-1].update(record)
-                elif "loss" in record:
+                elif "loss" in record or attempt.is_script:
                     steps.append(record)
         return steps
 
@@ -209,7 +220,7 @@ class Run:
             "name": manifest["name"],
             **vars(health),
             "step": max([progress.get("step", 0), *([] if progress else saved)]),
-            "steps": manifest["train"]["steps"] or progress.get("steps"),
+            "steps": manifest.get("train", {}).get("steps") or progress.get("steps"),
             "metrics": metrics,
             "skipped_steps": progress.get("skipped_steps", metrics.get("skipped_steps", 0)),
             "blow_ups": blow_ups,
@@ -220,11 +231,15 @@ class Run:
             "image": attempt.record["image"],
             "created": created.isoformat(timespec="seconds"),
             "uri": self.folder.uri,
+            **(self._script_status(manifest["script"]) if attempt.is_script else {}),
             "data": inputs.get("data"),
             "parent": inputs.get("parent"),
             "forked_from": first.get("fork"),
             **({"packages": attempt.record["packages"]} | self.last_written("choices")),
         }
+
+    def _script_status(self, script: dict[str, Any]) -> dict[str, Any]:
+        return {"script": script["path"], "output": self.output.uri if self.output.is_local else None}
 
     def remove(self) -> None:
         """Delete the run's folder. Raise `RunIsLive` if the run is live."""

@@ -64,6 +64,13 @@ class Scratch:
         """Return the exit codes of the ranks that torchrun saw fail. A negative code is a signal number."""
         return {int(rank): code for rank, code in (Location.of(self.folder / "exit-codes").read_json() or {}).items()}
 
+    def require_gpus(self, count: int) -> None:
+        """Make torchrun fail unless it sees this many GPUs. It is for a script, which would fall back to the CPU."""
+        Location.of(self.folder / "gpus").write_json(count)
+
+    def required_gpus(self) -> int:
+        return Location.of(self.folder / "gpus").read_json() or 0
+
     def mark_saving(self, saving: bool) -> None:
         """Record whether this process is writing a checkpoint."""
         mark = self.folder / f"saving-{os.getpid()}"

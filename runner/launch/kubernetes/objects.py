@@ -91,7 +91,7 @@ def _pod(job: Job, spec: Kubernetes, image: str, has_secret: bool) -> Object:
     pod = {
         "restartPolicy": "Never",
         "subdomain": job.name,
-        "terminationGracePeriodSeconds": launch.grace_seconds + containers.GRACE_MARGIN_SECONDS,
+        "terminationGracePeriodSeconds": containers.stop_seconds(job),
         "securityContext": {
             "runAsNonRoot": True,
             **dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup"), spec.user),

@@ -1,0 +1,50 @@
+"""The process that torchrun starts for each rank of a script: python -m runner.agent.script.rank SCRATCH.
+
+It runs the script as its child, for three reasons. The arguments come from a file, so torchrun cannot expand its macros
+in them. torchrun never sees a rank fail, so it cannot cut the other ranks' grace period short. And the script does not
+outlive the agent.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from runner.processes import PARENT_VARIABLE, StopFlag
+from runner.storage import Location
+
+COMMAND, TERMINATE = "command", "terminate"
+"""Files in the scratch folder: what to run, and the agent's request to send SIGTERM."""
+
+
+def main(scratch: Path) -> None:
+    signals, parent = StopFlag().listen(), os.environ.pop(PARENT_VARIABLE)
+    command = json.loads((scratch / COMMAND).read_bytes())
+    report = Location.of(scratch / f"rank-{os.environ['RANK']}")
+    # The script has its own process group, which is killed as a whole. SIGTERM goes only to the script itself, because
+    # it would kill the data loader's workers too.
+    script = subprocess.Popen(
+        command["arguments"], cwd=command["folder"], env=os.environ | command["variables"], process_group=0
+    )
+    try:
+        report.write_json({"pid": script.pid})
+        terminated = False
+        while script.poll() is None and str(os.getppid()) == parent:
+            if not terminated and (signals.requested or (scratch / TERMINATE).exists()):
+                script.terminate()
+                terminated = True
+            time.sleep(0.05)
+    finally:
+        with contextlib.suppress(OSError):
+            os.killpg(script.pid, signal.SIGKILL)
+    if scratch.exists():
+        ended = {"code": script.wait(), "time": time.time(), "terminated": terminated or signals.requested}
+        report.write_json({"pid": script.pid, **ended})
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
