@@ -36,7 +36,9 @@ class Foreign(ExporterSpec):
         return self.type not in manifest.model.merged_formats and manifest.model.exports_adapters(manifest)
 
     def write(self, weights: WeightSource, manifest: Manifest, assets: Assets, out: Location) -> None:
-        _require_folder(out)
+        from runner.hub.folders import require_folder
+
+        require_folder(out)
         manifest.model.export(self.type, weights, manifest, out)
 
 
@@ -59,20 +61,17 @@ class Peft(ExporterSpec):
     def require_fit(self, manifest: Manifest) -> None:
         if manifest.lora is None or manifest.train.only:
             reason = "has no [lora] table" if manifest.lora is None else "also trained the weights of train.only"
-            raise UserError(f"A peft folder holds only adapters, and this run {reason}. Use --format safetensors.")
+            whole = "transformers" if "transformers" in manifest.model.export_formats else "safetensors"
+            raise UserError(f"A peft folder holds only adapters, and this run {reason}. Use --format {whole}.")
 
     def takes_adapters(self, manifest: Manifest) -> bool:
         return True
 
     def write(self, weights: WeightSource, manifest: Manifest, assets: Assets, out: Location) -> None:
         from runner.checkpoint.export import write_peft_folder
+        from runner.hub.folders import require_folder
 
         self.require_fit(manifest)
-        _require_folder(out)
+        require_folder(out)
         assert manifest.lora is not None
-        write_peft_folder(weights, manifest.lora, out)
-
-
-def _require_folder(out: Location) -> None:
-    if out.is_local and os.path.exists(out.uri) and not os.path.isdir(out.uri):
-        raise UserError(f"This format is a folder, but {out} is a file.")
+        write_peft_folder(weights, manifest.lora, out, manifest.model.complete_peft_folder(manifest, assets, out))

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import sys
+from collections.abc import Mapping
 
 import safetensors.torch
 from torch import Tensor
@@ -39,8 +40,10 @@ def write_weights_file(
         write_streamed(weights, {METADATA_KEY: header}, out)
 
 
-def write_peft_folder(weights: WeightSource, lora: Lora, out: Location) -> None:
-    """Write the adapters and their config, for `PeftModel.from_pretrained` on the main network."""
+def write_peft_folder(
+    weights: WeightSource, lora: Lora, out: Location, entries: Mapping[str, object] | None = None
+) -> None:
+    """Write the adapters and their config, with further `entries`, for `PeftModel.from_pretrained`."""
     adapters, alpha = scaled_adapters_in(weights, 1.0), lora.alpha or lora.rank
     # peft treats a list of names as suffixes, which could match more layers.
     config: dict[str, object] = {"r": lora.rank, "target_modules": "|".join(map(re.escape, sorted(adapters)))}
@@ -54,4 +57,4 @@ def write_peft_folder(weights: WeightSource, lora: Lora, out: Location) -> None:
     # With the config in its header, the file keeps its scale for `init.from` when it is moved or renamed.
     metadata = {"format": "pt", CONFIG_KEY: json.dumps(config)}
     write_tensors(peft_tensors(adapters, PEFT_PREFIX), metadata, out / f"{PEFT_STEM}.safetensors")
-    (out / PEFT_CONFIG).write_json(config, durable=True)
+    (out / PEFT_CONFIG).write_json({**config, **(entries or {})}, durable=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from runner.checkpoint.frozen import frozen_weights
@@ -18,9 +19,10 @@ from runner.distributed.world import World
 from runner.errors import UserError
 from runner.hub.assets import KEY, Assets, FrozenEncoderCopy, RunAssets
 from runner.hub.files import PickledFile, WeightsFile, open_weights
-from runner.hub.lora import is_adapter, matches
+from runner.hub.lora import adapters_by_layer, is_adapter, matches
 from runner.hub.revisions import PinnedRevisions
 from runner.hub.weights import ChainedWeights, MergedLora, RenamedWeights, WeightSource, mismatches, read_tensors
+from runner.models.meta_device import build_on_meta, tied_names
 from runner.models.meta_model import MetaModel
 from runner.plugin import MAIN, Lora, Manifest
 from runner.plugin.config.lora import ADAPTER_FILE_KEYS
@@ -51,8 +53,19 @@ def all_weights(run: Run, checkpoint: Checkpoint, which: str, lora: Lora | None)
     same scale.
     """
     source = ChainedWeights(trained_weights(run, checkpoint, which), frozen_weights(run, checkpoint))
-    trained = run.latest().spec.manifest.lora
-    return source if trained is None or _same_adapters(trained, lora) else MergedLora(source, trained.scale)
+    manifest = run.latest().spec.manifest
+    if manifest.lora is None or _same_adapters(manifest.lora, lora):
+        return source
+    return MergedLora(_untied_under_adapters(source, manifest), manifest.lora.scale)
+
+
+def _untied_under_adapters(source: WeightSource, manifest: Manifest) -> WeightSource:
+    """Give a layer with a tied weight, such as an output head, a copy of its own to merge its adapter into."""
+    adapted = {f"{layer}.weight" for layer in adapters_by_layer(source.meta_tensors)}
+    if adapted <= source.meta_tensors.keys():
+        return source
+    tied = {f"{MAIN}/{name}": f"{MAIN}/{first}" for name, first in tied_names(build_on_meta(manifest, MAIN)).items()}
+    return ChainedWeights(source, RenamedWeights(source, {name: tied[name] for name in adapted & tied.keys()}))
 
 
 def _same_adapters(one: Lora | None, other: Lora | None) -> bool:
@@ -170,6 +183,7 @@ class InitWeights:
             )
         for meta_model in meta_models:
             name = meta_model.name
+            self._require_equal(meta_model.tied)
             expected = of_network(name, meta_model.changing | meta_model.frozen)
             provided = of_network(
                 name, {key: meta for key, meta in self.weights.meta_tensors.items() if key not in meta_model.tied}
@@ -191,6 +205,18 @@ class InitWeights:
             if fresh := sorted({"the adapters" if is_adapter(key) else key.partition(".")[0] for key in missing}):
                 notes.append(f"These are randomly initialized: {', '.join(fresh)}.")
         return notes
+
+    def _require_equal(self, tied: Mapping[str, str]) -> None:
+        """Raise `UserError` if the source has different values for two names that the model ties."""
+        metas = self.weights.meta_tensors
+        for pair in tied.items():
+            is_comparable = all(key in metas and not is_adapter(key) for key in pair)
+            if is_comparable and not torch.equal(*read_tensors(self.weights, {k: metas[k] for k in pair}).values()):
+                one, other = (key.partition("/")[2] for key in pair)
+                raise UserError(
+                    f"init.from: the model ties {one} to {other}, but they differ in {self.label}. Untie them, "
+                    "which for a transformers model is model.config.tie_word_embeddings = false."
+                )
 
 
 def checked_pretrained_weights(

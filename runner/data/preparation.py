@@ -89,8 +89,6 @@ class Preparation:
         self._spec, self._columns, self._summary = spec, columns, summary
         self._cache, self._scratch = cache, scratch
         self._file_roles = [role for role, column in columns.items() if column.is_file]
-        # `data.take` and `data.held_out` choose rows by the hash of these roles' contents.
-        self._split_roles = self._file_roles[:1] or list(columns)
         self._uncached = _uncached_encoders(spec, data_module.encoders)
         self._feature_caches = {
             name: FeatureCache(cache, encoder, spec.reader_version, holds_features=name not in self._uncached)
@@ -161,7 +159,14 @@ class Preparation:
 
     @cached_property
     def _take_mask(self) -> NDArray[np.bool_]:
-        return take_mask(self._spec, self._summary, lambda: self._index.keys(self._split_roles))
+        return take_mask(self._spec, self._summary, self._split_keys)
+
+    def _split_keys(self) -> NDArray[Any]:
+        """Return the hashes by which `data.take` and `data.held_out` choose rows: of their first file, or all cells."""
+        role = next(iter(self._file_roles), None)
+        keys = self._index.keys([role] if role else self._index.roles)
+        is_unused = role and len(keys) and role not in self._index[0] and (keys == keys[0]).all()
+        return self._index.keys(self._index.roles) if is_unused else keys
 
     def missing(self) -> Missing:
         """Find the rows that have to be encoded, among those that `data.take` selects."""
@@ -227,7 +232,7 @@ class Preparation:
             unusable_error = error
         left_out = report.describe_left_out(index, summary, results, max_listed)
         try:
-            training, held_out = split_rows(spec, summary, usable, media_keys := index.keys(self._split_roles))
+            training, held_out = split_rows(spec, summary, usable, media_keys := self._split_keys())
         except UserError as error:
             raise UserError("\n".join([*left_out, str(unusable_error or error)])) from None
         keys = index.keys(index.roles)

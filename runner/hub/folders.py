@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,7 +16,6 @@ from runner.storage import Location
 STEM = "diffusion_pytorch_model"
 SHARD_BYTES = 10 * 10**9
 """An export larger than this is split into several files."""
-_INDEX = f"{STEM}.safetensors.index.json"
 _WEIGHT_FILES = (f"{STEM}.safetensors", "model.safetensors", f"{STEM}.bin", "pytorch_model.bin")
 
 
@@ -78,8 +78,16 @@ def read_pretrained(folder: PretrainedFolder) -> WeightSource:
         raise UserError(f"{error} Nor could any of these be read: {', '.join(_WEIGHT_FILES[1:])}.") from error
 
 
-def write_folder(out: Location, config: dict[str, Any], weights: WeightSource, renamed: Mapping[str, str]) -> None:
-    """Write `config` and `weights` into the folder `out`, in diffusers' layout.
+def require_folder(out: Location) -> None:
+    """Raise `UserError` if an export that is a folder would go where a file is."""
+    if out.is_local and os.path.exists(out.uri) and not os.path.isdir(out.uri):
+        raise UserError(f"This format is a folder, but {out} is a file.")
+
+
+def write_folder(
+    out: Location, config: dict[str, Any], weights: WeightSource, renamed: Mapping[str, str], stem: str = STEM
+) -> None:
+    """Write `config` and `weights` into the folder `out`, in diffusers' layout, or transformers' if `stem` is "model".
 
     `renamed` is the same mapping as for `read_folder`. Each file is streamed, so it is never fully in memory.
     """
@@ -88,15 +96,17 @@ def write_folder(out: Location, config: dict[str, Any], weights: WeightSource, r
     files: dict[str, str] = {}
     # Loaders would prefer an earlier export's index to a new single file. config.json is removed first and written
     # last, so that an interrupted export cannot be loaded.
-    for name in ("config.json", _INDEX):
+    index = f"{stem}.safetensors.index.json"
+    # transformers, unlike diffusers, would prefer an earlier single file to a new index.
+    for name in ("config.json", index, *[f"{stem}.safetensors"] * (len(shards) > 1)):
         (out / name).remove()
     for number, shard in enumerate(shards, 1):
-        name = f"{STEM}{f'-{number:05}-of-{len(shards):05}' if len(shards) > 1 else ''}.safetensors"
+        name = f"{stem}{f'-{number:05}-of-{len(shards):05}' if len(shards) > 1 else ''}.safetensors"
         write_streamed(RenamedWeights(weights, {key: key for key in shard}), {"format": "pt"}, out / name)
         files |= dict.fromkeys(shard, name)
     if len(shards) > 1:
         size = sum(meta.nbytes for meta in weights.meta_tensors.values())
-        (out / _INDEX).write_json({"metadata": {"total_size": size}, "weight_map": files}, durable=True)
+        (out / index).write_json({"metadata": {"total_size": size}, "weight_map": files}, durable=True)
     (out / "config.json").write_json(config, durable=True)
 
 

@@ -142,7 +142,13 @@ def declare_quantized_shapes(network: nn.Module) -> None:
 
 def train_only(network: nn.Module, patterns: list[str]) -> None:
     """Freeze every parameter except the LoRA adapters and those that match `patterns`."""
-    parameters = {stored_name(name): parameter for name, parameter in network.named_parameters()}
+    parameters = {stored_name(name): parameter for name, parameter in network.named_parameters(remove_duplicate=False)}
     require_matches("train.only", patterns, parameters, "parameter")
-    for name, parameter in parameters.items():
-        parameter.requires_grad_(is_adapter(name) or matches(name, patterns))
+    by_first_name = {stored_name(name): parameter for name, parameter in network.named_parameters()}
+    trained = {parameter for name, parameter in by_first_name.items() if is_adapter(name) or matches(name, patterns)}
+    # A tied parameter's other names count only for a pattern that matches nothing else, so that a stored run whose
+    # pattern also happens to match one keeps training the same parameters.
+    others = [pattern for pattern in patterns if not any(fnmatchcase(name, pattern) for name in by_first_name)]
+    trained |= {parameter for name, parameter in parameters.items() if matches(name, others)}
+    for parameter in parameters.values():
+        parameter.requires_grad_(parameter in trained)

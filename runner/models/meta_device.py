@@ -62,6 +62,13 @@ def swap_data(parameter: nn.Parameter, values: Tensor) -> None:
     torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
 
 
+def tied_names(network: nn.Module) -> dict[str, str]:
+    """Return the first name of each tied parameter, by its other names."""
+    first: dict[nn.Parameter, str] = {}
+    parameters = network.named_parameters(remove_duplicate=False)
+    return {name: first[parameter] for name, parameter in parameters if first.setdefault(parameter, name) != name}
+
+
 def ancestor_names(name: str) -> Iterator[str]:
     """Yield the names of the modules that contain `name`, innermost first. The last one is "", the root."""
     while name:

@@ -18,7 +18,7 @@ from runner.hub.weights import meta_tensor
 from runner.models.activation_checkpointing import checkpointed
 from runner.models.from_pretrained import explaining_from_pretrained
 from runner.models.lora import add_adapters, declare_quantized_shapes, stored_name, train_only
-from runner.models.meta_device import blocks_of, build_on_meta, initializer_of
+from runner.models.meta_device import blocks_of, build_on_meta, initializer_of, tied_names
 from runner.models.precision import PrecisionPolicy
 from runner.models.quantization import quantize_frozen_layers
 from runner.plugin import EMA_NETWORK, MAIN, Manifest, ModelSpec
@@ -65,8 +65,8 @@ class MetaModel:
         for path, parameter in network.named_parameters():
             (self.changing if parameter.requires_grad else self.frozen)[self.key(path)] = meta_tensor(parameter.shape)
         self.changing |= {key: meta_tensor(buffer.shape, buffer.dtype) for key, buffer in self.buffers().items()}
-        self.tied = {self.key(path) for path in network.state_dict()} - self.changing.keys() - self.frozen.keys()
-        """The additional names of tied tensors. A checkpoint holds each tensor once, under its first name."""
+        self.tied = {self.key(path): self.key(first) for path, first in tied_names(network).items()}
+        """The first name of each tied tensor, by its other names. A checkpoint holds it once, under the first."""
 
         self.quantized_layers = 0
         if (dtype := manifest.precision.frozen) != "fp32":

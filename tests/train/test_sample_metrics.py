@@ -27,8 +27,9 @@ from hypothesis import strategies as st
 
 from runner.errors import Exit, UserError
 from runner.hub.revisions import PinnedRevisions
+from runner.hub.whisper import word_errors
 from runner.media.audio import Audio, read_audio
-from runner.recipes.tts.recognition import Whisper, word_errors
+from runner.recipes.tts.recognition import Whisper
 from runner.storage import Location
 
 SIZE, TINY = "eval.metrics.mine.type=size", "openai/whisper-tiny"

@@ -202,6 +202,10 @@ class ModelSpec(Component):
         """Write the main network in one of `export_formats`. `out` is a folder, or for "comfyui" a file."""
         raise NotImplementedError
 
+    def complete_peft_folder(self, manifest: Manifest, assets: Assets, out: Location) -> dict[str, Any]:
+        """Add files such as a tokenizer to a `peft` export, and return further entries for its adapter_config.json."""
+        return {}
+
     def default_metrics(self) -> dict[str, MetricSpec]:
         """Return the metrics that `runner eval` computes if the manifest has no `[eval.metrics]`."""
         return {}

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from runner.hub.whisper import word_errors
 from runner.plugin import (
     Assets,
     EvalSample,
@@ -27,7 +28,7 @@ from runner.plugin import (
 from runner.recipes.tts.config import SpeechMetricSpec, TTSModel, compares_speakers
 from runner.recipes.tts.data import SpeechDataModule
 from runner.recipes.tts.encoders.base import AudioClip, output_as_file
-from runner.recipes.tts.recognition import Whisper, word_errors
+from runner.recipes.tts.recognition import Whisper
 from runner.recipes.tts.stats import Standardizer
 
 

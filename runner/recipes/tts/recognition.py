@@ -1,35 +1,22 @@
-"""Speech recognition with Whisper, and word error counts."""
+"""Speech recognition with Whisper."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 import transformers
-from transformers.models.whisper.english_normalizer import BasicTextNormalizer
-from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
-from runner.plugin import Audio, PretrainedFolder, UserError, suggest
+from runner.hub.whisper import language_code, normalized_words
+from runner.plugin import Audio, PretrainedFolder, UserError
 
-_LANGUAGES_WITHOUT_SPACES = ("zh", "yue", "ja", "th", "lo", "my", "km", "bo")
 _BASE_TOKENS, _TOKENS_PER_SECOND = 8, 14
 """Limit a transcript's length by the clip's duration.
 
 Whisper's own limit is 448 tokens for 30 s. On a short clip of noise it would fill all of them with one repeated word.
 """
-
-
-def word_errors(reference: Sequence[str], hypothesis: Sequence[str]) -> int:
-    """Return the word-level edit distance: the minimum number of substitutions, deletions and insertions."""
-    distances = list(range(len(hypothesis) + 1))
-    for i, word in enumerate(reference, 1):
-        previous, distances = distances, [i]
-        for j, candidate in enumerate(hypothesis):
-            distances.append(min(previous[j] + (word != candidate), previous[j + 1] + 1, distances[-1] + 1))
-    return distances[-1]
 
 
 class Whisper:
@@ -40,11 +27,7 @@ class Whisper:
 
     def __init__(self, folder: PretrainedFolder, language: str, device: torch.device) -> None:
         self._folder, self._device = folder, device
-        self._language = TO_LANGUAGE_CODE.get(language.lower(), language.lower())
-        if self._language not in LANGUAGES:
-            raise UserError(
-                f'Whisper does not support the language "{language}". {suggest(language, TO_LANGUAGE_CODE)}'
-            )
+        self._language = language_code(language)
         if (model_type := folder.json().get("model_type")) != "whisper":
             raise UserError(f'{folder} is a "{model_type}" model, not a Whisper one.')
         self._processor = folder.load(transformers.WhisperProcessor)
@@ -61,19 +44,8 @@ class Whisper:
         vars(self).pop("_model", None)
 
     def words(self, text: str) -> list[str]:
-        """Normalize text with Whisper's normalizer, and split it into words.
-
-        Each digit counts as a word, and so does each character in a language that is written without spaces.
-        """
-        # The normalizers delete bracketed text, but a speaker reads it aloud, so only the brackets are removed.
-        text = re.sub(r"[()\[\]<>]", " ", text)
-        if self._language != "en":
-            text = BasicTextNormalizer(split_letters=self._language in _LANGUAGES_WITHOUT_SPACES)(text)
-        else:
-            # Whisper may write spoken digits as 1-2-3 or 1.23. Its normalizer turns "one two three" into 123.
-            text = self._processor.tokenizer.normalize(re.sub(r"(?<=\d)-(?=\d)", " ", text))
-            text = re.sub(r"(?<=\d)\.(?=\d)", " ", re.sub(r"\bone\b", "1", text))
-        return re.findall(r"\d|[^\d\s]+", text)
+        """Split text into normalized words."""
+        return normalized_words(text, self._processor.tokenizer, self._language)
 
     def transcribe(self, clips: Sequence[Audio]) -> list[str]:
         """Transcribe clips by greedy decoding. Apart from rounding, a transcript does not depend on the other clips."""

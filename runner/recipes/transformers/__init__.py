@@ -1,0 +1,1 @@
+"""Fine-tunes causal language models, sequence-to-sequence models and Whisper from transformers."""
