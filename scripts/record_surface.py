@@ -12,6 +12,7 @@ from runner.cli.app import app
 from runner.manifest.fields import NamedTables, TableType, table_type_of
 from runner.plugin import Component, Manifest
 from runner.plugin.config import registry
+from runner.plugin.config.script import Script
 
 FILE = Path(__file__).parents[1] / "tests/stored/surface.txt"
 
@@ -69,6 +70,7 @@ def surface() -> set[str]:
     return {
         *_commands(typer.main.get_command(app), "runner"),
         *_keys(Manifest, "", set()),
+        *_keys(Script, "script.", set()),
         *_functions(),
         *_plugin_api(),
     }

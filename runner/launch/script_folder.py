@@ -28,6 +28,7 @@ from runner.storage import Location
 MAX_BYTES = 256 << 20
 MAX_FILES = 20_000
 _MAX_NAMES_SHOWN = 8
+_RUN_MARKS = (IDS, "attempts/1/attempt.json")
 _GENERATED = ("__pycache__", "node_modules", "*.pyc", "*.egg-info")
 _SECRETS = (
     *("*.env", "*.pem", "*.key", "*.p12", "*.pfx", "id_rsa*", "id_ecdsa*", "id_ed25519*", "kubeconfig"),
@@ -102,7 +103,7 @@ def _reason_to_leave_out(
 ) -> str | None:
     if not os.path.isdir(entry) and not os.path.isfile(entry):
         return "broken links and special files"
-    if entry.is_dir() and (os.path.realpath(entry) == store or Path(entry, IDS).is_dir()):
+    if entry.is_dir() and (os.path.realpath(entry) == store or any(Path(entry, m).exists() for m in _RUN_MARKS)):
         return "run stores"
     if entry.is_dir() and os.path.realpath(entry) in above:
         return "circular links"

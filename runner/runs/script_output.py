@@ -4,7 +4,7 @@ On a file system it is the plain folder `output/`, in which the script writes di
 several files at once, so there each upload is a new object in `output-files/`, and small indexes say which objects make
 up the folder:
 
-attempts/N/output-start.json   What the attempt started with. Node 0 writes it once, before the script starts.
+attempts/N/output-start.json   What the attempt started with, or null for a plain folder. Node 0 writes it once.
 attempts/N/output-K.json       What node K has written and deleted since. Replacing it commits a snapshot.
 
 An attempt writes only its own indexes, so one that has been superseded cannot change what its successor sees.
@@ -103,12 +103,10 @@ def node_indexes(attempt: Attempt) -> dict[int, NodeIndex]:
 
 def snapshot(run: Run) -> Files | None:
     """Return the files of the latest snapshot, or None if the output is a plain folder."""
-    # Snapshots on a file system are those of a run that was copied from an object store. It has a plain folder once it
-    # has been resumed.
-    if not (run.output.is_local and run.output.exists()):
-        for attempt in reversed(run.attempts()):
-            if start := attempt.read(START):
-                return merged(start["files"], node_indexes(attempt).values())
+    # The attempt decides, not the store's kind, because a run may have been copied from one store to another.
+    for attempt in reversed(run.attempts()):
+        if start := attempt.read(START):
+            return None if start["files"] is None else merged(start["files"], node_indexes(attempt).values())
     return None
 
 
@@ -146,7 +144,7 @@ def copy_output(run: Run, target: Location) -> None:
     os.makedirs(target.parent.uri, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".runner-", dir=target.parent.uri) as staging:
         copy = Path(staging, "output")
-        if run.output.is_local and run.output.exists():
+        if run.output.is_local and snapshot(run) is None:
             shutil.copytree(run.output.uri, copy, symlinks=True)
         else:
             try:

@@ -34,6 +34,7 @@ from helpers import (
     unavailable,
     until,
 )
+from script_jobs import AWKWARD, EXAMPLES, seen, write_probe
 
 from runner.runs.store import Store
 
@@ -140,6 +141,14 @@ def test_compose_trains_both_stages_on_two_nodes(image_settings, store, tmp_path
     )
 
 
+def test_compose_restarts_a_script_on_both_nodes_and_waits_for_the_slower_one(image_settings, store, tmp_path):
+    manifest = write_probe(tmp_path / "code", "wait/fail finish/slow")
+    settings = options("--set", [*image_settings, "parallel.nodes=2"])
+    output, run = finish(spawn("launch", manifest, "--on", "compose", "--run-id", "r", *settings)), store.run("r")
+    assert "Building" not in output and "Rank 1 of the script ended with code 3" in output
+    assert seen(run, 2, 1)["args"] == AWKWARD and (run.output / "saved-1-0").exists() and (run.output / "late").exists()
+
+
 def test_compose_says_why_a_run_died(image_settings, store):
     def launch(run_id, *settings):
         arguments = options("--set", [*image_settings, *SHORT, *settings])
@@ -217,6 +226,24 @@ def test_deleting_either_pod_gracefully_or_by_force_changes_no_result(cluster, u
             assert not cluster.objects(run, "jobs")[0]["status"].get("failed")
     assert cli("wait", run.folder).code == 0, log_of(run)
     assert status(run)["restarts"] == 2 and results(run) == results(unbroken[0])
+
+
+def test_a_trainer_script_resumes_from_its_checkpoint_after_its_pod_is_deleted(cluster, tmp_path):
+    settings = [*cluster.settings, "script.options.max_steps=1000000", "script.options.logging_steps=1"]
+    place = ["--runs", cluster.store.folder, "--run-id", "script", "--on", "kubernetes", "--detach"]
+    assert cli("launch", EXAMPLES / "trainer/trainer.toml", *place, *options("--set", settings)).code == 0
+    run = cluster.store.run("script")
+    reaches(run, 1, timeout=400)
+    cluster.kubectl("delete", "pod", cluster.running_pod(run, 0))
+    step = run.attempts()[0].read("progress")["step"]
+
+    reaches(run, step + 1, timeout=400)
+    assert cli("stop", run.folder).code == 0 and f"Resuming from checkpoint-{step}." in log_of(run)
+    found = status(run)
+    assert (found["state"], found["attempt"], found["restarts"]) == ("stopped", 2, 0)
+    assert column(run, "step") == list(range(1, found["step"] + 1))
+    assert cli("download", run.folder, "--out", tmp_path).code == 0 and len(list(tmp_path.glob("checkpoint-*"))) == 2
+    assert (tmp_path / f"checkpoint-{found['step']}/optimizer.pt").exists()
 
 
 def test_one_run_moves_from_this_machine_to_kubernetes_to_compose(cluster, unbroken, monkeypatch):

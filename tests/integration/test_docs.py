@@ -19,6 +19,7 @@ PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 KNOWN_KEYS = set(re.findall(r"^\| `([\w.]+)`", (ROOT / "docs/reference.md").read_text(), re.MULTILINE))
 COMMANDS = typer.main.get_command(app).commands
 SNIPPET_BASES = {
+    "scripts": ROOT / "examples/scripts/torch/torch.toml",
     "next_scale": ROOT / "manifests/next_scale_t2i.toml",
     **dict.fromkeys(("diffusers", "adapter_files", "offloading", "optimizers"), ROOT / "manifests/full/flux_lora.toml"),
 }
@@ -119,13 +120,14 @@ def test_link_target_exists(page, link):
 def test_command_parses_and_its_shipped_manifest_resolves(page, command, monkeypatch):
     monkeypatch.chdir(ROOT)
     options = parse(command)
-    if str(options.get("manifest")).startswith("manifests/"):
+    if str(options.get("manifest")).startswith(("manifests/", "examples/scripts/")):
         assert resolve_manifest_of(options)
 
 
 @for_each("snippet", snippets)
 def test_snippet_resolves_on_top_of_a_recipe_manifest(page, snippet, tmp_path):
     base = SNIPPET_BASES.get(page.stem, STAGE2)
+    (tmp_path / "train.py").touch()
     (tmp_path / "snippet.toml").write_text(f'extends = "{base}"\n{snippet}')
     assert resolve_sweep(tmp_path / "snippet.toml")
 

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 from helpers import cli, log_of, options, reaches, results, train, unavailable, until
+from script_jobs import AWKWARD, seen, write_probe
 
 
 @pytest.fixture
@@ -13,8 +14,8 @@ def submit(store, toy):
     if "TEST_SLURM" not in os.environ:
         unavailable('there is no Slurm: eval "$(.ci/test-slurm up)" starts one')
 
-    def launch(run_id, *settings):
-        result = cli("launch", toy, "--on", "slurm", "--detach", "--run-id", run_id, *options("--set", settings))
+    def launch(run_id, *settings, manifest=toy):
+        result = cli("launch", manifest, "--on", "slurm", "--detach", "--run-id", run_id, *options("--set", settings))
         assert (result.code, result.out) == (0, f"{run_id}\n"), result.err
         return store.run(run_id)
 
@@ -60,6 +61,14 @@ def test_stop_resume_and_rm_work_and_status_gives_the_reason(submit, store, toy,
     assert cli("stop", "queued").code == 0 and run.checkpoint().step == status(run)["step"]
     until(lambda: not subprocess.check_output(["squeue", "--noheader"]))
     assert cli("rm", "queued").code == 0
+
+
+@pytest.mark.slurm
+def test_a_script_on_two_nodes_gets_its_arguments_and_saves_on_a_stop(submit, tmp_path):
+    run = submit("script", "parallel.nodes=2", manifest=write_probe(tmp_path / "code", "wait/wait"))
+    until(lambda: seen(run, 1, 0) and seen(run, 1, 1))
+    assert cli("stop", "script").code == 0 and status(run)["state"] == "stopped", log_of(run)
+    assert seen(run, 1, 1)["args"] == AWKWARD and {"saved-1-0", "saved-1-1"} <= set(run.output.names())
 
 
 def test_the_batch_job_reserves_the_resources_and_holds_no_secret(store, toy, monkeypatch):

@@ -77,6 +77,8 @@ class OutputMirror:
                 self._say(f"Not uploaded, since the script may have ended while saving: {names}")
             paths += [path for path in changed if path not in doubtful]
         self._publish(paths, exited=True, final=clean)
+        if missed := [path for path in set(paths).intersection(self._changed()) if not watcher.is_log(path)]:
+            raise OSError(f"Another process was still changing files, so {missed[0]} is not in the run store.")
 
     def _doubtful(self, group: str, paths: list[str], changed: list[str], was_open: set[str], now: float) -> set[str]:
         """Return the changed files of a group that may belong to a save that was cut short."""

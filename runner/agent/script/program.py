@@ -40,12 +40,13 @@ def open_output(attempt: Attempt) -> None:
         attempt.require_ownership()
         for key in unused:
             (run.folder / key).remove()
-    elif copied := script_output.snapshot(run):
+        return
+    if copied := script_output.snapshot(run):
         (partial := attempt.folder / "output").remove()
         script_output.download(run.folder, copied, Path(partial.uri))
         os.rename(partial.uri, run.output.uri)
-    else:
-        os.makedirs(run.output.uri, exist_ok=True)
+    os.makedirs(run.output.uri, exist_ok=True)
+    attempt.write(script_output.START, {"files": None})
 
 
 def run_script(

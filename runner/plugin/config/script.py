@@ -157,6 +157,10 @@ class ScriptManifest(_Base):
     resources: Operational[Resources] = Field(default_factory=Resources)
     launch: Operational[Launch] = Field(default_factory=Launch)
 
+    def check_hub_cache(self, manifest: Manifest) -> ConfigErrors:
+        if "://" in (self.launch.hub_cache or ""):
+            yield "launch.hub_cache", "is in an object store, which a script's libraries cannot use. Name a folder."
+
     def check_estimates(self, manifest: Manifest) -> ConfigErrors:
         for key, purpose in (("gpu_memory", "memory estimates"), ("peak_tflops", "MFU")):
             if getattr(self.resources, key) is not None:
