@@ -41,7 +41,7 @@ def main(scratch: str, *arguments: str) -> int:
 
     files = Scratch(Path(scratch))
     if (needed := files.required_gpus()) and (found := torch.cuda.device_count()) < needed:
-        cause = f'parallel.device is "cuda", which needs {needed} GPUs on this node, but it has {found}.'
+        cause = f'parallel.device is "cuda", so each process needs a GPU, but this node has {found} for {needed}.'
         files.record_outcome(Outcome(0, Exit.BAD_INPUT, 0, f'{cause} Use fewer processes, or "cpu".'))
         return 1
     logging.disable(logging.ERROR)

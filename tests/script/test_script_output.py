@@ -111,6 +111,26 @@ def test_a_checkpoint_replaces_the_previous_one_only_when_it_is_complete(job):
     assert job.stored().keys() == second and job.objects() == 2
 
 
+def test_a_file_that_only_the_first_checkpoint_has_delays_only_the_second(job):
+    (node,) = job.start()
+    for step, names in ((1, "ab"), (2, "a"), (3, "a")):
+        shutil.rmtree(node.folder / f"step_{step - 1}", ignore_errors=True)
+        node.write(*(f"step_{step}/{name}" for name in names))
+        node.wait(QUIET)
+    assert job.stored().keys() == {"step_3/a"}
+
+
+@pytest.mark.parametrize(("kept", "stored"), [(1, set()), (2, {"step_38/a"})])
+def test_of_checkpoints_that_never_settle_a_complete_one_is_uploaded_or_there_is_a_warning(job, kept, stored):
+    (node,) = job.start()
+    for step in range(1, 40):
+        node.write(f"step_{step}/a")
+        shutil.rmtree(node.folder / f"step_{step - kept}", ignore_errors=True)
+        node.now += QUIET - 1
+        node.mirror.poll((), node.now)
+    assert job.stored().keys() == stored and ("script.quiet_seconds" in node.said[0]) == (not stored)
+
+
 def test_files_that_always_change_hold_nothing_back(job):
     (node,) = job.start()
     node.write("model")
@@ -188,7 +208,7 @@ def test_a_superseded_attempt_changes_nothing_and_gc_frees_its_uploads(job):
 
 def test_a_checkpoint_of_two_nodes_counts_once_both_have_uploaded_it(job):
     def save(node, rank, step):
-        node.write(f"checkpoint-{step}/shard-{rank}")
+        node.write(f"checkpoint-{step}/{'ab'[rank]}")
         node.wait(QUIET)
 
     first, second = job.start(nodes=2)
@@ -196,12 +216,13 @@ def test_a_checkpoint_of_two_nodes_counts_once_both_have_uploaded_it(job):
     save(second, 1, 1)
     shutil.rmtree(first.folder / "checkpoint-1")
     save(first, 0, 2)
-    assert job.stored().keys() == {"checkpoint-1/shard-0", "checkpoint-1/shard-1"}
+    assert job.stored().keys() == {"checkpoint-1/a", "checkpoint-1/b"}
     save(second, 1, 2)
     first.wait(1)
-    for node in job.start(nodes=2):
-        assert files_in(node.folder).keys() == {"checkpoint-2/shard-0", "checkpoint-2/shard-1"}
-    assert job.objects() == 2
+    for rank, node in enumerate(job.start(nodes=2)):
+        assert files_in(node.folder).keys() == {"checkpoint-2/a", "checkpoint-2/b"} and job.objects() == 2 + rank
+        save(node, rank, 3)
+    assert job.stored().keys() >= {"checkpoint-3/a", "checkpoint-3/b"}
 
 
 def test_a_run_that_is_copied_to_a_file_system_keeps_its_output(job, tmp_path):

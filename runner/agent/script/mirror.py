@@ -42,7 +42,8 @@ class OutputMirror:
         self, attempt: Attempt, node: int, folder: Path, staging: Path, quiet: float, say: Callable[[str], None]
     ) -> None:
         self._attempt, self._node, self._folder, self._staging = attempt, node, folder, staging
-        self._quiet, self._say, self._watcher = quiet, say, FolderWatcher(folder)
+        self._quiet, self._say = quiet, say
+        self._watcher = FolderWatcher(folder, is_only_node=attempt.spec.manifest.parallel.nodes == 1)
         self._start: Files = attempt.read(START)["files"]
         self._index = NodeIndex()
         self._stored = dict(self._watcher.files)
@@ -69,9 +70,9 @@ class OutputMirror:
         was_open = {path for path in watcher.files if watcher.was_open(path)}
         watcher.look(now, (), self._quiet)
         self._announce_series()
-        paths, groups = [], by_group(watcher.files)
+        paths = []
         for group, changed in by_group(self._changed()).items():
-            doubtful = set() if clean else self._doubtful(group, groups[group], changed, was_open, now)
+            doubtful = set() if clean else self._doubtful(group, changed, was_open, now)
             if doubtful:
                 names = group if checkpoint_folder(changed[0]) else ", ".join(sorted(doubtful)[:10])
                 self._say(f"Not uploaded, since the script may have ended while saving: {names}")
@@ -80,14 +81,14 @@ class OutputMirror:
         if missed := [path for path in set(paths).intersection(self._changed()) if not watcher.is_log(path)]:
             raise OSError(f"Another process was still changing files, so {missed[0]} is not in the run store.")
 
-    def _doubtful(self, group: str, paths: list[str], changed: list[str], was_open: set[str], now: float) -> set[str]:
+    def _doubtful(self, group: str, changed: list[str], was_open: set[str], now: float) -> set[str]:
         """Return the changed files of a group that may belong to a save that was cut short."""
         watcher = self._watcher
         files = [path for path in changed if not watcher.is_appended(path)]
         cut = [path for path in files if path in was_open or is_truncated(self._folder / path)]
         if checkpoint_folder(changed[0]):
             is_unproven = watcher.is_first_checkpoint(group) and watcher.idle_seconds(group, now) < self._quiet
-            return set(changed) if cut or is_unproven or watcher.lacks_files(group, paths, now) else set()
+            return set(changed) if cut or is_unproven or watcher.lacks_files(group, now) else set()
         if not cut:
             return set()
         began = min(watcher.files[path].modified for path in cut) - self._quiet * 1e9
@@ -99,24 +100,38 @@ class OutputMirror:
     def _settled(self, now: float) -> list[str]:
         """Return the changed files that are ready for a snapshot."""
         watcher, changed = self._watcher, self._changed()
-        logs, groups = [path for path in changed if watcher.is_log(path)], by_group(watcher.files)
+        logs = [path for path in changed if watcher.is_log(path)]
         waiting = by_group(path for path in changed if not watcher.is_log(path))
-        self._waiting_since = {group: self._waiting_since.get(group, now) for group in waiting}
         idle = {group: watcher.idle_seconds(group, now) for group in waiting}
-        ready = [g for g in waiting if idle[g] >= self._quiet and not watcher.lacks_files(g, groups[g], now)]
-        for group in waiting.keys() - ready:
-            if now - self._waiting_since[group] > _QUIET_PERIODS_BEFORE_WARNING * self._quiet:
-                self._warn(
-                    f"Warning: {group or 'the top level'} of the output folder is not uploaded yet, because it is "
-                    f"incomplete, open for writing, or never idle for script.quiet_seconds = {self._quiet:g}."
-                )
+        ready = [g for g in waiting if idle[g] >= self._quiet and not watcher.lacks_files(g, now)]
         # Wait a little for the other groups: one may name the checkpoint that is ready, as a "latest" file does.
         if len(ready) < len(waiting) and all(idle[group] < 2 * self._quiet for group in ready):
             ready = []
+        ready += self._overdue({group: paths for group, paths in waiting.items() if group not in ready}, ready, now)
         if ready or (logs and now - self._logs_sent_at >= _QUIET_PERIODS_BETWEEN_LOGS * self._quiet):
             self._logs_sent_at = now
             return [*(path for group in ready for path in waiting[group]), *logs]
         return []
+
+    def _overdue(self, waiting: dict[str, list[str]], ready: list[str], now: float) -> list[str]:
+        """Return a complete checkpoint of each series whose folders come and go too fast to settle.
+
+        Warn of anything else that has been waiting for long.
+        """
+        stuck = set(map(series_of, waiting)) - set(map(series_of, ready))
+        self._waiting_since = {series: self._waiting_since.get(series, now) for series in stuck}
+        watcher, found = self._watcher, []
+        for series, since in list(self._waiting_since.items()):
+            groups = [group for group in waiting if series_of(group) == series and now - since > self._quiet]
+            if complete := [group for group in groups if watcher.is_evidently_complete(group, waiting[group])]:
+                found.append(max(complete, key=lambda group: watcher.files[waiting[group][0]].modified))
+                del self._waiting_since[series]
+            elif now - since > _QUIET_PERIODS_BEFORE_WARNING * self._quiet:
+                self._warn(
+                    f"Warning: {series or 'the top level'} of the output folder is not uploaded yet, because it is "
+                    f"incomplete, open for writing, or never idle for script.quiet_seconds = {self._quiet:g}."
+                )
+        return found
 
     def _announce_series(self) -> None:
         """Record which checkpoints this node takes part in, so that they do not count as complete without its share."""
@@ -145,9 +160,6 @@ class OutputMirror:
         self._commit(index)
         accepted = {path: states[path] for path in uploaded}
         self._stored = {path: state for path, state in self._stored.items() if path not in gone} | accepted
-        self._watcher.accept(
-            {path: state for path, state in self._stored.items() if checkpoint_folder(path) in folders}
-        )
         if names := sorted(filter(None, folders)):
             self._say(f"Uploaded {', '.join(names)} to the run store.")
         self._delete_unused_objects()

@@ -14,7 +14,8 @@ import re
 import stat
 import zipfile
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ SLOW_SAVE_SECONDS = 600
 """How long a checkpoint may lack files that the previous one had, before it counts as complete without them."""
 _REWRITES_OF_A_LOG = 5
 _MAX_JSON_BYTES = 16 << 20
+_TRAINER_STATE = "trainer_state.json"
 _LOG = re.compile(r"\.(log|out|err|jsonl|csv|tsv|wandb)$|(log|out|err)[^/]*\.txt$|events\.out\.tfevents\.")
 
 
@@ -86,23 +88,34 @@ def is_truncated(file: Path) -> bool:
     return False
 
 
+@dataclass
+class _Series:
+    """The newest of a series of checkpoint folders, its file names without their numbers, and its predecessor's."""
+
+    latest: str
+    names: set[str]
+    previous_names: set[str]
+
+
 class FolderWatcher:
     """Remembers when each group of a folder last changed. Times are in seconds, on the caller's clock."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, is_only_node: bool) -> None:
         self._folder, self.files = folder, scan(folder)
         self._changed_at: dict[str, float] = {}
         self._open: set[str] = set()
         self._rewrites, self._rewritten_at = Counter[str](), dict[str, float]()
-        self._contents: dict[str, set[str]] = {}
-        """For each series of checkpoints, the file names in the last one that was accepted."""
-        self.accept(self.files)
+        self._series: dict[str, _Series] = {}
+        self._checkpoints: set[str] = set()
+        # Restored checkpoints hold the files of all nodes, so they do not show what one of several nodes writes.
+        self._note_checkpoints(self.files if is_only_node else ())
 
     def look(self, now: float, being_written: Collection[str], quiet_seconds: float) -> None:
         """Scan the folder. `being_written` are the real paths of the files that are open for writing."""
         before, self.files = self.files, scan(self._folder)
         prefix = f"{os.path.realpath(self._folder)}/"
         self._open = {path.removeprefix(prefix) for path in being_written if path.startswith(prefix)}
+        self._note_checkpoints(self.files.keys() - before.keys())
         for path, state in self.files.items():
             if state != before.get(path) and path not in self._open:
                 is_frequent = now - self._rewritten_at.get(path, -math.inf) < quiet_seconds
@@ -124,32 +137,51 @@ class FolderWatcher:
     def idle_seconds(self, group: str, now: float) -> float:
         return now - self._changed_at.get(group, -math.inf)
 
-    def lacks_files(self, group: str, paths: Collection[str], now: float) -> bool:
+    def lacks_files(self, group: str, now: float) -> bool:
         """Return whether a checkpoint folder is known to be incomplete, even if nothing is being written to it."""
-        names = {path.removeprefix(f"{group}/") for path in paths}
-        if checkpoint_folder(f"{group}/") is None:
-            return False
-        # These are the marks of transformers' Trainer, which writes its state last.
-        if "checkpoint-is-incomplete.txt" in names:
+        # transformers' Trainer writes this mark while it saves on a signal, and otherwise writes its state last.
+        if f"{group}/checkpoint-is-incomplete.txt" in self.files:
             return True
-        expected = self._contents.get(series_of(group), {"trainer_state.json"} if "training_args.bin" in names else ())
-        return self.idle_seconds(group, now) < SLOW_SAVE_SECONDS and not _unnumbered(names).issuperset(expected)
+        series = self._series.get(series_of(group))
+        if series is None or series.latest != group or f"{group}/{_TRAINER_STATE}" in self.files:
+            return False
+        is_partial = "training_args.bin" in series.names or not series.names.issuperset(series.previous_names)
+        return is_partial and self.idle_seconds(group, now) < SLOW_SAVE_SECONDS
 
     def is_first_checkpoint(self, group: str) -> bool:
         """Return whether this is a checkpoint folder with no earlier one to compare its files with."""
-        is_checkpoint = checkpoint_folder(f"{group}/") is not None
-        has_last_file = f"{group}/trainer_state.json" in self.files
-        return is_checkpoint and not has_last_file and series_of(group) not in self._contents
+        series = self._series.get(series_of(group))
+        is_first = series is not None and series.latest == group and not series.previous_names
+        return is_first and f"{group}/{_TRAINER_STATE}" not in self.files
+
+    def is_evidently_complete(self, group: str, paths: Collection[str]) -> bool:
+        """Return whether a checkpoint folder has all the usual files, whole, and the script has moved on from it."""
+        if (series := self._series.get(series_of(group))) is None or not self._open.isdisjoint(paths):
+            return False
+        has_moved_on = series.latest != group or f"{group}/{_TRAINER_STATE}" in self.files
+        has_all_files = _names_in(group, paths) >= series.names | series.previous_names
+        with contextlib.suppress(FileNotFoundError):
+            return has_moved_on and has_all_files and not any(is_truncated(self._folder / path) for path in paths)
+        return False
 
     def was_open(self, path: str) -> bool:
         return path in self._open
 
-    def accept(self, files: Mapping[str, FileState]) -> None:
-        """Take the checkpoint folders among these files as examples of complete ones."""
-        for group, paths in by_group(sorted(files, key=lambda path: files[path].modified)).items():
-            if checkpoint_folder(paths[0]):
-                self._contents[series_of(group)] = _unnumbered(path.removeprefix(f"{group}/") for path in paths)
+    def _note_checkpoints(self, new_paths: Iterable[str]) -> None:
+        """Follow each series to its newest folder, and record which files that has."""
+        for path in sorted(new_paths, key=lambda path: self.files[path].modified):
+            if (folder := checkpoint_folder(path)) and folder not in self._checkpoints:
+                self._checkpoints.add(folder)
+                previous = self._series.get(series_of(folder))
+                self._series[series_of(folder)] = _Series(folder, set(), self._names(previous) if previous else set())
+        for series in self._series.values():
+            series.names = self._names(series)
+
+    def _names(self, series: _Series) -> set[str]:
+        """Return the names in the series' newest folder. If the script has deleted it, those that were last seen."""
+        return _names_in(series.latest, self.files) or series.names
 
 
-def _unnumbered(names: Iterable[str]) -> set[str]:
-    return {re.sub(r"\d+", "#", name) for name in names}
+def _names_in(folder: str, paths: Iterable[str]) -> set[str]:
+    """Return the names of the folder's files, without their numbers."""
+    return {re.sub(r"\d+", "#", path.removeprefix(f"{folder}/")) for path in paths if path.startswith(f"{folder}/")}
