@@ -16,7 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.published_configs import PIPELINES, write_configs
+from benchmarks.published_configs import LANGUAGE_MODELS, PIPELINES, write_configs
 from benchmarks.simulated_gpu import runtime
 from runner.manifest.resolve import resolve
 from runner.plugin.config.launch import size_in_bytes
@@ -84,7 +84,7 @@ def _measure(file: Path, settings: list[str], real: bool) -> Row:
     from benchmarks.full_size_step import step_as_rank_0
 
     with tempfile.TemporaryDirectory() as configs:
-        if (repository := getattr(manifest.model, "pretrained", None)) in PIPELINES:
+        if (repository := getattr(manifest.model, "pretrained", None)) in PIPELINES | LANGUAGE_MODELS:
             write_configs(repository, Path(configs))
             manifest = resolve(file, [*settings, f"model.pretrained={configs}"]).manifest
         return step_as_rank_0(file.stem, manifest, gpu, real=real)

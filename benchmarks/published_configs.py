@@ -1,6 +1,6 @@
-"""The configs of published diffusers pipelines, without their weights, so that measuring them needs no hub access.
+"""The configs of published models, without their weights, so that measuring them needs no hub access.
 
-Each table holds only the values that differ from the defaults of diffusers' class.
+Each table holds only the values that differ from the defaults of the library's class.
 """
 
 from __future__ import annotations
@@ -175,9 +175,24 @@ PIPELINES: dict[str, dict[str, Any]] = {
 }
 """The model_index.json of each hub repository, with a `Part` wherever the component has a config here."""
 
+LANGUAGE_MODELS: dict[str, dict[str, Any]] = {
+    "Qwen/Qwen3-8B": {
+        "model_type": "qwen3",
+        "intermediate_size": 12288,
+        "num_hidden_layers": 36,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 40960,
+        "rope_theta": 1e6,
+    }
+}
+"""The config.json of each hub repository."""
+
 
 def write_configs(repository: str, folder: Path) -> None:
-    """Write the configs of one of `PIPELINES` into `folder`, in the layout of its repository."""
+    """Write the configs of one of `PIPELINES` or `LANGUAGE_MODELS` into `folder`, in the layout of its repository."""
+    if repository in LANGUAGE_MODELS:
+        (folder / "config.json").write_text(json.dumps(LANGUAGE_MODELS[repository], indent=2))
+        return
     import diffusers
 
     index = dict(PIPELINES[repository])

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from transformers.models.whisper.english_normalizer import BasicTextNormalizer
+from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from runner.errors import UserError, suggest
@@ -31,8 +31,10 @@ def normalized_words(text: str, tokenizer: Any, language: str) -> list[str]:
     if language != "en":
         text = BasicTextNormalizer(split_letters=language in _LANGUAGES_WITHOUT_SPACES)(text)
     else:
+        # `save_pretrained` leaves out the table of British and American spellings.
+        normalizer = EnglishTextNormalizer(tokenizer.english_spelling_normalizer or {})
         # Whisper may write spoken digits as 1-2-3 or 1.23. Its normalizer turns "one two three" into 123.
-        text = tokenizer.normalize(re.sub(r"(?<=\d)-(?=\d)", " ", text))
+        text = normalizer(re.sub(r"(?<=\d)-(?=\d)", " ", text))
         text = re.sub(r"(?<=\d)\.(?=\d)", " ", re.sub(r"\bone\b", "1", text))
     return re.findall(r"\d|[^\d\s]+", text)
 

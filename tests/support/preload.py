@@ -16,6 +16,7 @@ import runner.recipes.diffusers.objective
 import runner.recipes.hunyuan.model
 import runner.recipes.multiview.model
 import runner.recipes.pyramid.model
+import runner.recipes.transformers.objective
 import runner.recipes.tts.objective
 import runner.train.session  # noqa: F401
 

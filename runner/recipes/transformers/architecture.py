@@ -28,6 +28,8 @@ _MAPPINGS = {
 _TURNED_OFF = ("layerdrop", "encoder_layerdrop", "decoder_layerdrop", "apply_spec_augment", "output_router_logits")
 """LayerDrop would make ranks call different blocks, SpecAugment draws from NumPy's global generator, which a resume
 does not restore, and the routers' auxiliary loss is not part of the objective."""
+_BIDIRECTIONAL = ("bert-generation", "cpmant", "xlnet")
+"""transformers lists these as causal models, but their tokens attend to later ones."""
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
 
@@ -88,10 +90,12 @@ class Architecture:
         network, text = self.meta_network, self.config.get_text_config()
         kinds = set(getattr(text, "layer_types", None) or ())
         has_convolutions = any(isinstance(module, nn.Conv1d) for module in network.get_decoder().modules())
-        if getattr(network, "_is_stateful", False) or has_convolutions or not kinds <= _ATTENTION_LAYERS:
+        if has_convolutions or not kinds <= _ATTENTION_LAYERS:
             return "has layers other than plain attention that mix tokens"
         takes_positions = "position_ids" in inspect.signature(network.forward).parameters
-        if not (takes_positions and self.has_pluggable_attention and network._supports_attention_backend):
+        # A network that can use FlashAttention passes its mask on without looking at it.
+        passes_mask_on = network._supports_attention_backend and network._supports_flash_attn
+        if not (takes_positions and passes_mask_on and self.has_pluggable_attention):
             return "computes attention or positions in its own way"
         return None
 
@@ -139,11 +143,11 @@ def _with_overrides(folder: PretrainedFolder, overrides: dict[str, Any]) -> Any:
 
     config = folder.load(transformers.AutoConfig, trust_remote_code=False)
     for key, value in overrides.items():
-        if not hasattr(config, key):
+        if not (hasattr(config, key) or key == "decoder_start_token_id"):
             raise UserError(f"model.config.{key}: {folder} has no such setting. {suggest(key, config.to_dict())}")
         try:
             # TOML reads 0 as an integer, where the config's field may be a float.
-            is_float = isinstance(getattr(config, key), float) and type(value) is int
+            is_float = isinstance(getattr(config, key, None), float) and type(value) is int
             setattr(config, key, float(value) if is_float else value)
         except StrictDataclassError as error:
             raise UserError(f"model.config.{key}: {' '.join(str(error).split())}") from error
@@ -156,7 +160,8 @@ def _task_of(config: Any, folder: PretrainedFolder) -> Task:
     task: Task = "seq2seq" if getattr(config, "is_encoder_decoder", False) else "causal"
     # BERT and its like have a causal class too, but their published weights attend to later tokens.
     is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if type(config) not in getattr(transformers, _MAPPINGS[task]) or (task == "causal" and is_masked):
+    is_bidirectional = task == "causal" and (is_masked or config.model_type in _BIDIRECTIONAL)
+    if is_bidirectional or type(config) not in getattr(transformers, _MAPPINGS[task]):
         raise UserError(
             f'{folder} is a "{config.model_type}" model. This recipe trains causal language models, text '
             "sequence-to-sequence models and Whisper. Other models need a plugin or a [script]."

@@ -112,6 +112,11 @@ class TransformersModel(ModelSpec):
 
         return from_published(read_pretrained(self.folder(revisions)), self.architecture())
 
+    def added_to_pretrained(self) -> list[str]:
+        from runner.recipes.transformers.weights import optional_names
+
+        return optional_names(self.architecture())
+
     def columns(self) -> dict[str, Column]:
         transcripts = ("transcription", "sentence", "transcript")
         if self.reads == "audio":

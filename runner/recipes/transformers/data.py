@@ -73,10 +73,10 @@ class TokenDataset(Dataset):
         sample, parts = TokenSample.from_features(self._data.features("tokens", row)), []
         pairs = zip(sample.ids.tolist(), sample.is_target.tolist(), strict=True)
         for is_target, run in itertools.groupby(pairs, lambda pair: pair[1]):
-            text = self._run.tokenizer.decode([token for token, _ in run])
+            text = self._run.tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
             parts.append(f"⟦{text}⟧" if is_target else text)
         if sample.source is not None:
-            parts.insert(0, f"{self._run.tokenizer.decode(sample.source)}\n")
+            parts.insert(0, f"{self._run.tokenizer.decode(sample.source, clean_up_tokenization_spaces=False)}\n")
         return self._data.index.label(row), GeneratedOutput(".txt", "".join(parts).encode())
 
 

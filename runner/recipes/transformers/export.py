@@ -69,6 +69,8 @@ def _write_tokenizer(run: RunTokenizer, assets: Assets, out: Location) -> None:
             whisper = WhisperProcessing(run)
             whisper.extractor.save_pretrained(folder)
             whisper.tokenizer.save_pretrained(folder)
+            if spellings := whisper.tokenizer.english_spelling_normalizer:
+                (out / "normalizer.json").write_json(spellings, durable=True)
             # Otherwise `generate` would detect the language, or use the published forced tokens.
             for key, value in (whisper.task | {"forced_decoder_ids": None}).items():
                 setattr(generation, key, value)

@@ -126,7 +126,7 @@ class TranscriptSampler(_GeneratingSampler):
 
     def _spectrogram(self, prompt: str) -> torch.Tensor:
         file: File = self._example or Location.of(prompt)
-        if isinstance(file, Location) and not (prompt.strip() and file.is_file()):
+        if isinstance(file, Location) and not file.fs.isfile(file.uri):
             raise UserError(f"Whisper's prompt is the path of a recording, and there is no file {prompt[:200]!r}.")
         try:
             return self._whisper.spectrogram(file)[0]

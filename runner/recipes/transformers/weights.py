@@ -95,6 +95,13 @@ def to_published(source: WeightSource, architecture: Architecture) -> WeightSour
     return _Converted(source, [(names, partial(revert_weight_conversion, network)) for names in blocks.values()])
 
 
+def optional_names(architecture: Architecture) -> list[str]:
+    """Name the tensors that files may leave out because the model computes them, such as sinusoidal positions."""
+    network = architecture.meta_network
+    patterns, tied = network._keys_to_ignore_on_load_missing or (), {n for group in tied_names(network) for n in group}
+    return [name for name in network.state_dict() if name not in tied and any(re.search(p, name) for p in patterns)]
+
+
 def tied_names(network: Any) -> list[list[str]]:
     """Return the names of each parameter that has several, the one that checkpoints use first."""
     names: dict[Tensor, list[str]] = defaultdict(list)

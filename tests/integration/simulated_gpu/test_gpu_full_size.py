@@ -18,7 +18,7 @@ pytestmark = pytest.mark.long
 SMALL = ("width=64", "blocks=1", "heads=2", "mlp_width=64", "time_features=32", "modulation_rank=8")
 SMALL += ("text.width=32", "text.layers=1", "text.heads=2", "text.mlp_width=32")
 IN_CI = ("pyramid_flow", "next_scale_t2i_start")
-SMALL_CARDS = {"flux_lora": 12, "qwen_image_lora": 16, "wan_t2v_lora": 24}
+SMALL_CARDS = {"flux_lora": 12, "qwen_image_lora": 16, "wan_t2v_lora": 24, "qwen3_8b_qlora": 24}
 """The GiB that each of these must fit in. CI runs one of them."""
 SMALL_CARD_IN_CI = rotate(list(SMALL_CARDS), 1, commit_number())
 OTHER_FAMILIES = ("flux2_klein", "krea2", "qwen_image_edit", "sd35", "sdxl", "wan22_t2v", "wan_i2v", "z_image")
@@ -93,7 +93,7 @@ def test_a_full_size_manifest_fits_as_estimated_and_has_no_host_sync(name):
         for name in (*SMALL_CARDS, *(f"{family}_lora" for family in OTHER_FAMILIES))
     ],
 )
-def test_a_lora_on_a_published_diffusers_model_fits_one_small_gpu(name):
+def test_a_lora_on_a_published_model_fits_one_small_gpu(name):
     row = full_size.measure(full_size.FOLDER / f"{name}.toml")
     print(row)
     assert not row.misses() and row.attention
