@@ -75,23 +75,23 @@ class Round:
                 endpoint = replace(endpoint, master_address=self._own_address)
                 own = self._run_here(say, endpoint)
                 if self._attempt.is_script:
-                    return self._outcome_of_all_nodes(own)
+                    self._wait_for_outcomes()
+                    return combined([own, *(self._outcomes.get(k) or self._lost(k) for k in self._other_nodes)])
                 return own if own.exit_code in CLEAN_EXITS else self._root_cause(own)
         finally:
             self._job.write("round", {})
 
     def _run_here(self, say: Callable[[str], None], endpoint: RendezvousEndpoint) -> Outcome:
         if self._attempt.is_script:
-            return run_script(self._attempt, self._stop, say, endpoint, self._ending)
+            return run_script(self._attempt, self._stop, say, endpoint, self._ending, self._wait_for_outcomes)
         return run_workers(self._attempt, self._stop, say, endpoint, self._abort)
 
-    def _outcome_of_all_nodes(self, own: Outcome) -> Outcome:
+    def _wait_for_outcomes(self) -> None:
         """Wait until every node has ended or is lost. A script may still be working or uploading on the others."""
         while len(self._outcomes) < len(self._other_nodes) and self._job.owns_run():
             if self._stop.requested:
                 self._ending.here = self._ending.here or "stop"
             time.sleep(0.1)
-        return combined([own, *(self._outcomes.get(rank) or self._lost(rank) for rank in self._other_nodes)])
 
     def _wait_for_nodes(self, report: Callable[[str | None], None]) -> Outcome | None:
         """Return None once all nodes have joined, or the round's outcome if it is stopped or times out first."""

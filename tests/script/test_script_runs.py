@@ -22,16 +22,16 @@ from runner.runs.store import Store
 
 @pytest.fixture(scope="module")
 def history(tmp_path_factory):
-    """A run on two ranks that fails, restarts, is stopped, and is resumed after its folder is gone."""
+    """A run on three ranks that fails, restarts, is stopped, and is resumed after its folder is gone."""
     folder = tmp_path_factory.mktemp("script $HOME %j")
-    manifest = write_probe(folder / "code", "wait/fail wait/die slow/litter")
+    manifest = write_probe(folder / "code", "wait/fail/wait wait/die/exit slow/litter/finish")
     (folder / "code/.env").write_text("A=1")
-    settings = ["parallel.processes_per_node=2", "launch.max_restarts=1", 'launch.secrets=["MY_SECRET"]']
+    settings = ["parallel.processes_per_node=3", "launch.max_restarts=1", 'launch.secrets=["MY_SECRET"]']
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MY_SECRET", "s3cr3t-value")
         handle = api.launch(api.resolve(manifest, settings), runs=folder / "runs", run_id="r")
         run = Store(folder / "runs").run("r")
-        until(lambda: seen(run, 2, 0) and seen(run, 2, 1))
+        until(lambda: seen(run, 2, 0) and seen(run, 2, 1) and (run.output / "exiting").exists())
         stopped = cli("stop", run.folder)
         status = handle.status()
         shutil.rmtree(manifest.parent)
@@ -56,6 +56,10 @@ def test_a_rank_can_save_after_sigterm_has_killed_its_peer(history):
     run, status, stopped, _ = history
     assert (status["state"], status["exit_code"]) == ("stopped", 75) and (run.output / "saved-2-0").exists()
     assert "did not handle SIGTERM" in stopped.out and "Exact resume is up to the script" in stopped.out
+
+
+def test_a_rank_that_is_already_exiting_is_not_killed_by_a_late_sigterm(history):
+    assert (history[0].output / "exited").exists()
 
 
 def test_a_resume_runs_the_stored_copy_and_waits_for_the_slowest_rank(history):

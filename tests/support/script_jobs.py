@@ -36,6 +36,12 @@ if plan == "fail":
     sys.exit(3)
 if plan == "litter":
     pathlib.Path("result.txt").write_text("beside the code")
+if plan == "exit":
+    time.sleep(0.2)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    (out / "exiting").touch()
+    time.sleep(1.5)
+    (out / "exited").touch()
 if plan == "slow":
     time.sleep(2)
     (out / "late").touch()

@@ -62,7 +62,7 @@ def main() -> None:
 
     set_seed(args.seed)
     sizes = {"vocab_size": VOCABULARY, "n_positions": LENGTH, "n_embd": 32, "n_layer": 2, "n_head": 2}
-    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, tie_word_embeddings=False))
     rows = [(torch.arange(LENGTH) + start) % VOCABULARY for start in range(512)]
     data = [{"input_ids": row, "labels": row} for row in rows]
     trainer = Trainer(model=model, args=args, train_dataset=data, callbacks=callbacks)

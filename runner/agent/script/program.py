@@ -50,16 +50,24 @@ def open_output(attempt: Attempt) -> None:
 
 
 def run_script(
-    attempt: Attempt, stop: StopFlag, say: Callable[[str], None], endpoint: RendezvousEndpoint, ending: Ending
+    attempt: Attempt,
+    stop: StopFlag,
+    say: Callable[[str], None],
+    endpoint: RendezvousEndpoint,
+    ending: Ending,
+    wait_for_other_nodes: Callable[[], None] = lambda: None,
 ) -> Outcome:
-    """Run this node's ranks until they have all exited and their output is in the run store. Return their outcome."""
+    """Run this node's ranks until they have all exited and their output is in the run store. Return their outcome.
+
+    Node 0 waits for the others before it ends its torchrun, which hosts the store that their ranks may still use.
+    """
     manifest = attempt.spec.manifest
     assert isinstance(manifest, ScriptManifest)
     try:
         temporary = Path(manifest.launch.env.get("TMPDIR") or tempfile.gettempdir()).absolute()
         temporary.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="runner-", dir=temporary, ignore_cleanup_errors=True) as scratch:
-            return _Program(attempt, manifest, endpoint, Path(scratch), say).run(stop, ending)
+            return _Program(attempt, manifest, endpoint, Path(scratch), say).run(stop, ending, wait_for_other_nodes)
     except Superseded as error:
         return Outcome(0, Exit.STOPPED, time.time(), str(error))
     except (RunnerError, OSError) as error:
@@ -86,7 +94,7 @@ class _Program:
         local = scratch.parent / f"runner-output-{digest(stored.uri)[:12]}-{self._node}"
         self._output = Path(stored.uri) if stored.is_local else local
 
-    def run(self, stop: StopFlag, ending: Ending) -> Outcome:
+    def run(self, stop: StopFlag, ending: Ending, wait_for_other_nodes: Callable[[], None]) -> Outcome:
         mirror = None if self._attempt.folder.is_local else self._restore(stop)
         if stop.requested:
             ending.here = "stop"
@@ -95,8 +103,7 @@ class _Program:
             ranks = Ranks(self._manifest, self._command(), self._scratch, self._endpoint, self._say)
             with contextlib.closing(ranks):
                 outcome = self._watch(ranks, mirror, stop, ending)
-                if self._manifest.parallel.nodes > 1 and outcome.exit_code == Exit.FINISHED:
-                    ranks.wait_for_other_nodes(lambda: stop.requested or ending.elsewhere is not None)
+                wait_for_other_nodes()
         if mirror:
             shutil.rmtree(self._output, ignore_errors=True)
         return outcome

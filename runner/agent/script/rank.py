@@ -7,6 +7,7 @@ outlive the agent.
 
 import contextlib
 import json
+import math
 import os
 import signal
 import subprocess
@@ -19,6 +20,16 @@ from runner.storage import Location
 
 COMMAND, TERMINATE = "command", "terminate"
 """Files in the scratch folder: what to run, and the agent's request to send SIGTERM."""
+EXIT_SECONDS = 10
+"""How long SIGTERM is withheld from a script that has just removed its handler."""
+
+
+def _handles_sigterm(pid: int) -> bool:
+    """Return whether the process has a handler for SIGTERM. Only Linux tells."""
+    with contextlib.suppress(OSError, IndexError):
+        caught = Path(f"/proc/{pid}/status").read_bytes().partition(b"SigCgt:")[2].split()[0]
+        return bool(int(caught, 16) >> (signal.SIGTERM - 1) & 1)
+    return False
 
 
 def main(scratch: Path) -> None:
@@ -32,9 +43,13 @@ def main(scratch: Path) -> None:
     )
     try:
         report.write_json({"pid": script.pid})
-        terminated = False
+        terminated, handled_at = False, -math.inf
         while script.poll() is None and str(os.getppid()) == parent:
-            if not terminated and (signals.requested or (scratch / TERMINATE).exists()):
+            if has_handler := _handles_sigterm(script.pid):
+                handled_at = time.monotonic()
+            # Python removes its handlers as it exits. SIGTERM must not then kill a rank that stopped with its peers.
+            is_exiting = not has_handler and time.monotonic() - handled_at < EXIT_SECONDS
+            if not (terminated or is_exiting) and (signals.requested or (scratch / TERMINATE).exists()):
                 script.terminate()
                 terminated = True
             time.sleep(0.05)

@@ -105,11 +105,6 @@ class Ranks:
                 found |= {file.path for file in process.open_files() if getattr(file, "mode", "r") != "r"}
         return found
 
-    def wait_for_other_nodes(self, give_up: Callable[[], bool]) -> None:
-        """Wait for torchrun's exit barrier. Node 0's torchrun hosts the store that other nodes' ranks may still use."""
-        while self._torchrun.poll() is None and not give_up():
-            time.sleep(0.05)
-
     def close(self) -> None:
         """Kill whatever is left, and wait for the last output."""
         self._kill_scripts()
