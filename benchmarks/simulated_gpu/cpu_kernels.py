@@ -42,9 +42,14 @@ def _attention_backward(query: Tensor, key: Tensor, value: Tensor, **options: An
     cpu_options = _attention_options(**options)
     # Each CUDA kernel saves the log-sum-exp in its own layout, so recompute it with the CPU's forward kernel.
     forward = aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, **cpu_options)
-    return aten._scaled_dot_product_flash_attention_for_cpu_backward(
+    gradients = aten._scaled_dot_product_flash_attention_for_cpu_backward(
         gradient, query, key, value, *forward, **cpu_options
     )
+    if not options.get("grad_input_mask", [False])[-1]:
+        return gradients
+    # The CPU's kernel gives no gradient for a learned bias, such as T5's.
+    scores = query @ key.mT * (cpu_options["scale"] or query.shape[-1] ** -0.5) + cpu_options["attn_mask"]
+    return *gradients, scores.softmax(-1) * (gradient @ value.mT - (gradient * forward[0]).sum(-1, keepdim=True))
 
 
 def _attention_options(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
 
-from runner.data.sources import corpora, json_files, members
+from runner.data.sources import corpora, json_files, members, text_files
 from runner.data.sources.paths import FileFinder, PathOutsideRoot, files_under, relative_path
 from runner.data.sources.records import read_json_file
 from runner.data.sources.table import read_table
@@ -63,6 +63,7 @@ class LayoutDetector:
             "json": [self._json],
             "parquet": [self._parquet],
             "webdataset": [self._tars],
+            "text": [self._text],
             "lmdb": [partial(self._lmdb, explicit=True)],
             "auto": [self._metadata, self._parquet, self._tars, self._lmdb, self._captioned, self._csv, self._json],
         }
@@ -78,6 +79,8 @@ class LayoutDetector:
                 return found
         what = "table, shards or captioned media" if layout == "auto" else f'data of the type "{layout}"'
         hint = "" if self._is_file else " A folder of media needs a metadata.csv, or a .txt beside each file."
+        if layout == "auto" and any(path.lower().endswith(".txt") for path in self._paths):
+            hint += ' To train a language model on the .txt files, set data.type = "text".'
         raise UserError(f"{self._location} holds no {what}.{hint if layout in ('auto', 'folder') else ''}")
 
     @cached_property
@@ -160,13 +163,25 @@ class LayoutDetector:
 
     def _json(self) -> list[SourcePart]:
         if self._is_file and self._location.name.lower().endswith((".txt", ".list")):
-            return [SourcePart(self._location, partial(json_files.read_listed, self._root))]
+            return [SourcePart(self._location, self._read_txt)]
         if lines := self._paths_with_suffix(".jsonl", ".ndjson"):
             return [SourcePart(self._folder / path, json_files.read_json_lines) for path in lines]
         paths = [path for path in self._paths if path.lower().endswith(".json")]
         if len(paths) > 1:
             return [SourcePart(self._folder, partial(json_files.read_each, paths), folder=self._folder)]
         return [SourcePart(self._folder / path, json_files.read_json) for path in paths]
+
+    def _read_txt(self, file: Location, options: ReadOptions) -> Iterator[Record]:
+        """Read a .txt file as text if the model can train on that alone, and otherwise as a list of JSON files."""
+        if options.verbatim and not options.required and "text" in options.names:
+            return text_files.read_lines(file, options)
+        return json_files.read_listed(self._root, file, options)
+
+    def _text(self) -> list[SourcePart]:
+        if self._is_file:
+            return [SourcePart(self._location, text_files.read_lines)]
+        paths = self._paths if self._pattern else self._paths_with_suffix(".txt")
+        return [SourcePart(self._folder, partial(text_files.read_documents, paths), folder=self._folder)] * bool(paths)
 
     def _parquet(self) -> list[SourcePart]:
         if not (paths := self._paths_with_suffix(*_LAYOUT_SUFFIXES["parquet"])):

@@ -205,7 +205,10 @@ class RoleMapper:
                 sidecar = self._source.beside.get(role)
                 if len(column.file_kinds) > 1 and role not in self._source.columns:
                     _require_one_kind(record, column)
-                values = [file_cell(value, root, sidecar, finder) for value in values[: None if column.many else 1]]
+                try:
+                    values = [file_cell(value, root, sidecar, finder) for value in values[: None if column.many else 1]]
+                except MissingFile as error:
+                    raise MissingFile(f"{error}. {column.if_missing}" if column.if_missing else str(error)) from None
             else:
                 values = self._text_values(values, role)
             if role == "text" and self._caption and not values:

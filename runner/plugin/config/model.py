@@ -62,6 +62,8 @@ class Column:
     join: Join | None = None
     by_extension: bool = True
     """Whether a file can fill this column by its extension alone, as in a folder. Turn it off for a second image."""
+    if_missing: str = ""
+    """Advice to show with a file of this column that does not exist."""
 
     @property
     def file_kinds(self) -> list[str]:

@@ -128,7 +128,8 @@ class TransformersModel(ModelSpec):
             "completion": Column("completion", "verbatim", required=False),
             "text": Column("text", "verbatim", required=False, other_names=transcripts * (self.reads == "auto")),
         }
-        return text if self.reads == "text" else text | {"audio": Column("file_name", "audio", required=False)}
+        audio = Column("file_name", "audio", required=False, if_missing='For a text model, set model.reads = "text"')
+        return text if self.reads == "text" else text | {"audio": audio}
 
     def data_module(self, data: DataSource, assets: Assets, device: torch.device) -> DataModule:
         from runner.recipes.transformers.data import TokenDataModule

@@ -10,7 +10,7 @@ from runner.recipes.transformers.samples import token_features
 from runner.recipes.transformers.tokenizer import RunTokenizer
 
 _FORMS = (("messages",), ("prompt", "completion"), ("text",))
-_EXAMPLE_WORDS = 8
+_EXAMPLE_CHARACTERS = 40
 
 
 class TextEncoder(Encoder):
@@ -57,13 +57,21 @@ class TextEncoder(Encoder):
         """Return the start of the row as a prompt."""
         form = self.form_of(row)
         if form == ("text",):
-            return " ".join(row["text"].split()[:_EXAMPLE_WORDS]) or row["text"], {"chat": False}
+            return row["text"][:_EXAMPLE_CHARACTERS].rsplit(" ", 1)[0] or row["text"][:1], {"chat": False}
         if form != ("messages",):
-            return row["prompt"], {"chat": False}
+            return row["prompt"] if self._is_causal else self._as_trained(row["prompt"]), {"chat": False}
         messages = parse_messages(row["messages"])
-        last_reply = max(number for number, message in enumerate(messages) if message["role"] == "assistant")
-        history = messages[: max(1, last_reply)]
+        # The first reply, since later ones may lie beyond the model's context.
+        reply = next((n for n, message in enumerate(messages) if n and message["role"] == "assistant"), 1)
+        history = messages[:reply]
         return history[-1]["content"], {"chat": True, CACHED: (history, row.get("tools"))}
+
+    def _as_trained(self, source: str) -> str:
+        """Return as much of a sequence-to-sequence source as training reads."""
+        ids = self._run.tokenizer(source, verbose=False).input_ids
+        if len(ids) <= self._max_tokens:
+            return source
+        return self._run.tokenizer.decode(ids[: self._max_tokens - 1], skip_special_tokens=True)
 
     def _continuation(self, prompt: str, completion: str) -> tuple[list[int], list[bool]]:
         """Return the tokens of a prompt, its completion and the end-of-sequence token, and which are targets."""

@@ -128,9 +128,9 @@ def _tied_once(source: WeightSource, network: Any) -> WeightSource:
     """List each tied parameter under its first name, whichever of its names the files use."""
     names = {name: name for name in source.meta_tensors}
     for group in tied_names(network):
-        first, *others = [names.pop(name) for name in group if name in names] or [None]
-        if first is None:
+        if not (present := [names.pop(name) for name in group if name in names]):
             continue
+        first, *others = present
         names[group[0]] = first
         for other in others:
             if not torch.equal(

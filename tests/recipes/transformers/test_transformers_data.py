@@ -172,3 +172,29 @@ def test_a_folder_without_a_template_or_a_tokenizer_is_an_error(tmp_path):
         file.unlink()
     with pytest.raises(UserError, match="tokenizer"):
         shown(manifest, {"text": "a"})
+
+
+def test_plain_text_files_give_the_same_rows_as_json_lines(llama, store, tmp_path):
+    texts = ["first, line", " é second"]
+    write_rows(tmp_path / "rows", [{"text": text} for text in texts])
+    (tmp_path / "lines.txt").write_text("\r\n\r\n".join(texts) + "\r\n", "utf-8-sig", newline="")
+    (tmp_path / "folder").mkdir()
+    for number, text in enumerate([*texts, ""]):
+        (tmp_path / f"folder/{number}.txt").write_text(text, "utf-8")
+    assert (
+        'set data.type = "text"'
+        in cli_with_workers("check", llama, "--data", "--set", f"data.uri={tmp_path / 'folder'}").err
+    )
+    sources = {"rows": "auto", "lines.txt": "auto", "folder": "text"}
+    runs = [
+        train(store, llama, f"data.uri={tmp_path / name}", f"data.type={layout}", "train.steps=1")
+        for name, layout in sources.items()
+    ]
+    assert len({run.metrics()[0]["loss"] for run in runs}) == 1 and "2.txt is empty" in log_of(runs[2])
+
+
+def test_a_file_name_column_beside_text_is_explained(llama, tmp_path):
+    write_rows(tmp_path, [{"file_name": "main.py", "text": "pass"}])
+    command = ("check", llama, "--data", "--set", f"data.uri={tmp_path / 'rows.jsonl'}")
+    assert 'set model.reads = "text"' in cli_with_workers(*command).err
+    assert cli_with_workers(*command, "--set", "model.reads=text").code == 0

@@ -17,13 +17,14 @@ MODELS = {
     "gpt2": ("gpt2", ()),
     "gpt2_qlora": ("gpt2", ("lora.rank=2", "precision.frozen=nf4", "train.activation_checkpointing=true")),
     "gpt2_head": ("gpt2", ("lora.rank=2", 'lora.targets=["lm_head", "*.c_attn"]', "objective.chunk_tokens=32")),
+    "llama_compiled": ("llama", ("train.compile=true", "lora.rank=2")),
     "mixtral": ("mixtral", ()),
     "t5": ("t5", ()),
     "whisper": ("whisper", ("train.activation_checkpointing=true",)),
     "whisper_lora": ("whisper", ("lora.rank=2",)),
 }
 CASES = list(itertools.product(MODELS, LAYOUTS))
-IN_CI = rotate(CASES, 2, commit_number())
+IN_CI = rotate([case for case in CASES if "compiled" not in case[0]], 2, commit_number())
 
 
 @pytest.mark.parametrize(
