@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from runner.errors import UserError, suggest
 from runner.hub.lora import is_adapter, matches
-from runner.hub.weights import meta_tensor
 from runner.models.quantization import QuantizedLinear
 from runner.plugin import Lora, ModelSpec
 
@@ -65,7 +64,10 @@ def add_adapters(network: nn.Module, blocks: list[nn.Module], spec: Lora, model:
         if spec.method == "lokr"
         else peft.LoraConfig(lora_alpha=alpha, lora_dropout=spec.dropout, use_dora=spec.method == "dora", **common)
     )
-    peft.inject_adapter_in_model(config, network, low_cpu_mem_usage=True)
+    try:
+        peft.inject_adapter_in_model(config, network, low_cpu_mem_usage=True)
+    except ValueError as error:
+        raise UserError(f"peft cannot adapt these layers, so choose others with lora.targets. {error}") from error
     shared: dict[str, nn.Parameter] = {}
     for name in targets:
         layer: Any = network.get_submodule(name)
@@ -131,13 +133,6 @@ def _prepare_dora(module: nn.Module, arguments: tuple[Tensor], keywords: dict[st
         keywords = keywords | {"base_layer": dequantized}
     # peft casts the weight to the input's dtype, which has 16 bits if FSDP gathers the adapter in them.
     return (arguments[0].float(),), keywords
-
-
-def declare_quantized_shapes(network: nn.Module) -> None:
-    """Give each quantized layer under a LoKr adapter a meta `weight`, from which peft reads the layer's shape."""
-    for layer in network.modules():
-        if hasattr(layer, "lokr_w1") and isinstance(base := layer.base_layer, QuantizedLinear):
-            base.weight = meta_tensor((base.out_features, base.in_features))
 
 
 def train_only(network: nn.Module, patterns: list[str]) -> None:

@@ -17,7 +17,7 @@ from runner.errors import UserError
 from runner.hub.weights import meta_tensor
 from runner.models.activation_checkpointing import checkpointed
 from runner.models.from_pretrained import explaining_from_pretrained
-from runner.models.lora import add_adapters, declare_quantized_shapes, stored_name, train_only
+from runner.models.lora import add_adapters, stored_name, train_only
 from runner.models.meta_device import blocks_of, build_on_meta, initializer_of, tied_names
 from runner.models.precision import PrecisionPolicy
 from runner.models.quantization import quantize_frozen_layers
@@ -72,7 +72,6 @@ class MetaModel:
         if (dtype := manifest.precision.frozen) != "fp32":
             trained = {parameter for parameter in network.parameters() if parameter.requires_grad}
             self.quantized_layers = quantize_frozen_layers(network, self.blocks, dtype, trained)
-            declare_quantized_shapes(network)
             if self.quantized_layers and name != EMA_NETWORK:
                 self.notes.append(f"{self.quantized_layers} frozen layers of the {name} keep their weights in {dtype}.")
         if self.origin == MAIN and sequence.size > 1:

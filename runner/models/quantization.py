@@ -3,18 +3,33 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from runner.errors import UserError
 from runner.hub.weights import meta_tensor
 
 _BITS = {"bf16": 16, "fp8": 8, "int8": 8, "nf4": 4}
 _PER_ROW_FORMATS = {"fp8": (torch.float8_e4m3fn, 448), "int8": (torch.int8, 127)}
 """The formats with one scale per output row: the dtype of the codes, and its largest value."""
 _NF4_BLOCK = 64
+
+
+@dataclass(frozen=True)
+class _WeightDescription:
+    """Stands in for a quantized layer's weight, for code that only looks at it, such as T5's and peft's LoKr."""
+
+    shape: torch.Size
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise UserError('This model computes with a layer\'s weight outside that layer. Use precision.frozen = "fp32".')
 
 
 class QuantizedLinear(nn.Module):
@@ -36,6 +51,10 @@ class QuantizedLinear(nn.Module):
             meta_tensor((self._num_scales + math.ceil(codes * _BITS[weight_format] / 32),)), requires_grad=False
         )
         self.bias = linear.bias
+
+    @property
+    def weight(self) -> _WeightDescription:
+        return _WeightDescription(torch.Size((self.out_features, self.in_features)), self.packed.device)
 
     def quantize(self, weight: Tensor) -> None:
         """Quantize a float32 weight and store it in this layer."""

@@ -79,6 +79,7 @@ def write_case(model_type, folder, **settings):
         sizes |= {key: 263 for key in ("vocab_size", "decoder_vocab_size") if key in default}
         sizes |= {"decoder_start_token_id": 0} if model_type == "t5" else {}
         config = tiny_config(model_type, **sizes | settings)
+        config.get_text_config().vocab_size = 263
         is_pair = getattr(config, "is_encoder_decoder", False)
         network = auto_class(config).from_config(config)
         byte_tokenizer("$A </s>" if is_pair else "<s> $A").save_pretrained(folder / "model")

@@ -25,9 +25,16 @@ _MAPPINGS = {
     "seq2seq": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
     "speech": "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING",
 }
-_TURNED_OFF = ("layerdrop", "encoder_layerdrop", "decoder_layerdrop", "apply_spec_augment", "output_router_logits")
+_TURNED_OFF: tuple[str, ...] = (
+    "layerdrop",
+    "encoder_layerdrop",
+    "decoder_layerdrop",
+    "apply_spec_augment",
+    "output_router_logits",
+)
+_TURNED_OFF += ("rescale_every",)
 """LayerDrop would make ranks call different blocks, SpecAugment draws from NumPy's global generator, which a resume
-does not restore, and the routers' auxiliary loss is not part of the objective."""
+does not restore, the routers' auxiliary loss is not part of the objective, and RWKV rescales its weights in place."""
 _BIDIRECTIONAL = ("bert-generation", "cpmant", "xlnet")
 """transformers lists these as causal models, but their tokens attend to later ones."""
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}

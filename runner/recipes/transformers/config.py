@@ -99,6 +99,11 @@ class TransformersModel(ModelSpec):
 
         return repeated_blocks(network)
 
+    def adapter_of(self, layer: str) -> str | None:
+        from runner.recipes.transformers.model import default_lora_targets
+
+        return layer if layer in default_lora_targets(self.architecture()) else None
+
     def converts_to_fp8(self, name: str, module: torch.nn.Module) -> bool:
         # Layers in a block have the block's number in their name, and the output head does not.
         return suits_fp8(module) and any(part.isdigit() for part in name.split("."))

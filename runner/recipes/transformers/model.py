@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from functools import lru_cache
 from typing import Any
 
 from torch import nn
@@ -9,6 +11,9 @@ from transformers.pytorch_utils import Conv1D
 
 from runner.recipes.transformers.architecture import Architecture
 from runner.recipes.transformers.attention import IMPLEMENTATION
+
+_NOT_ADAPTED = re.compile(r"vision|visual|audio_tower|(^|\.)(router|gate|indexer)(\.|$)")
+"""Towers for other modalities, and the layers that only select experts or tokens."""
 
 
 def build_network(architecture: Architecture) -> nn.Module:
@@ -43,3 +48,22 @@ def repeated_blocks(network: Any) -> list[nn.Module]:
         ]
 
     return find(network)
+
+
+@lru_cache(maxsize=8)
+def default_lora_targets(architecture: Architecture) -> set[str]:
+    """Name the linear layers in the blocks, except those whose adapter would not act or would change the routing."""
+    network = architecture.meta_network
+    in_blocks = {module for block in repeated_blocks(network) for module in block.modules()}
+
+    def is_read_by_its_parent(name: str) -> bool:
+        # Mamba's kernels are given the weights of all but the input projection.
+        parent, _, leaf = name.rpartition(".")
+        return type(network.get_submodule(parent)).__name__.endswith(("Mixer", "MambaLayer")) and leaf != "in_proj"
+
+    return {
+        name
+        for name, module in network.named_modules()
+        if module in in_blocks and isinstance(module, nn.Linear | Conv1D)
+        if not (_NOT_ADAPTED.search(name) or is_read_by_its_parent(name))
+    }

@@ -80,7 +80,7 @@ def test_an_export_has_the_runs_loss_and_samples(store, tmp_path, case):
     assert (tmp_path / "0.txt").read_text().strip() == tokenizer.decode(tokens, skip_special_tokens=True).strip() != ""
 
 
-@pytest.mark.parametrize(("model_type", "frozen"), [("gpt2", "nf4"), ("llama", "int8")])
+@pytest.mark.parametrize(("model_type", "frozen"), [("gpt2", "nf4"), ("t5", "int8")])
 def test_a_lora_on_quantized_weights_with_dropout_resumes_exactly(store, tmp_path, model_type, frozen):
     manifest = write_case(model_type, tmp_path, **({"resid_pdrop": 0.1} if model_type == "gpt2" else {}))
     run, plain = (train(store, manifest, *LORA, f"precision.frozen={dtype}") for dtype in (frozen, "fp32"))
@@ -118,3 +118,10 @@ def test_tied_weights_that_differ_are_never_dropped(store, tmp_path):
     save_file(weights | {"lm_head.weight": -weights["model.embed_tokens.weight"]}, file)
     assert "hold different values" in log_of(train(store, manifest, expect=Exit.BAD_INPUT))
     train(store, manifest, untied, "train.steps=1")
+
+
+@pytest.mark.parametrize("model_type", ["mamba", "phimoe", "gemma3"])
+def test_every_default_adapter_learns(store, tmp_path, model_type):
+    run = train(store, write_case(model_type, tmp_path), *LORA, "train.steps=1")
+    learned = [bool(tensor.any()) for name, tensor in tensors(run).items() if "lora_B" in name]
+    assert learned and all(learned)

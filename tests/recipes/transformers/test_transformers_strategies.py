@@ -20,6 +20,7 @@ MODELS = {
     "llama_compiled": ("llama", ("train.compile=true", "lora.rank=2")),
     "mixtral": ("mixtral", ()),
     "t5": ("t5", ()),
+    "t5_qlora": ("t5", ("lora.rank=2", "precision.frozen=int8")),
     "whisper": ("whisper", ("train.activation_checkpointing=true",)),
     "whisper_lora": ("whisper", ("lora.rank=2",)),
 }
