@@ -88,10 +88,11 @@ def test_new_overwrites_nothing_and_names_mistakes(tmp_path):
 def test_the_schema_takes_our_manifests_and_finds_mistakes():
     jsonschema.Draft7Validator.check_schema(schema := json.loads(cli("schema").out))
     validator = jsonschema.Draft7Validator(schema)
-    for file in (ROOT / "manifests").rglob("*.toml"):
+    for file in (*(ROOT / "manifests").rglob("*.toml"), *(ROOT / "examples/scripts").rglob("*.toml")):
         validator.validate(tomli.loads(file.read_text()))
     wrong = ("trian.steps = 1", "train.steps = 0", 'model.type = "no"', 'model = {type = "toy", wdith = 1}')
     wrong += ('optimizer.groups.a.lr = "x"', 'model = {type = "tts", codec = {type = "mel", hop = 0.5}}')
+    wrong += ('script.paht = "a.py"',)
     assert not [text for text in wrong if validator.is_valid(tomli.loads(text))]
 
 

@@ -4,9 +4,7 @@ import io
 import os
 import tarfile
 
-import jsonschema
 import pytest
-import tomli
 import yaml
 from helpers import cli, options
 from script_jobs import EXAMPLES, write_probe
@@ -14,7 +12,6 @@ from script_jobs import EXAMPLES, write_probe
 from runner import api
 from runner.launch import script_folder
 from runner.launch.script_folder import pack
-from runner.manifest import reference
 
 
 @pytest.fixture
@@ -68,13 +65,6 @@ def test_the_examples_are_valid(store):
     for manifest in (manifests := sorted(EXAMPLES.glob("*/*.toml"))):
         assert "up to the script" in cli("check", manifest).out
     assert len(manifests) == 4
-
-
-@pytest.mark.full
-def test_the_schema_accepts_the_examples_and_knows_the_keys():
-    validator = jsonschema.Draft7Validator(reference.json_schema())
-    assert all(validator.is_valid(tomli.loads(manifest.read_text())) for manifest in EXAMPLES.glob("*/*.toml"))
-    assert not validator.is_valid({"script": {"paht": "a.py"}})
 
 
 def names_in(packed):
