@@ -168,6 +168,7 @@ def _task_of(config: Any, folder: PretrainedFolder) -> Task:
     # BERT and its like have a causal class too, but their published weights attend to later tokens.
     is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     is_bidirectional = task == "causal" and (is_masked or config.model_type in _BIDIRECTIONAL)
+    is_bidirectional |= config.model_type == "encoder-decoder" and not getattr(config.decoder, "is_decoder", True)
     if is_bidirectional or type(config) not in getattr(transformers, _MAPPINGS[task]):
         raise UserError(
             f'{folder} is a "{config.model_type}" model. This recipe trains causal language models, text '

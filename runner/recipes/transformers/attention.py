@@ -82,9 +82,10 @@ def _mask(**options: Any) -> Tensor | _PackedMask | None:
     options["attention_mask"] = None
     if batch.packing is None:
         return sdpa_mask(**options)
-    samples, longest = batch.packing.unpack.shape
+    longest = batch.packing.unpack.shape[1]
     batch.has_mask = True
-    mask = sdpa_mask(**options | {"batch_size": samples, "q_length": longest, "kv_length": longest})
+    # For text, every sample has the same pattern. Its rule may index tensors that have the packed batch's one row.
+    mask = sdpa_mask(**options | {"batch_size": 1, "q_length": longest, "kv_length": longest})
     return _PackedMask(batch.packing, mask)
 
 
