@@ -66,6 +66,8 @@ class Relay:
     """Whether to drop all connections, as in an outage."""
 
     def __init__(self) -> None:
+        self.requests: list[str] = []
+        """The first line of each request so far."""
         self._server = ("127.0.0.1", int(os.environ["AWS_ENDPOINT_URL"].rpartition(":")[2]))
         self._listener, self._rng = socket.create_server(("127.0.0.1", 0), backlog=128), random.Random(0)
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
@@ -87,7 +89,8 @@ class Relay:
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             threading.Thread(target=self._forward_responses, args=(server, client, drop_response), daemon=True).start()
             while (data := client.recv(1 << 20)) and not self.away:
-                if _REQUEST.match(data):
+                if request := _REQUEST.match(data):
+                    self.requests.append(request[0].decode().strip())
                     time.sleep(self.delay)
                     if (draw := self._rng.random()) < self.errors / 2:
                         client.sendall(_SLOW_DOWN)
