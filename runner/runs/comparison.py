@@ -19,12 +19,8 @@ def flat_settings(manifest: Manifest) -> dict[str, str]:
 def differing(manifests: Sequence[Manifest]) -> dict[str, list[str]]:
     """Return the settings that differ between manifests, with one value per manifest. `name` is ignored."""
     flat = [_flat(manifest) for manifest in manifests]
-    values = {
-        key: [values_by_key.get(key, "") for values_by_key in flat]
-        for values_by_key in flat
-        for key in values_by_key
-        if key != "name"
-    }
+    keys = dict.fromkeys(key for values_by_key in flat for key in values_by_key if key != "name")
+    values = {key: [values_by_key.get(key, "") for values_by_key in flat] for key in keys}
     return {key: [shown_value(key, text) for text in row] for key, row in values.items() if len(set(row)) > 1}
 
 
