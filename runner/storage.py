@@ -193,13 +193,12 @@ class Location:
     def sizes(self) -> dict[str, int]:
         """Return the size in bytes of every file under this folder, by relative path. Symlinks are not followed."""
         if not self.is_local:
-            prefix, listed = f"{self.fs._strip_protocol(self.uri)}/", self.fs.find(self.uri, detail=True)
-            return {path.removeprefix(prefix): e["size"] for path, e in listed.items() if path.startswith(prefix)}
-        found = {}
+            return {path: entry["size"] for path, entry in objects_under(self).items()}
+        found, prefix = {}, os.path.join(self.uri, "")
         for folder, _, names in os.walk(self.uri):
             for path in (os.path.join(folder, name) for name in names):
                 with contextlib.suppress(FileNotFoundError):
-                    found[os.path.relpath(path, self.uri)] = os.lstat(path).st_size
+                    found[path.removeprefix(prefix)] = os.lstat(path).st_size
         return found
 
     def write_json(self, value: Any, *, durable: bool = False) -> None:
@@ -262,6 +261,12 @@ class Location:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+
+
+def objects_under(folder: Location) -> dict[str, dict[str, Any]]:
+    """Return fsspec's details for every file under a remote folder, by relative path."""
+    prefix, listed = f"{folder.fs._strip_protocol(folder.uri)}/", folder.fs.find(folder.uri, detail=True)
+    return {path.removeprefix(prefix): entry for path, entry in listed.items() if path.startswith(prefix)}
 
 
 def holds_credentials(uri: str) -> bool:

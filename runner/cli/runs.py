@@ -103,8 +103,8 @@ def metrics(run: RunName, store: Runs = None) -> None:
 
     Each logged step appears once, even if it was repeated after a resume.
     """
-    found = Store(store).find(run)
-    for record in (records := found.metrics()):
+    found, record = Store(store).find(run), None
+    for record in found.metric_log():
         print(json.dumps(record))
-    if not records and found.latest().is_script:
+    if record is None and found.latest().is_script:
         print(f"The script of {found.id} has written no metrics to $RUNNER_METRICS_FILE.", file=sys.stderr)

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 360, 190, 52, 14, 8, 22
-MAX_POINTS = 400
 
 Point = tuple[float, float]
 
@@ -24,7 +22,6 @@ class Chart(NamedTuple):
 
 def chart(title: str, series: dict[int, list[Point]]) -> Chart:
     """Lay out one (step, value) series per run. Losses and norms that span a wide range get a log scale."""
-    series = {number: _downsample(points) for number, points in series.items() if points}
     steps, values = zip(*(point for points in series.values() for point in points), strict=True)
     logarithmic = ("loss" in title or "norm" in title) and 0 < 30 * min(values) < max(values)
     scaled = math.log10 if logarithmic else float
@@ -44,13 +41,6 @@ def chart(title: str, series: dict[int, list[Point]]) -> Chart:
         [(x(step), _label(step)) for step in _tick_values(0, max(steps), 1)],
         [(y(tick), _label(10**tick if logarithmic else tick)) for tick in ticks],
     )
-
-
-def _downsample(points: Sequence[Point]) -> list[Point]:
-    """Downsample a curve, keeping the minimum and maximum of each bin so that no spike is lost."""
-    size = math.ceil(2 * len(points) / MAX_POINTS)
-    bins = (sorted(points[at : at + size], key=lambda point: point[1]) for at in range(0, len(points), size))
-    return [point for by_value in bins for point in sorted({by_value[0], by_value[-1]})]
 
 
 def _tick_values(low: float, high: float, min_spacing: float) -> list[float]:

@@ -14,6 +14,7 @@ from runner.credentials import redact
 from runner.launch import observe
 from runner.plugin.tracker import MEDIA_TYPES, kind_of
 from runner.report import charts
+from runner.report.curves import series_of
 from runner.runs.attempt import Attempt
 from runner.runs.comparison import differing, flat_settings
 from runner.runs.evaluations import stored_evaluations
@@ -24,7 +25,6 @@ MAX_RUNS = 10
 MAX_SAMPLE_BYTES = 100 << 20
 _MIN_SECRET_LENGTH = 6
 _THROUGHPUT = ("samples_per_second", "tokens_per_second", "mfu", "data_wait", "memory_gib")
-_NOT_PLOTTED = ("step", "epoch", "samples", "tokens", "steps_per_second")
 
 
 class DisplayedSample(NamedTuple):
@@ -39,8 +39,8 @@ class DisplayedSample(NamedTuple):
 
 def render(runs: Sequence[Run]) -> str:
     """Return the report on these runs as HTML."""
-    manifests, metrics = [run.latest().spec.manifest for run in runs], [run.metrics() for run in runs]
-    curves = _curves(metrics)
+    manifests = [run.latest().spec.manifest for run in runs]
+    curves = {key: charts.chart(key, by_run) for key, by_run in series_of([run.metric_log() for run in runs]).items()}
     samples, omitted = _samples(runs)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("runner.report", ""), autoescape=True, undefined=jinja2.StrictUndefined
@@ -64,24 +64,6 @@ def render(runs: Sequence[Run]) -> str:
 def _chart_order(key: str) -> tuple[bool, bool]:
     """Return a sort key that puts the total losses first, and training metrics before evaluation metrics."""
     return key not in ("loss", "eval/loss"), key.startswith("eval/")
-
-
-def _curves(metrics: Sequence[list[dict[str, Any]]]) -> dict[str, charts.Chart]:
-    """Return one chart per metric, omitting skipped steps if there are none and a loss term that equals the total."""
-    series: dict[str, dict[int, list[charts.Point]]] = {}
-    for number, records in enumerate(metrics):
-        for record in records:
-            for key, value in record.items():
-                if value is not None and key not in _NOT_PLOTTED:
-                    series.setdefault(key, {}).setdefault(number, []).append((record["step"], value))
-    if not any(count for points in series.get("skipped_steps", {}).values() for _, count in points):
-        series.pop("skipped_steps", None)
-    for total in ("loss", "eval/loss"):
-        if len(terms := [key for key in series if key.startswith(f"{total}/")]) == 1 and series[terms[0]] == series.get(
-            total
-        ):
-            del series[terms[0]]
-    return {key: charts.chart(key, by_run) for key, by_run in series.items()}
 
 
 def _samples(runs: Sequence[Run]) -> tuple[list[dict[str, list[DisplayedSample]]], int]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Iterable
 
 from runner.runs.attempt import Attempt
 from runner.runs.checkpoints import COMMIT, Checkpoint
 from runner.runs.journal import Journal
-from runner.runs.run import ROLLED_BACK, START_MARK, Run
+from runner.runs.metrics import START_MARK
+from runner.runs.run import ROLLED_BACK, Run
 from runner.storage import Location
 
 _SHARED_FOLDERS = ("frozen", "encoders")
@@ -24,7 +26,7 @@ def copy_into_fork(parent: Run, step: int, attempt: Attempt) -> None:
     attempt.write("inputs", parent.last_written("inputs") | {"stage": None})
     for name in ("index", "choices"):
         attempt.write(name, parent.last_written(name))
-    _start_at(attempt, parent, step, [{START_MARK: 0}, *(r for r in parent.metrics() if r["step"] <= step)])
+    _start_at(attempt, parent, step, itertools.chain([{START_MARK: 0}], parent.metric_log().up_to(step)))
     copy, files = fork.checkpoints.at(step), {}
     for name, entry in checkpoint.files.items():
         files[new_name := f"attempt{attempt.number}-{name.partition('-')[2]}"] = entry
@@ -83,8 +85,7 @@ def _start_at(attempt: Attempt, source: Run, step: int, records: Iterable[dict[s
     steps = attempt.spec.manifest.train.steps or source.last_written("progress").get("steps", step)
     attempt.write("progress", {"step": step, "steps": steps, "checkpoint": step, "metrics": source.last_logged(step)})
     journal = Journal(attempt.folder / "metrics", ".jsonl")
-    for record in records:
-        journal.append(json.dumps(record))
+    journal.extend(map(json.dumps, records))
     journal.flush(durable=True)
 
 

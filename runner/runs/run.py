@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import math
 import os
 import shlex
@@ -17,17 +16,11 @@ from runner.runs.attempt import CACHE, Attempt, Health
 from runner.runs.best import Best
 from runner.runs.checkpoints import Checkpoint, Checkpoints, CorruptCheckpoint
 from runner.runs.divergence import last_before
-from runner.runs.journal import JournalReader, lines_backwards
+from runner.runs.metrics import MetricLog, Record
 from runner.storage import Location
 
 T = TypeVar("T")
 
-
-START_MARK = "starts_after"
-"""The key of the metrics record that is written whenever training starts or resumes.
-
-Its value is a step. Anything that was logged earlier for later steps is discarded on reading.
-"""
 ROLLED_BACK = "rolled-back"
 IDS = ".ids"
 """The store's folder that has an empty marker file for every run id that has ever existed."""
@@ -176,29 +169,20 @@ class Run:
         best = Best(self.latest().spec.manifest.checkpoint)
         if best.spec.best:
             saved = {checkpoint.step for checkpoint in self.checkpoints.committed() if checkpoint.step <= up_to}
-            for record in self.metrics():
-                if record["step"] in saved:
-                    best.update(record["step"], record)
+            for record in reversed(list(self.metric_log().backward(saved))):
+                best.update(record["step"], record)
         return best
 
-    def metrics(self) -> list[dict[str, Any]]:
-        """Return one record per logged step, in order. For a step that was repeated, the latest record is used."""
-        steps: list[dict[str, Any]] = []
-        for attempt in self.attempts():
-            for record in map(json.loads, JournalReader(attempt.folder / "metrics").new_lines()):
-                if START_MARK in record:
-                    while steps and steps[-1]["step"] > record[START_MARK]:
-                        steps.pop()
-                elif steps and steps[-1]["step"] == record["step"]:
-                    steps[-1].update(record)
-                elif "loss" in record or attempt.is_script:
-                    steps.append(record)
-        return steps
+    def metric_log(self) -> MetricLog:
+        return MetricLog(self.attempts())
 
-    def last_logged(self, up_to: int) -> dict[str, Any]:
-        """Return the latest metrics record at or before step `up_to`, reading the journals backward."""
-        lines = (line for attempt in reversed(self.attempts()) for line in lines_backwards(attempt.folder / "metrics"))
-        return next((r for r in map(json.loads, lines if up_to else ()) if "loss" in r and r["step"] <= up_to), {})
+    def metrics(self) -> list[Record]:
+        """Return all records of `metric_log` at once."""
+        return list(self.metric_log())
+
+    def last_logged(self, up_to: int) -> Record:
+        """Return the latest training metrics at or before step `up_to`."""
+        return self.metric_log().last_training_line(up_to)
 
     def status(self, attempt: Attempt | None = None, health: Health | None = None) -> dict[str, Any]:
         """Return the run's status as JSON data.

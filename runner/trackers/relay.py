@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import threading
 import time
@@ -11,7 +12,8 @@ from runner.plugin import Tracker
 from runner.plugin.config import registry
 from runner.runs.attempt import Attempt
 from runner.runs.journal import JournalReader
-from runner.runs.run import START_MARK, Run
+from runner.runs.metrics import START_MARK
+from runner.runs.run import Run
 from runner.trackers.samples import samples_at
 
 POLL_SECONDS = 5
@@ -55,12 +57,15 @@ class Relay:
             last = self._ended.wait(pause)
             try:
                 sampled = attempt.read("progress").get("sampled", -1)
-                pending += map(json.loads, reader.new_lines())
-                first_unsent = max([first_unsent, *(int(r[START_MARK] or 0) for r in pending if START_MARK in r)])
-                if pending and tracker is None:
-                    tracker = registry.lookup("tracker", name)(run, attempt.spec.manifest)
+                # The empty batch retries what is pending. Nothing more is read until that has been sent.
+                for lines in itertools.chain([[]], reader.new_batches()):
+                    pending += map(json.loads, lines)
+                    first_unsent = max([first_unsent, *(int(r[START_MARK] or 0) for r in pending if START_MARK in r)])
+                    if pending:
+                        tracker = tracker or registry.lookup("tracker", name)(run, attempt.spec.manifest)
+                        _send(tracker, pending)
+                        tracker.flush()
                 if tracker:
-                    _send(tracker, pending)
                     for step in _sampled_steps(run, first_unsent, sampled):
                         tracker.log_samples(step, samples_at(run, step))
                         first_unsent = step + 1

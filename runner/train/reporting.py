@@ -10,8 +10,8 @@ from typing import Any
 
 from runner.runs.attempt import Attempt
 from runner.runs.journal import Journal
+from runner.runs.metrics import START_MARK
 from runner.runs.progress import loss_text, step_line
-from runner.runs.run import START_MARK
 
 
 class Reporter:

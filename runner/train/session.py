@@ -215,8 +215,8 @@ class Session:
         """Load the detector from the checkpoint. For a checkpoint of an older version, replay the logged losses."""
         if stored := self.restored.state.divergence:
             return DivergenceDetector.load(stored)
-        logged = self.run.metrics() if self.first_step and self.world.is_main else []
-        return DivergenceDetector.replay(record for record in logged if record["step"] <= self.first_step)
+        has_logged = self.first_step and self.world.is_main
+        return DivergenceDetector.replay(self.run.metric_log().up_to(self.first_step) if has_logged else ())
 
     def _compile_on_the_first_batch(self) -> None:
         """Run forward and backward on the batch of step 0, and discard the gradients and the changes to buffers.

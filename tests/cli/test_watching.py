@@ -17,7 +17,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from runner.errors import Exit
-from runner.report import charts, page
+from runner.report import charts, curves, page
 from runner.trackers import relay
 from runner.trackers.tensorboard import TensorBoard
 from runner.train import callbacks, meter
@@ -231,10 +231,11 @@ def test_a_report_embeds_its_samples_and_escapes_captions(store, tmp_path, monke
 
 @pytest.mark.parametrize("values", [[0.0], [5.0, 5.0], [1e-9, 1e9], [-3.0, 1e-12], [1.0] * 9999 + [7.0] + [1.0] * 9999])
 def test_any_curve_fits_its_chart_and_keeps_its_spike(values):
-    chart = charts.chart("loss", {0: list(enumerate(values, 1))})
+    records = [{"step": step, "loss": value} for step, value in enumerate(values, 1)]
+    chart = charts.chart("loss", curves.series_of([records])["loss"])
     heights = {y for _, y in chart.lines[0]}
     assert (
-        len(chart.lines[0]) <= charts.MAX_POINTS
+        len(chart.lines[0]) <= curves.MAX_POINTS
         and len(heights) == len(set(values))
         and chart.y_ticks
         and chart.x_ticks

@@ -10,7 +10,7 @@ from typing import Any
 
 from runner.runs.attempt import Attempt
 from runner.runs.journal import Journal
-from runner.runs.run import START_MARK
+from runner.runs.metrics import START_MARK
 
 
 class MetricsRelay:
