@@ -20,6 +20,7 @@ KNOWN_KEYS = set(re.findall(r"^\| `([\w.]+)`", (ROOT / "docs/reference.md").read
 COMMANDS = typer.main.get_command(app).commands
 SNIPPET_BASES = {
     "scripts": ROOT / "examples/scripts/torch/torch.toml",
+    "transformers": ROOT / "manifests/full/qwen3_8b_qlora.toml",
     "next_scale": ROOT / "manifests/next_scale_t2i.toml",
     **dict.fromkeys(("diffusers", "adapter_files", "offloading", "optimizers"), ROOT / "manifests/full/flux_lora.toml"),
 }
