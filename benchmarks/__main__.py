@@ -8,12 +8,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import checkpoints, long_run, overhead, recipes, remote_data
+from benchmarks import checkpoints, language_model, long_run, overhead, recipes, remote_data
 
 ROWS = {
     "check": overhead.check,
     "start": overhead.start,
     "step": overhead.step,
+    "language": language_model.against_trainers,
     **recipes.ROWS,
     "checkpoint": checkpoints.stall,
     "data": remote_data.waiting,

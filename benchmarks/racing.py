@@ -80,6 +80,14 @@ class Program:
         parent = psutil.Process(self._process.pid)
         return [parent, *parent.children(recursive=True)]
 
+    def output(self) -> str:
+        return "".join(self._output)
+
+    def peak_memory(self) -> int:
+        """Return the sum of each of its processes' peak resident memory, in bytes."""
+        statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in self.family())
+        return 1024 * sum(int(size) for status in statuses for size in re.findall(r"VmHWM:\s*(\d+)", status))
+
     def suspend(self) -> None:
         self._suspended = self.family()
         for process in self._suspended:
