@@ -56,6 +56,8 @@ def add_adapters(network: nn.Module, blocks: list[nn.Module], spec: Lora, model:
     _require_effect(network, targets, spec)
     import peft
 
+    from runner.models.lora_layers import use_faster_forward
+
     # peft treats a list of names as suffixes, which could match more layers.
     common: dict[str, Any] = {"r": spec.rank, "target_modules": "|".join(map(re.escape, targets))}
     alpha: Any = spec.alpha or spec.rank
@@ -77,6 +79,8 @@ def add_adapters(network: nn.Module, blocks: list[nn.Module], spec: Lora, model:
             continue
         if spec.method == "dora":
             layer.lora_magnitude_vector["default"].register_forward_pre_hook(_prepare_dora, with_kwargs=True)
+        else:
+            use_faster_forward(layer)
         if spec.share_fused:
             lora_a = layer.lora_A["default"]
             lora_a.weight = shared.setdefault(model.adapter_of(name) or name, lora_a.weight)

@@ -1,0 +1,35 @@
+"""peft's LoRA layers, with a forward pass that moves less memory. Importing this module imports peft."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+
+
+class _ScaledAtLowRank:
+    """Scales A's small output in place of B's large one, and leaves the input's dtype to autocast where that is on."""
+
+    def forward(self: Any, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        if arguments or options or self.disable_adapters or self.merged or self.active_adapters != ["default"]:
+            return super().forward(x, *arguments, **options)  # type: ignore[misc]
+        result, down = self.base_layer(x), self.lora_A["default"]
+        if not torch.is_autocast_enabled(x.device.type):
+            x = x.to(down.weight.dtype)
+        update = self.lora_B["default"](down(self.lora_dropout["default"](x)) * self.scaling["default"])
+        return (result + update).to(result.dtype)
+
+
+class Linear(_ScaledAtLowRank, lora.Linear):
+    """A linear layer with a LoRA."""
+
+
+class Conv2d(_ScaledAtLowRank, lora.Conv2d):
+    """A two-dimensional convolution with a LoRA."""
+
+
+def use_faster_forward(layer: nn.Module) -> None:
+    """Give one of peft's plain LoRA layers this module's forward pass, if there is one for its class."""
+    layer.__class__ = {lora.Linear: Linear, lora.Conv2d: Conv2d}.get(type(layer), type(layer))
