@@ -16,6 +16,7 @@ import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,7 @@ from safetensors.torch import load_file
 from transformers.models.auto import modeling_auto
 
 from runner.plugin import MAIN, Draws, MicroBatch, PinnedRevisions, UserError, read_tensors
+from runner.recipes.transformers import attention
 from runner.recipes.transformers.config import CrossEntropy, TransformersModel
 from runner.recipes.transformers.objective import TokenPrediction
 from runner.recipes.transformers.samples import TokenSample
@@ -84,15 +86,19 @@ def compare(model_type: str, folder: Path) -> str:
         objective = TokenPrediction(CrossEntropy(type="cross_entropy", chunk_tokens=8), architecture, len(samples))
         micro_batch = MicroBatch(0, 1, 0, range(len(samples)))
         inputs = objective.prepare(samples, micro_batch, Draws(0, micro_batch)).inputs
-        loss = objective.loss("main", {MAIN: network.eval()}, inputs, {})["cross_entropy"].sum
-        loss.backward()
+        losses = []
+        # A packed batch is attended in one way on a CPU, and in another on a GPU.
+        for separately in (True, False) if architecture.packs else (True,):
+            with mock.patch.object(attention, "attends_separately", return_value=separately):
+                losses.append(objective.loss("main", {MAIN: network.eval()}, inputs, {})["cross_entropy"].sum)
+                losses[-1].backward()
         exported = read_tensors(published := to_published(weights, architecture), published.meta_tensors)
     except UserError as error:
         return f"refused: {str(error).replace(str(folder), 'it')}"
     except Exception as error:
         return f"crashed: {type(error).__name__}: {str(error)[:200]}"
-    if not torch.isclose(loss, expected, rtol=1e-5):
-        return f"wrong: the loss is {loss:.6f}, not {expected:.6f}"
+    if wrong := [loss for loss in losses if not torch.isclose(loss, expected, rtol=1e-5)]:
+        return f"wrong: the loss is {wrong[0]:.6f}, not {expected:.6f}"
     saved = load_file(folder / "model.safetensors")
     tied = reference.all_tied_weights_keys
     if differing := [

@@ -1,7 +1,7 @@
 """The LoRA of smollm2_lora.toml under other trainers: python -m benchmarks.baselines.trainers CHATS [ROWS]
 
-Without ROWS this is `transformers.Trainer` with its defaults, which pads each batch of 8 chats to the longest. With ROWS
-it is TRL's `SFTTrainer`, which packs a step into three rows of 512 tokens and takes ROWS of them at a time.
+Without ROWS this is `transformers.Trainer` with its defaults, which pads each batch of 8 chats to the longest. With
+ROWS it is TRL's `SFTTrainer`, which packs a step into three rows of 512 tokens and takes ROWS of them at a time.
 """
 
 import json

@@ -2,7 +2,8 @@
 
 In a packed batch, the embeddings, norms and linear layers see one row without padding. Only for attention are the
 queries, keys and values unpacked, into one right-padded row for each sample. So no sample can attend to another, no
-mask over the whole packed row is built, and the causal kernels apply.
+mask over the whole packed row is built, and the causal kernels apply. On a CPU, where a call costs next to nothing,
+each sample gets a call of its own and no padding.
 """
 
 from __future__ import annotations
@@ -89,6 +90,11 @@ def _mask(**options: Any) -> Tensor | _PackedMask | None:
     return _PackedMask(batch.packing, mask)
 
 
+def attends_separately(query: Tensor) -> bool:
+    """Return whether each sample gets its own call. The fake tensors of a memory estimate have no lengths to read."""
+    return query.device.type == "cpu" and not torch.compiler.is_compiling() and type(query) is Tensor
+
+
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
@@ -96,6 +102,16 @@ def _attend(
     if not isinstance(attention_mask, _PackedMask):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     packing, mask = attention_mask
+    if attends_separately(query):
+        lengths = (packing.unpack[:, -1] - packing.unpack[:, 0] + 1).tolist()
+        # Splitting in the memory's own order lets the backward pass join the gradients without another copy.
+        samples = zip(*(x.transpose(1, 2).split(lengths, 1) for x in (query, key, value)), strict=True)
+        masks = (None if mask is None else mask[..., :length, :length] for length in lengths)
+        outputs = [
+            sdpa_attention_forward(module, *(x.transpose(1, 2) for x in sample), own_mask, **options)[0]
+            for sample, own_mask in zip(samples, masks, strict=True)
+        ]
+        return torch.cat(outputs, 1), None
     unpacked = (
         x[0].transpose(0, 1).index_select(0, packing.unpack.flatten()).unflatten(0, packing.unpack.shape)
         for x in (query, key, value)

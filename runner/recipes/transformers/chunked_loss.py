@@ -3,7 +3,8 @@
 Logits are the largest activation: 8,192 tokens and a vocabulary of 152,000 take 4.6 GiB in float32, and their gradient
 as much again. So the network runs with its output head replaced by a stand-in, which keeps the head's input and
 records what the architecture does to the logits, such as Gemma's soft cap. The real head and those operations are then
-applied to the target tokens alone, in chunks whose logits are recomputed in the backward pass.
+applied to the target tokens alone, in chunks. If the head is frozen, each chunk's gradient is computed at once.
+Otherwise its logits are recomputed in the backward pass.
 """
 
 from __future__ import annotations
@@ -75,6 +76,31 @@ class _StandIn(nn.Module):
         return _DeferredLogits(hidden)
 
 
+class _EagerGradient(torch.autograd.Function):
+    """Computes a loss and its gradient in the forward pass, so that nothing in between is kept or computed twice."""
+
+    @staticmethod
+    def forward(ctx: Any, loss_of: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, labels: Tensor) -> Tensor:
+        with torch.enable_grad():
+            loss = loss_of(leaf := hidden.detach().requires_grad_(), labels)
+        ctx.save_for_backward(*torch.autograd.grad(loss, leaf))
+        return loss.detach()
+
+    @staticmethod
+    def backward(ctx: Any, factor: Tensor) -> tuple[None, Tensor, None]:
+        return None, ctx.saved_tensors[0] * factor, None
+
+
+def _can_differentiate_eagerly(loss_of: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, labels: Tensor) -> bool:
+    """Return whether `hidden` alone needs a gradient. In fp16 that must wait for the loss scale, or it underflows."""
+    device = hidden.device.type
+    if not hidden.requires_grad or (
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is torch.half
+    ):
+        return False
+    return not loss_of(hidden[:0].detach(), labels[:0]).requires_grad
+
+
 def chunked_cross_entropy(
     network: Any, inputs: dict[str, Any], positions: Tensor, labels: Tensor, chunk_tokens: int, max_targets: int
 ) -> Tensor:
@@ -103,9 +129,12 @@ def chunked_cross_entropy(
 
     def total(project: Callable[[Tensor], Tensor], count: int, hidden: Tensor) -> Tensor:
         chunks = list(zip(hidden.tensor_split(count), labels.tensor_split(count), strict=True))
+        loss_of = partial(chunk_loss, project)
+        if project is not head and _can_differentiate_eagerly(loss_of, hidden, labels):
+            return torch.stack([_EagerGradient.apply(loss_of, *chunk) for chunk in chunks]).sum()
         # The last chunk's backward pass comes first, so recomputing it would save no memory.
-        sums = [checkpoint(chunk_loss, project, *chunk, use_reentrant=False) for chunk in chunks[:-1]]
-        return torch.stack([*sums, chunk_loss(project, *chunks[-1])]).sum()
+        sums = [checkpoint(loss_of, *chunk, use_reentrant=False) for chunk in chunks[:-1]]
+        return torch.stack([*sums, loss_of(*chunks[-1])]).sum()
 
     # ZeRO-3 gathers a layer's weights at each call, so all ranks must call each layer equally often.
     # A head with an adapter is several layers, and a plain one computes all its chunks inside a single call.

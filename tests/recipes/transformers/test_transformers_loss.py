@@ -73,18 +73,24 @@ class LiveLogits(TorchDispatchMode):
         return result
 
 
-def test_a_long_batch_never_has_all_its_logits(tmp_path):
-    def peak(chunk_tokens):
+@pytest.mark.parametrize("head_trains", [True, False])
+def test_a_long_batch_never_has_all_its_logits_and_gets_the_same_gradients(tmp_path, head_trains):
+    def measure(chunk_tokens):
         manifest = resolve(path, [f"objective.chunk_tokens={chunk_tokens}"]).manifest
         objective, micro_batch = manifest.objective.build(manifest), MicroBatch(0, 1, 0, range(32))
         batch = [TokenSample(torch.arange(64), torch.arange(64) > 0)] * 32
         inputs = objective.prepare(batch, micro_batch, Draws(0, micro_batch)).inputs
         with LiveLogits(263) as logits:
-            objective.loss("main", {MAIN: manifest.model.build()}, inputs, {})["cross_entropy"].sum.backward()
-        return logits.peak
+            loss = objective.loss("main", {MAIN: network}, inputs, {})["cross_entropy"].sum / tokens
+            gradients = torch.autograd.grad(loss, [p for p in network.parameters() if p.requires_grad])
+        return logits.peak, gradients
 
     path, tokens = write_case("llama", tmp_path), 32 * 63
-    assert peak(0) >= 2 * tokens and peak(32) <= tokens / 8
+    network = resolve(path).manifest.model.build()
+    network.lm_head.requires_grad_(head_trains)
+    (whole, expected), (chunked, gradients) = measure(0), measure(32)
+    assert whole >= 2 * tokens and chunked <= tokens / 8
+    torch.testing.assert_close(gradients, expected)
 
 
 def labelled(model_type, folder):
