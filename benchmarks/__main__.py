@@ -14,6 +14,7 @@ ROWS = {
     "check": overhead.check,
     "start": overhead.start,
     "step": overhead.step,
+    "ddpm": overhead.ddpm_step,
     "language": language_model.against_trainers,
     **recipes.ROWS,
     "checkpoint": checkpoints.stall,

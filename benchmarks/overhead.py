@@ -37,6 +37,17 @@ def step(folder: Path) -> Iterator[str]:
         yield f"Step time, ranks {ranks}, against a tuned loop: {ours / plain:.3f} ({times}); {lightning_text}"
 
 
+def ddpm_step(folder: Path) -> Iterator[str]:
+    manifest = racing.ROOT / "manifests/pretrained/ddpm_lora.toml"
+    for ranks in (1, 2):
+        layout = (f"parallel.processes_per_node={ranks}", f"train.global_batch={2 * ranks}")
+        commands = [racing.launch(manifest, folder, *ENDLESS, "unset=sample", "log.every=1", *layout)]
+        commands += [racing.torchrun(ranks, "benchmarks.baselines.tuned_ddpm")]
+        ours, plain = racing.seconds_per_step(commands, warm_up=5, seconds=40)
+        times = f"{1000 * ours:.0f} ms against {1000 * plain:.0f} ms"
+        yield f"Step time of the DDPM LoRA, ranks {ranks}, against a tuned loop: {ours / plain:.3f} ({times})"
+
+
 def _network_and_rows(folder: Path) -> Path:
     """Save the network and all training rows to one file for the baseline scripts, and return its path."""
     import torch
