@@ -131,6 +131,15 @@ def test_the_suggested_settings_fit():
     assert "larger GPUs" in hopeless and "adamw8bit" in hopeless and "optimizer.betas=[0.9, 0.99]" in hopeless
 
 
+def test_sequence_parallelism_is_estimated_without_a_process_group():
+    def activations(size):
+        settings = ["parallel.processes_per_node=2", f"parallel.sequence={size}", "model.blocks=1"]
+        manifest = resolve(STAGE1.with_name("hunyuan_i2v_lora.toml"), [*settings, "unset=init"]).manifest
+        return Estimator().estimate(manifest).parts["activations"]
+
+    assert activations(2) < 0.8 * activations(1)
+
+
 def test_the_report_gives_the_trained_fraction_and_says_what_it_leaves_out(toy):
     text = report("lora.rank=2", 'lora.targets=["blocks.0.mlp.w2"]', "unset=optimizer.groups", manifest=STAGE2)
     assert f"of which {2 * (192 + 96)} train (0.0" in text and re.search(r"critic: .* train \(100%\)", text)

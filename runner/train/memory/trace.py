@@ -75,7 +75,7 @@ class Trace:
 class _LoopbackSequenceGroup(SequenceGroup):
     """Stands in for sequence parallelism in one process: an all-to-all returns as much as it was given."""
 
-    def _trade(self, parts: Tensor) -> Tensor:
+    def _exchange(self, parts: Tensor) -> Tensor:
         return parts.clone(memory_format=torch.contiguous_format)
 
 
