@@ -13,7 +13,8 @@ from benchmarks import racing
 from runner.runs.store import Store
 
 _NAMES = ("tts", "hunyuan", "pyramid", "multiview", "next_scale")
-_ratios: list[float] = []
+_MODES = {"eager": (), "compiled": ("train.compile=true",)}
+_ratios: dict[str, list[float]] = {mode: [] for mode in _MODES}
 
 
 def _speed(name: str, folder: Path) -> Iterator[str]:
@@ -29,7 +30,8 @@ def _speed(name: str, folder: Path) -> Iterator[str]:
     path, settings = getattr(shrunk, name)(folder)
     settings += [*racing.ENDLESS, "log.every=1", "unset=sample"]
     original = [sys.executable, "-m", "benchmarks.baselines.originals", name, path, *settings]
-    ours, theirs = racing.seconds_per_step([racing.launch(path, folder, *settings), original], warm_up=3, seconds=25)
+    launches = [racing.launch(path, folder, *settings, *extra) for extra in _MODES.values()]
+    *our_times, theirs = racing.seconds_per_step([*launches, original], warm_up=20, seconds=25)
 
     attempt = Store(folder / "runs").runs()[0].latest()
     manifest, summary = attempt.spec.manifest, Summary.load(attempt.read("index"))
@@ -37,10 +39,12 @@ def _speed(name: str, folder: Path) -> Iterator[str]:
     order = Order(manifest.data, summary, samples.training, samples.groups, manifest.train, manifest.seed)
     # Samples that are repeated only to fill a bucket's last batch do not count as useful.
     useful = batch - order.padding / order.steps_per_epoch
-    _ratios.append(ratio := (useful / ours) / (batch / theirs))
-    yield f"Useful samples per second, {name}: {ratio:.2f} ({useful / ours:.2f} against {batch / theirs:.2f})"
-    if len(_ratios) == len(_NAMES):
-        yield f"Useful samples per second, geometric mean: {statistics.geometric_mean(_ratios):.2f}"
+    for (mode, ratios), ours in zip(_ratios.items(), our_times, strict=True):
+        ratios.append(ratio := (useful / ours) / (batch / theirs))
+        rates = f"{useful / ours:.2f} against {batch / theirs:.2f}"
+        yield f"Useful samples per second, {name}, {mode}: {ratio:.2f} ({rates})"
+        if len(ratios) == len(_NAMES):
+            yield f"Useful samples per second, geometric mean, {mode}: {statistics.geometric_mean(ratios):.2f}"
 
 
 ROWS: dict[str, Callable[[Path], Iterator[str]]] = {name: partial(_speed, name) for name in _NAMES}
