@@ -14,6 +14,7 @@ from runner.agent.script.program import open_output
 from runner.errors import Exit, RunnerError
 from runner.launch import inputs
 from runner.launch.adapter_settings import completed_from_file
+from runner.launch.overview import summarize
 from runner.manifest.runspec import RunSpec
 from runner.processes import StopFlag, repeating
 from runner.runs.advice import divergence_advice
@@ -81,6 +82,8 @@ class Supervisor:
         # Writing to a run that was removed meanwhile would recreate its folder.
         if self._attempt.exists():
             self._report(health)
+            if not health.live:
+                summarize(self._run)
         return health
 
     def _is_evicted(self) -> bool:

@@ -1,23 +1,27 @@
 """The `ls` command, and the formatting of status fields that other commands share."""
 
+import itertools
 import json
 import math
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any
 
 import typer
 
 from runner.cli.options import Json, Runs
 from runner.errors import UserError, suggest
-from runner.launch import observe
+from runner.launch.overview import Overview, overview_of
 from runner.manifest.layers import display_path
 from runner.runs.comparison import differing
-from runner.runs.evaluations import Evaluation, as_metrics, stored_evaluations
+from runner.runs.evaluations import Evaluation
 from runner.runs.progress import loss_text
 from runner.runs.run import Run
 from runner.runs.store import Store
 
 _MAX_SETTING_COLUMNS = 6
+_PARALLEL_RUNS = 10
+"""How many remote runs are read at a time. s3fs keeps this many connections."""
 
 
 def ls(
@@ -38,19 +42,10 @@ def ls(
     """
     if highest and not metric:
         raise UserError("--highest needs --metric.")
-    found: list[tuple[Run, dict[str, Any]]] = []
-    for run in Store(store).runs():
-        try:
-            if run.id.startswith(prefix):
-                stored = {"size": sum(run.folder.sizes().values()), "evaluations": stored_evaluations(run)}
-                found.append((run, observe.status_of(run) | stored))
-        except UserError as error:
-            print(f"{run.id} cannot be read: {error}", file=sys.stderr)
-    found.sort(key=lambda pair: pair[1]["created"])
+    found = sorted(_overviews(Store(store), prefix, metric), key=lambda overview: overview.status["created"])
     if metric:
-        _add_metric(found, metric)
-        found.sort(key=lambda pair: math.inf if (value := pair[1]["value"]) is None else -value if highest else value)
-    statuses = [status for _, status in found]
+        _sort_by_metric(found, metric, highest)
+    statuses = [overview.status for overview in found]
     if as_json:
         print(json.dumps(statuses, indent=2))
         return
@@ -58,7 +53,7 @@ def ls(
     columns["STEP"] = list(map(steps_of, statuses))
     if metric:
         columns[metric] = ["" if s["value"] is None else f"{s['value']:.5g}" for s in statuses]
-        columns |= dict([*differing([run.latest().spec.manifest for run, _ in found]).items()][:_MAX_SETTING_COLUMNS])
+        columns |= _setting_columns(found)
     else:
         columns |= {"LOSS": list(map(loss_of, statuses)), "CREATED": [s["created"] for s in statuses]}
         columns["SIZE"] = [size_text(s["size"]) for s in statuses]
@@ -69,15 +64,43 @@ def ls(
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
-def _add_metric(found: list[tuple[Run, dict[str, Any]]], metric: str) -> None:
-    """Set `status["value"]` of every run to its latest value of `metric`, or to None if it never logged one."""
-    known: set[str] = set()
-    for run, status in found:
-        records = sorted([*run.metrics(), *map(as_metrics, status["evaluations"])], key=lambda record: record["step"])
-        last = {key: value for record in records for key, value in record.items()}
-        status["value"], known = last.get(metric), known | last.keys()
+def _overviews(store: Store, prefix: str, metric: str | None) -> list[Overview]:
+    """Return the overview of each run whose id starts with `prefix`, and report the runs that cannot be read."""
+
+    def read(run: Run) -> Overview | None:
+        try:
+            return overview_of(run, metric)
+        except UserError as error:
+            sys.stderr.write(f"{run.id} cannot be read: {error}\n")
+            return None
+
+    with ThreadPoolExecutor(_PARALLEL_RUNS) as pool:
+        return list(filter(None, (map if store.folder.is_local else pool.map)(read, store.candidates(prefix))))
+
+
+def _sort_by_metric(found: list[Overview], metric: str, highest: bool) -> None:
+    """Set `status["value"]` of every run to its latest value of `metric`, and sort by it. Runs without one go last."""
+    known = {key for overview in found for key in overview.values}
     if known and metric not in known:
         raise UserError(f'No run has logged "{metric}". {suggest(metric, known)}')
+    for overview in found:
+        overview.status["value"] = overview.values.get(metric)
+    found.sort(key=lambda each: math.inf if (value := each.status["value"]) is None else -value if highest else value)
+
+
+def _setting_columns(found: list[Overview]) -> dict[str, list[str]]:
+    """Return a column for each of the first settings that differ. It is blank for a run whose settings do not load."""
+    manifests = {}
+    for row, overview in enumerate(found):
+        try:
+            manifests[row] = overview.attempt.spec.manifest
+        except UserError as error:
+            print(f"{overview.status['id']}: {error}", file=sys.stderr)
+    columns = {}
+    for key, values in itertools.islice(differing(list(manifests.values())).items(), _MAX_SETTING_COLUMNS):
+        by_row = dict(zip(manifests, values, strict=True))
+        columns[key] = [by_row.get(row, "") for row in range(len(found))]
+    return columns
 
 
 def steps_of(status: dict[str, Any]) -> str:

@@ -25,6 +25,7 @@ from __future__ import annotations
 
 import contextlib
 import platform
+import threading
 import time
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -88,6 +89,24 @@ def package_versions() -> dict[str, str]:
 
 def _status(health: Health) -> dict[str, Any]:
     return {**vars(health), "heartbeat": time.time(), "supervisor": this_process()}
+
+
+_clock_lock = threading.Lock()
+_clock_offsets: dict[Location, tuple[float, float | None]] = {}
+"""For each store, when its clock was last compared with ours, and the result."""
+
+
+def _store_clock_offset(store: Location) -> float | None:
+    """Return how many seconds the store's clock is ahead of ours, or None if a probe file cannot be written there."""
+    with _clock_lock:
+        measured_at, offset = _clock_offsets.get(store, (0.0, None))
+        if not 0 <= time.time() - measured_at < HEARTBEAT_SECONDS:
+            offset = None
+            with contextlib.suppress(OSError):
+                (probe := store / CACHE / "clock").write(b"")
+                offset = probe.modified() - time.time()
+            _clock_offsets[store] = (time.time(), offset)
+        return offset
 
 
 class Attempt:
@@ -234,13 +253,12 @@ class Attempt:
         """Return how many seconds ago `NAME.json` was written.
 
         The writer's clock may differ from ours, so unless the timestamp looks recent, the age is measured with the
-        store's clock, by writing a probe file.
+        store's clock. A reader without write permission has to rely on its own.
         """
         if not -HEARTBEAT_SECONDS < (seconds := time.time() - written_at) <= STALE_SECONDS:
-            # A reader without write permission has to rely on its own clock.
             with contextlib.suppress(OSError):
-                (probe := self.run_folder.parent / CACHE / "clock").write(b"")
-                seconds = probe.modified() - (self.folder / f"{name}.json").modified()
+                if (offset := _store_clock_offset(self.run_folder.parent)) is not None:
+                    seconds = time.time() + offset - (self.folder / f"{name}.json").modified()
         return seconds
 
     def request_stop(self) -> None:

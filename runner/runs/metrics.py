@@ -10,6 +10,7 @@ import itertools
 import json
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
 from typing import Any
@@ -20,8 +21,23 @@ from runner.runs.journal import Chunk, chunks_of, read_chunks
 START_MARK = "starts_after"
 """The key of the line that is written whenever training starts or resumes. Its value is a step."""
 _ENCODED_MARK = json.dumps(START_MARK).encode()
+_RECENT_RECORDS = 1000
 
 Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class LatestValues:
+    """The latest value of each metric that occurs in the last part of a run."""
+
+    records: list[Record]
+    """The records that have a metric which no later one has, last first."""
+    complete: bool
+    """Whether that part is the whole run."""
+
+    def settles(self, key: str | None) -> bool:
+        """Return whether this has the latest value of `key`, or shows that there is none."""
+        return self.complete or key is None or any(key in record for record in self.records)
 
 
 class MetricLog:
@@ -59,6 +75,17 @@ class MetricLog:
                 record = merged if self._opens_record(line) else record
             if record and (steps is None or step in steps):
                 yield record
+
+    def latest_values(self, key: str | None) -> LatestValues:
+        """Read backward until `key` occurs. Without a key, read the last `_RECENT_RECORDS` records."""
+        records, seen = list[Record](), set[str]()
+        for count, record in enumerate(self.backward(), 1):
+            if not record.keys() <= seen:
+                records.append(record)
+                seen |= record.keys()
+            if key in seen or (key is None and count == _RECENT_RECORDS):
+                return LatestValues(records, complete=False)
+        return LatestValues(records, complete=True)
 
     def last_training_line(self, up_to: int) -> Record:
         """Return the training metrics that were written last for a step up to `up_to`, or an empty dict."""

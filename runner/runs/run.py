@@ -22,6 +22,8 @@ from runner.storage import Location
 T = TypeVar("T")
 
 ROLLED_BACK = "rolled-back"
+SUMMARY = "summary.json"
+"""The file that speeds up listing a run in an object store. See `runner.runs.snapshot`."""
 IDS = ".ids"
 """The store's folder that has an empty marker file for every run id that has ever existed."""
 STORE_WAS_GIVEN = "RUNNER_RUNS_GIVEN"

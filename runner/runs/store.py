@@ -12,7 +12,7 @@ import time
 from runner.errors import UserError, suggest
 from runner.manifest.changes import defining_settings
 from runner.runs.attempt import CACHE
-from runner.runs.run import Run, default_store
+from runner.runs.run import SUMMARY, Run, default_store
 from runner.storage import Location, digest, slug
 
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
@@ -25,8 +25,13 @@ class Store:
         self.folder = Location.of(uri) if uri else default_store()
         self.cache = self.folder / CACHE
 
-    def runs(self) -> list[Run]:
-        return [run for name in self.folder.names() if _ID.fullmatch(name) and (run := self.run(name)).attempts()]
+    def runs(self, prefix: str = "") -> list[Run]:
+        """Return the runs whose ids start with `prefix`."""
+        return [run for run in self.candidates(prefix) if run.attempts()]
+
+    def candidates(self, prefix: str = "") -> list[Run]:
+        """Like `runs`, but without looking into the folders, so some may not be runs."""
+        return [self.run(name) for name in self.folder.names() if name.startswith(prefix) and _ID.fullmatch(name)]
 
     def run(self, run_id: str) -> Run:
         """Return the run with exactly this id, whether or not it exists."""
@@ -50,12 +55,12 @@ class Store:
             return run
         if run.id_mark.exists():
             raise UserError(f'There is no run "{name}" in {self.folder}: it was removed.')
-        runs = self.runs()
-        matches = [run for run in runs if run.id.startswith(name)]
+        matches = self.runs(name)
         if len(matches) == 1:
             return matches[0]
         if matches:
             raise UserError(f'"{name}" is a prefix of several run ids. {suggest("", (run.id for run in matches))}')
+        runs = self.runs()
         hint = (
             suggest(name, (run.id for run in runs), "Its runs") if runs else "It is empty. Choose another with --runs."
         )
@@ -70,7 +75,7 @@ class Store:
                 f"The run {run.id} exists already. Choose another id, or resume it with: {run.command('resume')}"
             )
         # `runner rm` deletes the whole folder, so it must not contain unrelated files.
-        if set(run.folder.names()) - {"attempts"}:
+        if set(run.folder.names()) - {"attempts", SUMMARY}:
             raise UserError(f"{run.folder} exists and is not a run. Choose another --run-id.")
         return run
 
