@@ -16,7 +16,8 @@ from runner.runs.advice import divergence_advice
 from runner.runs.attempt import Attempt
 from runner.runs.journal import LogReader
 from runner.runs.progress import STEP_LINE, metrics_text
-from runner.runs.run import Run
+from runner.runs.run import Run, sample_index
+from runner.storage import Location
 
 _MAX_NAME_COLUMNS, _MIN_BAR_COLUMNS, _MAX_BAR_COLUMNS = 20, 8, 40
 
@@ -155,9 +156,7 @@ def report_outcome(run: Run) -> int:
     if state == "finished":
         print(f"{run.id} finished {where}")
         if status["samples"]:
-            files = [
-                entry["file"] for entry in (run.samples / run.samples.names()[-1] / "index.json").read_json() or []
-            ]
+            files = [entry["file"] for entry in sample_index(Location(status["samples"]))]
             names = " ".join(files) if len(files) < 4 else f"{files[0]} ... {files[-1]}"
             print(f"Samples: {display_path(status['samples'])}/ ({names}; their prompts are in index.json)")
         return Exit.FINISHED

@@ -10,7 +10,7 @@ from typing import Any
 from runner.errors import UserError
 from runner.launch import observe
 from runner.launch.secrets import secrets_in
-from runner.runs.attempt import Attempt
+from runner.runs.attempt import LIVE_STATES, Attempt
 from runner.runs.evaluations import as_metrics, stored_evaluations
 from runner.runs.metrics import LatestValues
 from runner.runs.run import Run
@@ -60,7 +60,7 @@ def _from_snapshot(snapshot: Snapshot, metric: str | None) -> Overview | None:
         snapshot.confirm_lost(latest)
     # Earlier releases stored secrets in the attempt records. They must not spread to another file.
     if not any(_holds_secrets(attempt.record["spec"]) for attempt in (attempts[0], latest)):
-        snapshot.save(is_live=overview.status["state"] in ("pending", "running"))
+        snapshot.save(is_live=overview.status["state"] in LIVE_STATES)
     return overview
 
 

@@ -16,9 +16,10 @@ from runner.plugin.tracker import MEDIA_TYPES, kind_of
 from runner.report import charts
 from runner.report.curves import series_of
 from runner.runs.attempt import Attempt
+from runner.runs.checkpoints import step_of
 from runner.runs.comparison import differing, flat_settings
 from runner.runs.evaluations import stored_evaluations
-from runner.runs.run import Run
+from runner.runs.run import Run, sample_index
 from runner.storage import Location
 
 MAX_RUNS = 10
@@ -79,8 +80,8 @@ def _samples(runs: Sequence[Run]) -> tuple[list[dict[str, list[DisplayedSample]]
                 omitted += 1
                 continue
             remaining_bytes -= size
-            title = f"step {int(name[5:])}" if name[5:].isdecimal() else name.replace("-", " ")
-            index = (run.samples / name / "index.json").read_json() or []
+            title = name.replace("-", " ") if (step := step_of(name)) is None else f"step {step}"
+            index = sample_index(run.samples / name)
             title += f", {index[0]['weights']} weights" if index and "weights" in index[0] else ""
             by_title[title] = [
                 _displayed_sample(run.samples / name, entry) for entry in index if entry["file"] in files

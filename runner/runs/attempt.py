@@ -52,6 +52,7 @@ _RECORDED_PACKAGES = (
 )
 
 State = Literal["pending", "running", "stopped", "failed", "lost", "finished"]
+LIVE_STATES = ("pending", "running")
 
 
 class Superseded(RunnerError):
@@ -75,7 +76,7 @@ class Health:
 
     @property
     def live(self) -> bool:
-        return self.state in ("pending", "running")
+        return self.state in LIVE_STATES
 
 
 def package_versions() -> dict[str, str]:
@@ -217,7 +218,7 @@ class Attempt:
 
     def has_concluded(self) -> bool:
         """Return whether a final state has been recorded."""
-        return self.read("status").get("state", "pending") not in ("pending", "running")
+        return self.read("status").get("state", "pending") not in LIVE_STATES
 
     def health(self) -> Health:
         """Return the recorded state, or "lost" if the supervisor has died or stopped sending heartbeats."""

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable
 
 from runner.runs.attempt import Attempt
-from runner.runs.checkpoints import COMMIT, Checkpoint
+from runner.runs.checkpoints import COMMIT, Checkpoint, step_of
 from runner.runs.journal import Journal
 from runner.runs.metrics import START_MARK
 from runner.runs.run import ROLLED_BACK, Run
@@ -76,7 +76,7 @@ def _later_results(run: Run, step: int) -> list[str]:
         f"{folder.name}/{name}"
         for folder in (run.samples, run.evaluations)
         for name in folder.names()
-        if name.removeprefix("step-").isdecimal() and int(name.removeprefix("step-")) > step
+        if (step_of(name) or 0) > step
     ]
 
 

@@ -35,6 +35,11 @@ def step_folder(step: int) -> str:
     return f"step-{step:08d}"
 
 
+def step_of(folder_name: str) -> int | None:
+    """Return the step that a `step_folder` name stands for, or None for any other name."""
+    return int(match[1]) if (match := _FOLDER.fullmatch(folder_name)) else None
+
+
 def writer_of(file_name: str) -> int | None:
     """Return the number of the attempt that wrote a checkpoint file, or None if the name contains none."""
     return int(match[1]) if (match := _ATTEMPT_PREFIX.match(file_name)) else None
@@ -156,7 +161,7 @@ class Checkpoints:
 
     def _started(self) -> list[Checkpoint]:
         """Return all checkpoint folders, committed or not, newest first."""
-        steps = sorted({int(match[1]) for name in self.folder.names() if (match := _FOLDER.fullmatch(name))})
+        steps = sorted({step for step in map(step_of, self.folder.names()) if step is not None})
         return [self.at(step) for step in reversed(steps)]
 
     def committed(self) -> list[Checkpoint]:

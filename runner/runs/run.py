@@ -35,6 +35,11 @@ def default_store() -> Location:
     return Location.of(os.environ.get("RUNNER_RUNS") or "runs")
 
 
+def sample_index(folder: Location) -> list[dict[str, Any]]:
+    """Return the file name and prompt of each sample in a folder, or nothing if the folder is incomplete."""
+    return (folder / "index.json").read_json() or []
+
+
 class RunIsLive(UserError):
     """Raised for an operation that is not allowed while an attempt is pending or running."""
 

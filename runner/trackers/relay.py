@@ -8,13 +8,13 @@ import threading
 import time
 from collections.abc import Callable
 
-from runner.plugin import Tracker
+from runner.plugin import TrackedSample, Tracker
 from runner.plugin.config import registry
 from runner.runs.attempt import Attempt
+from runner.runs.checkpoints import step_folder, step_of
 from runner.runs.journal import JournalReader
 from runner.runs.metrics import START_MARK
-from runner.runs.run import Run
-from runner.trackers.samples import samples_at
+from runner.runs.run import Run, sample_index
 
 POLL_SECONDS = 5
 CLOSING_SECONDS = 20
@@ -67,7 +67,7 @@ class Relay:
                         tracker.flush()
                 if tracker:
                     for step in _sampled_steps(run, first_unsent, sampled):
-                        tracker.log_samples(step, samples_at(run, step))
+                        tracker.log_samples(step, _samples_at(run, step))
                         first_unsent = step + 1
                     tracker.close(self._state) if last else tracker.flush()
                 pause = POLL_SECONDS
@@ -81,7 +81,14 @@ class Relay:
 def _sampled_steps(run: Run, first: int, last: int) -> list[int]:
     """Return the steps from `first` to `last`, inclusive, that have samples."""
     names = run.samples.names() if first <= last else []
-    return [step for name in names if name[5:].isdecimal() and first <= (step := int(name[5:])) <= last]
+    return [step for step in map(step_of, names) if step is not None and first <= step <= last]
+
+
+def _samples_at(run: Run, step: int) -> list[TrackedSample]:
+    folder = run.samples / step_folder(step)
+    return [
+        TrackedSample(each["file"], each["prompt"], (folder / each["file"]).read()) for each in sample_index(folder)
+    ]
 
 
 def _send(tracker: Tracker, records: list[dict[str, float | None]]) -> None:
