@@ -67,7 +67,8 @@ def _with_legacy_defaults(table_type: TableType, table: Any, key: Key) -> Any:
                 if (legacy := spec.formerly(name)) is None:
                     raise UserError(f"they lack {'.'.join((*key, child))}, which has no `LegacyDefault`.")
                 table[child] = legacy.value
-    return {
+    return table | {
         child: _with_legacy_defaults(child_table_type(table_type, table, child), value, (*key, child))
         for child, value in table.items()
+        if isinstance(value, dict)
     }
