@@ -144,9 +144,12 @@ def long_run_memory(folder: Path) -> Iterator[str]:
     write_long_run(folder / "runs/short", folder / "runs/long", LONG_STEPS)
 
     def measured(verb: str, run_id: str, steps: int) -> tuple[float, float]:
-        options = {"report": ["--out", folder / "report.html"], "fork": ["--run-id", f"{run_id}-fork"]}.get(verb, [])
-        if verb in ("resume", "fork"):
-            options += [f"--set=train.steps={steps + 5}", *(["--allow-change"] if verb == "resume" else [])]
+        longer = f"--set=train.steps={steps + 5}"
+        options = {
+            "report": [f"--out={folder}/report.html"],
+            "fork": [longer, f"--run-id={run_id}-fork"],
+            "resume": [longer, "--allow-change"],
+        }.get(verb, [])
         return peak_memory([*RUNNER, verb, run_id, "--runs", folder / "runs", *options])
 
     for verb in ("status", "metrics", "report", "fork", "resume"):
