@@ -8,21 +8,25 @@ Exits with 1 if a manifest misses a target. Without --real the GPU is simulated,
 from __future__ import annotations
 
 import argparse
+import contextlib
 import multiprocessing
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 from benchmarks.published_configs import LANGUAGE_MODELS, PIPELINES, write_configs
 from benchmarks.simulated_gpu import runtime
 from runner.manifest.resolve import resolve
+from runner.plugin import Manifest
 from runner.plugin.config.launch import size_in_bytes
 
+T = TypeVar("T")
 FOLDER = Path(__file__).parents[1] / "manifests/full"
-MAX_RESERVED, ESTIMATE_TOLERANCE = 0.9, 0.1
+MAX_RESERVED, ESTIMATE_TOLERANCE, MAX_GATHERED = 0.9, 0.1, 1.1
 HEADER = (
     "| Manifest | Strategy | GPU GiB | Peak | Reserved | Estimate | Syncs | Attention | Step s |\n" + "|---" * 9 + "|"
 )
@@ -43,6 +47,8 @@ class Row:
     attention: list[str]
     gathered: int
     """The bytes that FSDP all-gathers in one step."""
+    least_gathered: int
+    """The fewest that its sharding allows, with all weights in 16 bits. It is 0 without FSDP."""
     reduced: int
     """The bytes that FSDP reduces in one step."""
     seconds: float | None
@@ -56,6 +62,7 @@ class Row:
             <= ESTIMATE_TOLERANCE,
             f"synchronizes with the host: {self.waits}": not self.waits,
             "uses the math attention kernel": "math" not in self.attention,
+            f"gathers over {MAX_GATHERED} times the minimum": self.gathered <= MAX_GATHERED * self.least_gathered,
         }
         return [f"{self.name} {text}" for text, met in targets.items() if not met]
 
@@ -66,45 +73,76 @@ class Row:
         return f"| {' | '.join(map(str, cells))} |"
 
 
-def measure(file: Path, settings: Sequence[str] = (), *, real: bool = False) -> Row:
-    """Measure one manifest in a new process, so that the CUDA allocator starts empty."""
+def in_new_process(work: Callable[..., T], *arguments: Any) -> T:
+    """Call `work` in a process that has not imported torch, and whose CUDA allocator starts empty."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, file, list(settings), real).result()
+        return pool.submit(work, *arguments).result()
 
 
-def _measure(file: Path, settings: list[str], real: bool) -> Row:
-    # torch.compile needs Triton, which cannot be simulated.
-    settings = settings if real else [*settings, "train.compile=false"]
+def simulate_without_values() -> None:
+    """Load the simulated GPU, with kernels and copies that do nothing."""
+    runtime.variable("without_values").value = True
+    # With ample capacity, a step that would not fit reports its peak instead of running out of memory.
+    runtime.variable("capacity").value = 1 << 40
+
+
+@contextlib.contextmanager
+def offline_manifest(file: Path, settings: Sequence[str]) -> Iterator[Manifest]:
+    """Resolve a manifest, with the configs of `published_configs` in place of its hub repository."""
     manifest = resolve(file, settings).manifest
-    gpu = size_in_bytes(manifest.resources.gpu_memory or "80Gi")
-    if not real:
-        runtime.variable("without_values").value = True
-        # With ample capacity, a step that would not fit reports its peak instead of running out of memory.
-        runtime.variable("capacity").value = 1 << 40
-    from benchmarks.full_size_step import step_as_rank_0
-
     with tempfile.TemporaryDirectory() as configs:
         if (repository := getattr(manifest.model, "pretrained", None)) in PIPELINES | LANGUAGE_MODELS:
             write_configs(repository, Path(configs))
             manifest = resolve(file, [*settings, f"model.pretrained={configs}"]).manifest
-        return step_as_rank_0(file.stem, manifest, gpu, real=real)
+        yield manifest
+
+
+def gpu_bytes(manifest: Manifest) -> int:
+    return size_in_bytes(manifest.resources.gpu_memory or "80Gi")
+
+
+def measure(file: Path, settings: Sequence[str] = (), *, real: bool = False) -> Row:
+    """Measure one manifest in a new process."""
+    return in_new_process(_measure, file, list(settings), real)
+
+
+def _measure(file: Path, settings: list[str], real: bool) -> Row:
+    if not real:
+        simulate_without_values()
+        # The estimate is that of eager blocks. benchmarks/host_time.py measures compiled ones.
+        settings = [*settings, "train.compile=false"]
+    from benchmarks.full_size_step import step_as_rank_0
+
+    with offline_manifest(file, settings) as manifest:
+        return step_as_rank_0(file.stem, manifest, gpu_bytes(manifest), real=real)
+
+
+def parser_of(description: str | None) -> argparse.ArgumentParser:
+    """Return a parser of the manifests to measure, as `files`, and of their settings, as `set`."""
+
+    def file(name: str) -> Path:
+        return Path(name) if name.endswith(".toml") else FOLDER / f"{name}.toml"
+
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    everything, text = sorted(FOLDER.glob("*.toml")), "names in manifests/full/, or paths; default: all"
+    parser.add_argument("files", nargs="*", type=file, default=everything, metavar="MANIFEST", help=text)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    return parser
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("manifests", nargs="*", help="names in manifests/full/, or paths; default: all")
+    parser = parser_of(__doc__)
     parser.add_argument("--real", action="store_true", help="use this machine's first GPU")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
-    files = [Path(name) if name.endswith(".toml") else FOLDER / f"{name}.toml" for name in arguments.manifests]
     print(HEADER, flush=True)
     rows = []
-    for file in files or sorted(FOLDER.glob("*.toml")):
+    for file in arguments.files:
         rows.append(measure(file, arguments.set, real=arguments.real))
         print(rows[-1], flush=True)
     for row in rows:
         if row.gathered:
-            print(f"{row.name}: a step gathers {row.gathered / 1e9:.1f} GB and reduces {row.reduced / 1e9:.1f} GB")
+            gathers = f"{row.gathered / 1e9:.1f} GB ({row.gathered / row.least_gathered:.3f} times the minimum)"
+            print(f"{row.name}: a step gathers {gathers} and reduces {row.reduced / 1e9:.1f} GB")
     misses = [miss for row in rows for miss in row.misses()]
     print(*misses, sep="\n")
     return bool(misses)

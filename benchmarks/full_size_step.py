@@ -28,7 +28,8 @@ from runner.diagnostics.synthetic import TiledRandomWeights, one_step, synthetic
 from runner.distributed.devices import choose_device
 from runner.distributed.shards import Shards
 from runner.distributed.world import World
-from runner.plugin import Manifest
+from runner.parallel.config import FSDP
+from runner.plugin import MAIN, Manifest
 from runner.train.loader import LoadedMicroBatch
 from runner.train.loop import Loop
 from runner.train.memory.estimate import Estimator
@@ -54,14 +55,20 @@ class _UninitializedWeights:
         pass
 
 
-def step_as_rank_0(name: str, manifest: Manifest, gpu: int, *, real: bool) -> Row:
-    """Run two steps, and measure the second. `real` says whether the GPU is real rather than simulated."""
+def loop_of_rank_0(manifest: Manifest, *, real: bool) -> Loop:
+    """Build the training loop. `real` says whether the GPU is real rather than simulated."""
     parallel, device = manifest.parallel, choose_device("cuda")
     if not real:
         cudnn.replace_operators()
     with _fake_peers(parallel.world_size), contextlib.redirect_stdout(io.StringIO()), _zeroing(enabled=real):
         world = _FakeWorld(device, 0, parallel.world_size, 0, parallel.processes_per_node)
-        loop = synthetic_loop(manifest, world, TiledRandomWeights if real else _UninitializedWeights)
+        return synthetic_loop(manifest, world, TiledRandomWeights if real else _UninitializedWeights)
+
+
+def step_as_rank_0(name: str, manifest: Manifest, gpu: int, *, real: bool) -> Row:
+    """Run two steps, and measure the second."""
+    loop = loop_of_rank_0(manifest, real=real)
+    parallel, device = manifest.parallel, loop.world.device
     micro_batches = _largest_micro_batches(loop)
     with _attention_kernels(enabled=not manifest.train.compile) as attention:
         one_step(loop, micro_batches)
@@ -82,9 +89,18 @@ def step_as_rank_0(name: str, manifest: Manifest, gpu: int, *, real: bool) -> Ro
         waits=dict(waits),
         attention=sorted(attention),
         gathered=traffic["gathered"],
+        least_gathered=_least_gathered(loop, len(micro_batches)),
         reduced=traffic["reduced"],
         seconds=seconds * micro_batches_per_rank / len(micro_batches) if real else None,
     )
+
+
+def _least_gathered(loop: Loop, micro_batches: int) -> int:
+    """Return the bytes of the main network in 16 bits, times how often FSDP's sharding has to gather it in a step."""
+    if not isinstance(parallel := loop.loader.manifest.parallel, FSDP):
+        return 0
+    gathers = 1 if parallel.sharding == "gradients" else 2 * micro_batches
+    return gathers * 2 * sum(meta.numel() for meta in loop.networks.meta_models[MAIN].parameters().values())
 
 
 @contextlib.contextmanager

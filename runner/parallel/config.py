@@ -58,7 +58,8 @@ class FSDP(Sharding):
 
     sharding: Literal["full", "gradients", "hybrid"] = "full"
     """With "full", a block's weights are freed after its forward pass. With "gradients", they stay gathered until
-    the backward pass ends. "hybrid" shards within groups of `shard_size` processes and replicates across groups."""
+    the step's last backward pass ends. "hybrid" shards within groups of `shard_size` processes and replicates across
+    groups."""
     shard_size: PositiveInt | None = None
     """For "hybrid": how many processes one copy of the network is sharded over. The default is those of one node."""
     gather_dtype: Annotated[Literal["auto", "fp32", "bf16", "fp16"], LegacyDefault("fp32")] = "auto"

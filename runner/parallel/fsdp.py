@@ -55,6 +55,8 @@ class FSDPEngine(Engine):
         self._units: list[Any] = []
         self._calls: dict[nn.Module, list[Any]] | None = None
         """During a step's last phase: for each block, one autograd node per call whose backward has not run yet."""
+        self._stays_gathered = False
+        """Whether the weights are kept for the step's next micro-batch."""
         # diffusers' Flux blocks return views, and the next block never changes them in place.
         warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPFlux\w+\) returned a view")
 
@@ -99,6 +101,11 @@ class FSDPEngine(Engine):
         self._trained: dict[str, Any] = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
 
     def run(self, work: Callable[[], T], *, learning: bool = False, last: bool = False) -> T:
+        was_kept, self._stays_gathered = self._stays_gathered, False
+        if was_kept and not learning:
+            # The gathered parameters still require gradients.
+            self.release()
+        self._stays_gathered = self._spec.sharding == "gradients" and learning and not last
         if self._spec.defers:
             self._calls = {} if last else None
             for unit in self._units:
@@ -127,7 +134,7 @@ class FSDPEngine(Engine):
     def release(self) -> None:
         if self._calls:
             self._calls.clear()
-        for unit in self._units:
+        for unit in () if self._stays_gathered else self._units:
             unit.reshard()
 
     @torch.no_grad()

@@ -82,8 +82,8 @@ def test_a_full_size_manifest_fits_as_estimated_and_has_no_host_sync(name):
     print(row)
     assert not row.misses() and row.attention
     if name == "pyramid_flow":
-        # Its 1.97 B parameters: gathered in bf16 for each of two micro-batches, and reduced once in float32.
-        assert (row.gathered, row.reduced) == pytest.approx((2 * 2 * 1.97e9, 4 * 1.97e9), rel=0.03)
+        # Its 1.97 B parameters: gathered once in bf16 for both micro-batches, and reduced once in float32.
+        assert (row.gathered, row.reduced) == pytest.approx((2 * 1.97e9, 4 * 1.97e9), rel=0.03)
 
 
 @pytest.mark.parametrize(
