@@ -12,26 +12,33 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
 
 
 def _allocating(infer: Callable[..., Any]) -> Callable[..., Any]:
     """Return a kernel that allocates uninitialized outputs like those that `infer` returns for meta tensors."""
+    # Inference takes far longer than a real launch, and would count as host time.
+    inferred: dict[Any, Any] = {}
 
     def kernel(*arguments: Any, **keywords: Any) -> Any:
-        device = arguments[0].device
-
-        def on_meta(x: Tensor) -> Tensor:
-            return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
-
-        def on_device(x: Tensor) -> Tensor:
-            return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
-
-        return tree_map_only(Tensor, on_device, infer(*tree_map_only(Tensor, on_meta, arguments), **keywords))
+        if (key := tuple(map(_signature, (*arguments, *keywords.items())))) not in inferred:
+            on_meta = [_empty_like(x, torch.device("meta")) for x in arguments]
+            inferred[key] = infer(*on_meta, **keywords)
+        outputs, device = inferred[key], arguments[0].device
+        if isinstance(outputs, Tensor):
+            return _empty_like(outputs, device)
+        return tuple(_empty_like(x, device) for x in outputs)
 
     return kernel
+
+
+def _signature(x: Any) -> Any:
+    return (x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else tuple(x) if isinstance(x, list) else x
+
+
+def _empty_like(x: Any, device: torch.device) -> Any:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device) if isinstance(x, Tensor) else x
 
 
 def _convolution(x: Tensor, weight: Tensor, padding: Any, stride: Any, dilation: Any, groups: int, *_: bool) -> Tensor:

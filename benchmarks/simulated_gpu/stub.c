@@ -312,6 +312,49 @@ int cuCtxGetCurrent(void **context) {
   return 0;
 }
 
+/* What Triton and Inductor call to load and launch the kernels that they compile. */
+
+int cuDeviceGet(int *device, int ordinal) {
+  *device = ordinal;
+  return 0;
+}
+
+int cuDeviceGetAttribute(int *value, int attribute) { return cudaDeviceGetAttribute(value, attribute); }
+
+int cuFuncGetAttribute(int *value, int attribute) {
+  /* CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK and CU_FUNC_ATTRIBUTE_NUM_REGS. The others are sizes of memory. */
+  *value = attribute == 0 ? H100.maxThreadsPerBlock : attribute == 4 ? 32 : 0;
+  return 0;
+}
+
+/* They ask only for the device's address of a pointer, which is the pointer itself. */
+int cuPointerGetAttribute(void **address, int attribute, void *pointer) {
+  *address = pointer;
+  return 0;
+}
+
+int cuGetErrorString(int error, const char **text) {
+  *text = "an error of the simulated GPU";
+  return 0;
+}
+
+ANSWERS_FOR_STREAM(cuStreamIsCapturing)
+ANSWERS(cuCtxGetDevice, current_device)
+ANSWERS(cuDeviceGetCount, simulated_device_count)
+CREATES_HANDLE(cuDevicePrimaryCtxRetain)
+CREATES_HANDLE(cuModuleGetFunction)
+CREATES_HANDLE(cuModuleLoad)
+CREATES_HANDLE(cuModuleLoadData)
+LAUNCHES(cuLaunchKernel)
+LAUNCHES(cuLaunchKernelEx)
+SUCCEEDS(cuCtxGetLimit)
+SUCCEEDS(cuCtxSetCurrent)
+SUCCEEDS(cuCtxSetLimit)
+SUCCEEDS(cuFuncSetAttribute)
+SUCCEEDS(cuFuncSetCacheConfig)
+SUCCEEDS(cuInit)
+SUCCEEDS(cuModuleUnload)
+
 static int not_supported(void) { return cudaErrorNotSupported; }
 
 int cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version, unsigned long long flags,

@@ -42,12 +42,19 @@ class Prompts(NamedTuple):
     pooled: Tensor
 
     @classmethod
-    def of(cls, prompts: Sequence[Prompt]) -> Prompts:
-        """Pad and stack prompts into a float32 batch."""
+    def of(cls, prompts: Sequence[Prompt], *, compiled: bool = False) -> Prompts:
+        """Pad and stack prompts into a float32 batch.
+
+        `compiled` blocks have a graph for each kind of mask. For them, several prompts always get a mask, and are
+        padded to a length that the attention kernels find aligned.
+        """
         lengths = torch.tensor([len(prompt.context) for prompt in prompts])
         context = pad_sequence([prompt.context for prompt in prompts], batch_first=True).float()
+        if always_masked := compiled and len(prompts) > 1:
+            context = F.pad(context, (0, 0, 0, -context.shape[1] % _MASK_ALIGNMENT))
         mask = torch.arange(context.shape[1]) < lengths[:, None]
-        return cls(context, None if mask.all() else mask, torch.stack([prompt.pooled for prompt in prompts]).float())
+        is_needed = always_masked or not mask.all()
+        return cls(context, mask if is_needed else None, torch.stack([prompt.pooled for prompt in prompts]).float())
 
     def lengths(self) -> list[int] | None:
         """Return each prompt's token count, or None if nothing is padded.
@@ -177,8 +184,10 @@ def _additive_mask(mask: Tensor) -> Tensor:
     """Convert a boolean mask to an additive one. Otherwise SDPA converts it, and every block keeps its own copy."""
     device, keys = mask.device.type, mask.shape[-1]
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
-    # SDPA also copies a mask whose rows are not aligned in memory.
-    aligned = mask.new_full((*mask.shape[:-1], keys + -keys % _MASK_ALIGNMENT), -math.inf, dtype=dtype)
+    # SDPA also copies a mask whose rows are not aligned in memory. Every row gets some padding, because compiled blocks
+    # would be compiled again for a contiguous mask.
+    stride = (keys // _MASK_ALIGNMENT + 1) * _MASK_ALIGNMENT
+    aligned = mask.new_full((*mask.shape[:-1], stride), -math.inf, dtype=dtype)
     return aligned[..., :keys].masked_fill_(mask, 0)
 
 

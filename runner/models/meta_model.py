@@ -16,6 +16,7 @@ from runner.distributed.sequence import SequenceGroup
 from runner.errors import UserError
 from runner.hub.weights import meta_tensor
 from runner.models.activation_checkpointing import checkpointed
+from runner.models.compilation import compiled
 from runner.models.from_pretrained import explaining_from_pretrained
 from runner.models.lora import add_adapters, stored_name, train_only
 from runner.models.meta_device import blocks_of, build_on_meta, initializer_of, tied_names
@@ -110,12 +111,9 @@ class MetaModel:
 
     def compile(self) -> None:
         """Compile each block, or the whole network if it has no blocks."""
-        # A block is recompiled for each way that it is called: trained, frozen, under no_grad.
-        torch._dynamo.config.recompile_limit = 64
         for block in self.blocks or [self.network]:
-            # Only the forward method is compiled, so that a strategy's hooks stay outside the graph. Shapes are dynamic
-            # from the start, because otherwise the first step after a resume would run different kernels.
-            block.forward = torch.compile(block.forward, dynamic=True)
+            # Only the forward method is compiled, so that a strategy's hooks stay outside the graph.
+            block.forward = compiled(block.forward)
 
 
 def build_meta_models(manifest: Manifest, precision: PrecisionPolicy, sequence: SequenceGroup) -> dict[str, MetaModel]:

@@ -87,6 +87,8 @@ class _OffloadedBlock:
         parts = _pinned_zeros(sum(sizes), self).split(sizes)
         self._on_host = [part.view(parameter.shape) for part, parameter in zip(parts, parameters, strict=True)]
         self._on_device: list[Tensor] = []
+        self._storages: list[tuple[torch.UntypedStorage, int]] = []
+        """Each device tensor's storage, and its size in bytes while the block is loaded."""
         self.loaded = torch.cuda.Event()
         for parameter, values in zip(parameters, self._on_host, strict=True):
             swap_data(parameter, values)
@@ -97,12 +99,13 @@ class _OffloadedBlock:
             # `.data` gives the parameter its own version counter, so autograd does not take a load for a change.
             self._on_device.append(torch.empty(parameter.shape, device=device))
             parameter.data = self._on_device[-1]
+            self._storages.append((parameter.untyped_storage(), parameter.nbytes))
             parameter.untyped_storage().resize_(0)
 
     def load(self, stream: torch.cuda.Stream) -> None:
         """Allocate on the current stream, and start the copy on `stream`."""
-        for tensor in self._on_device:
-            tensor.untyped_storage().resize_(tensor.nbytes)
+        for storage, size in self._storages:
+            storage.resize_(size)
         # Kernels that are still queued may use the memory that was just allocated.
         stream.wait_stream(torch.cuda.current_stream(stream.device))
         with torch.cuda.stream(stream):
@@ -113,8 +116,8 @@ class _OffloadedBlock:
     def free(self, device: torch.device) -> None:
         # A block that was prefetched in vain may still be copying into this memory.
         self.loaded.wait(torch.cuda.current_stream(device))
-        for tensor in self._on_device:
-            tensor.untyped_storage().resize_(0)
+        for storage, _ in self._storages:
+            storage.resize_(0)
 
 
 _Use = tuple[_OffloadedBlock, bool]

@@ -191,7 +191,7 @@ class RectifiedFlow(ObjectiveSpec):
     def build(self, manifest: Manifest) -> Objective[Any]:
         from runner.recipes.hunyuan.objective import ImageToVideoObjective
 
-        return ImageToVideoObjective(self, hunyuan_model(manifest).replaces_tokens)
+        return ImageToVideoObjective(self, hunyuan_model(manifest).replaces_tokens, compiled=manifest.train.compile)
 
     def check_model(self, manifest: Manifest) -> ConfigErrors:
         yield from wrong_model(self, manifest, HunyuanModel, '"hunyuan_i2v"')

@@ -30,8 +30,8 @@ class HunyuanInputs(NamedTuple):
 class ImageToVideoObjective(Objective[HunyuanInputs]):
     """The mean squared error of the predicted velocity. With `replace`, frame 0 is given clean and is not scored."""
 
-    def __init__(self, spec: RectifiedFlow, replace: bool) -> None:
-        self._spec, self._replace = spec, replace
+    def __init__(self, spec: RectifiedFlow, replace: bool, *, compiled: bool = False) -> None:
+        self._spec, self._replace, self._compiled = spec, replace, compiled
         self.phases: Mapping[str, tuple[str, ...]] = {"flow": (MAIN,)}
 
     def calls(self, phase: str) -> set[str]:
@@ -47,7 +47,8 @@ class ImageToVideoObjective(Objective[HunyuanInputs]):
         first_frame_eps = draws.normal("still", [clip.first_frame.mean.shape for clip in batch])
         first_frames = [clip.first_frame.sample(eps) for clip, eps in zip(batch, first_frame_eps, strict=True)]
         drops = zip(drop_text, drop_image, strict=True)
-        prompts = Prompts.of([clip.prompts[dropped] for clip, dropped in zip(batch, drops, strict=True)])
+        chosen = [clip.prompts[dropped] for clip, dropped in zip(batch, drops, strict=True)]
+        prompts = Prompts.of(chosen, compiled=self._compiled)
         inputs = HunyuanInputs(
             clean=torch.stack([clip.latents for clip in batch]),
             noise=torch.stack(draws.normal("noise", [clip.latents.shape for clip in batch])),

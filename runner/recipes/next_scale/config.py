@@ -225,7 +225,7 @@ class NextScale(ObjectiveSpec, RequiresTransformer):
     def build(self, manifest: Manifest) -> Objective[Any]:
         from runner.recipes.next_scale.objective import NextScaleObjective
 
-        return NextScaleObjective(self, next_scale_model(manifest))
+        return NextScaleObjective(self, next_scale_model(manifest), compiled=manifest.train.compile)
 
     def largest_micro_batch(self, manifest: Manifest) -> MicroBatch:
         from runner.plugin import MicroBatch

@@ -50,8 +50,8 @@ class NextScaleInputs(NamedTuple):
 class NextScaleObjective(Objective[NextScaleInputs]):
     """The weighted cross-entropy. It also logs the unsmoothed loss (`L_*`) and the accuracy (`acc_*`) of each scale."""
 
-    def __init__(self, spec: NextScale, model: NextScaleModel) -> None:
-        self._spec, self._model = spec, model
+    def __init__(self, spec: NextScale, model: NextScaleModel, *, compiled: bool) -> None:
+        self._spec, self._model, self._compiled = spec, model, compiled
         self.phases: Mapping[str, tuple[str, ...]] = {"prediction": (MAIN,)}
 
     def calls(self, phase: str) -> set[str]:
@@ -67,7 +67,8 @@ class NextScaleObjective(Objective[NextScaleInputs]):
         ]
         tokens = torch.stack([image.tokens for image in batch]).long()
         scale_count, positions, weights = self._select_tokens(micro_batch, draws)
-        inputs = NextScaleInputs(tokens, Prompts.of(prompts), batch[0].codes, scale_count, positions, weights)
+        captions = Prompts.of(prompts, compiled=self._compiled)
+        inputs = NextScaleInputs(tokens, captions, batch[0].codes, scale_count, positions, weights)
         metric_names = [f"{kind}_{name}" for name in self._metric_spans(scale_count) for kind in ("L", "acc")]
         counts = dict.fromkeys(("cross_entropy", "codes_used", *metric_names), float(len(batch)))
         return PreparedBatch(inputs, {**counts, TOKENS: len(batch) * len(positions)})

@@ -28,16 +28,24 @@ class Transformer(nn.Module):
         self.attention, self.causal = JointAttention().adopt(self, transformer), causal
 
     def forward(
-        self: Any, clips: Sequence[Tensor], timestep: Tensor, prompts: Prompts, lengths: list[int] | None = None
+        self: Any,
+        clips: Sequence[Tensor],
+        timestep: Tensor,
+        prompts: Prompts,
+        lengths: list[int] | None = None,
+        *,
+        keep_mask: bool = False,
     ) -> Tensor:
         """Map clips, each [B, C, T, h, w] with its own T, h and w, to the velocity of the last one, in its shape.
 
         `timestep` [B] runs from 1000 (noise) to 0, and stays in float32 until it is embedded. `lengths` are the
-        prompts' token counts.
+        prompts' token counts. With `keep_mask` even a single frame has a causal mask, so that it needs no graphs of its
+        own in compiled blocks.
         """
         token_positions, embedding = positions(clips), self.time_text_embed(timestep, prompts.pooled)
         video, rotary = self.embed(clips, token_positions)
-        times = token_positions[:, 0] if self.causal and sum(clip.shape[2] for clip in clips) > 1 else None
+        is_masked = self.causal and (keep_mask or sum(clip.shape[2] for clip in clips) > 1)
+        times = token_positions[:, 0] if is_masked else None
         tokens = self.attention.split(self.context_embedder(prompts.context), prompts.mask, video, rotary, times)
         tokens = tokens._replace(mask=prepare_attention_mask(tokens.mask, prompts, lengths, len(token_positions)))
         predicted = self.attention.group.whole(self.proj_out(self.norm_out(self.mix(tokens, embedding), embedding)))

@@ -58,7 +58,7 @@ class PyramidFlowObjective(Objective[list[StageBatch]]):
 
     def __init__(self, spec: PyramidObjective, manifest: Manifest) -> None:
         self._spec, self._model, self._stages = spec, pyramid_model(manifest), build_stages(spec)
-        self._group_size = manifest.data.repeat
+        self._group_size, self._compiled = manifest.data.repeat, manifest.train.compile
         self._samples_per_copy = manifest.train.global_batch // self._group_size
         self._stage_cycle = [stage for stage, share in enumerate(spec.shares) for _ in range(share)]
         self.phases: Mapping[str, tuple[str, ...]] = {"flow": (MAIN,)}
@@ -110,7 +110,8 @@ class PyramidFlowObjective(Objective[list[StageBatch]]):
             start, end = self._endpoints(k, x, _noise_like(x, draws, "noise", rows))
             # As with sigma, the less noisy endpoint lies at time 0.
             clips.append(interpolate(end, start, local_sigma(time_index[rows])))
-            prompts = Prompts.of([batch[row].empty_prompt if drop_text[row] else batch[row].prompt for row in rows])
+            chosen = [batch[row].empty_prompt if drop_text[row] else batch[row].prompt for row in rows]
+            prompts = Prompts.of(chosen, compiled=self._compiled)
             timestep, target = stage.timestep(time_index[rows]), velocity_target(end, start)
             stage_batches.append(StageBatch(clips, timestep, prompts, target, weight, prompts.lengths()))
         positions = sum(clip[:, 0].numel() for stage_batch in stage_batches for clip in stage_batch.clips)
@@ -119,11 +120,11 @@ class PyramidFlowObjective(Objective[list[StageBatch]]):
     def loss(
         self, phase: str, networks: Networks, inputs: list[StageBatch], carry: dict[str, Tensor]
     ) -> dict[str, LossTerm]:
-        losses = []
+        network, losses = networks[MAIN], []
+        keep_mask = self._compiled and self._spec.temporal is not None
         for batch in inputs:
-            error = (
-                networks[MAIN](batch.clips, batch.timestep, batch.prompts, batch.text_lengths).float() - batch.target
-            )
+            velocity = network(batch.clips, batch.timestep, batch.prompts, batch.text_lengths, keep_mask=keep_mask)
+            error = velocity.float() - batch.target
             losses.append(batch.weight * error.square().flatten(1).mean(1).sum())
         return {"flow": LossTerm(torch.stack(losses).sum())}
 

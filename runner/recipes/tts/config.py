@@ -264,7 +264,7 @@ class FlowObjective(ObjectiveSpec):
     def build(self, manifest: Manifest) -> Objective[Any]:
         from runner.recipes.tts.objective import SpanInfilling
 
-        return SpanInfilling(self, tts_model(manifest).text.pad_id)
+        return SpanInfilling(self, tts_model(manifest).text.pad_id, compiled=manifest.train.compile)
 
     def auxiliary_networks(self) -> tuple[str, ...]:
         return (CRITIC,) if self.adversarial else ()

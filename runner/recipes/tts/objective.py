@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -57,8 +58,10 @@ class InfillingInputs(NamedTuple):
 class SpanInfilling(Objective[InfillingInputs]):
     """Trains the generator to fill in a masked span of latents, given the text and the frames around it."""
 
-    def __init__(self, spec: FlowObjective, pad_id: int) -> None:
+    def __init__(self, spec: FlowObjective, pad_id: int, *, compiled: bool) -> None:
         self._spec, self._pad_id = spec, pad_id
+        # Compiled attention has one graph for masks whose length is a multiple of 8, and another for the rest.
+        self._multiple = 8 if compiled else 1
         self.phases: Mapping[str, tuple[str, ...]] = {GENERATOR: (MAIN,)}
         self._calls = {GENERATOR: {MAIN}}
         if spec.adversarial:
@@ -76,8 +79,8 @@ class SpanInfilling(Objective[InfillingInputs]):
         spec = self._spec
         shapes = [utterance.latents.shape for utterance in batch]
         lengths = torch.tensor([shape[0] for shape in shapes])
-        latents = pad_sequence([utterance.latents for utterance in batch], batch_first=True)
-        tokens = pad_sequence([utterance.tokens for utterance in batch], batch_first=True, padding_value=self._pad_id)
+        latents = self._padded([utterance.latents for utterance in batch])
+        tokens = self._padded([utterance.tokens for utterance in batch], self._pad_id)
         token_mask = masks.length_mask(torch.tensor([len(utterance.tokens) for utterance in batch]), tokens.shape[1])
         valid = masks.length_mask(lengths, latents.shape[1])
 
@@ -102,10 +105,7 @@ class SpanInfilling(Objective[InfillingInputs]):
         if spec.adversarial:
             times |= {name: draws.uniform(f"{name} time") for name in ("fake", "judged", "critic")}
             counts |= dict.fromkeys(("adversarial", "critic"), float(score_count(lengths).sum()))
-        noising = {
-            name: NoiseDraw(t, pad_sequence(draws.normal(f"{name} noise", shapes), batch_first=True))
-            for name, t in times.items()
-        }
+        noising = {name: NoiseDraw(t, self._padded(draws.normal(f"{name} noise", shapes))) for name, t in times.items()}
         inputs = InfillingInputs(
             latents, valid, tokens, token_mask, speaker, span, ~text_dropped, speaker_kept, noising
         )
@@ -122,6 +122,11 @@ class SpanInfilling(Objective[InfillingInputs]):
         if self._spec.adversarial:
             terms["adversarial"] = self._adversarial_term(networks, text, inputs, carry)
         return terms
+
+    def _padded(self, rows: list[Tensor], value: int = 0) -> Tensor:
+        batch = pad_sequence(rows, batch_first=True, padding_value=value)
+        missing = -batch.shape[1] % self._multiple
+        return F.pad(batch, (0, 0) * (batch.ndim - 2) + (0, missing), value=value) if missing else batch
 
     def _infilling_terms(self, generator: Any, text: Tensor, inputs: InfillingInputs) -> dict[str, LossTerm]:
         latents, valid, span = inputs.latents, inputs.valid, inputs.span

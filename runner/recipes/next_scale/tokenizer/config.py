@@ -164,7 +164,7 @@ class Reconstruction(ObjectiveSpec, RequiresTokenizer):
     def build(self, manifest: Manifest) -> Objective[Any]:
         from runner.recipes.next_scale.tokenizer.objective import TokenizerObjective
 
-        return TokenizerObjective(self)
+        return TokenizerObjective(self, model_of(manifest, TokenizerModel).ends[-1])
 
 
 class ReconstructionSampler(SamplerSpec, RequiresTokenizer):

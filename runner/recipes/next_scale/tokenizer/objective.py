@@ -8,7 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.plugin import MAIN, Draws, LossTerm, LossTerms, Metric, MicroBatch, Networks, Objective, PreparedBatch
+from runner.plugin import (
+    MAIN,
+    TOKENS,
+    Draws,
+    LossTerm,
+    LossTerms,
+    Metric,
+    MicroBatch,
+    Networks,
+    Objective,
+    PreparedBatch,
+)
 from runner.recipes.next_scale.tokenizer.config import Reconstruction
 from runner.recipes.next_scale.tokenizer.images import codebook_usage
 
@@ -16,17 +27,17 @@ from runner.recipes.next_scale.tokenizer.images import codebook_usage
 class TokenizerObjective(Objective[Tensor]):
     """The L1, mean squared error and vector quantization losses. It also logs the PSNR and the codebook usage."""
 
-    def __init__(self, spec: Reconstruction) -> None:
-        self._spec = spec
+    def __init__(self, spec: Reconstruction, tokens_per_image: int) -> None:
+        self._spec, self._tokens_per_image = spec, tokens_per_image
         self.phases: Mapping[str, tuple[str, ...]] = {"reconstruction": (MAIN,)}
 
     def calls(self, phase: str) -> set[str]:
         return {MAIN}
 
     def prepare(self, batch: Sequence[Tensor], micro_batch: MicroBatch, draws: Draws) -> PreparedBatch[Tensor]:
-        return PreparedBatch(
-            torch.stack(list(batch)), dict.fromkeys(("l1", "mse", "vq", "psnr", "codes_used"), len(batch))
-        )
+        images = torch.stack(list(batch))
+        counts = dict.fromkeys(("l1", "mse", "vq", "psnr", "codes_used"), float(len(batch)))
+        return PreparedBatch(images, counts | {TOKENS: len(batch) * self._tokens_per_image})
 
     def loss(self, phase: str, networks: Networks, inputs: Tensor, carry: dict[str, Tensor]) -> LossTerms:
         network: Any = networks[MAIN]
