@@ -9,20 +9,14 @@ import random
 import re
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from benchmarks import racing
 from runner.runs.store import Store
 
 _MANIFEST = racing.ROOT / "manifests/pretrained/smollm2_lora.toml"
 _CHATS, _STEPS = 64, 8
-_TRL_ROWS_AT_A_TIME = (1, 3)
-
-
-class _Result(NamedTuple):
-    tokens_per_second: float
-    peak_gib: float
 
 
 def write_chats(file: Path) -> None:
@@ -42,35 +36,33 @@ def write_chats(file: Path) -> None:
             print(json.dumps({"messages": [message for pair in pairs for message in pair]}), file=lines)
 
 
-def _measure(command: racing.Command, tokens: Callable[[racing.Program, int], float]) -> _Result:
+def _measure(command: racing.Command, tokens: Callable[[racing.Program, int], float]) -> str:
     """Time all steps but the first. `tokens` returns how many the program had trained on after a step."""
     with racing.running(command) as program:
         start = program.reach(1)
         seconds = program.reach(_STEPS) - start
-        return _Result((tokens(program, _STEPS) - tokens(program, 1)) / seconds, program.peak_memory() / 2**30)
+        speed = (tokens(program, _STEPS) - tokens(program, 1)) / seconds
+        return f"{speed:.0f} useful tokens per second, {program.peak_memory() / 2**30:.2f} GiB at the peak"
+
+
+def _logged_tokens(store: Path, _: racing.Program, step: int) -> float:
+    return Store(store).runs()[0].metrics()[step - 1]["tokens"]
+
+
+def _printed_tokens(program: racing.Program, step: int) -> float:
+    return int(re.findall(rf"^step {step} tokens (\d+)", program.output(), re.MULTILINE)[0])
 
 
 def against_trainers(folder: Path) -> Iterator[str]:
     write_chats(chats := folder / "chats.jsonl")
-
-    def logged(_: racing.Program, step: int) -> float:
-        return Store(folder / "runs").runs()[0].metrics()[step - 1]["tokens"]
-
-    def printed(program: racing.Program, step: int) -> float:
-        return int(re.findall(rf"^step {step} tokens (\d+)", program.output(), re.MULTILINE)[0])
-
-    settings = (f"data.uri={chats}", "data.held_out=0", "unset=eval", "unset=sample", "log.every=1")
-    ours = _measure(racing.launch(_MANIFEST, folder, *racing.ENDLESS, *settings, "parallel.threads=2"), logged)
-    yield f"SmolLM2 LoRA, runner: {ours.tokens_per_second:.0f} tokens per second, {ours.peak_gib:.2f} GiB"
-    baselines: dict[str, tuple[object, ...]] = {"Trainer": ()}
-    if importlib.util.find_spec("trl"):
-        baselines |= {f"TRL, {rows} packed rows at a time": (rows,) for rows in _TRL_ROWS_AT_A_TIME}
-    else:
-        yield "TRL is not installed."
-    for name, arguments in baselines.items():
-        theirs = _measure([sys.executable, "-m", "benchmarks.baselines.trainers", chats, *arguments], printed)
-        yield (
-            f"Against {name}: {ours.tokens_per_second / theirs.tokens_per_second:.2f} times its "
-            f"{theirs.tokens_per_second:.0f} tokens per second, {ours.peak_gib / theirs.peak_gib:.2f} times its "
-            f"{theirs.peak_gib:.2f} GiB"
-        )
+    settings = [*racing.ENDLESS, f"data.uri={chats}", "data.held_out=0", "unset=eval", "unset=sample", "log.every=1"]
+    for size in (8, 2):
+        place = folder / str(size)
+        command = racing.launch(_MANIFEST, place, *settings, "parallel.threads=2", f"train.micro_batch={size}")
+        found = _measure(command, partial(_logged_tokens, place / "runs"))
+        yield f"SmolLM2 LoRA, runner, {size} chats at a time: {found}"
+    baseline = [sys.executable, "-m", "benchmarks.baselines.trainers", chats]
+    yield f"SmolLM2 LoRA, Trainer, 8 chats at a time: {_measure(baseline, _printed_tokens)}"
+    for rows in (3, 1):
+        found = _measure([*baseline, rows], _printed_tokens) if importlib.util.find_spec("trl") else "not installed"
+        yield f"SmolLM2 LoRA, TRL, {rows} packed rows at a time: {found}"
