@@ -47,8 +47,11 @@ def summarize(run: Run) -> None:
     """Write the summary of a remote run that has just ended. If that fails, the next `runner ls` writes it."""
     if not run.folder.is_local:
         with contextlib.suppress(OSError, UserError, ValueError, Outdated):
-            (snapshot := Snapshot(run)).latest_values(None)
-            _from_snapshot(snapshot, None)
+            snapshot = Snapshot(run)
+            # A later attempt may have taken over, and a node cannot ask the launcher about that one.
+            if snapshot.run.latest().has_concluded():
+                snapshot.latest_values(None)
+                _from_snapshot(snapshot, None)
 
 
 def _from_snapshot(snapshot: Snapshot, metric: str | None) -> Overview | None:
