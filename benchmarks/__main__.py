@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import checkpoints, language_model, long_run, overhead, recipes, remote_data
+from benchmarks import checkpoints, language_model, long_run, overhead, recipes, remote_data, run_store
 
 ROWS = {
     "check": overhead.check,
@@ -20,6 +20,9 @@ ROWS = {
     "checkpoint": checkpoints.stall,
     "data": remote_data.waiting,
     "memory": long_run.growth,
+    "ls": run_store.listing_time,
+    "requests": run_store.listing_requests,
+    "metrics": run_store.long_run_memory,
 }
 
 

@@ -1,7 +1,5 @@
 """Measures the commands that read the run store, with many runs and with a long run.
 
-python -m benchmarks.run_store [ls] [requests] [memory]
-
 One short TTS run is trained. The stores are filled with copies of it, whose settings and metrics are rewritten.
 """
 
@@ -14,8 +12,6 @@ import random
 import re
 import shutil
 import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -155,20 +151,3 @@ def long_run_memory(folder: Path) -> Iterator[str]:
     for verb in ("status", "metrics", "report", "fork", "resume"):
         (short, _), (long, seconds) = measured(verb, "short", SHORT_STEPS), measured(verb, "long", LONG_STEPS)
         yield f"{verb} of the long run: {long - short:+.0f} MB ({long:.0f} against {short:.0f}), in {seconds:.1f} s"
-
-
-ROWS = {"ls": listing_time, "requests": listing_requests, "memory": long_run_memory}
-
-
-def main(*names: str) -> None:
-    if unknown := set(names) - ROWS.keys():
-        sys.exit(f"There is no row {min(unknown)}. Choose from: {', '.join(ROWS)}.")
-    os.environ.update(OMP_NUM_THREADS="1", AWS_EC2_METADATA_DISABLED="true")
-    for name in names or ROWS:
-        with tempfile.TemporaryDirectory(prefix="runner-benchmark-") as folder:
-            for line in ROWS[name](Path(folder)):
-                print(line, flush=True)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

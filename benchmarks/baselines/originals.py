@@ -170,7 +170,9 @@ def main(recipe: str, path: str, *settings: str) -> None:
     }
     optimizers = {name: torch.optim.AdamW(parameters, 1e-4, fused=True) for name, parameters in trained.items()}
     ema = copy.deepcopy(trained[MAIN]) if manifest.ema else []
-    objective = FivePasses(manifest.objective, 1) if recipe == "tts" else manifest.objective.build(manifest)
+    objective = (
+        FivePasses(manifest.objective, 1, compiled=False) if recipe == "tts" else manifest.objective.build(manifest)
+    )
     text_length = model.text.max_tokens + (144 if recipe == "hunyuan" else 0)
 
     for step in itertools.count():

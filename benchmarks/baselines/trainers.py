@@ -35,7 +35,7 @@ def tokenized(tokenizer: Any, messages: list[dict[str, str]]) -> dict[str, list[
 def printing_tokens(base: Any, padding: int) -> Any:
     """Return a subclass of a trainer that prints, after each step, how many tokens other than padding it has seen."""
 
-    class Printing(base):
+    class Printing(base):  # type: ignore[misc]
         tokens = 0
 
         def training_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:

@@ -22,14 +22,15 @@ class _ScaledAtLowRank:
         return (result + update).to(result.dtype)
 
 
-class Linear(_ScaledAtLowRank, lora.Linear):
+class Linear(_ScaledAtLowRank, lora.Linear):  # type: ignore[misc]
     """A linear layer with a LoRA."""
 
 
-class Conv2d(_ScaledAtLowRank, lora.Conv2d):
+class Conv2d(_ScaledAtLowRank, lora.Conv2d):  # type: ignore[misc]
     """A two-dimensional convolution with a LoRA."""
 
 
 def use_faster_forward(layer: nn.Module) -> None:
     """Give one of peft's plain LoRA layers this module's forward pass, if there is one for its class."""
-    layer.__class__ = {lora.Linear: Linear, lora.Conv2d: Conv2d}.get(type(layer), type(layer))
+    faster: dict[type, Any] = {lora.Linear: Linear, lora.Conv2d: Conv2d}
+    layer.__class__ = faster.get(type(layer), type(layer))
