@@ -147,6 +147,10 @@ def test_metrics_after_a_checkpoint_are_superseded_and_bad_lines_are_reported(st
     relay.poll()
     assert stopped_run.metrics() == [{"step": 1, "a": 1}, {"step": 2, "a": None}]
     assert stopped_run.status()["step"] == 2 and len(said) == 1
+    with file.open("a") as unfinished:
+        unfinished.write(', "a": 9}')
+    relay.poll(exited=True)
+    assert stopped_run.metrics()[-1] == {"step": 9, "a": 9}
 
 
 @pytest.mark.parametrize(

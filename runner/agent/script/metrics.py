@@ -23,12 +23,12 @@ class MetricsRelay:
         self._is_stored, self._warned = True, False
         file.touch()
 
-    def poll(self) -> None:
-        """Store the lines that were completed since the last call."""
+    def poll(self, *, exited: bool = False) -> None:
+        """Store the lines that were completed since the last call. Once the script has `exited`, that is all lines."""
         with self._file.open("rb") as stream:
             stream.seek(self._offset)
-            *lines, _ = stream.read().split(b"\n")
-        for line in lines:
+            lines = stream.read().split(b"\n")
+        for line in lines if exited else lines[:-1]:
             self._offset += len(line) + 1
             if line.strip():
                 self._add(line)

@@ -127,7 +127,7 @@ class _Program:
         if self._attempt.exists():
             self._workspace.keep_new_files()
             if metrics and self._metrics_file.exists():
-                metrics.poll()
+                metrics.poll(exited=True)
         return outcome
 
     def _may_save(self) -> bool:
