@@ -134,6 +134,13 @@ def test_star_shards_with_every_filter(tmp_path, cache):
         indexed(tmp_path, IMAGES, cache, filters={"a": {"column": "punsave", "max": 0.5}})
 
 
+def test_max_length_drops_a_text_of_any_length(tmp_path, cache):
+    files(tmp_path, {"a.jsonl": "".join(json.dumps({"text": text}) + "\n" for text in ("short", "x" * 200_000))})
+    filters = {"long": {"column": "text", "max_length": 1000}}
+    found = indexed(tmp_path / "a.jsonl", {"text": Column("text", "verbatim")}, cache, filters=filters)
+    assert contents(found) == [{"text": "short"}] and found[0].filtered == {"data.filters.long": 1}
+
+
 class Payload:
     def __init__(self, path):
         self.path = path

@@ -15,7 +15,7 @@ from runner.data.sources.file_cells import MissingFile, file_cell
 from runner.data.sources.filters import passes
 from runner.data.sources.joins import JoinedRows
 from runner.data.sources.paths import FileFinder
-from runner.data.sources.records import normalize_name
+from runner.data.sources.records import MAX_TEXT, normalize_name
 from runner.data.sources.tally import Tally
 from runner.data.sources.text_cells import json_cell, text_cell, verbatim_cell
 from runner.errors import UserError, listing, suggest
@@ -185,7 +185,9 @@ class RoleMapper:
             cell, divisor = (
                 record.fields.get(normalize_name(column), "") if column else "" for column in (rule.column, rule.per)
             )
-            if cell != "" and not passes(rule, text_cell(cell, rule.column, self._strip), str(divisor)):
+            # `text_cell` would count such a text as unreadable, although this filter is there to drop it.
+            is_huge = rule.max_length and isinstance(cell, str) and len(cell) > max(rule.max_length, MAX_TEXT)
+            if is_huge or (cell != "" and not passes(rule, text_cell(cell, rule.column, self._strip), str(divisor))):
                 return f"{self._table}.filters.{name}"
         return None
 
