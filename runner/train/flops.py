@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import partial
 from typing import Any
 
@@ -16,10 +17,15 @@ from runner.train.loop import Loop
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
 
 
+def known_peak_tflops(device_name: str) -> float | None:
+    """Return a GPU's peak from its name, if it is in the table. A GH200 counts as an H200, but an A1000 is no A100."""
+    return next((peak for name, peak in _PEAK_TFLOPS.items() if re.search(rf"{name}(?!\d)", device_name)), None)
+
+
 def _peak_tflops(manifest: Manifest, loop: Loop) -> float | None:
     device, known = loop.world.device, None
     if device.type == "cuda" and loop.precision.compute != "fp32":
-        known = next((peak for name, peak in _PEAK_TFLOPS.items() if name in torch.cuda.get_device_name(device)), None)
+        known = known_peak_tflops(torch.cuda.get_device_name(device))
     return manifest.resources.peak_tflops or known
 
 

@@ -16,6 +16,7 @@ from runner.manifest.resolve import resolve
 from runner.plugin import MAIN, Draws, LossTerm, MicroBatch
 from runner.plugin.draws import derive
 from runner.recipes.next_scale.tokenizer.quantizer import upsample_by_matmul
+from runner.train.flops import known_peak_tflops
 
 
 def mixed_tensors(size):
@@ -75,3 +76,8 @@ def test_the_diagnostics_take_a_step_without_data():
     before = {name: value.detach().clone() for name, value in loop.networks.modules[MAIN].named_parameters()}
     assert one_step(loop).totals.to_metrics()["loss"] > 0
     assert any(not torch.equal(value, before[name]) for name, value in loop.networks.modules[MAIN].named_parameters())
+
+
+def test_the_peak_for_mfu_is_not_that_of_a_similarly_named_gpu():
+    names = ("NVIDIA A100-SXM4-80GB", "NVIDIA H100 PCIe", "NVIDIA GH200 480GB", "NVIDIA RTX A1000")
+    assert [*map(known_peak_tflops, names)] == [312, 756, 989, None]
