@@ -56,5 +56,8 @@ def _axes(table: Any, key: Key) -> Iterator[tuple[Key, Any]]:
     if isinstance(table, dict) and table:
         for name, value in table.items():
             yield from _axes(value, (*key, *name.split(".")))
+    elif key[:2] == ("script", "options") and len(key) > 3:
+        # A script's options hold no tables, so any further dots belong to the option's name, as in --trainer.lr.
+        yield (*key[:2], ".".join(key[2:])), table
     else:
         yield key, table

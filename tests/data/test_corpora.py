@@ -124,6 +124,7 @@ def test_kohyas_folders_repeat_and_take_one_caption(store, tmp_path):
     tree = {"10_sks dog/a.png": image[0], "10_sks dog/b.png": image[1], "10_sks dog/b.txt": "its own"}
     folder = files(tmp_path / "img", tree | {"1_dog/c.png": image[2], "2024_trip/d.png": image[3]})
     assert "set data.caption" in check_data(PYRAMID, folder, *PYRAMID_ON_IMAGES).err
+    assert "caption holds control" in check_data(PYRAMID, folder, *PYRAMID_ON_IMAGES, r'data.caption="a\bdog"').err
     settings = (*PYRAMID_ON_IMAGES, "data.caption=a dog")
     one_epoch = ("train.steps=6", "train.global_batch=4", "train.micro_batch=4", "schedule.warmup_steps=0")
     with rows_read() as rows:

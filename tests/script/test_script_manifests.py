@@ -61,6 +61,14 @@ def test_options_follow_the_arguments_and_can_be_swept_one_by_one(probe):
     assert "A sweep of 4 runs, over script.options.lr, script.options.seed" in cli("check", probe).out
 
 
+def test_an_option_with_a_dot_in_its_name_can_be_swept(probe):
+    probe.write_text('[script]\npath = "probe.py"\n[sweep]\nscript.options."trainer.lr" = [1, 2]\n')
+    assert [spec.script.arguments("/o") for spec in api.resolve_sweep(probe)] == [
+        ["--trainer.lr=1"],
+        ["--trainer.lr=2"],
+    ]
+
+
 def test_the_examples_are_valid(store):
     for manifest in (manifests := sorted(EXAMPLES.glob("*/*.toml"))):
         assert "up to the script" in cli("check", manifest).out

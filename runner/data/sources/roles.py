@@ -34,7 +34,10 @@ class RoleMapper:
         self._table, self._source, self._columns = table, source, columns
         self._names = {role: self._names_for(role, column) for role, column in columns.items()}
         self._needed = [role for role, column in columns.items() if column.required or role in source.columns]
-        self._caption = source.caption and text_cell(source.caption, "caption", ())
+        try:
+            self._caption = source.caption and text_cell(source.caption, "caption", ())
+        except UnusableRecord as error:
+            raise UserError(f"{table}.caption{error}. Use a shorter, plain text.") from None
         if self._caption:
             self._needed = [role for role in self._needed if role != "text" or role in source.columns]
         # These roles are required in every record of a part if any of its records has them.
