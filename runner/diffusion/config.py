@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import Field
@@ -159,25 +160,30 @@ class VideoModel(OptionalPretrained, ModelSpec):
 
     def frame_errors(self, key: str, count: int) -> ConfigErrors:
         """Report a frame count that the VAE cannot encode."""
-        temporal_factor = self.vae.temporal_factor
-        if extra := (count - 1) % temporal_factor:
-            nearest = f"{count - extra} or {count - extra + temporal_factor}"
-            yield (
-                key,
-                f"found {count}; this VAE takes one frame plus a multiple of {temporal_factor}, such as {nearest}.",
-            )
+        yield from frame_count_errors(key, count, self.vae.temporal_factor)
 
     def size_errors(self, key: str, size: tuple[int, ...], latent_multiple: int) -> ConfigErrors:
         """Report a size in pixels whose latent height or width is not a multiple of `latent_multiple`."""
-        multiple = latent_multiple * self.vae.spatial_factor
-        if any(side % multiple for side in size):
-            yield key, f"gives {' by '.join(map(str, size))} pixels; this model takes multiples of {multiple}."
+        yield from pixel_size_errors(key, size, latent_multiple * self.vae.spatial_factor)
 
     def bucket_errors(self, configured: Buckets, latent_multiple: int) -> ConfigErrors:
         """Report the first bucket whose size the model cannot take."""
         key = "/data.buckets.base" if configured.base else "/data.buckets.sizes"
         sizes = self.buckets(configured).all_sizes()
         yield from [error for size in sizes for error in self.size_errors(key, size, latent_multiple)][:1]
+
+
+def frame_count_errors(key: str, count: int, temporal_factor: int) -> ConfigErrors:
+    """Report a frame count that a causal video VAE with this temporal downsampling factor cannot encode."""
+    if extra := (count - 1) % temporal_factor:
+        nearest = f"{count - extra} or {count - extra + temporal_factor}"
+        yield key, f"found {count}; this VAE takes one frame plus a multiple of {temporal_factor}, such as {nearest}."
+
+
+def pixel_size_errors(key: str, size: Sequence[int], multiple: int) -> ConfigErrors:
+    """Report a width and height that are not both multiples of `multiple`."""
+    if any(side % multiple for side in size):
+        yield key, f"gives {' by '.join(map(str, size))} pixels; this model takes multiples of {multiple}."
 
 
 def rotary_errors(rotary: list[int], head_size: int) -> ConfigErrors:

@@ -6,6 +6,7 @@ to assemble a training sample from their cached features.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -52,14 +53,21 @@ class CaptionedDataset(Dataset):
 
     def examples(self, count: int) -> list[Example]:
         """Return up to `count` rows with distinct captions, sorted by caption. Held-out rows are preferred."""
-        data, row_by_caption = self._data, dict[str, int]()
-        for row in np.concatenate([data.held_out[:_MAX_ROWS_SEARCHED], data.training[:_MAX_ROWS_SEARCHED]]).tolist():
-            if (caption := self._first_caption(row)) not in row_by_caption and data.why_unusable(row) is None:
-                row_by_caption[caption] = row
-            if len(row_by_caption) == count:
-                break
-        return [self.example(row_by_caption[caption]) for caption in sorted(row_by_caption)]
+        return [self.example(row) for row in rows_with_distinct_captions(self._data, count, self._first_caption)]
 
     def _first_caption(self, row: int) -> str:
         text = self._data.index[row]["text"]
         return text if isinstance(text, str) else text[0]
+
+
+def rows_with_distinct_captions(data: PreparedData, count: int, caption_of: Callable[[int], str | None]) -> list[int]:
+    """Return up to `count` usable rows, sorted by caption. Held-out rows are preferred, and None leaves a row out."""
+    row_by_caption: dict[str, int] = {}
+    for row in np.concatenate([data.held_out[:_MAX_ROWS_SEARCHED], data.training[:_MAX_ROWS_SEARCHED]]).tolist():
+        caption = caption_of(row)
+        # The caption comes first, because without the cache `why_unusable` encodes the row.
+        if caption is not None and caption not in row_by_caption and data.why_unusable(row) is None:
+            row_by_caption[caption] = row
+        if len(row_by_caption) == count:
+            break
+    return [row_by_caption[caption] for caption in sorted(row_by_caption)]

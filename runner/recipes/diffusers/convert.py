@@ -25,9 +25,6 @@ from runner.hub.serialization import write_streamed
 from runner.plugin import Location, Lora, Manifest, RenamedWeights, UserError, WeightSource
 from runner.recipes.diffusers.config import DiffusersModel
 from runner.recipes.diffusers.original_names import Original, original_of
-from runner.recipes.diffusers.single_file import read_single_file
-
-__all__ = ["export", "import_adapter", "read_single_file"]
 
 KOHYA_FILE = "pytorch_lora_weights_kohya.safetensors"
 _NOISE_LEVELS = {"transformer": "high", "transformer_2": "low"}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from runner.diffusion.clips import as_output, as_pixels, first_image
+from runner.diffusion.data import rows_with_distinct_captions
 from runner.diffusion.family import Shapes
 from runner.diffusion.pipeline import FrozenComponents, PipelineLayout
 from runner.hub.weights import DTYPES
@@ -28,6 +28,7 @@ from runner.plugin import (
     GeneratedOutput,
     PinnedRevisions,
     PreparedData,
+    Unreadable,
     UserError,
 )
 from runner.recipes.diffusers.captions import EMPTY, CaptionsEncoder, captions_of
@@ -36,8 +37,6 @@ from runner.recipes.diffusers.family_rules import model_errors, reference_limit,
 from runner.recipes.diffusers.references import ReferencesEncoder, read_references
 from runner.recipes.diffusers.views import Cropper, ViewsEncoder
 
-_MAX_ROWS_SEARCHED = 2000
-"""How many held-out rows, and how many training rows, are searched for examples with distinct captions."""
 _REFERENCE_SIDE = 1024
 
 
@@ -170,14 +169,13 @@ class PipelineDataset(Dataset):
         """Return up to `count` rows with distinct captions, held-out ones first. Prior images are left out."""
         if not self._family.takes_text:
             return [("", {})] * count
-        data, row_by_caption = self._data, dict[str, int]()
-        candidates = itertools.chain(data.held_out[:_MAX_ROWS_SEARCHED], data.training[:_MAX_ROWS_SEARCHED])
-        for row in data.usable(map(int, candidates)):
-            if PRIOR_ROLE not in data.index[row]:
-                row_by_caption.setdefault(self._caption(row), row)
-            if len(row_by_caption) == count:
-                break
-        return [self.example(row_by_caption[caption]) for caption in sorted(row_by_caption)]
+        return [self.example(row) for row in rows_with_distinct_captions(self._data, count, self._subject_caption)]
+
+    def _subject_caption(self, row: int) -> str | None:
+        try:
+            return None if PRIOR_ROLE in self._data.index[row] else self._caption(row)
+        except Unreadable:
+            return None
 
     def preview(self, row: int) -> tuple[str, GeneratedOutput]:
         frames = self._cropper.crops(self._data.index[row]).value[0][0].frames

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 
+from runner.diffusion.config import frame_count_errors, pixel_size_errors
 from runner.diffusion.family import Family
 from runner.hub.lora import matches
 from runner.plugin import Buckets, ConfigErrors, File, Manifest, Row, Spec, Unreadable, UserError, listing, model_of
@@ -47,9 +48,9 @@ def model_errors(model: DiffusersModel, buckets: Buckets, family: Family) -> Con
         yield from _unused("data.buckets", buckets, ("frames",), f"a {name} makes images")
     else:
         most = model.pixel_frames or family.frames
-        yield from _frame_errors("model.pixel_frames", most, family)
+        yield from frame_count_errors("model.pixel_frames", most, family.temporal_factor)
         for count in buckets.frames:
-            yield from _frame_errors("data.buckets.frames", count, family)
+            yield from frame_count_errors("data.buckets.frames", count, family.temporal_factor)
             if count > most:
                 yield "data.buckets.frames", f"found {count}, but clips are cut to model.pixel_frames = {most}."
     if len(family.layout.denoisers) == 1:
@@ -66,8 +67,8 @@ def model_errors(model: DiffusersModel, buckets: Buckets, family: Family) -> Con
     elif buckets.stride and buckets.stride % family.size_multiple:
         yield "data.buckets.stride", f"found {buckets.stride}; a {name} takes multiples of {family.size_multiple}."
     else:
-        for width, height in buckets.sizes:
-            yield from _size_errors("data.buckets.sizes", width, height, family)
+        for bucket in buckets.sizes:
+            yield from pixel_size_errors("data.buckets.sizes", bucket, family.size_multiple)
 
 
 def objective_errors(spec: Denoising, family: Family) -> ConfigErrors:
@@ -114,9 +115,9 @@ def sampler_errors(spec: PipelineSampling, family: Family) -> ConfigErrors:
     if len(spec.more_references) >= max(1, family.reference_counts[-1]):
         yield "sample.more_references", f"has too many entries for a {name}."
     if spec.width and spec.height:
-        yield from _size_errors("sample.width", spec.width, spec.height, family)
+        yield from pixel_size_errors("sample.width", (spec.width, spec.height), family.size_multiple)
     if spec.frames:
-        yield from _frame_errors("sample.frames", spec.frames, family)
+        yield from frame_count_errors("sample.frames", spec.frames, family.temporal_factor)
     if spec.steps and spec.steps > (most := family.scheduler["num_train_timesteps"]):
         yield "sample.steps", f"found {spec.steps}, but the scheduler has {most} timesteps."
 
@@ -126,15 +127,3 @@ def _unused(table: str, spec: Spec, keys: tuple[str, ...], reason: str) -> Confi
     for key in keys:
         if getattr(spec, key) != type(spec).model_fields[key].get_default(call_default_factory=True):
             yield f"{table}.{key}", f"would do nothing, since {reason}. Remove it."
-
-
-def _size_errors(key: str, width: int, height: int, family: Family) -> ConfigErrors:
-    if width % family.size_multiple or height % family.size_multiple:
-        yield key, f"gives {width} by {height} pixels; this model takes multiples of {family.size_multiple}."
-
-
-def _frame_errors(key: str, count: int, family: Family) -> ConfigErrors:
-    factor = family.temporal_factor
-    if extra := (count - 1) % factor:
-        nearest = f"{count - extra} or {count - extra + factor}"
-        yield key, f"found {count}; this VAE takes one frame plus a multiple of {factor}, such as {nearest}."
