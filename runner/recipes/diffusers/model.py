@@ -102,7 +102,7 @@ def _from_folder(component: str, model: DiffusersModel, revisions: PinnedRevisio
 
 
 def _from_single_file(file: str, component: str, model: DiffusersModel, revisions: PinnedRevisions) -> WeightSource:
-    from runner.recipes.diffusers.convert import read_single_file
+    from runner.recipes.diffusers.single_file import read_single_file
 
     if file.startswith("hf://"):
         owner, repository, name = file.removeprefix("hf://").split("/", 2)
@@ -110,5 +110,6 @@ def _from_single_file(file: str, component: str, model: DiffusersModel, revision
     elif Path(file).is_file():
         path, _ = revisions.file(file, None, "")
     else:
-        raise UserError(f"model.single_file: {file} {'is a folder' if Path(file).exists() else 'does not exist'}.")
+        key = "single_file" if file == model.single_file else "single_file_2"
+        raise UserError(f"model.{key}: {file} {'is a folder' if Path(file).exists() else 'does not exist'}.")
     return read_single_file(path, component, model)

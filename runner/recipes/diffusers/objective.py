@@ -63,6 +63,9 @@ class DenoisingObjective(Objective[DenoisingInputs]):
         if self._boundary is not None:
             require(expert_errors(spec, manifest, self._boundary))
 
+    def calls(self, phase: str) -> set[str]:
+        return {MAIN}
+
     def prepare(
         self, batch: Sequence[TrainingSample], micro_batch: MicroBatch, draws: Draws
     ) -> PreparedBatch[DenoisingInputs]:

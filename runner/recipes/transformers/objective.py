@@ -48,6 +48,9 @@ class TokenPrediction(Objective[TokenBatch]):
         self._chunk_tokens, self._max_targets = spec.chunk_tokens, micro_batch * architecture.max_tokens
         self._task, self._packs = architecture.task, architecture.packs
 
+    def calls(self, phase: str) -> set[str]:
+        return {MAIN}
+
     def prepare(self, batch: Sequence[TokenSample], micro_batch: MicroBatch, draws: Draws) -> PreparedBatch[TokenBatch]:
         def collate(rows: list[Tensor]) -> Tensor:
             return torch.cat(rows)[None] if self._packs else pad_sequence(rows, batch_first=True)

@@ -25,6 +25,8 @@ class TextEncoder(Encoder):
         forms = _FORMS if self._is_causal else _FORMS[1:2]
         self._forms = sorted(forms, key=lambda form: set(form).isdisjoint(named))
         self.identity = ["text 1", run.folder.identity, self._max_tokens, run.spec.chat_template, self._forms]
+        if "decoder_start_token_id" in run.spec.config:
+            self.identity.append(run.spec.config["decoder_start_token_id"])
         self.truncations = [f"The text of {{rows}} is cut at model.max_tokens = {self._max_tokens}"]
 
     def form_of(self, row: Row) -> tuple[str, ...]:

@@ -42,10 +42,14 @@ class RunTokenizer:
 
     @cached_property
     def generation_config(self) -> Any:
-        """The published generation settings."""
-        if self.folder.has("generation_config.json"):
-            return self.folder.load(transformers.GenerationConfig)
-        return transformers.GenerationConfig.from_model_config(self.architecture.config)
+        """The published generation settings. The model's config decides a sequence-to-sequence model's start token."""
+        if not self.folder.has("generation_config.json"):
+            return transformers.GenerationConfig.from_model_config(self.architecture.config)
+        generation = self.folder.load(transformers.GenerationConfig)
+        start = getattr(self.architecture.config, "decoder_start_token_id", None)
+        if self.architecture.task == "seq2seq" and start is not None:
+            generation.decoder_start_token_id = start
+        return generation
 
     @cached_property
     def chat(self) -> ChatTemplate:

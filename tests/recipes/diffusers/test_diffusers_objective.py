@@ -1,6 +1,8 @@
 """What a step of the diffusers recipe draws and weighs: timesteps, variants, masks, the prior and the experts."""
 
+import json
 import math
+import shutil
 from collections import Counter
 
 import diffusers
@@ -10,6 +12,7 @@ import torch
 from diffusers_runs import HEIGHT, WIDTH, manifest_for, photo, write_case, write_clip
 from helpers import column, log_of, train
 from PIL import Image
+from pipelines import tiny_pipeline
 
 from runner.diffusion.timesteps import DDPMProcess, SigmaDistribution, resolution_shift
 from runner.errors import Exit, Unreadable
@@ -19,6 +22,7 @@ from runner.recipes.diffusers.captions import captions_of
 from runner.recipes.diffusers.data import TrainingSample
 from runner.recipes.diffusers.views import Cropper
 from runner.storage import Location
+from runner.train.memory.trace import trace
 
 UNIFORM = (torch.arange(20_000) + 0.5) / 20_000
 
@@ -209,3 +213,16 @@ def test_folders_of_photographs_masks_and_class_images_train_with_repeats(store,
     previews = (run.samples / "first-batch/index.json").read_json()
     assert Counter(entry["prompt"] for entry in previews) == {"sks": 6, "a dog": 2}
     assert as_tensor(Image.open((run.samples / "first-batch/0.png").uri)).shape == (3, HEIGHT, WIDTH)
+
+
+def test_a_training_step_does_not_gather_the_ema(tmp_path):
+    manifest = manifest_for("ddpm", tmp_path, "ema.decay=0.9")
+    assert [name for name, sizes in trace(manifest, "fp32").sizes.items() if sizes.called] == ["model"]
+
+
+def test_a_gray_ddpm_does_not_share_a_colored_ones_latents(tmp_path):
+    config = shutil.copytree(tiny_pipeline("ddpm"), tmp_path / "gray") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"in_channels": 1, "out_channels": 1}))
+    manifests = [manifest_for("ddpm", tmp_path, *settings) for settings in ([], [f"model.pretrained={tmp_path}/gray"])]
+    colored, gray = (each.model.data_module(each.data, {}, torch.device("cpu")) for each in manifests)
+    assert colored.encoders["latents"].identity != gray.encoders["latents"].identity

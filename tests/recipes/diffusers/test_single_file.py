@@ -82,6 +82,9 @@ def test_each_expert_has_its_own_file(tmp_path):
     )
     weights = manifest_for("wan22", tmp_path, *files).model.pretrained_weights(PinnedRevisions({}))
     torch.testing.assert_close(tensors_of(weights), run.merged, atol=0, rtol=0)
+    missing = manifest_for("wan22", tmp_path, f"model.single_file_2={tmp_path}/missing.safetensors")
+    with pytest.raises(UserError, match=r"model\.single_file_2: .* does not exist"):
+        missing.model.pretrained_weights(PinnedRevisions({}))
 
 
 @pytest.mark.parametrize("variant", ["all in one", "no prefix", "diffusers' names", "pickled", "mixed dtypes"])

@@ -4,11 +4,12 @@ import json
 
 import pytest
 from helpers import cli_with_workers, log_of, options, train
-from transformers_runs import CHATS, TEMPLATE, byte_tokenizer, write_case, write_rows
+from transformers_runs import CHATS, PAIRS, TEMPLATE, byte_tokenizer, write_case, write_rows
 
 from runner.manifest.resolve import resolve
 from runner.plugin import Skipped, Unreadable, UserError
 from runner.recipes.transformers.data import TokenDataset
+from runner.recipes.transformers.tokenizer import RunTokenizer
 
 
 @pytest.fixture(scope="module")
@@ -198,3 +199,15 @@ def test_a_file_name_column_beside_text_is_explained(llama, tmp_path):
     command = ("check", llama, "--data", "--set", f"data.uri={tmp_path / 'rows.jsonl'}")
     assert 'set model.reads = "text"' in cli_with_workers(*command).err
     assert cli_with_workers(*command, "--set", "model.reads=text").code == 0
+
+
+def test_another_decoder_start_token_has_its_own_cache_and_is_sampled_with(tmp_path):
+    file, identities = write_case("t5", tmp_path), []
+    assert json.loads((tmp_path / "model/generation_config.json").read_text())["decoder_start_token_id"] == 0
+    for settings, start in (([], 0), (["model.config.decoder_start_token_id=3"], 3)):
+        manifest = resolve(file, settings).manifest
+        encoder = manifest.model.data_module(manifest.data, {}, None).encoders["tokens"]
+        assert encoder.encode(PAIRS[0])[0]["ids"][0] == start
+        assert RunTokenizer(manifest.model, {}).generation_config.decoder_start_token_id == start
+        identities.append(encoder.identity)
+    assert identities[0] != identities[1]

@@ -15,6 +15,7 @@ from runner.models.random_init import RandomInit
 from runner.plugin import MAIN, Draws, MicroBatch, meta_tensor, read_audio, read_tensors
 from runner.recipes.transformers.samples import TokenSample
 from runner.storage import Location
+from runner.train.memory.trace import trace
 
 ARCHITECTURES = {
     "gpt2": "packed",  # Conv1D, tied, learned positions
@@ -179,3 +180,8 @@ def test_twenty_steps_give_the_losses_of_the_trainer(store, tmp_path, model_type
         max(abs(ours - theirs) for ours, theirs in zip(column(run, "loss"), expected, strict=True)),
     )
     assert column(run, "loss") == pytest.approx(expected, abs=1e-4) and expected[-1] < expected[0] - 0.05
+
+
+def test_a_training_step_does_not_gather_the_ema(tmp_path):
+    manifest = resolve(write_case("llama", tmp_path), ["ema.decay=0.9", "model.max_tokens=8"]).manifest
+    assert [name for name, sizes in trace(manifest, "fp32").sizes.items() if sizes.called] == [MAIN]

@@ -13,6 +13,7 @@ from runner.diffusion.family import (
     Family,
     Shapes,
 )
+from runner.diffusion.pipeline import PipelineLayout
 from runner.diffusion.timesteps import DDPMProcess, ForwardProcess
 from runner.plugin import Features, UserError
 
@@ -22,6 +23,12 @@ class DDPM(Family):
 
     patch, density, takes_text = 1, "uniform", False
     block_classes = ("ResnetBlock2D", "Attention")
+
+    def __init__(self, layout: PipelineLayout) -> None:
+        super().__init__(layout)
+        # Without a VAE, nothing else in the cache key tells gray latents from colored ones.
+        if (channels := self.config["in_channels"]) != 3:
+            self.identity.append(channels)
 
     def encode_prompt(self, pipeline: Any, text: str, references: Sequence[Image.Image], device: Any) -> Features:
         return {}
