@@ -7,6 +7,7 @@ answered at least one request, transient errors are retried for minutes and then
 from __future__ import annotations
 
 import errno
+import inspect
 import os
 import sys
 import time
@@ -21,6 +22,8 @@ RETRY_SECONDS = 300
 """How long a failing request is retried."""
 _DEFINITIVE_ERRORS = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
 """Errors that are the store's answer to a request, so that retrying would not help."""
+S3_SCHEMES = ("s3://", "s3a://")
+_MIN_STREAMED_BYTES = 1 << 20
 _OPENED: dict[tuple[int, str], Any] = {}
 """Keeps every opened file system alive, so that a forked data loader worker never finalizes one.
 
@@ -137,6 +140,38 @@ _NETWORK_METHODS = frozenset(
 _bucket_at = cache(_Bucket)
 
 
+def upload(uri: str, data: bytes) -> None:
+    """Write a remote file, without holding the GIL for a copy of the data if it is on S3.
+
+    Given bytes, s3fs copies each part of a multipart upload, and aiohttp copies the `BytesIO` that botocore makes of
+    them. Both would pause the thread that trains. A memoryview is sliced and streamed in place.
+    """
+    in_place = uri.startswith(S3_SCHEMES) and len(data) >= _MIN_STREAMED_BYTES
+    file_system(uri).pipe_file(uri, memoryview(data) if in_place else data)
+
+
+def download(uri: str) -> bytes:
+    """Read a remote file in one request. By default, s3fs first asks for the size, to split a large download."""
+    fs = file_system(uri)
+    splits = uri.startswith(S3_SCHEMES) and "max_concurrency" in inspect.signature(fs._cat_file).parameters
+    return fs.cat_file(uri, **({"max_concurrency": 1} if splits else {}))
+
+
+@cache
+def _accept_memoryviews() -> None:
+    """Let the botocore sessions that are created from now on take a memoryview as the body of an upload."""
+    from botocore.handlers import BUILTIN_HANDLERS
+
+    # The stream is made for each call, because s3fs retries a call with the same arguments and does not rewind them.
+    def to_stream(params: dict[str, Any], **_: Any) -> None:
+        if isinstance(params.get("Body"), memoryview):
+            import pyarrow
+
+            params["Body"] = pyarrow.BufferReader(params["Body"])
+
+    BUILTIN_HANDLERS.extend((f"before-parameter-build.s3.{call}", to_stream) for call in ("PutObject", "UploadPart"))
+
+
 def file_system(uri: str) -> Any:
     """Return the fsspec file system for a remote URI, wrapped with retries."""
     import fsspec
@@ -144,6 +179,8 @@ def file_system(uri: str) -> Any:
     root = "/".join(uri.split("/")[:3])
     try:
         fs_class = fsspec.get_filesystem_class(uri.partition("://")[0])
+        if uri.startswith(S3_SCHEMES):
+            _accept_memoryviews()
         # On Azure the root includes the account. The listings cache is off because other processes write to the store
         # too, so a cached listing would be stale.
         opened = fs_class(**fs_class._get_kwargs_from_urls(root), use_listings_cache=False)

@@ -16,16 +16,19 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from runner.credentials import conceal
 from runner.errors import UserError
-from runner.remote import file_system
+from runner.remote import download, file_system, upload
 
 DEMO_SCHEME = "demo://"
 _DEMO_FOLDER = Path(__file__).parent / "demo"
+_CONCURRENT_DELETES = 10
+"""As many as botocore has connections. A checkpoint of many ranks has thousands of files."""
 
 
 def digest(value: Any) -> str:
@@ -122,7 +125,7 @@ class Location:
         if most is not None:
             with self.open() as file:
                 return file.read(most)
-        return Path(self.uri).read_bytes() if self.is_local else self.fs.cat_file(self.uri)
+        return Path(self.uri).read_bytes() if self.is_local else download(self.uri)
 
     def read_json(self) -> Any:
         """Return the parsed JSON file, or None if it does not exist."""
@@ -146,7 +149,7 @@ class Location:
         With `durable`, a local file is also synced to disk, so that it survives a power failure.
         """
         if not self.is_local:
-            self.fs.pipe_file(self.uri, data)
+            upload(self.uri, data)
             return
         with self.writing(durable=durable) as file:
             file.write(data)
@@ -169,8 +172,8 @@ class Location:
                 yield file
         else:
             with tempfile.TemporaryDirectory(prefix="runner-") as folder:
-                with open(path := f"{folder}/upload", "wb") as upload:
-                    yield upload
+                with open(path := f"{folder}/upload", "wb") as file:
+                    yield file
                 publish(path)
 
     def copy_to(self, target: Location) -> None:
@@ -228,9 +231,8 @@ class Location:
         with contextlib.suppress(FileNotFoundError):
             if not self.is_local:
                 # Delete file by file, because rm() would treat brackets in a name as a glob pattern.
-                for path in self.fs.find(self.uri):
-                    with contextlib.suppress(FileNotFoundError):
-                        self.fs.rm_file(path)
+                with ThreadPoolExecutor(_CONCURRENT_DELETES) as pool:
+                    list(pool.map(self._remove_object, self.fs.find(self.uri)))
                 # Azure and GCS stores can have real folders, which remain after their files are deleted.
                 if not set(self.uri) & set("*?[") and self.exists():
                     self.fs.rm(self.uri, recursive=True)
@@ -238,6 +240,10 @@ class Location:
                 shutil.rmtree(self.uri)
             else:
                 os.unlink(self.uri)
+
+    def _remove_object(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.fs.rm_file(path)
 
     @contextlib.contextmanager
     def _staged(self, durable: bool, publish: Callable[[str], None]) -> Iterator[BinaryIO]:

@@ -16,6 +16,7 @@ from runner.launch.hub_cache import hub_cache, hub_variables
 from runner.manifest.fields import path_settings
 from runner.plugin import Job
 from runner.plugin.config.script import ScriptManifest
+from runner.remote import S3_SCHEMES
 from runner.storage import DEMO_SCHEME, Location, holds_credentials
 
 JOB_COMMAND = ["python", "-P", "-m", "runner.launch.job"]
@@ -60,7 +61,7 @@ def is_under(path: str, folders: Iterable[str]) -> bool:
 
 
 def _uses_s3(job: Job) -> bool:
-    return any(uri.startswith(("s3://", "s3a://")) for _, uri in required_locations(job))
+    return any(uri.startswith(S3_SCHEMES) for _, uri in required_locations(job))
 
 
 def plain_variables(job: Job) -> dict[str, str]:

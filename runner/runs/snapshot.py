@@ -69,7 +69,7 @@ class Snapshot:
         if path not in self.objects:
             raise FileNotFoundError(self._original.folder / path)
         if path not in self._contents:
-            self._contents[path] = _fetch(self._original.folder / path) if self.objects[path]["size"] else b""
+            self._contents[path] = (self._original.folder / path).read() if self.objects[path]["size"] else b""
         return self._contents[path]
 
     def latest_values(self, key: str | None) -> LatestValues:
@@ -141,13 +141,8 @@ class _ListedLocation(Location):
 def _read_summary(run: Run) -> _Summary:
     """Return the run's summary, or an empty one if it is missing, corrupt or of a later format."""
     with contextlib.suppress(OSError, ValueError):
-        return _Summary.model_validate_json(_fetch(run.folder / SUMMARY))
+        return _Summary.model_validate_json((run.folder / SUMMARY).read())
     return _Summary()
-
-
-def _fetch(file: Location) -> bytes:
-    """Read a remote file that is not empty in one request. Without a range, s3fs asks for its size first."""
-    return file.fs.cat_file(file.uri, start=0)
 
 
 def _version(entry: dict[str, Any]) -> str | None:

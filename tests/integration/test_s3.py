@@ -3,6 +3,7 @@
 import shutil
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -52,6 +53,30 @@ def test_of_simultaneous_creations_exactly_one_wins(bucket):
     with ThreadPoolExecutor(8) as pool:
         won = list(pool.map(create, range(8)))
     assert won.count(True) == 1 and (bucket / "race.json").read_json() == won.index(True)
+
+
+@pytest.mark.parametrize("megabytes", [32, pytest.param(101, id="multipart", marks=pytest.mark.full)])
+def test_a_large_upload_is_not_copied_and_is_whole_after_a_retry(bucket, monkeypatch, megabytes):
+    from aiobotocore.client import AioBaseClient
+
+    call, lost = AioBaseClient._make_api_call, []
+
+    async def losing_a_response(client, operation, parameters):
+        response = await call(client, operation, parameters)
+        if "Body" in parameters and not lost:
+            lost.append(operation)
+            raise TimeoutError
+        return response
+
+    monkeypatch.setattr(AioBaseClient, "_make_api_call", losing_a_response)
+    data = np.random.default_rng(0).bytes(megabytes << 20)
+    tracemalloc.start()
+    try:
+        (bucket / "large").write(data)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert lost and peak < len(data) / 4 and (bucket / "large").read() == data
 
 
 @pytest.mark.full
