@@ -104,12 +104,15 @@ def _leftovers(run: Run, store: Store) -> Iterator[GarbageFile]:
     needed = {
         name for name in (run.folder / ROLLED_BACK).names() if dependents(Run(run.folder / ROLLED_BACK / name), store)
     }
+    is_finished = latest.read("status").get("state") == "finished"
     for path, size in files.items():
         top, _, rest = path.partition("/")
         folder, name = rest.partition("/")[0], path.rpartition("/")[2]
         if top == ROLLED_BACK and folder not in needed:
             yield GarbageFile(f"rolled-back checkpoints of {run.id}", run.folder / path, size)
-        elif top in ("checkpoints", "frozen", "attempts", "samples") and (
+        elif top == run.compiled.name and is_finished:
+            yield GarbageFile(f"compile cache of {run.id}", run.folder / path, size)
+        elif top in ("checkpoints", "frozen", "attempts", "samples", run.compiled.name) and (
             re.fullmatch(_TEMPORARY, name)
             or (top == "checkpoints" and folder not in kept and 0 < (writer_of(name) or 0) <= latest.number)
         ):

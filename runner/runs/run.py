@@ -51,6 +51,8 @@ class Run:
         self.folder, self.id = folder, folder.name
         self.checkpoints = Checkpoints(folder)
         self.samples, self.evaluations = folder / "samples", folder / "evaluations"
+        self.compiled = folder / "compiled"
+        """The compile cache. See `runner.train.compile_cache`."""
         self.output = folder / "output"
         """A script's output folder. In an object store, read it through `runner.runs.script_output`."""
         is_rolled_back = folder.parent.name == ROLLED_BACK and folder.name.startswith("attempt-")
@@ -135,18 +137,24 @@ class Run:
         fork = Attempt(self.folder, 1).read("attempt").get("fork") or {}
         return self.last_written("progress").get("checkpoint") or fork.get("step")
 
-    def newest_valid(self, load: Callable[[Checkpoint], T]) -> tuple[T | None, dict[int, str]]:
-        """Call `load` on the checkpoints, newest first, until one does not raise `CorruptCheckpoint`.
-
-        Return its result, and the error message for each corrupt checkpoint by step. The result is None only if the run
-        never had a checkpoint. If every checkpoint is corrupt, raise `UserError`.
-        """
+    def candidates(self) -> list[Checkpoint]:
+        """Return the checkpoints that a resume tries, newest first. The last saved one counts even if it is gone."""
         candidates = self.checkpoints.committed()
         last_saved = self.last_saved()
         if last_saved is not None and all(checkpoint.step < last_saved for checkpoint in candidates):
             candidates.insert(0, self.checkpoints.at(last_saved))
+        return candidates
+
+    def newest_valid(
+        self, load: Callable[[Checkpoint], T], candidates: list[Checkpoint] | None = None
+    ) -> tuple[T | None, dict[int, str]]:
+        """Call `load` on the `candidates`, newest first, until one does not raise `CorruptCheckpoint`.
+
+        Return its result, and the error message for each corrupt checkpoint by step. The result is None only if the run
+        never had a checkpoint. If every checkpoint is corrupt, raise `UserError`.
+        """
         corrupt: dict[int, str] = {}
-        for checkpoint in candidates:
+        for checkpoint in self.candidates() if candidates is None else candidates:
             try:
                 return load(checkpoint), corrupt
             except CorruptCheckpoint as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -53,6 +53,7 @@ class Callbacks:
     sample_requests: list[SampleRequest]
     samples_folder: Location
     sample_evaluation: SampleEvaluation | None
+    update_compile_cache: Callable[[], None] | None = None
     interrupted: bool = field(default=False, init=False)
     """Whether a stop request interrupted the last step's evaluation or sampling."""
     _saved_time: float = field(default_factory=time.monotonic, init=False)
@@ -69,6 +70,8 @@ class Callbacks:
         self.loop.world.activity.begin(Activity.LOGGING)
         self.profiler.update(step)
         self.monitor.add(step, result)
+        if self.update_compile_cache:
+            self.update_compile_cache()
         if self.reporter:
             self.reporter.stepped(step)
         if self.saver:

@@ -6,7 +6,9 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import torch
 
 from runner.activity import Activity
 from runner.checkpoint.load import Restorer
@@ -41,6 +43,9 @@ from runner.train.profiling import ProfilerWindow
 from runner.train.reporting import Reporter
 from runner.train.sample_metrics import SampleEvaluation
 from runner.train.sampling import training_requests, write_preview
+
+if TYPE_CHECKING:
+    from runner.train.compile_cache import CompileCache
 
 
 class Session:
@@ -87,6 +92,7 @@ class Session:
             meter=Meter(world.device, samples=seen["samples"], tokens=seen["tokens"]),
             steps_done=self.first_step,
         )
+        self.compile_cache = self._load_compile_cache()
         if manifest.train.compile and 0 < self.first_step < loader.steps:
             self._compile_on_the_first_batch()
 
@@ -124,6 +130,8 @@ class Session:
         loop, world, detector = self.loop, self.world, self._divergence_detector()
         with contextlib.ExitStack() as cleanup:
             reporter = saver = None
+            if self.compile_cache:
+                cleanup.callback(self.compile_cache.close)
             if world.is_main:
                 step = loop.steps_done
                 reporter = Reporter(
@@ -160,6 +168,7 @@ class Session:
                 sample_requests=self.sample_requests,
                 samples_folder=self.run.samples,
                 sample_evaluation=self.sample_evaluation,
+                update_compile_cache=self.compile_cache.update if self.compile_cache else None,
             )
 
     def _resolve_auto_settings(self, precision: PrecisionPolicy) -> Manifest:
@@ -217,6 +226,15 @@ class Session:
             return DivergenceDetector.load(stored)
         has_logged = self.first_step and self.world.is_main
         return DivergenceDetector.replay(self.run.metric_log().up_to(self.first_step) if has_logged else ())
+
+    def _load_compile_cache(self) -> CompileCache | None:
+        if not self.manifest.train.compile or torch.compiler.config.force_disable_caches:
+            return None
+        # Importing the compiler takes seconds.
+        from runner.train.compile_cache import CompileCache
+
+        (cache := CompileCache(self.attempt, self.world)).load()
+        return cache
 
     def _compile_on_the_first_batch(self) -> None:
         """Run forward and backward on the batch of step 0, and discard the gradients and the changes to buffers.

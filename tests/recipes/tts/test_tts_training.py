@@ -70,16 +70,27 @@ def test_low_precision_follows_float32(shared, stage2, compute):
 
 @pytest.mark.long
 @pytest.mark.full
-def test_compiled_training_follows_eager_and_resumes_exactly(store):
+def test_compiled_training_follows_eager_and_resumes_exactly_without_compiling_again(store, monkeypatch):
+    from torch._inductor.cpp_builder import CppBuilder
+    from torch._inductor.utils import fresh_cache
+
     settings = (*SHORT, "train.steps=4", "model.blocks=1")
+    torch._dynamo.reset()
+    interrupted = train(store, STAGE1, *settings, "train.compile=true", stop_after=2)
     uninterrupted = train(store, STAGE1, *settings, "train.compile=true")
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 2
     eager = train(store, STAGE1, *settings)
     assert column(uninterrupted, "loss") == pytest.approx(column(eager, "loss"), rel=1e-4)
     assert tensors(uninterrupted).keys() == tensors(eager).keys()
-    interrupted = train(store, STAGE1, *settings, "train.compile=true", stop_after=2)
+
+    stored, built, build = interrupted.compiled.sizes(), [], CppBuilder.build
+    monkeypatch.setattr(CppBuilder, "build", lambda self: built.append(self.get_target_file_path()) or build(self))
     torch._dynamo.reset()
-    assert results(resume(interrupted)) == results(uninterrupted)
+    (graphs := torch._dynamo.utils.counters["aot_autograd"]).clear()
+    with fresh_cache():
+        assert results(resume(interrupted)) == results(uninterrupted)
+    assert graphs["autograd_cache_hit"] == graphs["total"] >= 2 and not [file for file in built if file.endswith(".so")]
+    assert interrupted.compiled.sizes() == stored
 
 
 def test_fp8_is_emulated_with_a_notice_and_rejected_where_it_would_do_nothing(store):
