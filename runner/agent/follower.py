@@ -34,7 +34,7 @@ class Follower:
         self._replied_at, self._reply_lock = 0.0, threading.Lock()
         self._round: dict[str, Any] = {}
         self._round_lock = threading.Lock()
-        self._node_0_stall = StallTimer()
+        self._node_0_stall, self._checked_at = StallTimer(), 0.0
         self._abort, self._ending = StopFlag(), Ending()
         self._exit_code: int | None = None
 
@@ -71,8 +71,9 @@ class Follower:
 
     def _poll(self) -> None:
         """Read the current round, abort workers whose round is over, and write a heartbeat. Runs in a thread."""
-        self._exit_code = self._exit_code_if_done()
-        self._round = self._attempt.read("round") if self._exit_code is None else {}
+        if not self._round_goes_on():
+            self._exit_code, self._checked_at = self._exit_code_if_done(), time.monotonic()
+            self._round = self._attempt.read("round") if self._exit_code is None else {}
         with self._round_lock:
             is_over = self._round.get("id") != self._reply["round"]
             if is_over:
@@ -83,6 +84,19 @@ class Follower:
             is_news = self._ending.here != self._reply.get("ending")
             if is_news or time.monotonic() - self._replied_at >= HEARTBEAT_SECONDS:
                 self._write_reply()
+
+    def _round_goes_on(self) -> bool:
+        """Return whether the workers run and their round is unchanged. Unlike a full check, it is one request.
+
+        The full check is still due once in each heartbeat interval, since a lost node 0 leaves its round as it was.
+        """
+        return (
+            bool(self._round)
+            and self._round["id"] == self._reply["round"]
+            and self._reply["outcome"] is None
+            and time.monotonic() - self._checked_at < HEARTBEAT_SECONDS
+            and self._attempt.read("round") == self._round
+        )
 
     def _exit_code_if_done(self) -> int | None:
         """Return this node's exit code if there is nothing left to wait for, otherwise None.

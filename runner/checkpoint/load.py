@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from torch import Tensor
@@ -70,7 +70,7 @@ class _Initial:
 class Restorer:
     """Supplies a starting rank with its assets, its frozen weights and its trained weights.
 
-    All ranks call `assets`, `frozen_weights` and `restore` together, in that order.
+    All ranks construct it and call `assets`, `frozen_weights` and `restore` together, in that order.
     """
 
     def __init__(
@@ -79,13 +79,14 @@ class Restorer:
         self._attempt, self._manifest, self._scratch, self._world = attempt, manifest, scratch, world
         self._run = Run(attempt.run_folder)
         self._meta_models = meta_models
+        self._candidates = world.from_main(self._find_candidates)
 
     def assets(self) -> Assets:
         """Return the assets of the checkpoint or of `init.from`.
 
         Initial weights that do not fit the networks are rejected here, before any network has memory.
         """
-        stored, _ = self._run.newest_valid(lambda checkpoint: checkpoint.state()["assets"])
+        stored, _ = self._run.newest_valid(lambda checkpoint: checkpoint.state()["assets"], self._candidates)
         if stored is not None:
             return RunAssets(stored, self._run.folder)
         init = self._initial.init
@@ -96,7 +97,7 @@ class Restorer:
 
     def frozen_weights(self) -> WeightSource:
         """Return the weights that do not train. A run without a checkpoint first stores its own copy of them."""
-        source, _ = self._run.newest_valid(lambda checkpoint: frozen_weights(self._run, checkpoint))
+        source, _ = self._run.newest_valid(lambda checkpoint: frozen_weights(self._run, checkpoint), self._candidates)
         return _RequiredWeights(self._store_initial_frozen() if source is None else source)
 
     def restore(self, load: Callable[[TrainedWeights], None]) -> Restored:
@@ -106,7 +107,7 @@ class Restorer:
         `load` is then called again with the checkpoint before it.
         """
         say = self._world.say
-        checkpoint, corrupt = self._run.newest_valid(lambda candidate: self._load_on_all_ranks(candidate, load))
+        checkpoint, corrupt = self._run.newest_valid(partial(self._load_on_all_ranks, load=load), self._candidates)
         for step, reason in corrupt.items():
             say(f"Skipping the checkpoint of step {step}, which is corrupt: {reason}.")
         if checkpoint:
@@ -115,6 +116,12 @@ class Restorer:
         if self._attempt.number > 1:
             say("This run has never saved a checkpoint, so it begins at step 0.")
         return Restored(step=0, state=self._load_initial(load))
+
+    def _find_candidates(self) -> list[Checkpoint]:
+        """List the checkpoints to try, and read the newest one's JSON files. Rank 0 does this for all ranks."""
+        if candidates := self._run.candidates():
+            candidates[0].prefetch()
+        return candidates
 
     def _load_on_all_ranks(self, checkpoint: Checkpoint, load: Callable[[TrainedWeights], None]) -> Checkpoint:
         """Load a checkpoint, and raise on every rank if any rank finds it corrupt: ranks read different files."""
@@ -130,11 +137,8 @@ class Restorer:
             load(stored)
         except CorruptCheckpoint as error:
             corruption = str(error)
-        for step, reason in self._world.gather((checkpoint.step, corruption)):
-            if reason:
-                raise CorruptCheckpoint(reason)
-            if step != checkpoint.step:
-                raise RuntimeError(f"Ranks see different newest checkpoints: steps {step} and {checkpoint.step}.")
+        if corruption := self._world.first(corruption):
+            raise CorruptCheckpoint(corruption)
         return checkpoint
 
     def _require_same_tensors(self, checkpoint: Checkpoint, weights: WeightSource) -> None:

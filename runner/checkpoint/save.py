@@ -12,7 +12,7 @@ import contextlib
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -25,8 +25,6 @@ from runner.errors import RunnerError
 from runner.runs.attempt import Attempt
 from runner.runs.checkpoints import Checkpoint, Checkpoints
 from runner.runs.retention import protected_steps
-
-T = TypeVar("T")
 
 
 class NonFiniteWeights(RunnerError):
@@ -66,6 +64,7 @@ class Saver:
         self.sharded, self.mark_busy = sharded, mark_busy
         self.has_reserved = False
         self._attempt, self._world, self._progress = attempt, world, progress
+        self._writers = world.for_saving() if sharded else World(world.device)
         self._corrupt_steps, self._buffer_names = set(corrupt_steps), buffer_names
         self._checkpoints = Checkpoints(attempt.run_folder)
         self._staging: dict[tuple[str, ...], Tensor] = {}
@@ -165,28 +164,24 @@ class Saver:
     def _require_finite(self, step: int, parts: dict[str, Shards]) -> None:
         shards = (item for part in ("weights", "ema") for item in parts[part].items())
         local = next((key for key, shard in shards if not _is_finite(shard.values, key in self._buffer_names)), None)
-        if name := next(filter(None, self._gather(local)), None):
+        if name := self._writers.first(local):
             raise NonFiniteWeights(
                 f"The weights of step {step} are not finite (see {name}), so they were not saved. "
                 "Resume with a lower optimizer.lr and --allow-change."
             )
 
     def _write_shards(self, checkpoint: Checkpoint, parts: dict[str, Shards]) -> list[ShardWriter]:
-        """Write this rank's files, and return what every rank wrote. Raise on all ranks if any of them failed."""
+        """Write this rank's files, and return what every rank wrote on rank 0. Raise on all ranks if any failed."""
         writer, failure = ShardWriter(self._world.rank), None
         try:
             for part, shards in parts.items():
                 writer.add(checkpoint, self._attempt, part, shards, self._world.activity.pulse)
         except Exception as error:
-            # The other ranks wait in the gather below, so this rank must reach it whatever went wrong.
+            # The other ranks wait in the collective below, so this rank must reach it whatever went wrong.
             failure = str(error) or type(error).__name__
-        results = self._gather((writer, failure))
-        if failures := [failure for _, failure in results if failure]:
-            raise OSError(failures[0])
-        return [writer for writer, _ in results]
-
-    def _gather(self, value: T) -> list[T]:
-        return self._world.gather(value, while_saving=True) if self.sharded else [value]
+        if failure := self._writers.first(failure):
+            raise OSError(failure)
+        return self._writers.gather_on_main(writer)
 
 
 def _is_finite(tensor: Tensor, allow_infinity: bool) -> bool:

@@ -4,13 +4,17 @@ A shard is a contiguous range of a flattened tensor, so a checkpoint can be read
 ranks. A safetensors file holds at most one shard of a tensor, under the tensor's name. An 8-bit shard also has
 `NAME#scales` and `NAME#codebook` in that file. The index lists each tensor by part and name, with its shape, its dtype
 and, under "pieces", the file, start and stop of each shard.
+
+Every rank reads the index, so it must not grow with the number of ranks. In format 2, a piece may therefore have a
+fourth element, a count: that many consecutive ranks hold consecutive shards of this length, in files whose names differ
+only in the rank.
 """
 
 from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +30,8 @@ from runner.runs.checkpoints import Checkpoint, CorruptCheckpoint
 
 FILE_BYTES = 64 << 20
 """The size at which a new file is started. A single larger shard gets a file of its own."""
+_MOST_RANKS_IN_FORMAT_1 = 16
+"""Up to this many ranks, the index lists every shard, so that earlier releases can read the checkpoint."""
 
 
 @dataclass
@@ -62,7 +68,7 @@ class ShardWriter:
             on_file()
 
 
-def commit(checkpoint: Checkpoint, owner: Attempt, writers: Iterable[ShardWriter], state: dict[str, Any]) -> None:
+def commit(checkpoint: Checkpoint, owner: Attempt, writers: Sequence[ShardWriter], state: dict[str, Any]) -> None:
     """Merge the ranks' index entries, check that the shards tile every tensor, and commit the checkpoint."""
     files: dict[str, dict[str, Any]] = {}
     index: dict[str, dict[str, Any]] = {}
@@ -71,14 +77,47 @@ def commit(checkpoint: Checkpoint, owner: Attempt, writers: Iterable[ShardWriter
         for part, entries in writer.index.items():
             for key, entry in entries.items():
                 index.setdefault(part, {}).setdefault(key, entry | {"pieces": []})["pieces"] += entry["pieces"]
+    is_compact = len(writers) > _MOST_RANKS_IN_FORMAT_1
     for entries in index.values():
         for key, entry in entries.items():
             starts, stops = zip(*sorted(location[1:] for location in entry["pieces"]), strict=True)
             if (*starts, math.prod(entry["shape"])) != (0, *stops):
                 raise RuntimeError(f"The ranks' shards of {key} have gaps or overlaps: {entry}")
+            if is_compact:
+                entry["pieces"] = _with_counts(entry["pieces"])
     for part, contents in (("index", index), ("state", state)):
-        files.update([checkpoint.write(owner, part, ".json", json.dumps(contents).encode())])
+        name, entry = checkpoint.write(owner, part, ".json", json.dumps(contents).encode())
+        files[name] = entry | ({"format": 2} if is_compact and part == "index" else {})
     checkpoint.commit(owner, files)
+
+
+def _with_counts(pieces: list[list[Any]]) -> list[list[Any]]:
+    """Merge the pieces that continue one another, given in rank order, and drop the empty ones."""
+    merged: list[list[Any]] = []
+    for file, start, stop in pieces:
+        if merged and _nth_shard(merged[-1], merged[-1][3]) == (file, start, stop):
+            merged[-1][3] += 1
+        elif start < stop:
+            merged.append([file, start, stop, 1])
+    return merged
+
+
+def _nth_shard(piece: list[Any], n: int) -> tuple[str, int, int]:
+    """Return the file, start and stop of one of the shards that a piece stands for."""
+    file, start, stop = piece[:3]
+    if n:
+        part, rank, rest = file.split("-")
+        file = f"{part}-{int(rank) + n}-{rest}"
+    return file, start + n * (stop - start), stop + n * (stop - start)
+
+
+def _overlapping(pieces: list[list[Any]], target: Shard) -> Iterator[tuple[str, int, int]]:
+    """Yield the file, start and stop of each stored shard that overlaps `target`."""
+    for piece in pieces:
+        start, length, count = piece[1], piece[2] - piece[1], piece[3] if len(piece) > 3 else 1
+        if length and target.start < target.stop:
+            first, last = (target.start - start) // length, (target.stop - 1 - start) // length
+            yield from (_nth_shard(piece, n) for n in range(max(0, first), min(count, last + 1)))
 
 
 class CheckpointReader:
@@ -94,8 +133,8 @@ class CheckpointReader:
         by_file: dict[str, list[tuple[str, int]]] = {}
         to_requantize: Shards = {}
         for key, target in targets.items():
-            locations = [p for p in self._index[key]["pieces"] if max(p[1], target.start) < min(p[2], target.stop)]
-            if target.quantization and [location[1:] for location in locations] != [[target.start, target.stop]]:
+            locations = list(_overlapping(self._index[key]["pieces"], target))
+            if target.quantization and [location[1:] for location in locations] != [(target.start, target.stop)]:
                 # The quantization blocks start elsewhere, so assemble the shard in float32 and quantize it again.
                 to_requantize[key] = target.like(torch.empty(target.values.shape))
             for file, start, _ in locations:

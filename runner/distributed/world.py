@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, Protocol, TypeVar
 
@@ -155,11 +155,33 @@ class World:
         return self.sum_on_host([float(flag)])[0] > 0
 
     def gather(self, value: T, *, while_saving: bool = False) -> list[T]:
-        """All-gather a picklable value, in rank order. The thread that writes checkpoints passes `while_saving`."""
+        """All-gather a small picklable value, in rank order. Every rank receives `size` times the largest value."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.saving_group if while_saving else self.host_group)
         return values
+
+    def gather_on_main(self, value: T) -> list[T]:
+        """Return the ranks' picklable values in rank order on rank 0, and an empty list on the other ranks."""
+        values: list[Any] = [value] * self.size if self.is_main else []
+        if self.size > 1:
+            dist.gather_object(value, values or None, dst=0, group=self.host_group)
+        return values
+
+    def broadcast(self, value: T) -> T:
+        """Return rank 0's picklable value on every rank."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, src=0, group=self.host_group)
+        return values[0]
+
+    def first(self, message: str | None) -> str | None:
+        """Return the message of the lowest rank that has one."""
+        return self.broadcast(next(filter(None, self.gather_on_main(message)), None))
+
+    def for_saving(self) -> World:
+        """Return the view for the thread that writes checkpoints, whose CPU collectives use `saving_group`."""
+        return replace(self, host_group=self.saving_group)
 
     def barrier(self) -> None:
         self.any(False)
@@ -194,7 +216,7 @@ class World:
                 result = work() if self.is_main else None
             except RunnerError as error:
                 result = error
-        if isinstance(result := self.gather(result)[0], RunnerError):
+        if isinstance(result := self.broadcast(result), RunnerError):
             raise result
         return result
 

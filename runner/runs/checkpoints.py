@@ -12,7 +12,7 @@ import hashlib
 import json
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -20,8 +20,11 @@ from runner.errors import RunnerError
 from runner.runs.attempt import Attempt
 from runner.storage import Location, digest, require_known_format
 
-FORMAT = 1
+FORMAT = 2
+"""The newest format. A checkpoint has format 1 unless the entry of one of its files asks for a later one."""
 COMMIT = "commit.json"
+_SPLIT_BYTES = 50 << 20
+"""Above this size, a file is left to fsspec, which downloads several parts of it at once."""
 _FOLDER = re.compile(r"step-(\d+)")
 _ATTEMPT_PREFIX = re.compile(r"attempt(\d+)-")
 
@@ -51,6 +54,7 @@ class Checkpoint:
 
     folder: Location
     step: int
+    _json_files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @cached_property
     def files(self) -> dict[str, dict[str, Any]]:
@@ -93,18 +97,24 @@ class Checkpoint:
 
     def read(self, name: str) -> bytes:
         """Return a file's contents, after verifying its size and checksum."""
+        file = self.folder / name
         try:
-            data = (self.folder / name).read()
+            data = file.fs.cat_file(file.uri) if self.files[name]["size"] > _SPLIT_BYTES else file.read()
         except FileNotFoundError:
-            raise CorruptCheckpoint(f"{self.folder / name} is missing") from None
+            raise CorruptCheckpoint(f"{file} is missing") from None
         self._require_size(name, self.files[name], len(data))
         if hashlib.sha256(data).hexdigest() != self.files[name]["sha256"]:
-            raise CorruptCheckpoint(f"{self.folder / name} was altered: its checksum does not match")
+            raise CorruptCheckpoint(f"{file} was altered: its checksum does not match")
         return data
 
     def read_json(self, part: str) -> dict[str, Any]:
-        (name,) = (name for name, entry in self.files.items() if entry["part"] == part)
-        return json.loads(self.read(name))
+        return json.loads(self._json_file(part))
+
+    def prefetch(self) -> None:
+        """Read the files that every rank needs, so that a pickled copy has them. Corruption is raised on their use."""
+        for part in ("state", "index"):
+            with contextlib.suppress(CorruptCheckpoint):
+                self._json_file(part)
 
     def state(self) -> dict[str, Any]:
         """Return the training state that is stored as JSON rather than as tensors."""
@@ -119,7 +129,8 @@ class Checkpoint:
     def commit(self, owner: Attempt, files: dict[str, dict[str, Any]]) -> None:
         """Write commit.json, which makes the checkpoint complete, and delete leftovers of earlier tries."""
         file = self.folder / COMMIT
-        commit = {"format": FORMAT, "step": self.step, "files": files, "checksum": digest(files)}
+        version = max(entry.get("format", 1) for entry in files.values())
+        commit = {"format": version, "step": self.step, "files": files, "checksum": digest(files)}
         owner.require_ownership()
         # Create the file exclusively. An attempt that was suspended at this point and has since been superseded must
         # not overwrite its successor's commit.
@@ -141,6 +152,12 @@ class Checkpoint:
         # Delete commit.json first, so that a partly deleted folder is not mistaken for a checkpoint.
         (self.folder / COMMIT).remove()
         self.folder.remove()
+
+    def _json_file(self, part: str) -> bytes:
+        if part not in self._json_files:
+            (name,) = (name for name, entry in self.files.items() if entry["part"] == part)
+            self._json_files[part] = self.read(name)
+        return self._json_files[part]
 
     def _require_size(self, name: str, entry: dict[str, Any], size: int | None) -> None:
         if size != entry["size"]:
