@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -98,7 +99,7 @@ class ThreadRanks:
                     meeting.barrier.abort()
                 raise
 
-        with mock.patch("runner.distributed.world.dist", self), ThreadPoolExecutor(self.size) as pool:
+        with mock.patch("runner.distributed.world.dist", self), _rare_switches(), ThreadPoolExecutor(self.size) as pool:
             futures = [pool.submit(as_rank, rank) for rank in range(self.size)]
         # Raise the error that broke the barriers, if there is one.
         for future in sorted(futures, key=lambda done: isinstance(done.exception(), threading.BrokenBarrierError)):
@@ -123,6 +124,17 @@ class ThreadRanks:
         if group.rank != src:
             values[:] = pickle.loads(sent)
             self.received[group.rank] += len(sent)
+
+
+@contextlib.contextmanager
+def _rare_switches() -> Iterator[None]:
+    """Keep a thousand threads that wait for the GIL from waking up every 5 ms."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def _with_padded_size(values: list[Any]) -> tuple[list[Any], int]:

@@ -7,6 +7,8 @@ import pytest
 from helpers import INPUTS, ROOT, cli, column, log_of, resume
 from safetensors.torch import load_file
 
+from runner.runs.checkpoints import Checkpoint
+from runner.storage import Location
 from runner.train import tasks
 
 
@@ -47,6 +49,14 @@ def test_a_run_of_reader_version_1_goes_on_with_the_rows_and_pixels_that_it_had(
     rows, losses = write_data(tmp_path / "data")
     resume(run, f"data.uri={tmp_path / 'data'}")
     assert log_of(run).count(rows) == 2 and column(run, "loss") == pytest.approx(losses, abs=2e-5)
+
+
+def test_a_checkpoint_of_format_2_opens():
+    from runner.checkpoint.shard_files import CheckpointReader
+    from runner.hub.weights import read_tensors
+
+    stored = CheckpointReader(Checkpoint(Location.of(ROOT / "tests/stored/format-2-checkpoint"), 1), "weights")
+    assert read_tensors(stored, stored.meta_tensors)["model/weight"].tolist() == [[n, n + 1] for n in range(0, 66, 2)]
 
 
 def test_every_released_command_flag_key_and_function_is_still_there():
