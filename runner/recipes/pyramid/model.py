@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,37 +20,65 @@ from runner.plugin import UserError
 from runner.recipes.pyramid.tokens import grid, patchify, positions, unpatchify
 
 
+class Inputs(NamedTuple):
+    """A batch of samples that have the same shapes."""
+
+    clips: Sequence[Tensor]
+    """Each is [B, C, T, h, w], with its own T, h and w."""
+    timestep: Tensor
+    """[B], from 1000 (noise) to 0. It stays in float32 until it is embedded."""
+    prompts: Prompts
+    lengths: list[int] | None = None
+    """The prompts' token counts."""
+
+
 class Transformer(nn.Module):
-    """The forward pass that both networks share. Subclasses embed the clips and run the blocks."""
+    """The forward pass that both networks share. Subclasses embed the clips, and say how to call the blocks."""
 
     def __init__(self, transformer: nn.Module, *, causal: bool) -> None:
         super().__init__()
         self.attention, self.causal = JointAttention().adopt(self, transformer), causal
 
     def forward(
-        self: Any,
-        clips: Sequence[Tensor],
-        timestep: Tensor,
-        prompts: Prompts,
-        lengths: list[int] | None = None,
-        *,
-        keep_mask: bool = False,
+        self, clips: Sequence[Tensor], timestep: Tensor, prompts: Prompts, lengths: list[int] | None = None
     ) -> Tensor:
-        """Map clips, each [B, C, T, h, w] with its own T, h and w, to the velocity of the last one, in its shape.
+        """Map one batch of `Inputs` to the velocity of its last clip, in that clip's shape."""
+        return self.forward_together([Inputs(clips, timestep, prompts, lengths)])[0]
 
-        `timestep` [B] runs from 1000 (noise) to 0, and stays in float32 until it is embedded. `lengths` are the
-        prompts' token counts. With `keep_mask` even a single frame has a causal mask, so that it needs no graphs of its
-        own in compiled blocks.
+    def forward_together(self: Any, batches: Sequence[Inputs], *, keep_mask: bool = False) -> list[Tensor]:
+        """Run `forward` on batches of different shapes, with one call of each block, so that FSDP gathers it once.
+
+        With `keep_mask` even a single frame has a causal mask, so that it needs no graphs of its own when compiled.
         """
-        token_positions, embedding = positions(clips), self.time_text_embed(timestep, prompts.pooled)
-        video, rotary = self.embed(clips, token_positions)
-        is_masked = self.causal and (keep_mask or sum(clip.shape[2] for clip in clips) > 1)
+        embeddings = [self.time_text_embed(batch.timestep, batch.prompts.pooled) for batch in batches]
+        states = [self._tokens(batch, keep_mask=keep_mask) for batch in batches]
+        for block in (*self.transformer_blocks, *getattr(self, "single_transformer_blocks", ())):
+            outputs = _call_on_each(block, list(map(self.block_arguments, states, embeddings)))
+            states = [old._replace(text=text, video=video) for old, (text, video) in zip(states, outputs, strict=True)]
+        return list(map(self._velocity, batches, states, embeddings))
+
+    def _tokens(self: Any, batch: Inputs, *, keep_mask: bool) -> ShardedTokens:
+        token_positions, prompts = positions(batch.clips), batch.prompts
+        video, rotary = self.embed(batch.clips, token_positions)
+        is_masked = self.causal and (keep_mask or sum(clip.shape[2] for clip in batch.clips) > 1)
         times = token_positions[:, 0] if is_masked else None
         tokens = self.attention.split(self.context_embedder(prompts.context), prompts.mask, video, rotary, times)
-        tokens = tokens._replace(mask=prepare_attention_mask(tokens.mask, prompts, lengths, len(token_positions)))
-        predicted = self.attention.group.whole(self.proj_out(self.norm_out(self.mix(tokens, embedding), embedding)))
-        last = grid(clips[-1])
-        return unpatchify(predicted[:, len(token_positions) - math.prod(last) : len(token_positions)], last)
+        return tokens._replace(mask=prepare_attention_mask(tokens.mask, prompts, batch.lengths, len(token_positions)))
+
+    def _velocity(self: Any, batch: Inputs, tokens: ShardedTokens, embedding: Tensor) -> Tensor:
+        predicted = self.attention.group.whole(self.proj_out(self.norm_out(tokens.video, embedding)))
+        last, end = grid(batch.clips[-1]), sum(math.prod(grid(clip)) for clip in batch.clips)
+        return unpatchify(predicted[:, end - math.prod(last) : end], last)
+
+
+def _call_on_each(block: nn.Module, arguments: list[tuple[Any, ...]]) -> list[Any]:
+    """Run the block's `forward` on each tuple of arguments, inside a single call of its hooks."""
+    forward = block.forward
+    block.forward = lambda calls: [forward(*each) for each in calls]
+    try:
+        return block(arguments)
+    finally:
+        block.forward = forward
 
 
 class Flux(Transformer):
@@ -63,12 +91,8 @@ class Flux(Transformer):
         """Return the clips' patch embeddings [B, tokens, width], and their rotary embedding."""
         return self.x_embedder(torch.cat([patchify(clip) for clip in clips], 1)), self.pos_embed(token_positions)
 
-    def mix(self: Any, tokens: ShardedTokens, embedding: Tensor) -> Tensor:
-        """Run the blocks, and return this rank's video tokens [B, tokens, width]."""
-        text, video, rotary, mask = tokens
-        for block in (*self.transformer_blocks, *self.single_transformer_blocks):
-            text, video = block(video, text, embedding, rotary, {"attention_mask": mask})
-        return video
+    def block_arguments(self, tokens: ShardedTokens, embedding: Tensor) -> tuple[Any, ...]:
+        return tokens.video, tokens.text, embedding, tokens.rotary, {"attention_mask": tokens.mask}
 
 
 class SD3(Transformer):
@@ -102,9 +126,5 @@ class SD3(Transformer):
         angles = (token_positions[:, :1] * frequencies).repeat_interleave(2, 1)
         return torch.cat(parts, 1), (angles.cos(), angles.sin())
 
-    def mix(self: Any, tokens: ShardedTokens, embedding: Tensor) -> Tensor:
-        """Run the blocks, and return this rank's video tokens [B, tokens, width]."""
-        text, video, rotary, mask = tokens
-        for block in self.transformer_blocks:
-            text, video = block(video, text, embedding, {"attention_mask": mask, "image_rotary_emb": rotary})
-        return video
+    def block_arguments(self, tokens: ShardedTokens, embedding: Tensor) -> tuple[Any, ...]:
+        return tokens.video, tokens.text, embedding, {"attention_mask": tokens.mask, "image_rotary_emb": tokens.rotary}

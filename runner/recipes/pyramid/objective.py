@@ -7,7 +7,7 @@ start - end. The loss is the mean squared error per sample, so a coarse sample w
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ from runner.plugin import (
 )
 from runner.recipes.pyramid.config import PATCH, PyramidObjective, pyramid_model
 from runner.recipes.pyramid.data import PyramidClip, normalize_latents
+from runner.recipes.pyramid.model import Inputs
 from runner.recipes.pyramid.stages import (
     TRAIN_TIMESTEPS,
     build_stages,
@@ -41,7 +42,7 @@ from runner.recipes.pyramid.stages import (
 
 
 class StageBatch(NamedTuple):
-    """The samples of a micro-batch that train one stage. They make one forward pass."""
+    """The samples of a micro-batch that train one stage."""
 
     clips: list[Tensor]
     """The history, oldest first, followed by the noisy latents."""
@@ -120,12 +121,13 @@ class PyramidFlowObjective(Objective[list[StageBatch]]):
     def loss(
         self, phase: str, networks: Networks, inputs: list[StageBatch], carry: dict[str, Tensor]
     ) -> dict[str, LossTerm]:
-        network, losses = networks[MAIN], []
-        keep_mask = self._compiled and self._spec.temporal is not None
-        for batch in inputs:
-            velocity = network(batch.clips, batch.timestep, batch.prompts, batch.text_lengths, keep_mask=keep_mask)
-            error = velocity.float() - batch.target
-            losses.append(batch.weight * error.square().flatten(1).mean(1).sum())
+        network: Any = networks[MAIN]
+        batches = [Inputs(batch.clips, batch.timestep, batch.prompts, batch.text_lengths) for batch in inputs]
+        velocities = network.forward_together(batches, keep_mask=self._compiled and self._spec.temporal is not None)
+        losses = [
+            batch.weight * (velocity.float() - batch.target).square().flatten(1).mean(1).sum()
+            for batch, velocity in zip(inputs, velocities, strict=True)
+        ]
         return {"flow": LossTerm(torch.stack(losses).sum())}
 
     def _sample_latents(self, clip: PyramidClip, row: int, draws: Draws) -> Tensor:

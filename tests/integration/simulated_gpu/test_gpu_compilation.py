@@ -1,0 +1,37 @@
+"""Inductor's own code for an H100, on the simulated GPU."""
+
+import pytest
+from helpers import unavailable
+
+from benchmarks import full_size
+from benchmarks.simulated_gpu import inductor, runtime
+
+pytestmark = pytest.mark.simulated_gpu
+
+
+def graphs_and_launches(lengths):
+    """Train compiled attention on each length. Return the number of graphs, and the launches for the last length."""
+    full_size.simulate_without_values()
+    inductor.enable()
+    import torch
+    import torch.nn.functional as F
+
+    from runner.models.compilation import compiled
+    from runner.train.kernels import set_process_defaults
+
+    set_process_defaults()
+    attend, launches = compiled(lambda x: F.scaled_dot_product_attention(x, x, x.sin())), runtime.variable("launches")
+    for length in lengths:
+        x = torch.empty(2, 4, length, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        launches.value = 0
+        attend(x).backward(torch.empty_like(x))
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"], launches.value
+
+
+def test_flash_attention_has_one_graph_for_aligned_and_unaligned_lengths(monkeypatch):
+    if reason := runtime.missing_part():
+        unavailable(reason)
+    monkeypatch.setenv("TORCHINDUCTOR_FX_GRAPH_CACHE", "0")
+    graphs, launches = full_size.in_new_process(graphs_and_launches, (301, 304, 64))
+    # Attention and one fused kernel, in each direction.
+    assert graphs == 1 and launches >= 4
