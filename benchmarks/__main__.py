@@ -8,7 +8,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import checkpoints, language_model, long_run, overhead, recipes, remote_data, run_store
+from benchmarks import (
+    checkpoints,
+    compiled_resume,
+    language_model,
+    long_run,
+    many_ranks,
+    overhead,
+    recipes,
+    remote_data,
+    run_store,
+)
 
 ROWS = {
     "check": overhead.check,
@@ -18,6 +28,8 @@ ROWS = {
     "language": language_model.against_trainers,
     **recipes.ROWS,
     "checkpoint": checkpoints.stall,
+    "compiled": compiled_resume.first_step,
+    "ranks": many_ranks.counts,
     "data": remote_data.waiting,
     "memory": long_run.growth,
     "ls": run_store.listing_time,
