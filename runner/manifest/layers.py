@@ -44,6 +44,10 @@ class ManifestError(UserError):
         count = f"{len(self.problems)} error{'s' if len(self.problems) > 1 else ''}"
         super().__init__("\n".join([f"{count} in the settings:", *(f"  {problem}" for problem in self.problems)]))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Rank 0 pickles its errors for the other ranks. By default, the message would be passed as `problems`.
+        return type(self), (self.problems,)
+
 
 @dataclass(frozen=True)
 class Layer:

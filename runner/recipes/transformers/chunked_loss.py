@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial, partialmethod
+from itertools import chain
 from typing import Any
 
 import torch
@@ -109,7 +110,9 @@ def chunked_cross_entropy(
     `max_targets` is the most labels that any rank can have.
     """
     head = network.get_output_embeddings()
-    name = next((name for name, module in network.named_modules() if module is head), None)
+    # The head is nearly always a child, and walking all modules would take milliseconds of each micro-batch.
+    modules = chain(network.named_children(), network.named_modules())
+    name = next((name for name, module in modules if module is head), None)
     if name is None:
         raise _unsupported("it has no output head")
     network.set_submodule(name, _StandIn(head))
