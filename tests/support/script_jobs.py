@@ -26,7 +26,8 @@ signal.signal(signal.SIGTERM, signal.SIG_DFL if plan == "die" else save)
 seen = {"args": sys.argv[1:], "version": helper.VERSION, "files": sorted(os.listdir()), "pid": os.getpid()}
 (out / f".{attempt}-{rank}").write_text(json.dumps(seen))
 (out / f".{attempt}-{rank}").rename(out / f"seen-{attempt}-{rank}.json")
-print(f"started {attempt}-{rank} with", os.environ.get("MY_SECRET"))
+# One write, because the ranks' unbuffered output may mix between the parts of a print.
+sys.stdout.write(f"started {attempt}-{rank} with {os.environ.get('MY_SECRET')}\\n")
 if rank == "0":
     with open(os.environ["RUNNER_METRICS_FILE"], "a") as file:
         print(json.dumps({"step": int(attempt), "score": int(attempt) / 10}), file=file)
