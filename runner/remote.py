@@ -151,10 +151,30 @@ def upload(uri: str, data: bytes) -> None:
 
 
 def download(uri: str) -> bytes:
-    """Read a remote file in one request. By default, s3fs first asks for the size, to split a large download."""
+    """Read a remote file. On S3, a small one takes a single request, and a large one is read in parallel parts.
+
+    Left to itself, s3fs asks for the size of every file first, which doubles the requests for small ones.
+    """
+    from fsspec.asyn import sync
+
     fs = file_system(uri)
     splits = uri.startswith(S3_SCHEMES) and "max_concurrency" in inspect.signature(fs._cat_file).parameters
-    return fs.cat_file(uri, **({"max_concurrency": 1} if splits else {}))
+    small = _bucket_at(_root(uri)).call(sync, fs.loop, _get_if_small, fs, uri) if splits else None
+    return fs.cat_file(uri) if small is None else small
+
+
+async def _get_if_small(s3: Any, uri: str) -> bytes | None:
+    """Return an object's contents, or None as soon as the response's headers show that s3fs would split it."""
+    bucket, key, version = s3.split_path(uri)
+    response = await s3._call_s3("get_object", Bucket=bucket, Key=key, **({"VersionId": version} if version else {}))
+    try:
+        return await response["Body"].read() if response.get("ContentLength", 0) <= s3.default_block_size else None
+    finally:
+        response["Body"].close()
+
+
+def _root(uri: str) -> str:
+    return "/".join(uri.split("/")[:3])
 
 
 @cache
@@ -176,7 +196,7 @@ def file_system(uri: str) -> Any:
     """Return the fsspec file system for a remote URI, wrapped with retries."""
     import fsspec
 
-    root = "/".join(uri.split("/")[:3])
+    root = _root(uri)
     try:
         fs_class = fsspec.get_filesystem_class(uri.partition("://")[0])
         if uri.startswith(S3_SCHEMES):

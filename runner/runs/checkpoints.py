@@ -23,8 +23,6 @@ from runner.storage import Location, digest, require_known_format
 FORMAT = 2
 """The newest format. A checkpoint has format 1 unless the entry of one of its files asks for a later one."""
 COMMIT = "commit.json"
-_SPLIT_BYTES = 50 << 20
-"""Above this size, a file is left to fsspec, which downloads several parts of it at once."""
 _FOLDER = re.compile(r"step-(\d+)")
 _ATTEMPT_PREFIX = re.compile(r"attempt(\d+)-")
 
@@ -99,7 +97,7 @@ class Checkpoint:
         """Return a file's contents, after verifying its size and checksum."""
         file = self.folder / name
         try:
-            data = file.fs.cat_file(file.uri) if self.files[name]["size"] > _SPLIT_BYTES else file.read()
+            data = file.read()
         except FileNotFoundError:
             raise CorruptCheckpoint(f"{file} is missing") from None
         self._require_size(name, self.files[name], len(data))

@@ -55,6 +55,26 @@ def test_of_simultaneous_creations_exactly_one_wins(bucket):
     assert won.count(True) == 1 and (bucket / "race.json").read_json() == won.index(True)
 
 
+def test_a_small_download_is_one_request_and_a_large_one_is_split(bucket, monkeypatch):
+    import s3fs
+
+    call, sent = s3fs.S3FileSystem._call_s3, []
+
+    async def recording(self, method, *arguments, **keywords):
+        sent.append(keywords.get("Range", method))
+        return await call(self, method, *arguments, **keywords)
+
+    contents = {"empty": b"", "small": b"0123", "large": b"0123456789"}
+    for name, data in contents.items():
+        (bucket / name).write(data)
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", recording)
+    monkeypatch.setattr(bucket.fs._target, "default_block_size", 4)
+    assert [(bucket / name).read() for name in ("empty", "small")] == [b"", b"0123"] and sent == ["get_object"] * 2
+    assert (bucket / "large").read() == contents["large"] and sent[-3:] == ["bytes=0-3", "bytes=4-7", "bytes=8-9"]
+    with pytest.raises(FileNotFoundError):
+        (bucket / "missing").read()
+
+
 @pytest.mark.parametrize("megabytes", [32, pytest.param(101, id="multipart", marks=pytest.mark.full)])
 def test_a_large_upload_is_not_copied_and_is_whole_after_a_retry(bucket, monkeypatch, megabytes):
     from aiobotocore.client import AioBaseClient
