@@ -21,6 +21,8 @@ import psutil
 from benchmarks import racing
 from benchmarks.racing import RUNNER, TTS
 from benchmarks.s3_server import Relay, minio
+from runner.launch.overview import summarize
+from runner.runs.attempt import Attempt
 from runner.runs.checkpoints import COMMIT, step_folder
 from runner.runs.journal import Journal
 from runner.runs.store import Store
@@ -96,6 +98,7 @@ def listing_requests(folder: Path) -> Iterator[str]:
         files = {path: (original / path).read() for path in original.sizes()}
         status = json.loads(files["attempts/1/status.json"])
         status |= {"state": "running", "supervisor": status["supervisor"] | {"machine": "another"}}
+        status["progress"] = json.loads(files["attempts/1/progress.json"])
 
         def requests(store: Location, *options: str) -> str:
             relay.requests.clear()
@@ -113,6 +116,8 @@ def listing_requests(folder: Path) -> Iterator[str]:
                         (run / path).write(data)
                 if case in ("running", "lost"):
                     (run / "attempts/1/status.json").write_json(status | {"heartbeat": time.time()})
+                if case == "running":
+                    summarize(Attempt(run, 1))
             # The store's clock decides when a heartbeat is stale.
             time.sleep(65 if case == "lost" else 0)
             first, again, metric = requests(store), requests(store), requests(store, "--metric", "loss")

@@ -48,6 +48,7 @@ class Supervisor:
         self._reserve = attempt.folder / "reserve"
         self._log = NodeLog(attempt.log_folder(0), self._job.spec)
         self._restart: Health | None = None
+        self._needs_summary = not attempt.folder.is_local
         self._health, self._reported_at, self._report_lock = Health("pending"), 0.0, threading.Lock()
 
     def supervise(self) -> Health:
@@ -83,7 +84,7 @@ class Supervisor:
         if self._attempt.exists():
             self._report(health)
             if not health.live:
-                summarize(self._run)
+                summarize(self._attempt)
         return health
 
     def _is_evicted(self) -> bool:
@@ -207,7 +208,14 @@ class Supervisor:
         if self._attempt.exists():
             if time.monotonic() - self._reported_at >= HEARTBEAT_SECONDS:
                 self._report()
+                self._summarize_once_training()
             self._log.flush_if_due()
+
+    def _summarize_once_training(self) -> None:
+        """Write the run's summary once its first progress shows that the files of its start are complete."""
+        if self._needs_summary and self._health.state == "running" and self._attempt.read("progress"):
+            self._needs_summary = False
+            summarize(self._attempt)
 
     def _report_round(self, waiting_for: str | None) -> None:
         if (health := Health("pending", waiting_for) if waiting_for else Health("running")) != self._health:

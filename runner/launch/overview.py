@@ -10,7 +10,7 @@ from typing import Any
 from runner.errors import UserError
 from runner.launch import observe
 from runner.launch.secrets import secrets_in
-from runner.runs.attempt import LIVE_STATES, Attempt
+from runner.runs.attempt import Attempt, Health
 from runner.runs.evaluations import as_metrics, stored_evaluations
 from runner.runs.metrics import LatestValues
 from runner.runs.run import Run
@@ -37,43 +37,56 @@ def overview_of(run: Run, metric: str | None = None) -> Overview | None:
     """Return the overview of a run, or None if its folder is not a run. This updates the summary of a remote run."""
     if not run.folder.is_local:
         with contextlib.suppress(Outdated):
-            return _from_snapshot(Snapshot(run), metric)
+            attempts = (snapshot := Snapshot(run)).run.attempts()
+            return _from_snapshot(snapshot, attempts[-1], _health(attempts[-1]), metric) if attempts else None
     if not (attempts := run.attempts()):
         return None
-    return _overview(run, attempts[-1], run.metric_log().latest_values(metric) if metric else None)
+    health = _health(attempts[-1])
+    return _overview(run, attempts[-1], health, run.metric_log().latest_values(metric) if metric else None)
 
 
-def summarize(run: Run) -> None:
-    """Write the summary of a remote run that has just ended. If that fails, the next `runner ls` writes it."""
-    if not run.folder.is_local:
+def summarize(attempt: Attempt) -> None:
+    """Write a remote run's summary, as its attempt starts to train or ends. If that fails, `runner ls` writes it."""
+    if not attempt.folder.is_local:
         with contextlib.suppress(OSError, UserError, ValueError, Outdated):
-            snapshot = Snapshot(run)
+            snapshot = Snapshot(Run(attempt.run_folder))
             # A later attempt may have taken over, and a node cannot ask the launcher about that one.
-            if snapshot.run.latest().has_concluded():
-                snapshot.latest_values(None)
-                _from_snapshot(snapshot, None)
+            if (latest := snapshot.run.latest()).number == attempt.number:
+                if latest.has_concluded():
+                    snapshot.latest_values(None)
+                _from_snapshot(snapshot, latest, latest.health(), None)
 
 
-def _from_snapshot(snapshot: Snapshot, metric: str | None) -> Overview | None:
-    if not (attempts := snapshot.run.attempts()):
-        return None
-    latest = attempts[-1]
-    overview = _overview(snapshot.run, latest, snapshot.latest_values(metric) if metric else None)
-    if overview.status["state"] == "lost" and not latest.has_concluded():
+def _health(attempt: Attempt) -> Health:
+    with contextlib.nullcontext() if attempt.has_concluded() else _launcher_lock:
+        return observe.health_of(attempt)
+
+
+def _from_snapshot(snapshot: Snapshot, latest: Attempt, health: Health, metric: str | None) -> Overview:
+    if health.live:
+        snapshot.use_heartbeat(latest)
+    logged = _latest_values(snapshot, latest, health, metric) if metric else None
+    overview = _overview(snapshot.run, latest, health, logged)
+    if health.state == "lost" and not latest.has_concluded():
         snapshot.confirm_lost(latest)
     # Earlier releases stored secrets in the attempt records. They must not spread to another file.
-    if not any(_holds_secrets(attempt.record["spec"]) for attempt in (attempts[0], latest)):
-        snapshot.save(is_live=overview.status["state"] in LIVE_STATES)
+    if not any(_holds_secrets(attempt.record["spec"]) for attempt in (snapshot.run.attempts()[0], latest)):
+        snapshot.save(live=latest if health.live else None)
     return overview
+
+
+def _latest_values(snapshot: Snapshot, latest: Attempt, health: Health, metric: str) -> LatestValues:
+    """Return values that include `metric`. A live run's progress has its last training metrics, at no request."""
+    # A script's progress can still hold values that its journal has superseded.
+    last_line = latest.read("progress").get("metrics", {}) if health.live and not latest.is_script else {}
+    return LatestValues([last_line], complete=False) if metric in last_line else snapshot.latest_values(metric)
 
 
 def _holds_secrets(spec: dict[str, Any] | None) -> bool:
     return spec is not None and (bool(secrets_in(spec["manifest"])) or _holds_secrets(spec["parent"]))
 
 
-def _overview(run: Run, attempt: Attempt, logged: LatestValues | None) -> Overview:
-    with contextlib.nullcontext() if attempt.has_concluded() else _launcher_lock:
-        health = observe.health_of(attempt)
+def _overview(run: Run, attempt: Attempt, health: Health, logged: LatestValues | None) -> Overview:
     status, evaluations = run.status(attempt, health), stored_evaluations(run)
     status |= {"size": sum(run.folder.sizes().values()), "evaluations": evaluations}
     records = sorted([*(logged.records if logged else ()), *map(as_metrics, evaluations)], key=lambda r: r["step"])

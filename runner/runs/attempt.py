@@ -5,7 +5,7 @@ Each file in that folder has exactly one writer:
 File           Writer         Contents
 attempt.json   submitter      Format version, spec, package versions, job and container image. Written once.
 spec.json      supervisor     The completed spec, if `[lora]` depends on a file that only the nodes can read.
-status.json    supervisor     State and heartbeat.
+status.json    supervisor     State and heartbeat. In an object store, also a copy of progress.json for `runner ls`.
 inputs.json    supervisor     Fingerprint of the data, the parent's weights, and the stage key.
 index.json     supervisor     Which file in the store's cache lists the dataset's rows, and their sources.
 choices.json   rank 0         What each "auto" setting resolved to, and the workers' package versions.
@@ -214,7 +214,9 @@ class Attempt:
 
     def report(self, health: Health) -> None:
         """Write `health` to status.json, with a fresh heartbeat."""
-        self.write("status", _status(health), durable=not health.live)
+        # The copy saves `runner ls` a request. See `Snapshot.use_heartbeat`.
+        progress = self.read("progress") if health.live and not self.folder.is_local else {}
+        self.write("status", _status(health) | ({"progress": progress} if progress else {}), durable=not health.live)
 
     def has_concluded(self) -> bool:
         """Return whether a final state has been recorded."""

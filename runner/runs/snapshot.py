@@ -8,6 +8,7 @@ was replaced since, by any release, is read from the store.
 from __future__ import annotations
 
 import contextlib
+import json
 import re
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -15,13 +16,14 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from runner.runs.attempt import Attempt
+from runner.runs.attempt import HEARTBEAT_SECONDS, Attempt
 from runner.runs.metrics import LatestValues
 from runner.runs.run import SUMMARY, Run
 from runner.storage import Location, digest, objects_under
 
 _METRICS_PART = re.compile(r"attempts/\d+/metrics/.*")
-_REWRITTEN_WHILE_LIVE = ("/status.json", "/progress.json")
+_MAX_PROGRESS_LAG = 2 * HEARTBEAT_SECONDS
+"""If progress.json is newer than the heartbeat by more seconds than this, the heartbeat's copy of it is not used."""
 
 
 class Outdated(Exception):
@@ -72,6 +74,14 @@ class Snapshot:
             self._contents[path] = (self._original.folder / path).read() if self.objects[path]["size"] else b""
         return self._contents[path]
 
+    def use_heartbeat(self, live: Attempt) -> None:
+        """Answer reads of a live attempt's progress.json with the copy in its status.json, if that is recent."""
+        paths = _rewritten_files(live)
+        reported, progressed = (self.objects.get(path, {}).get("LastModified") for path in paths)
+        is_recent = reported and progressed and (progressed - reported).total_seconds() <= _MAX_PROGRESS_LAG
+        if is_recent and (progress := live.read("status").get("progress")):
+            self._contents.setdefault(paths[1], json.dumps(progress).encode())
+
     def latest_values(self, key: str | None) -> LatestValues:
         """Like `MetricLog.latest_values`, but from the summary if it has the answer."""
         if not (self._latest and self._latest.settles(key)):
@@ -84,16 +94,18 @@ class Snapshot:
         if f"attempts/{attempt.number}/status.json" not in self._summarized and self._list() != self.objects:
             raise Outdated
 
-    def save(self, *, is_live: bool) -> None:
-        """Store what has been read as the run's summary, if that is news and the store is writable."""
+    def save(self, live: Attempt | None) -> None:
+        """Store what has been read as the run's summary, if that is news and the store is writable.
+
+        What the `live` attempt keeps rewriting is left out.
+        """
+        left_out = _rewritten_files(live) if live else ()
         files = {
             path: _Copy(version=version, text=data.decode())
             for path, data in self._contents.items()
-            if (version := _version(self.objects[path]))
-            and data.isascii()
-            and not (is_live and path.endswith(_REWRITTEN_WHILE_LIVE))
+            if (version := _version(self.objects[path])) and data.isascii() and path not in left_out
         }
-        latest = {self._journals: self._latest} if self._journals and self._latest and not is_live else {}
+        latest = {self._journals: self._latest} if self._journals and self._latest and not live else {}
         if files and (summary := _Summary(files=files, latest=latest)) != self._stored:
             with contextlib.suppress(OSError):
                 (file := self._original.folder / SUMMARY).write(summary.model_dump_json().encode())
@@ -136,6 +148,10 @@ class _ListedLocation(Location):
 
     def write(self, data: bytes, *, durable: bool = False) -> None:
         raise Outdated
+
+
+def _rewritten_files(attempt: Attempt) -> tuple[str, str]:
+    return f"attempts/{attempt.number}/status.json", f"attempts/{attempt.number}/progress.json"
 
 
 def _read_summary(run: Run) -> _Summary:

@@ -7,14 +7,16 @@ import time
 from unittest import mock
 
 import pytest
-from helpers import ROOT, cli, files_in, resume, train, unavailable
+from helpers import ROOT, cli, files_in, resume, train, unavailable, until
 
 from benchmarks.s3_server import Relay, minio
+from runner import storage
 from runner.launch import observe
 from runner.launch.local import LocalLauncher
 from runner.launch.overview import overview_of
 from runner.plugin import JobState
 from runner.runs import attempt as attempts
+from runner.runs import snapshot as snapshots
 from runner.runs.attempt import Health
 from runner.runs.evaluations import as_metrics, store_evaluation, stored_evaluations
 from runner.runs.run import SUMMARY
@@ -100,6 +102,47 @@ def test_requests_for_a_run_that_has_ended_is_live_or_is_lost(run, requests, mon
     assert listed(run)["state"] == "finished"
 
 
+def test_a_live_run_is_listed_from_its_heartbeat_unless_that_is_late(run, requests, monkeypatch):
+    second = run.attempt_after(run.latest())
+    second.create(run.latest().spec)
+    second.report(Health("pending"))
+    overview_of(run)
+    assert methods_sent(requests, run, None) == ("pending", ["GET"] * 3)
+
+    second.write("progress", {"step": 3, "steps": 4, "metrics": {"step": 3, "loss": 0.5}})
+    second.report(Health("running"))
+    second.write("progress", {"step": 4, "steps": 4, "metrics": {"step": 4, "loss": 0.25}})
+    assert methods_sent(requests, run, None) == methods_sent(requests, run, "loss") == ("running", ["GET"] * 3)
+    assert (row := overview_of(run, "loss")).status["step"] == 3 and row.values["loss"] == 0.5
+    with mock.patch.object(snapshots, "_MAX_PROGRESS_LAG", -1):
+        assert overview_of(run).status["step"] == 4
+
+    set_status(run, supervisor=ELSEWHERE)
+    monkeypatch.setattr(attempts, "STALE_SECONDS", -5)
+    assert [(status := overview_of(run).status)["state"], status["step"]] == ["lost", 4]
+
+
+@pytest.mark.full
+def test_the_first_listing_of_a_run_that_trains_finds_a_summary(remote, toy, requests, monkeypatch):
+    from runner.train.reporting import Reporter
+
+    saved, listings = Reporter.saved, []
+
+    def list_after_saving(reporter, step):
+        saved(reporter, step)
+        run = remote.run("live")
+        until(lambda: (run.folder / SUMMARY).exists() and "progress" in run.latest().read("status"), 20)
+        with mock.patch("runner.storage.download", wraps=storage.download) as download:
+            state = overview_of(run, "loss").status["state"]
+        listings.append((state, {call.args[0].rpartition("/")[2] for call in download.call_args_list}))
+
+    monkeypatch.setattr("runner.agent.supervisor.HEARTBEAT_SECONDS", 0.2)
+    monkeypatch.setattr(Reporter, "saved", list_after_saving)
+    train(remote, toy, run_id="live", stop_after=4)
+    # The supervisor's thread reads the progress meanwhile.
+    assert listings[0][0] == "running" and listings[0][1] - {"progress.json"} == {SUMMARY, "status.json"}
+
+
 def test_changes_that_ignore_the_summary_are_listed(run):
     before = listed(run)
     evaluation = {"step": 2, "weights": "ema", "rows": 1, "changes": []}
@@ -137,7 +180,7 @@ def test_no_summary_is_left_with_a_secret_in_a_read_only_store_or_after_rm(run, 
     assert overview_of(run) and SUMMARY not in run.folder.names()
 
     run.remove()
-    snapshot.save(is_live=False)
+    snapshot.save(live=None)
     assert not run.folder.sizes()
 
     (remote.folder / "dataset/part/0.bin").write(b"x")
