@@ -1,7 +1,7 @@
 """Counts the store requests of a job that is training, with the real supervisor and followers on a simulated clock.
 
 Requests take no time on that clock, so every poll comes as often as it can. Rank 0 logs all the time. The data, the
-checkpoints and the trackers are left out.
+checkpoints, the trackers and the summary, which is written once, are left out.
 """
 
 from __future__ import annotations
@@ -90,6 +90,7 @@ def requests_per_minute(store: Store, nodes: int) -> int:
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         stack.enter_context(mock.patch("runner.agent.node.time", clock))
         stack.enter_context(mock.patch.object(supervisor.Supervisor, "_record_inputs"))
+        stack.enter_context(mock.patch.object(supervisor.Supervisor, "_summarize_once_training"))
         for module in (follower, rendezvous, supervisor):
             stack.enter_context(mock.patch.multiple(module, time=clock, repeating=clock.repeating))
         for module in (follower, rendezvous):
