@@ -139,10 +139,12 @@ class Submission:
             code=self._store_folder() if self.spec.script else None,
         )
         if self.rolls_back:
-            branching.roll_back(self.run, step, attempt)
+            with attempt.copying():
+                branching.roll_back(self.run, step, attempt)
         elif parent:
             try:
-                branching.copy_into_fork(parent, step, attempt)
+                with attempt.copying():
+                    branching.copy_into_fork(parent, step, attempt)
             except BaseException:
                 self.run.folder.remove()
                 raise

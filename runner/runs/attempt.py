@@ -4,6 +4,7 @@ Each file in that folder has exactly one writer:
 
 File           Writer         Contents
 attempt.json   submitter      Format version, spec, package versions, job and container image. Written once.
+copying.json   submitter      Its heartbeat while it copies files for a fork or a rollback, if that takes long.
 spec.json      supervisor     The completed spec, if `[lora]` depends on a file that only the nodes can read.
 status.json    supervisor     State and heartbeat. In an object store, also a copy of progress.json for `runner ls`.
 inputs.json    supervisor     Fingerprint of the data, the parent's weights, and the stage key.
@@ -27,6 +28,7 @@ import contextlib
 import platform
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from importlib import metadata
@@ -35,7 +37,7 @@ from typing import Any, Literal
 from runner.credentials import redact, reveal
 from runner.errors import Exit, RunnerError, UserError
 from runner.manifest.runspec import RunSpec
-from runner.processes import known_dead, known_running, suspended_family, this_process
+from runner.processes import known_dead, known_running, repeating, suspended_family, this_process
 from runner.storage import Location, require_known_format
 
 FORMAT = 1
@@ -190,8 +192,8 @@ class Attempt:
         try:
             return file.read_json() or {}
         except ValueError as error:
-            # These two files are rewritten often and without fsync, so a power failure can leave them empty.
-            if name in ("status", "progress"):
+            # These files are rewritten often and without fsync, so a power failure can leave them empty.
+            if name in ("status", "progress", "copying"):
                 return {}
             raise UserError(f"{file} is corrupt: {error}") from error
 
@@ -218,6 +220,17 @@ class Attempt:
         progress = self.read("progress") if health.live and not self.folder.is_local else {}
         self.write("status", _status(health) | ({"progress": progress} if progress else {}), durable=not health.live)
 
+    @contextlib.contextmanager
+    def copying(self) -> Iterator[None]:
+        """Send the submitter's heartbeats while the block runs, since the attempt has no supervisor to send any yet."""
+
+        def beat() -> None:
+            if self.owns_run():
+                self.write("copying", {"heartbeat": time.time()}, durable=False)
+
+        with repeating(beat, HEARTBEAT_SECONDS):
+            yield
+
     def has_concluded(self) -> bool:
         """Return whether a final state has been recorded."""
         return self.read("status").get("state", "pending") not in LIVE_STATES
@@ -234,9 +247,10 @@ class Attempt:
         """Return the recorded health and, if the attempt appears to be lost, the reason."""
         if status := self.read("status"):
             health = Health(**{field.name: status[field.name] for field in fields(Health) if field.name in status})
-            process, heartbeat = status["supervisor"], status["heartbeat"]
+            process, heartbeat = status["supervisor"], ("status", status["heartbeat"])
         else:
-            health, process, heartbeat = Health("pending"), self.record["submitter"], self.record["created"]
+            health, process, copying = Health("pending"), self.record["submitter"], self.read("copying")
+            heartbeat = ("copying", copying["heartbeat"]) if copying else ("attempt", self.record["created"])
         # A dead process is expected in two cases: the submitter of a container job, and a node that exited cleanly on a
         # scheduler's signal.
         if health.live and known_dead(process) and not health.interrupted and (status or not self.record["image"]):
@@ -248,7 +262,7 @@ class Attempt:
         # A process that is known to be running is not lost, even without heartbeats: it may be unable to reach the
         # store.
         needs_heartbeat = health.live and not (status and known_running(process))
-        if needs_heartbeat and (seconds := self._age("status" if status else "attempt", heartbeat)) > STALE_SECONDS:
+        if needs_heartbeat and (seconds := self._age(*heartbeat)) > STALE_SECONDS:
             return health, f"It has sent no heartbeat for {seconds:.0f} seconds."
         return health, None
 

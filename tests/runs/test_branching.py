@@ -2,12 +2,15 @@
 
 import json
 import shutil
+import time
 
 import pytest
 import torch
 from helpers import ROOT, advised, cli, cli_with_workers, column, files_in, results, resume, tensors, train
 
 from runner.errors import Exit
+from runner.launch.submit import plan_fork
+from runner.runs import branching
 from runner.runs.store import Store
 
 ALL = ("model.dropout=0.2", "checkpoint.every=2", "checkpoint.keep=5")
@@ -62,6 +65,20 @@ def test_a_fork_repeats_its_parent_bit_for_bit_and_never_touches_or_needs_it(sto
 
     assert cli("rm", "parent").code == 0 and cli("gc").code == 0
     assert results(resume(same, step=4)) == uninterrupted
+
+
+def test_a_fork_is_not_lost_while_it_copies(store, toy, monkeypatch):
+    parent, copy, states = train(store, toy), branching.copy_into_fork, []
+
+    def slowly(parent, step, attempt):
+        time.sleep(3)
+        states.append(attempt.health().state)
+        copy(parent, step, attempt)
+
+    monkeypatch.setattr(branching, "copy_into_fork", slowly)
+    monkeypatch.setattr("runner.runs.attempt.HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr("runner.runs.attempt.STALE_SECONDS", 2)
+    assert plan_fork(parent, parent.latest().spec, store).open_attempt(None).claim() and states == ["pending"]
 
 
 def test_a_fork_goes_to_another_store_and_refuses_another_model(store, toy, tmp_path):
