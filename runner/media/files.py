@@ -45,5 +45,10 @@ SUFFIXES = {
 """The common extensions of each kind of media, which also serve as column names. `formats.py` knows the others."""
 
 
-READER_VERSION: Final = 2
+READER_VERSION: Final = 3
 """The latest version of the rules for reading and decoding data. A run keeps the version that it started with."""
+
+
+def decoding_version(version: int) -> int:
+    """Return the first reader version that decodes a row as this one does. Such versions share their cache entries."""
+    return min(version, 2)

@@ -141,6 +141,23 @@ def test_max_length_drops_a_text_of_any_length(tmp_path, cache):
     assert contents(found) == [{"text": "short"}] and found[0].filtered == {"data.filters.long": 1}
 
 
+def test_a_filter_sees_a_verbatim_text_as_the_model_does(tmp_path, cache):
+    texts = ("  indented", " \x1b[0m", " " + "x" * 200_000, "flush")
+    write_tar(tmp_path / "0.tar", [(f"{n}.json", json.dumps({"text": text}).encode()) for n, text in enumerate(texts)])
+    columns, settings = {"text": Column("text", "verbatim")}, {"max_unreadable": 2}
+    settings["filters"] = {"indented": {"column": "text", "matches": "^ |sh$"}}
+    assert contents(indexed(tmp_path, columns, cache, reader_version=2, **settings)) == [{"text": "flush"}]
+    assert [row["text"] for row in contents(indexed(tmp_path, columns, cache, **settings))] == list(texts)
+
+
+@pytest.mark.parametrize(("version", "held_out"), [({}, 1), ({"reader_version": 2}, 3)])
+def test_validation_rows_are_not_repeated(tmp_path, cache, version, held_out):
+    files(tmp_path, {"train.csv": "text\na\n", "val.csv": "text\nb\n"})
+    settings = {"validation": f"{tmp_path}/val.csv", "num_repeats": 3, **version}
+    found = indexed(tmp_path / "train.csv", {"text": Column("text")}, cache, **settings)
+    assert [row["text"] for row in shown(found)] == ["a"] * 3 + ["b"] * held_out
+
+
 class Payload:
     def __init__(self, path):
         self.path = path

@@ -30,7 +30,7 @@ from numpy.typing import NDArray
 from runner.data.cache import content_store
 from runner.data.encoding import EncodeResult, Rejection, cells_for
 from runner.errors import Skipped, UserError
-from runner.media.files import READER_VERSION
+from runner.media.files import READER_VERSION, decoding_version
 from runner.plugin import Encoder, Features, Row, SampleShape
 from runner.storage import Location, digest
 
@@ -48,7 +48,7 @@ def _entry_dtype(fields: Sequence[str]) -> np.dtype[Any]:
 
 
 _ENTRY_DTYPES = {1: _entry_dtype(SampleShape._fields[:6]), 2: _entry_dtype(SampleShape._fields)}
-"""The dtype of a segment's table, by reader version. Version 1 does not record truncation."""
+"""The dtype of a segment's table, by decoding version. Version 1 does not record truncation."""
 
 
 class EntryStatus(IntEnum):
@@ -75,6 +75,7 @@ class FeatureCache:
         self, cache: Location, encoder: Encoder, version: int = READER_VERSION, *, holds_features: bool = True
     ) -> None:
         self.encoder, self.holds_features = encoder, holds_features
+        version = decoding_version(version)
         self._version, self._entry_dtype = version, _ENTRY_DTYPES[version]
         identity = [version, encoder.reads, encoder.identity, *([] if holds_features else ["measures"])]
         self.folder = cache / "features" / digest(identity)[:32]

@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 import re
 
-from runner.data.sources.records import MAX_TEXT
 from runner.plugin.config.data import Filter
 from runner.plugin.records import UnusableRecord
 
 _LATIN = re.compile("[A-Za-z]")
 
 
-def passes(rule: Filter, text: str, divisor: str) -> bool:
-    """Whether a cell's text meets every condition of the rule. `divisor` is the cell of `rule.per`, if any."""
+def passes(rule: Filter, text: str, divisor: str, longest: int) -> bool:
+    """Whether a cell's text meets every condition of the rule.
+
+    `divisor` is the cell of `rule.per`, if any, and `longest` is the default of `rule.max_length`.
+    """
     if (rule.min is not None or rule.max is not None) and (divisor or not rule.per):
         try:
             number = float(text) / float(divisor or 1)
@@ -26,7 +28,7 @@ def passes(rule: Filter, text: str, divisor: str) -> bool:
         if number < lowest or number > highest:
             return False
     return (
-        (rule.min_length or 0) <= len(text) <= (MAX_TEXT if rule.max_length is None else rule.max_length)
+        (rule.min_length or 0) <= len(text) <= (longest if rule.max_length is None else rule.max_length)
         and (rule.one_of is None or text in rule.one_of)
         and text not in (rule.none_of or ())
         and (rule.matches is None or re.search(rule.matches, text) is not None)

@@ -28,7 +28,8 @@ def readings(spec: DataSource, columns: Mapping[str, Column]) -> list[SourceRead
     for table, configured in spec.sources().items():
         variants = {"uri": (source := configured.model_copy(update={"reader_version": spec.reader_version}))}
         if source.validation:
-            overrides = {"uri": source.validation, "files": None, "folder_repeats": False}
+            overrides: dict[str, object] = {"uri": source.validation, "files": None, "folder_repeats": False}
+            overrides |= {"num_repeats": 1} if spec.reader_version > 2 else {}
             variants["validation"] = source.model_copy(update=overrides)
         for key, variant in variants.items():
             try:

@@ -15,11 +15,11 @@ from runner.data.sources.file_cells import MissingFile, file_cell
 from runner.data.sources.filters import passes
 from runner.data.sources.joins import JoinedRows
 from runner.data.sources.paths import FileFinder
-from runner.data.sources.records import MAX_TEXT, normalize_name
+from runner.data.sources.records import MAX_JSON_BYTES, MAX_TEXT, normalize_name
 from runner.data.sources.tally import Tally
 from runner.data.sources.text_cells import json_cell, text_cell, verbatim_cell
 from runner.errors import UserError, listing, suggest
-from runner.media.files import SUFFIXES
+from runner.media.files import SUFFIXES, decoding_version
 from runner.plugin import PRIOR_ROLE, Column, DataSource, ReadOptions, Record, SourcePart
 from runner.plugin.records import UnusableRecord
 from runner.storage import Location
@@ -49,6 +49,9 @@ class RoleMapper:
             for key, column in (("column", rule.column), ("per", rule.per))
             if column
         }
+        verbatim = {name for role, names in self._names.items() if columns[role].kind == "verbatim" for name in names}
+        filtered = {normalize_name(rule.column) for rule in source.filters.values()}
+        self._filtered_verbatim = sorted(verbatim & filtered) if source.reader_version > 2 else []
         files = frozenset(name for role, names in self._names.items() if columns[role].is_file for name in names)
         self._joins = {
             role: JoinedRows(column.join, self._names[role], self._all_records)
@@ -81,7 +84,9 @@ class RoleMapper:
                 checksums=checksums,
                 optional_text=all(columns[role].is_file for role in required),
             )
-            self.identity += [source.reader_version, source.caption, checksums, *join_columns]
+            self.identity += [decoding_version(source.reader_version), source.caption, checksums, *join_columns]
+        if self._filtered_verbatim:
+            self.identity += [self._filtered_verbatim]
         if source.prior or source.num_repeats > 1:
             self.identity += [source.prior, source.num_repeats]
 
@@ -188,9 +193,13 @@ class RoleMapper:
             cell, divisor = (
                 record.fields.get(normalize_name(column), "") if column else "" for column in (rule.column, rule.per)
             )
-            # `text_cell` would count such a text as unreadable, although this filter is there to drop it.
-            is_huge = rule.max_length and isinstance(cell, str) and len(cell) > max(rule.max_length, MAX_TEXT)
-            if is_huge or (cell != "" and not passes(rule, text_cell(cell, rule.column, self._strip), str(divisor))):
+            is_verbatim = normalize_name(rule.column) in self._filtered_verbatim
+            read, longest = (verbatim_cell, MAX_JSON_BYTES) if is_verbatim else (text_cell, MAX_TEXT)
+            # `read` would count such a text as unreadable, although this filter is there to drop it.
+            is_huge = rule.max_length and isinstance(cell, str) and len(cell) > max(rule.max_length, longest)
+            if is_huge or (
+                cell != "" and not passes(rule, read(cell, rule.column, self._strip), str(divisor), longest)
+            ):
                 return f"{self._table}.filters.{name}"
         return None
 

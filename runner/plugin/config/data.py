@@ -175,7 +175,7 @@ class DataSource(Component):
     folder_repeats: Annotated[bool, LegacyDefault(True)] = True
     """Whether images and videos in a folder named like 10_name repeat 10 times an epoch, as in kohya's trainer."""
     num_repeats: Annotated[Annotated[int, Field(ge=1, le=1000)], LegacyDefault(1)] = 1
-    """How many times each of this source's rows appears in an epoch."""
+    """How many times each of this source's training rows appears in an epoch."""
     prior: Annotated[bool, LegacyDefault(False)] = False
     """Whether this source holds the class images for prior preservation."""
     beside: dict[str, SidecarFile] = Field(default_factory=dict)
@@ -208,7 +208,7 @@ class DataSource(Component):
     """Whether the frozen encoders' outputs are cached, or the names of those that are. The rest run on the fly."""
     checksums: Annotated[bool | Literal["auto"], LegacyDefault("auto")] = "auto"
     """Whether a file is identified by a checksum of its contents, or by its name and size."""
-    reader_version: Annotated[Literal[1, 2], LegacyDefault(1)] = READER_VERSION
+    reader_version: Annotated[Literal[1, 2, 3], LegacyDefault(1)] = READER_VERSION
     """The version of the rules for reading and decoding rows. A run keeps the one that it started with."""
 
     @abstractmethod
@@ -239,7 +239,8 @@ class DataSource(Component):
             for key in _MIX_WIDE_KEYS:
                 if getattr(source, key) != getattr(usual, key):
                     yield f"mix.{name}.{key}", f"applies to the whole mix. Set data.{key}."
-            if source.reader_version not in (usual.reader_version, self.reader_version):
+            # A source that does not set it has the default of the release that stored it, which is 2 or later.
+            if source.reader_version == 1 and self.reader_version != 1:
                 yield f"mix.{name}.reader_version", f"must equal data.reader_version, which is {self.reader_version}."
             if (source.weight is None) != (self.weight is None):
                 key = f"mix.{name}.weight" if source.weight is None else "weight"
