@@ -12,5 +12,6 @@ adapter_writing writes adapters and whole networks for other tools
 assets          metadata saved with the weights, and a run's copies of frozen encoders
 offload         offloads a frozen encoder that does not fit on the GPU
 mirror          keeps hub downloads in the run store, for nodes without a persistent disk
+verbosity       silences transformers' warnings
 whisper         Whisper's language codes and text normalization, and word error counts
 """

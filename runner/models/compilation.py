@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,11 +11,15 @@ _LOGSUMEXP = 5
 """Its position among the arguments of FlashAttention's backward operator."""
 
 
-def compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a block's compiled `forward`. This also configures the compiler for the whole process."""
+def compile_blocks(blocks: Iterable[torch.nn.Module]) -> None:
+    """Compile each block's `forward`, so that a strategy's hooks stay outside the graph.
+
+    This also configures the compiler for the whole process.
+    """
     _configure()
-    # Shapes are dynamic from the start, because otherwise the first step after a resume would run different kernels.
-    return torch.compile(forward, dynamic=True)
+    for block in blocks:
+        # Shapes are dynamic from the start, or else the first step after a resume would run different kernels.
+        block.forward = torch.compile(block.forward, dynamic=True)
 
 
 def _configure() -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,8 @@ from runner.hub.weights import meta_tensor
 from runner.plugin import MAIN, Initializer, Manifest
 from runner.plugin.draws import seed_torch
 
+T = TypeVar("T")
+
 
 class BlockParameters(NamedTuple):
     """Parameters that are allocated, initialized and sharded together: those of one block, or those of the root."""
@@ -21,6 +24,11 @@ class BlockParameters(NamedTuple):
     module: nn.Module
     parameters: dict[str, nn.Parameter]
     """Keyed by their names in the whole network."""
+
+
+def evenly_spaced(blocks: Sequence[T], fraction: float) -> list[T]:
+    """Return this fraction of the blocks, rounded up and evenly spaced, starting with the first."""
+    return [block for n, block in enumerate(blocks) if math.ceil((n + 1) * fraction) > math.ceil(n * fraction)]
 
 
 def build_from_recipe(manifest: Manifest, name: str) -> nn.Module:

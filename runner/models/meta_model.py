@@ -6,7 +6,6 @@ The order matters: FP8, LoRA, freezing, quantization, sequence parallelism, acti
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Mapping
 
 import torch
@@ -16,10 +15,10 @@ from runner.distributed.sequence import SequenceGroup
 from runner.errors import UserError
 from runner.hub.weights import meta_tensor
 from runner.models.activation_checkpointing import checkpointed
-from runner.models.compilation import compiled
+from runner.models.compilation import compile_blocks
 from runner.models.from_pretrained import explaining_from_pretrained
 from runner.models.lora import add_adapters, stored_name, train_only
-from runner.models.meta_device import blocks_of, build_on_meta, initializer_of, tied_names
+from runner.models.meta_device import blocks_of, build_on_meta, evenly_spaced, initializer_of, tied_names
 from runner.models.precision import PrecisionPolicy
 from runner.models.quantization import quantize_frozen_layers
 from runner.plugin import EMA_NETWORK, MAIN, Manifest, ModelSpec
@@ -104,16 +103,13 @@ class MetaModel:
         """Checkpoint the activations of this fraction of the blocks, evenly spaced."""
         if fraction and not self.blocks and self.origin == MAIN:
             raise UserError("train.activation_checkpointing is on, but this model declares no repeated blocks.")
-        for number, block in enumerate(self.blocks):
-            if math.ceil((number + 1) * fraction) > math.ceil(number * fraction):
-                # partial binds this block's forward now. A lambda would look it up late, and call the last block.
-                block.forward = functools.partial(checkpointed, block.forward)
+        for block in evenly_spaced(self.blocks, fraction):
+            # partial binds this block's forward now. A lambda would look it up late, and call the last block.
+            block.forward = functools.partial(checkpointed, block.forward)
 
     def compile(self) -> None:
         """Compile each block, or the whole network if it has no blocks."""
-        for block in self.blocks or [self.network]:
-            # Only the forward method is compiled, so that a strategy's hooks stay outside the graph.
-            block.forward = compiled(block.forward)
+        compile_blocks(self.blocks or [self.network])
 
 
 def build_meta_models(manifest: Manifest, precision: PrecisionPolicy, sequence: SequenceGroup) -> dict[str, MetaModel]:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 import mmap
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -22,7 +21,7 @@ from torch.autograd.graph import Node, saved_tensors_hooks
 from torch.utils._pytree import tree_leaves
 
 from runner.errors import UserError
-from runner.models.meta_device import BlockParameters, parameters_by_block, swap_data
+from runner.models.meta_device import BlockParameters, evenly_spaced, parameters_by_block, swap_data
 from runner.models.meta_model import MetaModel
 from runner.models.quantization import QuantizedLinear
 
@@ -43,7 +42,7 @@ def offloaded_parameters(meta_model: MetaModel) -> list[BlockParameters]:
         if block is not meta_model.network
         and (frozen := {path: p for path, p in parameters.items() if meta_model.key(path) not in meta_model.changing})
     ]
-    return [group for n, group in enumerate(candidates) if math.ceil((n + 1) * fraction) > math.ceil(n * fraction)]
+    return evenly_spaced(candidates, fraction)
 
 
 def require_offloadable(meta_models: Iterable[MetaModel]) -> None:

@@ -43,7 +43,14 @@ if TYPE_CHECKING:
     from runner.plugin.config.objective import ObjectiveSpec
     from runner.plugin.config.optimizer import OptimizerSpec, ScheduleSpec
     from runner.plugin.config.parallel import Footprint, ParallelSpec
-    from runner.plugin.config.rules import heads_conflict, model_of, stage_conflicts, suits_fp8, wrong_model
+    from runner.plugin.config.rules import (
+        heads_conflict,
+        lora_scale_conflict,
+        model_of,
+        stage_conflicts,
+        suits_fp8,
+        wrong_model,
+    )
     from runner.plugin.config.sampler import MetricSpec, SamplerSpec
     from runner.plugin.config.spec import (
         WEIGHT_FILES,
@@ -215,6 +222,7 @@ __all__ = [
     "heads_conflict",
     "is_video",
     "listing",
+    "lora_scale_conflict",
     "meta_tensor",
     "model_of",
     "normal",

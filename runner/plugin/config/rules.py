@@ -28,6 +28,12 @@ def wrong_model(spec: Component, manifest: Manifest, kind: type[ModelSpec], name
         yield "type", f'"{spec.type}" is for a {name} model, not a "{manifest.model.type}" one.'
 
 
+def lora_scale_conflict(scale: float, manifest: Manifest) -> ConfigErrors:
+    """Yield an error if a sampler's `lora_scale` is set, but the run has no adapter to scale."""
+    if scale != 1 and manifest.lora is None:
+        yield "lora_scale", "would do nothing without a [lora] table."
+
+
 def stage_conflicts(own: Spec, parent: Spec, free: Collection[str]) -> ConfigErrors:
     """Yield an error for each key that differs from the parent stage's, unless its last name is in `free`.
 

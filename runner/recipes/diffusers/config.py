@@ -28,6 +28,7 @@ from runner.plugin import (
     Spec,
     Trajectory,
     Uri,
+    lora_scale_conflict,
     suits_fp8,
     wrong_model,
 )
@@ -280,5 +281,4 @@ class PipelineSampling(SamplerSpec):
             yield "height" if self.width else "width", "is missing. Give width and height together."
         if self.more_references and not (self.image or self.images):
             yield "more_references", "follow the first reference, which is missing. Give that as image."
-        if self.lora_scale != 1 and manifest.lora is None:
-            yield "lora_scale", "would do nothing without a [lora] table."
+        yield from lora_scale_conflict(self.lora_scale, manifest)

@@ -26,6 +26,7 @@ from runner.plugin import (
     SamplerSpec,
     Trajectory,
     UserError,
+    lora_scale_conflict,
     model_of,
     suits_fp8,
     wrong_model,
@@ -210,8 +211,7 @@ class Generate(SamplerSpec):
     def check_inputs(self, manifest: Manifest) -> ConfigErrors:
         if self.top_p < 1 and not self.temperature:
             yield "top_p", "would do nothing while temperature is 0."
-        if self.lora_scale != 1 and manifest.lora is None:
-            yield "lora_scale", "would do nothing without a [lora] table."
+        yield from lora_scale_conflict(self.lora_scale, manifest)
 
 
 class WordErrorRate(MetricSpec):

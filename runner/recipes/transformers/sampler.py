@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import copy
 from abc import abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 import transformers
 
 from runner.hub.lora import scaled_adapters
+from runner.hub.verbosity import quiet_transformers
 from runner.plugin import Assets, File, GeneratedOutput, Location, Sampler, Skipped, Unreadable, UserError
 from runner.recipes.transformers.config import Generate, TransformersModel
 from runner.recipes.transformers.speech import WhisperProcessing
@@ -49,7 +48,11 @@ class _GeneratingSampler(Sampler):
 
     def generate(self, network: Any, prompt: str, noise_key: tuple[int, ...]) -> GeneratedOutput:
         # Every token has a new length, for which compiled blocks would be compiled again.
-        with scaled_adapters(network, self._spec.lora_scale), torch.compiler.set_stance("force_eager"), _quiet():
+        with (
+            scaled_adapters(network, self._spec.lora_scale),
+            torch.compiler.set_stance("force_eager"),
+            quiet_transformers(),
+        ):
             tokens, limit = self._new_tokens(network, prompt)
         text = self._run.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         note = f"cut off after {limit} tokens" if len(tokens) >= limit else ""
@@ -146,14 +149,3 @@ class TranscriptSampler(_GeneratingSampler):
             **sampling,
         }
         return network.generate(features, **options)[0].tolist(), limit
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Hide the warnings that transformers gives about its own default settings at every call."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)

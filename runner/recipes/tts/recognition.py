@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from runner.hub.verbosity import quiet_transformers
 from runner.hub.whisper import language_code, normalized_words
 from runner.plugin import Audio, PretrainedFolder, UserError
 
@@ -69,10 +70,5 @@ class Whisper:
             waveforms, sampling_rate=extractor.sampling_rate, return_attention_mask=True, return_tensors="pt", **padding
         )
         task = {"language": self._language, "task": "transcribe"} if self._is_multilingual else {}
-        # transformers warns about its own settings for every batch.
-        verbosity = transformers.logging.get_verbosity()
-        transformers.logging.set_verbosity_error()
-        try:
+        with quiet_transformers():
             return self._model.generate(**inputs.to(self._device), num_beams=1, **task, **options).cpu()
-        finally:
-            transformers.logging.set_verbosity(verbosity)

@@ -16,11 +16,13 @@ def graphs_and_launches(lengths):
     import torch
     import torch.nn.functional as F
 
-    from runner.models.compilation import compiled
+    from runner.models.compilation import compile_blocks
     from runner.train.kernels import set_process_defaults
 
     set_process_defaults()
-    attend, launches = compiled(lambda x: F.scaled_dot_product_attention(x, x, x.sin())), runtime.variable("launches")
+    attend, launches = torch.nn.Module(), runtime.variable("launches")
+    attend.forward = lambda x: F.scaled_dot_product_attention(x, x, x.sin())
+    compile_blocks([attend])
     for length in lengths:
         x = torch.empty(2, 4, length, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
         launches.value = 0
