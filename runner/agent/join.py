@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from dataclasses import replace
 
 from runner.agent.follower import Follower
 from runner.agent.node import Node
@@ -12,7 +13,7 @@ from runner.errors import Exit, UserError
 from runner.launch.adapter_settings import completed_like
 from runner.launch.secrets import withhold
 from runner.launch.submit import plan_launch, plan_resume
-from runner.manifest.changes import differences, refuse_unless_allowed
+from runner.manifest.changes import differences, refuse_unless_allowed, with_kept_settings
 from runner.manifest.runspec import RunSpec
 from runner.processes import StopFlag
 from runner.runs.attempt import Attempt, Health
@@ -78,19 +79,22 @@ def enter(spec: RunSpec, store: Store, run_id: str, job_id: str, node: Node, sto
     return join_job(run.latest(), node, stop)
 
 
+def _for_resume(run: Run, spec: RunSpec) -> RunSpec:
+    """Return `spec` with the run's own values for the keys that the manifest leaves open and that a run keeps."""
+    stored = run.latest().spec
+    kept = with_kept_settings(spec.manifest, stored.manifest, unless_stated=True)
+    return completed_like(replace(spec, manifest=kept), stored)
+
+
 def _changes_run_length(run: Run, spec: RunSpec) -> bool:
     """Return whether `spec` changes the number of steps or epochs. Raise if it changes a setting that must not."""
-    old, new = run.latest().spec.manifest, completed_like(spec, run.latest().spec).manifest
+    old, new = run.latest().spec.manifest, _for_resume(run, spec).manifest
     refuse_unless_allowed(differences(old, new), run.id, allow_change=False)
     return not spec.script and (old.train.steps, old.train.epochs) != (new.train.steps, new.train.epochs)
 
 
 def _open_attempt(spec: RunSpec, store: Store, run: Run, job_id: str) -> None:
-    plan = (
-        plan_resume(run, completed_like(spec, run.latest().spec))
-        if run.attempts()
-        else plan_launch(spec, store, run.id)
-    )
+    plan = plan_resume(run, _for_resume(run, spec)) if run.attempts() else plan_launch(spec, store, run.id)
     assert plan
     print(*plan.notes, sep="\n")
     plan.open_attempt({"on": "external", "id": job_id})

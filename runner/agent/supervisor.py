@@ -15,6 +15,7 @@ from runner.errors import Exit, RunnerError
 from runner.launch import inputs
 from runner.launch.adapter_settings import completed_from_file
 from runner.launch.overview import summarize
+from runner.manifest.changes import with_kept_settings
 from runner.manifest.runspec import RunSpec
 from runner.processes import StopFlag, repeating
 from runner.runs.advice import divergence_advice
@@ -175,8 +176,8 @@ class Supervisor:
                 self._wait_for_stage(run, latest)
                 continue
             if latest:
-                version = latest.spec.manifest.data.reader_version
-                spec = replace(spec, manifest=spec.manifest.with_values("data", reader_version=version))
+                kept = with_kept_settings(spec.manifest, latest.spec.manifest, unless_stated=False)
+                spec = replace(spec, manifest=kept)
             try:
                 attempt = run.start_after(latest, spec, image=self._job.record["image"])
             except RunIsLive:

@@ -26,6 +26,7 @@ from runner.runs.probe import require_usable
 from runner.runs.run import Run
 from runner.storage import Location
 
+_AFFECTS_LOSS = "objective.drop_in_eval"
 _AFFECTS_METRICS = ("eval.metrics.", "eval.samples", "sample.")
 
 
@@ -60,7 +61,9 @@ def evaluate(
         changes = [
             f"{c.key}={c.new}"
             for c in found
-            if c.change is not Change.OPERATIONAL or (has_metrics and c.key.startswith(_AFFECTS_METRICS))
+            if c.change is not Change.OPERATIONAL
+            or c.key == _AFFECTS_LOSS
+            or (has_metrics and c.key.startswith(_AFFECTS_METRICS))
         ]
         if data is not None:
             manifest, changes = _on_other_data(manifest, data), [Location.of(data).uri, *changes]

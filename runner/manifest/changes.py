@@ -11,7 +11,7 @@ from runner.credentials import redact
 from runner.errors import UserError, listing
 from runner.plugin import Manifest
 from runner.plugin.config.script import ScriptManifest
-from runner.plugin.config.spec import Change, Key, settings
+from runner.plugin.config.spec import Change, Key, Spec, settings
 
 _LENGTH_KEYS = ("train.steps", "train.epochs")
 _MAY_HOLD_SECRETS = ("launch.env.", "launch.kubernetes.pod_patch.", "launch.slurm.options")
@@ -62,6 +62,26 @@ def differences(old: Manifest, new: Manifest) -> list[Difference]:
                 change = Change.STRUCTURAL
             found.append(Difference(key, old_value, new_value, change))
     return found
+
+
+def with_kept_settings(new: Manifest, stored: Manifest, *, unless_stated: bool) -> Manifest:
+    """Return `new` with the settings that a run keeps from its start, for a resume that starts from a manifest.
+
+    Their defaults have changed between releases. With `unless_stated`, a value that the manifest gives wins.
+    """
+
+    def kept(table: Spec, old: Spec | None, key: str) -> dict[str, Any]:
+        is_kept = hasattr(table, key) and hasattr(old, key) and not (unless_stated and key in table.model_fields_set)
+        return {key: getattr(old, key)} if is_kept else {}
+
+    if isinstance(new, ScriptManifest) or isinstance(stored, ScriptManifest):
+        return new
+    mix = {
+        name: source.model_copy(update=kept(source, stored.data.mix.get(name), "reader_version"))
+        for name, source in new.data.mix.items()
+    }
+    new = new.with_values("data", mix=mix, **kept(new.data, stored.data, "reader_version"))
+    return new.with_values("objective", **kept(new.objective, stored.objective, "drop_in_eval"))
 
 
 def refuse_unless_allowed(found: list[Difference], run_id: str, *, allow_change: bool) -> None:

@@ -19,12 +19,14 @@ from runner.plugin import (
     Location,
     NonNegativeFloat,
     ObjectiveSpec,
+    Operational,
     PositiveFloat,
     PositiveInt,
     Proportion,
     Trajectory,
     Uri,
     UserError,
+    lora_scale_conflict,
     model_of,
     wrong_model,
 )
@@ -187,6 +189,8 @@ class RectifiedFlow(ObjectiveSpec):
     """The probability of replacing a sample's caption with the empty one."""
     drop_image: Proportion = 0.1
     """The probability of giving the prompt encoder a black image instead of the first frame."""
+    drop_in_eval: Annotated[Operational[bool], LegacyDefault(True)] = False
+    """Whether the held-out loss has the conditioning dropout too. A run keeps the value that it started with."""
 
     def build(self, manifest: Manifest) -> Objective[Any]:
         from runner.recipes.hunyuan.objective import ImageToVideoObjective
@@ -232,8 +236,7 @@ class EulerSampler(VideoSampler):
             yield "negative_prompt", "would do nothing while true_guidance is 1."
         if self.prompts and not (self.image or self.images):
             yield "image", "is missing. Prompts need a first frame, as with --input image=first.png, or images."
-        if self.lora_scale != 1 and manifest.lora is None:
-            yield "lora_scale", "would do nothing without a [lora] table."
+        yield from lora_scale_conflict(self.lora_scale, manifest)
 
 
 def hunyuan_model(manifest: Manifest) -> HunyuanModel:

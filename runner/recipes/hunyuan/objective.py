@@ -42,8 +42,9 @@ class ImageToVideoObjective(Objective[HunyuanInputs]):
     ) -> PreparedBatch[HunyuanInputs]:
         spec = self._spec
         sigma = flow_matching.sample_times(draws, "level", len(batch), spec.density)
-        drop_text = (draws.uniform("text dropout") < spec.drop_text).tolist()
-        drop_image = (draws.uniform("image dropout") < spec.drop_image).tolist()
+        may_drop = micro_batch.training or spec.drop_in_eval
+        drop_text = ((draws.uniform("text dropout") < spec.drop_text) & may_drop).tolist()
+        drop_image = ((draws.uniform("image dropout") < spec.drop_image) & may_drop).tolist()
         first_frame_eps = draws.normal("still", [clip.first_frame.mean.shape for clip in batch])
         first_frames = [clip.first_frame.sample(eps) for clip, eps in zip(batch, first_frame_eps, strict=True)]
         drops = zip(drop_text, drop_image, strict=True)

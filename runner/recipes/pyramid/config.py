@@ -18,8 +18,10 @@ from runner.plugin import (
     ConfigErrors,
     DataSource,
     Depth,
+    LegacyDefault,
     NonNegativeFloat,
     ObjectiveSpec,
+    Operational,
     PositiveFloat,
     PositiveInt,
     Proportion,
@@ -240,6 +242,8 @@ class PyramidObjective(ObjectiveSpec):
     """The noise that is added between stages has the covariance -`gamma` within each 2 by 2 block."""
     drop_text: Proportion = 0.1
     """The probability of replacing a sample's caption with the empty one."""
+    drop_in_eval: Annotated[Operational[bool], LegacyDefault(True)] = False
+    """Whether the held-out loss has the conditioning dropout too. A run keeps the value that it started with."""
     temporal: TemporalPyramid | None = None
     """Train autoregressively, one unit of frames at a time. Without this table, a clip is denoised as a whole."""
 

@@ -92,7 +92,8 @@ class PyramidFlowObjective(Objective[list[StageBatch]]):
         latents = torch.stack([self._sample_latents(clip, row, draws) for row, clip in enumerate(batch)])
         time_index = (TRAIN_TIMESTEPS * draws.uniform("time").double()).floor().float()
         corruption = draws.uniform("corruption")
-        drop_text = (draws.uniform("text dropout") < spec.drop_text).tolist()
+        may_drop = micro_batch.training or spec.drop_in_eval
+        drop_text = ((draws.uniform("text dropout") < spec.drop_text) & may_drop).tolist()
         stage_of_row = [self._stage_cycle[position % len(self._stage_cycle)] for position in micro_batch.positions]
 
         stage_batches = []

@@ -20,6 +20,7 @@ from runner.plugin import (
     NameOrUri,
     NonNegativeFloat,
     ObjectiveSpec,
+    Operational,
     PositiveFloat,
     PositiveInt,
     Proportion,
@@ -257,6 +258,8 @@ class FlowObjective(ObjectiveSpec):
     """The probability of dropping only the text."""
     drop_speaker: Proportion = 0.0
     """The probability of dropping only the speaker."""
+    drop_in_eval: Annotated[Operational[bool], LegacyDefault(True)] = False
+    """Whether the held-out loss has the conditioning dropout too. A run keeps the value that it started with."""
     speaker_weight: NonNegativeFloat | None = None
     """The weight of the speaker head's loss. The default is 0.1."""
     adversarial: AdversarialSpec | None = None
@@ -315,7 +318,10 @@ class EulerSampler(SamplerSpec):
     seconds: PositiveFloat | None = None
     """The duration to generate. By default it is estimated from the audio prompt's or the dataset's speaking rate."""
     min_seconds: Annotated[NonNegativeFloat, LegacyDefault(0.0)] = 1.0
-    """The minimum estimated duration of each segment. It is capped at the duration of the longest training clip."""
+    """A lower bound on a duration that is estimated from a speaking rate, so not on `seconds` or a training text's.
+
+    It is capped at the longest training clip, and at what `model.max_frames` leaves after the audio prompt.
+    """
     pause: Annotated[float, Field(ge=0, le=60), LegacyDefault(0.2)] = 0.2
     """Seconds of silence between the segments of a long text."""
     speaker: str | None = None

@@ -88,9 +88,9 @@ class SpanInfilling(Objective[InfillingInputs]):
         if spec.whole_row:
             fraction = torch.where(draws.uniform("whole row") < spec.whole_row, 1.0, fraction)
         span = masks.span_mask(lengths, fraction, draws.uniform("span start"), latents.shape[1])
-        text_dropped, speaker_dropped = masks.conditioning_dropout(
-            draws.uniform("dropout"), spec.drop_both, spec.drop_text, spec.drop_speaker
-        )
+        may_drop = micro_batch.training or spec.drop_in_eval
+        rates = (spec.drop_both, spec.drop_text, spec.drop_speaker) if may_drop else (0.0, 0.0, 0.0)
+        text_dropped, speaker_dropped = masks.conditioning_dropout(draws.uniform("dropout"), *rates)
         counts = {"flow": float(span.sum()), TOKENS: float(lengths.sum())}
 
         speaker, speaker_kept = None, ~speaker_dropped
