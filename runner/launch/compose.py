@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from typing import Any
@@ -10,10 +11,12 @@ from runner.errors import UserError
 from runner.launch import containers
 from runner.launch.config import Compose
 from runner.launch.containers import escape_dollars
-from runner.launch.docker import DockerError, Unreachable, docker
+from runner.launch.docker import DockerError, Unreachable, compose_version, docker
 from runner.launch.image import in_engine, wanted_image
 from runner.plugin import Image, Job, JobHandle, JobState
 from runner.plugin.config.launch import size_in_bytes
+
+_INSPECT_RETRIES = 10
 
 
 class ComposeLauncher:
@@ -39,12 +42,7 @@ class ComposeLauncher:
 
     def prepare(self, job: Job, kept: Image | None) -> tuple[JobHandle, Image | None]:
         engine = _engine()
-        try:
-            docker("compose", "version")
-        except DockerError:
-            raise Unreachable(
-                "Docker Compose is not installed: `docker compose` needs its plugin, version 2 or later."
-            ) from None
+        compose_version()
         rootless = any("rootless" in option for option in engine["SecurityOptions"] or [])
         # A rootless engine maps its root to the calling user.
         handle = (
@@ -91,12 +89,19 @@ class ComposeLauncher:
     def _containers(self, handle: JobHandle) -> list[dict[str, Any]]:
         if _engine()["ID"] != handle["engine"]:
             raise Unreachable("The run's containers are in another Docker engine.")
-        ids = docker("ps", "--all", "--quiet", "--filter", _label(handle)).split()
-        try:
+
+        def inspected() -> list[dict[str, Any]]:
+            ids = docker("ps", "--all", "--quiet", "--filter", _label(handle)).split()
             return json.loads(docker("inspect", *ids)) if ids else []
-        except DockerError:
-            # A container was removed between the two calls.
-            return self._containers(handle)
+
+        for _ in range(_INSPECT_RETRIES):
+            # A container may be removed between the two calls.
+            with contextlib.suppress(DockerError):
+                return inspected()
+        try:
+            return inspected()
+        except DockerError as error:
+            raise Unreachable(str(error)) from error
 
     def _mounts(self, job: Job) -> dict[str, bool]:
         """Return the paths to bind-mount, each mapped to whether it is read-only."""
@@ -179,5 +184,8 @@ def _exit_reason(container: dict[str, Any]) -> str:
         return f"The container {node} ran out of memory: raise resources.memory."
     if not state["ExitCode"]:
         return ""
-    detail = state["Error"] or docker("logs", "--tail", "1", container["Id"], with_errors=True)
+    detail = state["Error"]
+    # The container may be gone by now, and some logging drivers cannot be read.
+    with contextlib.suppress(DockerError):
+        detail = detail or docker("logs", "--tail", "1", container["Id"], with_errors=True)
     return f"The container {node} ended with code {state['ExitCode']}{f': {detail}' if detail else '.'}"

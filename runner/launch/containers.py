@@ -15,6 +15,7 @@ from runner.errors import UserError
 from runner.launch.hub_cache import hub_cache, hub_variables
 from runner.manifest.fields import path_settings
 from runner.plugin import Job
+from runner.plugin.config.launch import Launch
 from runner.plugin.config.script import ScriptManifest
 from runner.remote import S3_SCHEMES
 from runner.storage import DEMO_SCHEME, Location, holds_credentials
@@ -97,12 +98,16 @@ def shared_memory_notes(job: Job) -> list[str]:
     ]
 
 
+def image_may_have(launch: Launch, library: str) -> bool:
+    """Return whether `launch.packages` names an optional library, or the image is the user's own and so unknown."""
+    return bool(launch.image) or any(library in package for package in launch.packages)
+
+
 def require_file_systems(job: Job) -> None:
     """Raise if the job uses a URI whose fsspec package is not in the image."""
-    launch = job.manifest.launch
     for key, uri in required_locations(job):
         library = _FILE_SYSTEMS.get(uri.partition("://")[0])
-        if library and not (launch.image or any(library in package for package in launch.packages)):
+        if library and not image_may_have(job.manifest.launch, library):
             raise UserError(f'{key}: the image cannot open {uri}. Add "{library}" to launch.packages.')
 
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-import io
 import os
-import tarfile
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
 from runner.errors import UserError
+from runner.launch.archives import reproducible_tar
 from runner.plugin.config.launch import Launch
 from runner.shipped import PACKAGE, shipped
 from runner.storage import digest
@@ -52,14 +51,7 @@ class BuildContext:
 
     def tar(self) -> bytes:
         """Return the files as a tar archive. Times, owners and modes are fixed, so only contents affect caching."""
-        stream = io.BytesIO()
-        with tarfile.open(fileobj=stream, mode="w") as archive:
-            for name, data in sorted(self.files.items()):
-                entry = tarfile.TarInfo(name)
-                # Not mtime 0: packages are built into wheels, and zip files cannot store times before 1980.
-                entry.size, entry.mode, entry.mtime = len(data), 0o644, 10**9
-                archive.addfile(entry, io.BytesIO(data))
-        return stream.getvalue()
+        return reproducible_tar((name, data, False) for name, data in sorted(self.files.items()))
 
 
 def _dependencies(installed: metadata.Distribution) -> list[str]:
@@ -79,6 +71,8 @@ def _packages(packages: list[str]) -> dict[str, bytes]:
             tree = _tree(path, _NOT_SOURCE)
             if not tree.keys() & {"pyproject.toml", "setup.py"}:
                 raise UserError(f"launch.packages: {path} has no pyproject.toml.")
+            if broken := [file for file in tree.values() if not file.is_file()]:
+                raise UserError(f"launch.packages: {broken[0]} is a broken link or a special file. Remove it.")
             if sum(file.stat().st_size for file in tree.values()) > MAX_PACKAGE_BYTES:
                 raise UserError(f"launch.packages: {path} is larger than 256 MiB. Build a wheel, and name that.")
             files |= {f"packages/{number}/{name}": file.read_bytes() for name, file in tree.items()}

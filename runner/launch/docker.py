@@ -47,6 +47,14 @@ def docker(*arguments: str, stdin: bytes = b"", show: bool = False, with_errors:
     raise DockerError(f"docker {arguments[0]} failed: {last}")
 
 
+def compose_version() -> str:
+    """Return the version of Docker's Compose plugin, or raise `Unreachable` if it is not installed."""
+    try:
+        return docker("compose", "version", "--short")
+    except DockerError:
+        raise Unreachable("Docker Compose is not installed: add its plugin, version 2 or later.") from None
+
+
 def local_image(name: str) -> dict[str, Any] | None:
     """Return the result of `docker image inspect`, or None if the engine does not have the image."""
     try:

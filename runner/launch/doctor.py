@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from runner.errors import RunnerError, UserError
 from runner.launch.commands import module_command
-from runner.launch.docker import DockerError, docker
+from runner.launch.docker import compose_version, docker
 from runner.launch.slurm import slurm
 from runner.processes import PARENT_VARIABLE
 from runner.remote import StoreError
@@ -100,10 +100,7 @@ def _compiler() -> str:
 
 def _docker() -> str:
     engine = docker("version", "--format", "{{.Server.Version}}")
-    try:
-        return f"engine {engine}, compose {docker('compose', 'version', '--short')}"
-    except DockerError:
-        raise UserError("Docker Compose is not installed: add its plugin, version 2 or later.") from None
+    return f"engine {engine}, compose {compose_version()}"
 
 
 def _kubernetes() -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from runner.errors import UserError, listing
-from runner.manifest.changes import Difference, differences
+from runner.manifest.changes import LENGTH_KEYS, Difference, differences
 from runner.plugin import MAIN, Image, Manifest
 from runner.plugin.config.spec import Change
 from runner.runs.attempt import Attempt
@@ -47,7 +47,7 @@ def has_nothing_to_do(run: Run, step: int | None, changes: list[Difference]) -> 
     In that case, raise for changes that would have no effect.
     """
     is_last = run.latest().health().state == "finished" and step == run.status()["step"]
-    if not is_last or any(change.key in ("train.steps", "train.epochs") for change in changes):
+    if not is_last or any(change.key in LENGTH_KEYS for change in changes):
         return False
     if any(change.change is not Change.OPERATIONAL for change in changes):
         raise UserError(f"{run.id} has finished, so these settings would do nothing. Raise {length_key(run)} too.")
@@ -98,7 +98,6 @@ def later_change_notes(run: Run, step: int, changes: list[Difference]) -> list[s
     since = [
         str(change)
         for change in differences(at_step, run.latest().spec.manifest)
-        if change.key not in requested
-        and (change.change is not Change.OPERATIONAL or change.key in ("train.steps", "train.epochs"))
+        if change.key not in requested and (change.change is not Change.OPERATIONAL or change.key in LENGTH_KEYS)
     ]
     return [f"These were changed after step {step} was saved, and stay changed:\n{listing(since)}"] if since else []

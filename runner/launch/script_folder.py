@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import io
 import os
-import tarfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +15,9 @@ from typing import NamedTuple
 
 import tomli
 
+from runner.data.messages import pluralize
 from runner.errors import UserError
+from runner.launch.archives import reproducible_tar
 from runner.launch.secrets import secrets_in
 from runner.manifest.layers import MAX_BYTES as MAX_MANIFEST_BYTES
 from runner.manifest.layers import display_path
@@ -76,7 +76,7 @@ def pack(script: Script, store: Location) -> PackedFolder:
     except OSError as error:
         remedy = "Make it readable, or add it to script.exclude."
         raise UserError(f"The script's folder cannot be read: {error}. {remedy}") from error
-    count = f"{len(files)} file{'s' * (len(files) != 1)}"
+    count = pluralize(len(files), "file")
     notes = [f"The folder {shown} is sent with the job: {count}, {-(-total // 1024):,} KiB."]
     for reason, paths in left_out.items():
         more = f" and {len(paths) - _MAX_NAMES_SHOWN} more" if len(paths) > _MAX_NAMES_SHOWN else ""
@@ -155,10 +155,5 @@ def _too_large(folder: str, files: list[_File]) -> UserError:
 # The runs of a sweep share one archive.
 @lru_cache(maxsize=1)
 def _archive(root: str, files: tuple[_File, ...]) -> tuple[bytes, str]:
-    stream = io.BytesIO()
-    with tarfile.open(fileobj=stream, mode="w") as archive:
-        for file in files:
-            data, entry = Path(root, file.path).read_bytes(), tarfile.TarInfo(file.path)
-            entry.size, entry.mode, entry.mtime = len(data), 0o755 if file.executable else 0o644, 10**9
-            archive.addfile(entry, io.BytesIO(data))
-    return (packed := stream.getvalue()), hashlib.sha256(packed).hexdigest()
+    packed = reproducible_tar((file.path, Path(root, file.path).read_bytes(), file.executable) for file in files)
+    return packed, hashlib.sha256(packed).hexdigest()

@@ -12,6 +12,7 @@ from runner.data.sources.reading import look_over
 from runner.errors import Exit, RunnerError, UserError
 from runner.launch import inputs, observe, resuming, script_resuming, secrets
 from runner.launch.adapter_settings import completed_from_file
+from runner.launch.containers import image_may_have
 from runner.launch.script_folder import PackedFolder, pack
 from runner.manifest.changes import differences, refuse_unless_allowed
 from runner.manifest.fields import path_settings
@@ -28,6 +29,7 @@ from runner.runs.run import Run
 from runner.runs.store import Store
 
 _EXTRAS = {"wandb": "wandb", "mlflow": "mlflow-skinny"}
+"""The package to install for each tracker that the image lacks."""
 
 
 @dataclass
@@ -55,7 +57,8 @@ class Submission:
             self.spec, extracted = secrets.withhold(secrets.revealed(self.spec))
         self.secrets |= extracted
         if moved := [name for name in extracted if not credentials.PLACEHOLDER.match(name)]:
-            self.notes.append(f"Note: these look secret, so they are not stored: launch.env.{', .'.join(moved)}")
+            keys = ", ".join(f"launch.env.{name}" for name in moved)
+            self.notes.append(f"Note: these look secret, so they are not stored: {keys}")
         self.launcher = self.spec.manifest.launch.launcher.build()
         stages = [self.spec] if self.step else self.spec.stages()
         self.job = Job(self.run.attempt_after(self.previous), [stage.manifest for stage in stages], bool(self.step))
@@ -130,7 +133,8 @@ class Submission:
         if self.rolls_back and self.previous:
             branching.set_aside(self.run, step, self.previous)
         attempt = self.run.start_after(
-            *(self.previous, self.spec),
+            self.previous,
+            self.spec,
             job=job,
             image=self._image and asdict(self._image),
             allow_change=self.allow_change,
@@ -197,7 +201,7 @@ def _require_trackers(stage: Manifest, launch: Launch) -> None:
     for name in stage.log.trackers:
         library = registry.lookup("tracker", name).library
         if launch.on in ("compose", "kubernetes"):
-            if name in _EXTRAS and not (launch.image or any(library in package for package in launch.packages)):
+            if name in _EXTRAS and not image_may_have(launch, library):
                 raise UserError(f'log.trackers: the image lacks {library}. Add "{_EXTRAS[name]}" to launch.packages.')
         elif importlib.util.find_spec(library) is None:
             raise UserError(f"log.trackers: {library} is not installed. Run: pip install {_EXTRAS.get(name, library)}")

@@ -13,7 +13,7 @@ from runner.plugin import Manifest
 from runner.plugin.config.script import ScriptManifest
 from runner.plugin.config.spec import Change, Key, Spec, settings
 
-_LENGTH_KEYS = ("train.steps", "train.epochs")
+LENGTH_KEYS = ("train.steps", "train.epochs")
 _MAY_HOLD_SECRETS = ("launch.env.", "launch.kubernetes.pod_patch.", "launch.slurm.options")
 _LOCATION_KEYS = re.compile(r"init\.from|data(\.mix\..+)?\.(uri|root|validation|beside\..+\.folder)")
 
@@ -48,7 +48,7 @@ def differences(old: Manifest, new: Manifest) -> list[Difference]:
         old_value, new_value = (side[key][0] if key in side else None for side in (before, after))
         if old_value != new_value:
             change = (after.get(key) or before[key])[1]
-            if key in _LENGTH_KEYS and old_value and new_value and new_value > old_value:
+            if key in LENGTH_KEYS and old_value and new_value and new_value > old_value:
                 change = Change.OPERATIONAL
             # Data is identified by its contents, which a resume compares separately, so it may move.
             if (
