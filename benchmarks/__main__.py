@@ -5,8 +5,6 @@ python -m benchmarks [ROW...]
 
 import os
 import sys
-import tempfile
-from pathlib import Path
 
 from benchmarks import (
     checkpoints,
@@ -19,6 +17,7 @@ from benchmarks import (
     remote_data,
     run_store,
 )
+from benchmarks.rows import print_row
 
 ROWS = {
     "check": overhead.check,
@@ -43,9 +42,7 @@ def main(*names: str) -> None:
         sys.exit(f"There is no row {min(unknown)}. Choose from: {', '.join(ROWS)}.")
     os.environ.update(OMP_NUM_THREADS="1", AWS_EC2_METADATA_DISABLED="true")
     for name in names or ROWS:
-        with tempfile.TemporaryDirectory(prefix="runner-benchmark-") as folder:
-            for line in ROWS[name](Path(folder)):
-                print(line, flush=True)
+        print_row(ROWS[name])
 
 
 if __name__ == "__main__":

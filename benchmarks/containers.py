@@ -12,13 +12,13 @@ import secrets
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks.racing import ROOT, RUNNER, TTS, options
+from benchmarks.rows import print_row
 from runner.runs.store import Store
 
 TRIES = 5
@@ -91,9 +91,7 @@ def main() -> None:
         parser.error(f"There is no row {min(unknown)}. Choose from: {', '.join(ROWS)}.")
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     for name in arguments.rows or ROWS:
-        with tempfile.TemporaryDirectory(prefix="runner-benchmark-") as folder:
-            for line in ROWS[name](Path(folder), arguments.set):
-                print(line, flush=True)
+        print_row(ROWS[name], arguments.set)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Measures indexing, preparation and seeking at millions of rows: python benchmarks/data_scale.py 1000000 10000000
+"""Measures indexing, preparation and seeking at millions of rows: python -m benchmarks.data_scale 1000000 10000000
 
 The data is a CSV for the TTS recipe, with stored latents. Each row is a different pair out of about √n clips and √n
 texts, so the per-row data has its full size while encoding stays short. Each figure is measured in a new process.
@@ -7,20 +7,21 @@ texts, so the per-row data has its full size while encoding stays short. Each fi
 from __future__ import annotations
 
 import math
-import multiprocessing
-import re
+import os
 import resource
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from benchmarks.full_size import in_new_process
+from benchmarks.racing import TTS
+from benchmarks.rows import peak_rss
 from runner.data.index import Summary
 from runner.data.indexing import build_index
 from runner.data.order import Order
@@ -52,7 +53,7 @@ def write_data(folder: Path, rows: int) -> None:
 def manifest_for(folder: Path, order: str) -> Manifest:
     settings = [f"data.uri={folder}", 'model.codec={type="precomputed", dim=8, frame_rate=10}', *ORDERS[order]]
     settings += ["train.steps=2000000", "train.global_batch=256", "train.micro_batch=64", "data.held_out=0.001"]
-    return resolve(Path(__file__).parents[1] / "manifests/tts_stage1.toml", settings).manifest
+    return resolve(TTS, settings).manifest
 
 
 def index(folder: Path) -> tuple[Summary, float]:
@@ -81,17 +82,11 @@ def start(folder: Path, summary: Summary, name: str, step: int | None) -> float:
     return seconds
 
 
-def _peak_rss() -> int:
-    found = re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
-    assert found
-    return int(found[1]) << 10
-
-
 def _measured(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float, float]:
     torch.set_num_threads(1)
     sys.stdout = sys.stderr
-    baseline, began = _peak_rss(), time.monotonic()
-    return work(*arguments), time.monotonic() - began, (_peak_rss() - baseline) / 1e9
+    baseline, began = peak_rss(os.getpid()), time.monotonic()
+    return work(*arguments), time.monotonic() - began, (peak_rss(os.getpid()) - baseline) / 1e9
 
 
 def measured(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float, float]:
@@ -99,8 +94,7 @@ def measured(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float, flo
 
     The memory includes mapped files.
     """
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measured, work, *arguments).result()
+    return in_new_process(_measured, work, *arguments)
 
 
 def report_starts(folder: Path, summary: Summary) -> None:

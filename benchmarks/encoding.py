@@ -22,6 +22,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.racing import ROOT, RUNNER, options
+from benchmarks.rows import print_row
 
 ROW_BY_ROW_COMMIT = "47e6508"
 CAPTIONS, WORDS_PER_CAPTION, REPEATS = 2000, (5, 40), 3
@@ -111,7 +112,7 @@ def uncached(folder: Path, rows: str = "1000000") -> Iterator[str]:
     (data := folder / "data").mkdir()
     write_linked_images(data, int(rows))
     (folder / "sitecustomize.py").write_text(_LOG_OPENED_IMAGES.format(log=f"{folder}/opened", folder=str(data)))
-    os.environ["PYTHONPATH"] = str(folder)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))
     settings = [
         f"data.uri={data}",
         "data.cache=false",
@@ -132,9 +133,7 @@ def uncached(folder: Path, rows: str = "1000000") -> Iterator[str]:
 def main(name: str = "", *arguments: str) -> None:
     if not (benchmark := {"t5": t5, "uncached": uncached}.get(name)):
         sys.exit(__doc__)
-    with tempfile.TemporaryDirectory(prefix="runner-benchmark-") as folder:
-        for line in benchmark(Path(folder), *arguments):
-            print(line, flush=True)
+    print_row(benchmark, *arguments)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks import racing
 from benchmarks.racing import RUNNER, TTS
 
-_SMALL = ("model.width=16", "model.blocks=1", "model.heads=2", "train.global_batch=2", "train.micro_batch=2")
+TINY_TTS = ("model.width=16", "model.blocks=1", "model.heads=2", "train.global_batch=2", "train.micro_batch=2")
 _STEPS = (1000, 10_000)
 
 
@@ -17,7 +17,7 @@ def growth(folder: Path) -> Iterator[str]:
     """Yield one result line for memory use and one for resume time."""
 
     def command(steps: int) -> racing.Command:
-        settings = (*_SMALL, f"train.steps={steps}", "log.every=1", "checkpoint.every=500", "eval.every=500")
+        settings = (*TINY_TTS, f"train.steps={steps}", "log.every=1", "checkpoint.every=500", "eval.every=500")
         return [*racing.launch(TTS, folder, *settings), "--run-id", steps]
 
     def resuming(steps: int) -> float:

@@ -9,7 +9,6 @@ import contextlib
 import json
 import os
 import random
-import re
 import shutil
 import subprocess
 import time
@@ -19,7 +18,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks import racing
+from benchmarks.long_run import TINY_TTS
 from benchmarks.racing import RUNNER, TTS
+from benchmarks.rows import peak_rss
 from benchmarks.s3_server import Relay, minio
 from runner.launch.overview import summarize
 from runner.runs.attempt import Attempt
@@ -31,7 +32,7 @@ from runner.storage import Location
 FEW_RUNS, MANY_RUNS, REMOTE_RUNS = 200, 2000, 20
 SHORT_STEPS, LONG_STEPS = 20, 1_000_000
 _SETTINGS = (
-    *("model.width=16", "model.blocks=1", "model.heads=2", "train.global_batch=2", "train.micro_batch=2"),
+    *TINY_TTS,
     *(f"train.steps={SHORT_STEPS}", "log.every=1", "checkpoint.every=5", "checkpoint.best=loss", "eval.every=10"),
     *("schedule.warmup_steps=0", "sample.count=2", "sample.steps=2"),
 )
@@ -131,8 +132,7 @@ def peak_memory(command: racing.Command) -> tuple[float, float]:
     while process.poll() is None:
         with contextlib.suppress(psutil.NoSuchProcess, OSError):
             for member in (process, *process.children(recursive=True)):
-                if found := re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{member.pid}/status").read_text()):
-                    peaks[member.pid] = int(found[1]) << 10
+                peaks[member.pid] = peak_rss(member.pid) or peaks.get(member.pid, 0)
         time.sleep(0.02)
     if process.returncode:
         raise RuntimeError(f"{command} exited with code {process.returncode}.")

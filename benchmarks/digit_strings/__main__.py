@@ -7,10 +7,10 @@ import argparse
 import json
 import os
 import subprocess
-import sys
 import time
 from pathlib import Path
 
+from benchmarks import racing
 from benchmarks.digit_strings.corpus import TEST_ROWS, write_corpus
 
 MANIFEST = Path(__file__).with_name("run.toml")
@@ -18,7 +18,7 @@ MANIFEST = Path(__file__).with_name("run.toml")
 
 def runner(*arguments: str | Path) -> str:
     """Run a `runner` command and return its standard output."""
-    command = [sys.executable, "-m", "runner", *arguments]
+    command = [*racing.RUNNER, *map(str, arguments)]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
@@ -40,7 +40,7 @@ def main() -> None:
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     settings = [f"data.uri={data / 'train'}", f"data.validation={data / 'validation'}", *options.set]
     start = time.monotonic()
-    runner("launch", MANIFEST, "--run-id", "digits", *(f"--set={setting}" for setting in settings))
+    runner("launch", MANIFEST, "--run-id", "digits", *racing.options(settings))
     minutes = (time.monotonic() - start) / 60
 
     scored = ["--data", str(data / options.split), f"--set=eval.samples={TEST_ROWS}"]

@@ -9,7 +9,7 @@ import signal
 from functools import partial
 
 from benchmarks.faults.launches import Gate, Launch, require, send
-from benchmarks.faults.moments import MOMENTS, Fault, start_and_pause, with_two_checkpoints
+from benchmarks.faults.moments import COMMIT_GATE, MOMENTS, Fault, start_and_pause, with_two_checkpoints
 from benchmarks.faults.subjects import Subject
 from runner.errors import Exit
 
@@ -78,7 +78,7 @@ def _gc_beside(moment: str, subject: Subject, rng: random.Random) -> None:
 
 def _gc_after_a_kill(subject: Subject, rng: random.Random) -> None:
     with_two_checkpoints(subject)
-    _kill(subject.start(Gate("runner.storage", "Location.create_json", naming="commit.json")).at_gate())
+    _kill(subject.start(COMMIT_GATE).at_gate())
     saved = subject.run.status()["checkpoints"]
     subject.command("gc").end(Exit.FINISHED, saying="unfinished files")
     require(len(subject.run.checkpoints.folder.names()) == len(saved), "only the unfinished checkpoint goes")

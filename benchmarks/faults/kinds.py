@@ -13,12 +13,11 @@ from pathlib import Path
 
 from benchmarks.faults import commands
 from benchmarks.faults.launches import HERE, Gate, Launch, require, send, until
-from benchmarks.faults.moments import MOMENTS, Fault, start_and_pause, with_two_checkpoints
+from benchmarks.faults.moments import COMMIT_GATE, MOMENTS, Fault, start_and_pause, with_two_checkpoints
 from benchmarks.faults.subjects import LAYOUTS, Subject
 from runner.errors import Exit
 from runner.runs.attempt import STALE_SECONDS
 
-_COMMIT = Gate("runner.storage", "Location.create_json", naming="commit.json")
 _HANGS = {
     "data loading": (Gate("runner.train.loader", "Loader._micro_batches", 4), "loading the data of step"),
     "a collective": (Gate("runner.distributed.world", "World.sum_on_device"), "in the update of step"),
@@ -40,8 +39,8 @@ def _signal(number: int, target: str, moment: str, subject: Subject, rng: random
     restarts = rng.randrange(2) if number == signal.SIGKILL else 0
     launch = start_and_pause(subject, rng, moment, f"launch.max_restarts={restarts}")
     rank = launch.rank(rng.randrange(subject.ranks))
-    everyone = {"the launcher": [launch.launcher], "one rank": [rank], "a loader": rank.children()[:1]}
-    send(number, *everyone.get(target, launch.family()))
+    targets = {"the launcher": [launch.launcher], "one rank": [rank], "a loader": rank.children()[:1]}
+    send(number, *targets.get(target, launch.family()))
     time.sleep(1.2)
     launch.open_gate()
     if number != signal.SIGKILL:
@@ -137,7 +136,7 @@ def _old_attempt_wakes(gate: Gate, subject: Subject, rng: random.Random) -> None
     old = subject.start(gate, FAULT_ELSEWHERE="1").at_gate()
     send(signal.SIGSTOP, *(family := old.family()))
     _require_lost(subject)
-    new = subject.start(replace(_COMMIT, call=2)).at_gate()
+    new = subject.start(replace(COMMIT_GATE, call=2)).at_gate()
     old.open_gate()
     send(signal.SIGCONT, *family)
     until(lambda: len(old.family()) < 3, 120, "the old attempt gives up")
@@ -254,7 +253,7 @@ FAULTS = [
     Fault("rivals", "two resumes", _two_resumes),
     Fault("rivals", "two launches that need one stage", _shared_stage, ("one rank",)),
     Fault("rivals", "an old attempt wakes in a step", partial(_old_attempt_wakes, MOMENTS["a step"][-3])),
-    Fault("rivals", "an old attempt wakes as it commits", partial(_old_attempt_wakes, _COMMIT)),
+    Fault("rivals", "an old attempt wakes as it commits", partial(_old_attempt_wakes, COMMIT_GATE)),
     *(Fault("clocks", f"a clock that is {s} seconds off", partial(_other_clock, s)) for s in (-3600, 3600)),
     *(Fault("hangs", f"a hang in {where}", partial(_hang, where), ("ddp", "fsdp")) for where in (*_HANGS, "a rank")),
     Fault("hangs", "slow sampling", _slow_sampling),

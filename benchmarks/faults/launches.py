@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import tempfile
 import time
@@ -116,7 +117,7 @@ class Launch:
 
     def kill(self) -> None:
         self.family()
-        send(9, *self._seen)
+        send(signal.SIGKILL, *self._seen)
         self._process.wait()
 
 

@@ -23,6 +23,7 @@ MOMENTS = {
     "a save": [Gate("runner.runs.checkpoints", "Checkpoint.write", n) for n in range(1, 12)],
     "pruning": [Gate("runner.storage", "Location.remove", n, naming="checkpoints/") for n in (1, 2)],
 }
+COMMIT_GATE = Gate("runner.storage", "Location.create_json", naming="commit.json")
 
 
 class Fault(NamedTuple):

@@ -14,6 +14,7 @@ from typing import Any
 from benchmarks.faults.launches import HERE, Gate, Launch, require
 from benchmarks.racing import options
 from benchmarks.s3_server import Relay
+from runner.runs.attempt import LIVE_STATES
 from runner.runs.run import Run
 from runner.runs.store import Store
 from runner.train.meter import TIMED
@@ -87,20 +88,20 @@ class Subject:
         own = options([*LAYOUTS[self.layout], *settings])
         return self.command("launch", HERE / "run.toml", "--run-id", self.run.id, *own, gate=gate, **variables)
 
-    def require_same_as_uninterrupted(self, run: Run) -> None:
+    def _require_same_as_uninterrupted(self) -> None:
         with _reference_lock:
             expected = _uninterrupted(self.layout)
-        for name, own, theirs in zip(("weights", "metrics", "samples"), results(run), expected, strict=True):
+        for name, own, theirs in zip(("weights", "metrics", "samples"), results(self.run), expected, strict=True):
             require(own == theirs, f"it ends with the uninterrupted run's {name}")
 
     def check_invariants(self, had_saved: bool) -> str:
         """Check what must hold after any fault, and return the run's state."""
         status = self.run.status()
-        require(status["state"] not in ("pending", "running"), "it is not reported as running")
+        require(status["state"] not in LIVE_STATES, "it is not reported as running")
         require(status["checkpoints"] or not had_saved, "it keeps a checkpoint")
         require(not had_saved or "begins at step 0" not in self.launches[-1].output, "it does not start over")
         if status["state"] == "finished":
-            self.require_same_as_uninterrupted(self.run)
+            self._require_same_as_uninterrupted()
             self.reset()
         elif status["state"] != "stopped":
             require(status["message"], "it names a cause")
