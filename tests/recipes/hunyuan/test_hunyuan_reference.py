@@ -29,6 +29,7 @@ from runner.train.precision import PrecisionPolicy
 RECORDED = Recorded("hunyuan_i2v_lora")
 PROMPT = Prompt(torch.zeros(1, 1), torch.zeros(1))
 DROPS = [(False, False), (False, True), (True, False), (True, True)]
+ANY_STEP = MicroBatch(0, 1, 0, range(1))
 
 # Constants of the original code that the recorded cases do not list.
 TIME_SCALE = 1000
@@ -60,7 +61,7 @@ def test_noise_level(case):
         ObjectiveSpec.of("hunyuan_flow", shift=case["shift"], density=case["density"]), True
     )
     blank = torch.zeros(len(case["draw"]), 1, 1, 1, 1)
-    inputs, _ = objective.prepare(clips(blank, blank), None, FixedDraws(level=torch.tensor(case["draw"])))
+    inputs, _ = objective.prepare(clips(blank, blank), ANY_STEP, FixedDraws(level=torch.tensor(case["draw"])))
     close(inputs.sigma, case["sigma"], case["tolerance"])
 
 
@@ -71,7 +72,7 @@ def test_objective(case):
     prediction, expected, atol = tensor(case["prediction"]), case["expected"], case["tolerance"]
     batch = clips(tensor(case["clean"]), tensor(case["first_frame_latent"]))
     inputs, counts = objective.prepare(
-        batch, None, FixedDraws(level=tensor(case["normal_draw"]), noise=tensor(case["noise"]))
+        batch, ANY_STEP, FixedDraws(level=tensor(case["normal_draw"]), noise=tensor(case["noise"]))
     )
 
     def network(x, timestep, prompts, guidance, lengths=None):
