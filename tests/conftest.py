@@ -2,6 +2,7 @@ import os
 import sys
 from pathlib import Path
 
+import hypothesis
 import pytest
 
 SUPPORT = Path(__file__).parent / "support"
@@ -12,15 +13,36 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true", OMP_NUM_THREADS="1", WANDB_M
 os.environ.update(WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
 os.environ.pop("RUNNER_RUNS", None)
 
-from helpers import ROOT, TOY, unavailable  # noqa: E402
+pytest.register_assert_rewrite("adapter_files", "comfyui", "helpers", "ranks", "recorded")
+
+from helpers import ROOT, SPAWNED, TOY, unavailable  # noqa: E402
 
 from runner.runs.store import Store  # noqa: E402
 from runner.storage import Location  # noqa: E402
+
+# Property tests get the same examples on every run, and no time limit for one example.
+hypothesis.settings.register_profile("repeatable", derandomize=True, database=None, deadline=None)
+hypothesis.settings.load_profile("repeatable")
 
 
 def pytest_collection_modifyitems(items):
     # The longest tests go first, so that the parallel workers end together.
     items.sort(key=lambda item: item.get_closest_marker("long") is None)
+
+
+@pytest.fixture(autouse=True)
+def seed_torch():
+    """Make a test's random tensors independent of the tests that ran before it."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def kill_spawned_commands():
+    """Keep a failed test from leaving a run that trains on."""
+    yield
+    while SPAWNED:
+        SPAWNED.pop().kill()
 
 
 @pytest.fixture

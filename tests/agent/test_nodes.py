@@ -17,18 +17,13 @@ SETTINGS = ("train.steps=100", "objective.pause=0.02", "model.dropout=0.2")
 
 @pytest.fixture
 def node(store, toy):
-    started = []
-
     def start(rank, *settings):
         variables = {"RUNNER_MASTER_ADDR": "127.0.0.1", "RUNNER_JOB_ID": "one", "RUNNER_REPLACED": "1"}
         variables |= {"RUNNER_NODE_RANK": str(rank)}
         arguments = options("--set", [*SETTINGS, "parallel.nodes=2", *settings])
-        started.append(spawn("job", toy, "--run-id", "r", *arguments, env=os.environ | variables))
-        return started[-1]
+        return spawn("job", toy, "--run-id", "r", *arguments, env=os.environ | variables)
 
-    yield start
-    for process in started:
-        process.kill()
+    return start
 
 
 @pytest.mark.long

@@ -26,7 +26,7 @@ ORDERS = st.one_of(
     st.builds(dict, type=st.just("curriculum"), portion=st.sampled_from([1.0, 0.95, 0.3])),
 )
 WIDTHS = st.lists(st.sampled_from([8, 16, 24]), min_size=1, max_size=40)
-seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
+many_examples = settings(max_examples=150)
 
 
 def summary_of(sizes, shard=5):
@@ -59,7 +59,7 @@ def drawn(order, rows):
     return max(1, math.floor(order.get("portion", 1) * rows + 1e-9))
 
 
-@seeded
+@many_examples
 @given(ORDERS, st.integers(1, 70), st.integers(1, 9), st.integers(0, 10**9), st.integers(0, 9))
 def test_an_epoch_holds_each_row_once_or_a_portion_of_them(order, size, batch, epoch, seed):
     length, built = drawn(order, size), order_of([8] * size, order, batch, seed=seed)
@@ -68,7 +68,7 @@ def test_an_epoch_holds_each_row_once_or_a_portion_of_them(order, size, batch, e
     assert len(set(rows)) == length and set(rows) <= set(range(size)) and built.steps == math.ceil(3 * length / batch)
 
 
-@seeded
+@many_examples
 @given(ORDERS, WIDTHS, st.integers(1, 9), st.integers(0, 10**6))
 def test_a_step_has_one_bucket_and_a_small_bucket_is_padded_not_dropped(order, widths, batch, epoch):
     widths = [*widths, 32]
@@ -82,7 +82,7 @@ def test_a_step_has_one_bucket_and_a_small_bucket_is_padded_not_dropped(order, w
     assert built.padding == batch * len(steps) - sum(expected_counts.values())
 
 
-@seeded
+@many_examples
 @given(
     ORDERS.filter(lambda order: order.get("portion", 1) == 1),
     st.lists(st.tuples(st.integers(4, 30), st.integers(1, 4)), min_size=2, max_size=3),
@@ -97,7 +97,7 @@ def test_a_mix_gives_each_source_its_share_and_visits_its_rows_equally_often(ord
     assert sorted(stream(order_of([8] * total, order, 1, sizes=sizes), 1, range(total))) == list(range(total))
 
 
-@seeded
+@many_examples
 @given(
     ORDERS,
     WIDTHS,

@@ -1,4 +1,4 @@
-"""Property tests of merging and `--set`. The examples are seeded, so they are the same on every run."""
+"""Property tests of merging and `--set`."""
 
 import json
 
@@ -11,7 +11,7 @@ from runner.manifest.resolve import amend, resolve
 from runner.manifest.runspec import RunSpec
 from runner.runs.comparison import flat_settings
 
-seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+without_health_checks = settings(suppress_health_check=list(HealthCheck))
 text = st.text(st.characters(codec="utf-8", exclude_characters="\x7f"), min_size=1, max_size=12)
 VALUES = {
     "seed": st.integers(0, 2**63 - 1),
@@ -43,7 +43,7 @@ def value_of(spec, key):
     return table
 
 
-@seeded
+@without_health_checks
 @given(st.lists(layers, min_size=5, max_size=5))
 def test_each_key_has_the_value_of_the_last_layer_that_sets_it(tmp_path, stack):
     first, second, own, all_stages, last = stack
@@ -57,7 +57,7 @@ def test_each_key_has_the_value_of_the_last_layer_that_sets_it(tmp_path, stack):
     assert RunSpec.load(json.loads(json.dumps(spec.dump()))) == spec
 
 
-@seeded
+@without_health_checks
 @given(layers, st.randoms(use_true_random=False))
 def test_set_equals_the_same_lines_in_a_file_in_any_order_and_on_resume(tmp_path, layer, rng):
     in_file = resolve(manifest(tmp_path, "own.toml", layer, 'extends = "toy.toml"', 'name = "toy"'))
@@ -65,7 +65,7 @@ def test_set_equals_the_same_lines_in_a_file_in_any_order_and_on_resume(tmp_path
     assert resolve(tmp_path / "toy.toml", options) == in_file == amend(resolve(tmp_path / "toy.toml"), options)
 
 
-@seeded
+@without_health_checks
 @given(layers.filter(lambda layer: layer.keys() - {"train.steps", "optimizer.lr"}))
 def test_unset_removes_what_a_parent_set(tmp_path, layer):
     layer = {key: value for key, value in layer.items() if key not in ("train.steps", "optimizer.lr")}
@@ -74,7 +74,7 @@ def test_unset_removes_what_a_parent_set(tmp_path, layer):
     assert resolve(file) == resolve(tmp_path / "toy.toml")
 
 
-@seeded
+@without_health_checks
 @given(st.data())
 def test_any_option_gives_a_run_or_a_message(tmp_path, data):
     file = manifest(tmp_path, "own.toml", {}, 'extends = "toy.toml"')

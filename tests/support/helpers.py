@@ -43,6 +43,8 @@ PYRAMID, MULTIVIEW = ROOT / "manifests/pyramid_flow.toml", ROOT / "manifests/mul
 TOKENIZER, NEXT_SCALE = ROOT / "manifests/next_scale_tokenizer.toml", ROOT / "manifests/next_scale_t2i.toml"
 DEMO, INPUTS = ROOT / "runner/demo/speech", ROOT / "tests/inputs"
 RUNNER = [sys.executable, "-m", "runner"]
+SPAWNED = []
+"""The processes that `spawn` has started in the current test."""
 
 TOY = """
 [model]
@@ -151,10 +153,11 @@ def files_in(folder):
 
 
 def spawn(*arguments, **keywords):
-    """Start a command as a user would, in its own process group."""
+    """Start a command as a user would, in its own process group. It is killed when the test ends."""
     command = [*RUNNER, *map(str, arguments)]
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen(command, start_new_session=True, **output, **keywords)
+    SPAWNED.append(process := subprocess.Popen(command, start_new_session=True, **output, **keywords))
+    return process
 
 
 def finish(process, code=0, timeout=420):
