@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -17,6 +18,7 @@ pytest.register_assert_rewrite("adapter_files", "comfyui", "helpers", "ranks", "
 
 from helpers import ROOT, SPAWNED, TOY, unavailable  # noqa: E402
 
+from benchmarks.s3_server import minio  # noqa: E402
 from runner.runs.store import Store  # noqa: E402
 from runner.storage import Location  # noqa: E402
 
@@ -76,3 +78,12 @@ def real_data():
 @pytest.fixture(scope="session")
 def real_speech(real_data):
     return real_data / "speech"
+
+
+@pytest.fixture(scope="module")
+def bucket(tmp_path_factory):
+    """An empty bucket on a MinIO server, whose address is in the environment until the module's tests end."""
+    if not shutil.which("minio"):
+        unavailable("there is no minio on the PATH")
+    with minio(tmp_path_factory.mktemp("s3")) as bucket:
+        yield bucket

@@ -8,9 +8,9 @@ import sys
 import jsonschema
 import pytest
 import tomli
-from helpers import ROOT, RUNNER, cli, column, few_clips, options, reaches, unavailable
+from helpers import ROOT, RUNNER, cli, column, few_clips, options, reaches
+from simulated import require_simulator
 
-from benchmarks.simulated_gpu import runtime
 from benchmarks.simulated_gpu.__main__ import environment
 from runner import api
 from runner.launch.commands import module_command
@@ -113,8 +113,7 @@ def test_doctor_gives_each_remedy_and_leaves_nothing(tmp_path, monkeypatch):
 @pytest.mark.long
 @pytest.mark.exhaustive
 def test_the_training_checks_pass_on_two_gpus(tmp_path):
-    if reason := runtime.missing_part():
-        unavailable(reason)
+    require_simulator()
     command, variables = module_command("runner.diagnostics", "--tiny"), environment() | {"SIMULATED_GPUS": "2"}
     done = subprocess.run(command, env=variables, cwd=tmp_path, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0 and "WRONG" not in done.stdout, done.stdout + done.stderr

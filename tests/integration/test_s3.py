@@ -1,6 +1,5 @@
 """The run store and the data on a real S3 server, MinIO, which the tests start on the loopback address."""
 
-import shutil
 import threading
 import time
 import tracemalloc
@@ -22,25 +21,15 @@ from helpers import (
     resume,
     spawn,
     train,
-    unavailable,
     until,
 )
 from layouts import LAYOUTS, read_samples, write
 
-from benchmarks.s3_server import minio
 from runner.data.cache.features import PLACE
 from runner.data.files import Files
 from runner.data.prepared import IndexedData
 from runner.errors import UserError
 from runner.runs.store import Store
-
-
-@pytest.fixture(scope="module")
-def bucket(tmp_path_factory):
-    if not shutil.which("minio"):
-        unavailable("there is no minio on the PATH")
-    with minio(tmp_path_factory.mktemp("s3")) as bucket:
-        yield bucket
 
 
 def test_of_simultaneous_creations_exactly_one_wins(bucket):

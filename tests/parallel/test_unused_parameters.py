@@ -1,8 +1,11 @@
 """A parameter that has no gradient in a whole step, like an expert that is not called, is left alone in that step."""
 
+import itertools
+
 import pytest
 import torch
 from helpers import column, replays_exactly, tensors, train
+from rotation import marked
 
 RUN = ("model.type=experts", "model.blocks=2", "objective.type=experts", "objective.turns=[0, 1, 1, 0, 1]")
 RUN += ("train.steps=5", "optimizer.weight_decay=0.5", "checkpoint.every=1", "checkpoint.keep=all")
@@ -19,16 +22,10 @@ ADAPTERS = {"full": (), "lora": ("lora.rank=2", "train.activation_checkpointing=
 IN_CI = {("fsdp", "lora"), ("zero3", "full")}
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(case, id="-".join(case), marks=pytest.mark.full if case in IN_CI else pytest.mark.exhaustive)
-        for case in ((layout, adapter) for layout in LAYOUTS for adapter in ADAPTERS)
-    ],
-)
-def test_an_unused_expert_gets_no_momentum_and_no_weight_decay(store, toy, case):
-    settings = (*RUN, *ADAPTERS[case[1]])
-    parallel = [f"parallel.{setting}" for setting in ("processes_per_node=2", *LAYOUTS[case[0]])]
+@pytest.mark.parametrize(("layout", "adapter"), marked(itertools.product(LAYOUTS, ADAPTERS), IN_CI))
+def test_an_unused_expert_gets_no_momentum_and_no_weight_decay(store, toy, layout, adapter):
+    settings = (*RUN, *ADAPTERS[adapter])
+    parallel = [f"parallel.{setting}" for setting in ("processes_per_node=2", *LAYOUTS[layout])]
     plain, run = train(store, toy, *settings), train(store, toy, *settings, *parallel)
     for part in ("weights", "optimizer"):
         before, after = tensors(run, part, 1), tensors(run, part, 3)
@@ -36,5 +33,5 @@ def test_an_unused_expert_gets_no_momentum_and_no_weight_decay(store, toy, case)
         assert idle and {name for name in before if before[name].equal(after[name])} == idle
         torch.testing.assert_close(tensors(run, part), tensors(plain, part))
     assert column(run, "grad_norm") == pytest.approx(column(plain, "grad_norm"), rel=1e-4)
-    if case not in IN_CI:
+    if (layout, adapter) not in IN_CI:
         replays_exactly(run, 4)

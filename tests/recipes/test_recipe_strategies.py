@@ -8,7 +8,7 @@ import itertools
 import pytest
 import torch
 from helpers import column, pixels_of, replays_exactly, train
-from rotation import commit_number, rotate
+from rotation import commit_number, marked, rotate
 from short_runs import LAST_STAGE, RECIPES
 
 from runner.runs.store import Store
@@ -42,10 +42,7 @@ def plain(tmp_path_factory):
     return store, run_of
 
 
-@pytest.mark.parametrize(
-    ("recipe", "layout"),
-    [pytest.param(*case, marks=pytest.mark.full if case in IN_CI else pytest.mark.exhaustive) for case in CASES],
-)
+@pytest.mark.parametrize(("recipe", "layout"), marked(CASES, IN_CI))
 def test_it_matches_one_process_and_resumes_exactly(plain, recipe, layout):
     (store, run_of), (manifest, settings) = plain, RECIPES[recipe]
     alone = run_of(recipe)

@@ -2,14 +2,13 @@
 
 import contextlib
 import json
-import shutil
 import time
 from unittest import mock
 
 import pytest
-from helpers import ROOT, cli, files_in, resume, train, unavailable, until
+from helpers import ROOT, cli, files_in, resume, train, until
 
-from benchmarks.s3_server import Relay, minio
+from benchmarks.s3_server import Relay
 from runner import storage
 from runner.launch import observe
 from runner.launch.local import LocalLauncher
@@ -28,16 +27,10 @@ ELSEWHERE = {"machine": "elsewhere", "pid": 1, "started": 0}
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    if not shutil.which("minio"):
-        unavailable("there is no minio on the PATH")
+def server(bucket):
     import s3fs
 
-    with (
-        minio(tmp_path_factory.mktemp("s3")) as bucket,
-        contextlib.closing(Relay()) as relay,
-        mock.patch.dict("os.environ", AWS_ENDPOINT_URL=relay.url),
-    ):
+    with contextlib.closing(Relay()) as relay, mock.patch.dict("os.environ", AWS_ENDPOINT_URL=relay.url):
         s3fs.S3FileSystem.clear_instance_cache()
         yield bucket, relay
 

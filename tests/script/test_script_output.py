@@ -10,11 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import cli, files_in, unavailable
+from helpers import cli, files_in
 from safetensors.numpy import save_file
 from script_jobs import write_probe
 
-from benchmarks.s3_server import minio
 from runner import api
 from runner.agent.script.mirror import OutputMirror
 from runner.agent.script.program import open_output
@@ -28,14 +27,6 @@ from runner.storage import Location
 
 QUIET = 10
 WRITES = itertools.count()
-
-
-@pytest.fixture(scope="module")
-def bucket(tmp_path_factory):
-    if not shutil.which("minio"):
-        unavailable("there is no minio on the PATH")
-    with minio(tmp_path_factory.mktemp("s3")) as bucket:
-        yield bucket
 
 
 class Node:

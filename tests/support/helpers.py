@@ -27,7 +27,7 @@ from runner.agent.node import Node
 from runner.agent.supervisor import Supervisor
 from runner.cli import app, starting
 from runner.cli.follow import report_outcome
-from runner.errors import Exit, RunnerError
+from runner.errors import Exit, RunnerError, UserError
 from runner.launch.submit import amended, plan_launch, plan_resume
 from runner.manifest.resolve import resolve
 from runner.processes import StopFlag
@@ -75,6 +75,15 @@ SHORT += ("sample.count=1", "sample.steps=2", "data.held_out=0.02")
 def unavailable(reason):
     """Skip a test whose prerequisite is missing. In CI, fail it instead."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@contextlib.contextmanager
+def hub_required():
+    """Treat a download that fails inside the block as a missing prerequisite."""
+    try:
+        yield
+    except UserError as error:
+        unavailable(str(error))
 
 
 def options(flag, settings):

@@ -7,6 +7,8 @@ import os
 import subprocess
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -36,3 +38,14 @@ def rotate(cases, count, commit):
     The chosen cases are evenly spaced, so cases of similar cost should be neighbors in `cases`.
     """
     return [cases[(commit + position * len(cases) // count) % len(cases)] for position in range(count)]
+
+
+def marked(cases, in_ci, mark=pytest.mark.full, *, everyday=()):
+    """Return the cases as pytest parameters: `everyday` unmarked, `in_ci` with `mark`, and the rest `exhaustive`."""
+    return [
+        pytest.param(
+            *(case if isinstance(case, tuple) else [case]),
+            marks=() if case in everyday else mark if case in in_ci else pytest.mark.exhaustive,
+        )
+        for case in cases
+    ]

@@ -25,10 +25,14 @@ from benchmarks.simulated_gpu import runtime
 _FORK = multiprocessing.get_context("fork")
 
 
-@cache
-def _server():
+def require_simulator():
     if reason := runtime.missing_part():
         helpers.unavailable(reason)
+
+
+@cache
+def _server():
+    require_simulator()
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _load)
 
 

@@ -4,11 +4,11 @@ import json
 
 import torch
 import transformers
-from helpers import few_clips, unavailable
+from helpers import few_clips, hub_required
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from benchmarks.architectures import tiny_config
-from runner.plugin import PinnedRevisions, UserError
+from runner.plugin import PinnedRevisions
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<|user|>", "<|assistant|>", "<|end|>"]
 TEMPLATE = (
@@ -53,10 +53,8 @@ def byte_tokenizer(template="<s> $A", chat_template=TEMPLATE):
 
 
 def published(name):
-    try:
+    with hub_required():
         return PinnedRevisions({}).folder(name)
-    except UserError as error:
-        return unavailable(str(error))
 
 
 def write_rows(folder, rows):

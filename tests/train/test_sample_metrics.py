@@ -15,12 +15,12 @@ from helpers import (
     cli,
     cli_with_workers,
     few_clips,
+    hub_required,
     log_of,
     options,
     results,
     resume,
     train,
-    unavailable,
 )
 from hypothesis import given
 from hypothesis import strategies as st
@@ -120,10 +120,8 @@ def test_word_errors_are_the_edit_distance(reference, hypothesis):
 
 @pytest.fixture(scope="module")
 def whisper():
-    try:
+    with hub_required():
         folder = PinnedRevisions({}).folder(TINY, None, "")
-    except UserError as error:
-        unavailable(str(error))
     return lambda language="en": Whisper(folder, language, torch.device("cpu"))
 
 

@@ -1,7 +1,7 @@
 """Inductor's own code for an H100, on the simulated GPU."""
 
 import pytest
-from helpers import unavailable
+from simulated import require_simulator
 
 from benchmarks import full_size
 from benchmarks.simulated_gpu import inductor, runtime
@@ -31,8 +31,7 @@ def graphs_and_launches(lengths):
 
 
 def test_flash_attention_has_one_graph_for_aligned_and_unaligned_lengths(monkeypatch):
-    if reason := runtime.missing_part():
-        unavailable(reason)
+    require_simulator()
     monkeypatch.setenv("TORCHINDUCTOR_FX_GRAPH_CACHE", "0")
     graphs, launches = full_size.in_new_process(graphs_and_launches, (301, 304, 64))
     # Attention and one fused kernel, in each direction.

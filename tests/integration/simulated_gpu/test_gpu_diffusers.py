@@ -5,7 +5,7 @@ import json
 import pytest
 from diffusers_runs import CASES, small_references, write_case
 from helpers import column, log_of, replays_exactly, train
-from rotation import commit_number, rotate
+from rotation import commit_number, marked, rotate
 from simulated import simulated_workers
 
 from runner.runs.store import Store
@@ -13,13 +13,7 @@ from runner.runs.store import Store
 IN_CI = rotate(list(CASES), 3, commit_number())
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=pytest.mark.simulated_gpu if name in IN_CI else pytest.mark.exhaustive)
-        for name in CASES
-    ],
-)
+@pytest.mark.parametrize("name", marked(CASES, IN_CI, pytest.mark.simulated_gpu))
 def test_a_family_gives_the_cpus_losses_in_bf16_resumes_and_samples(tmp_path, name):
     manifest, settings = write_case(name, tmp_path)
     settings += [

@@ -6,12 +6,13 @@ import subprocess
 
 import pytest
 import soundfile
-from helpers import RUNNER, cli, options, unavailable
-from rotation import commit_number, rotate
+from helpers import RUNNER, cli, hub_required, options
+from rotation import commit_number, marked, rotate
+from simulated import require_simulator
 
 from benchmarks import full_size
-from benchmarks.simulated_gpu import runtime
 from benchmarks.simulated_gpu.__main__ import environment
+from runner.hub.revisions import fetch
 
 pytestmark = pytest.mark.long
 
@@ -26,20 +27,14 @@ OTHER_FAMILIES = ("flux2_klein", "krea2", "qwen_image_edit", "sd35", "sdxl", "wa
 
 @pytest.fixture(autouse=True)
 def simulator():
-    if reason := runtime.missing_part():
-        unavailable(reason)
+    require_simulator()
 
 
 @pytest.fixture
 def speech(real_data, tmp_path):
     """What `runner new` writes for four recorded sentences that have no speaker column."""
-    from runner.errors import UserError
-    from runner.hub.revisions import fetch
-
-    try:
+    with hub_required():
         fetch("kyutai/mimi", None, "config.json")
-    except UserError as error:
-        unavailable(str(error))
     with (real_data / "sentences/metadata.csv").open() as table:
         rows = sorted(csv.DictReader(table), key=lambda row: len(row["text"]))[:4]
     (tmp_path / "data/clips").mkdir(parents=True)
@@ -88,10 +83,7 @@ def test_a_full_size_manifest_fits_as_estimated_and_has_no_host_sync(name):
 
 @pytest.mark.parametrize(
     "name",
-    [
-        pytest.param(name, marks=pytest.mark.simulated_gpu if name in SMALL_CARD_IN_CI else pytest.mark.exhaustive)
-        for name in (*SMALL_CARDS, *(f"{family}_lora" for family in OTHER_FAMILIES))
-    ],
+    marked([*SMALL_CARDS, *(f"{name}_lora" for name in OTHER_FAMILIES)], SMALL_CARD_IN_CI, pytest.mark.simulated_gpu),
 )
 def test_a_lora_on_a_published_model_fits_one_small_gpu(name):
     row = full_size.measure(full_size.FOLDER / f"{name}.toml")

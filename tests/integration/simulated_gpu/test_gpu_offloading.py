@@ -4,6 +4,7 @@ import os
 
 import pytest
 from helpers import files_in, log_of, results, resume, train
+from rotation import marked
 from simulated import on_gpu, simulated_workers
 
 from runner.manifest.resolve import resolve
@@ -18,10 +19,6 @@ VARIANTS = {
     "fp32": ("precision.compute=fp32", "train.activation_checkpointing=0.5"),
     "dora": ("lora.method=dora", "lora.convolutions=true"),
 }
-
-
-def cases(values, in_ci):
-    return [pytest.param(x, marks=pytest.mark.simulated_gpu if x in in_ci else pytest.mark.exhaustive) for x in values]
 
 
 def shrink_workspaces():
@@ -49,7 +46,7 @@ def two_steps(file, settings):
     return values, peak, idle, Estimator().estimate(loop.loader.manifest), dict(waits)
 
 
-@pytest.mark.parametrize("name", cases(VARIANTS, in_ci=("autocast", "nf4")))
+@pytest.mark.parametrize("name", marked(VARIANTS, ("autocast", "nf4"), pytest.mark.simulated_gpu))
 def test_offloading_gives_the_same_bits_in_the_estimated_memory_without_a_host_sync(toy, name):
     settings = (*EXPERTS, "model.width=256", "model.blocks=6", *VARIANTS[name])
     expected, whole_peak, whole_idle, _, _ = on_gpu(two_steps, toy, settings)
@@ -86,7 +83,7 @@ def sampled(run, out):
     return files_in(out)["0.txt"], torch.cuda.max_memory_allocated()
 
 
-@pytest.mark.parametrize("ranks", cases((1, 2), in_ci=(2,)))
+@pytest.mark.parametrize("ranks", marked((1, 2), (2,), pytest.mark.simulated_gpu))
 def test_a_run_with_ema_evaluation_and_samples_resumes_exactly_across_a_change(store, toy, tmp_path, ranks):
     settings = (*EXPERTS, "train.steps=4", "train.micro_batch=1", "model.width=64", "data.held_out=0.1", "eval.every=2")
     settings += ('sample.prompts=["0.5"]', "sample.every=2", f"parallel.processes_per_node={ranks}")

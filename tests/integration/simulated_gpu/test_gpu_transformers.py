@@ -2,7 +2,7 @@
 
 import pytest
 from helpers import column, log_of, replays_exactly, train
-from rotation import commit_number, rotate
+from rotation import commit_number, marked, rotate
 from simulated import simulated_workers
 from transformers_runs import write_case
 
@@ -18,13 +18,7 @@ CASES = {
 IN_CI = rotate(list(CASES), 1, commit_number())
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=pytest.mark.simulated_gpu if name in IN_CI else pytest.mark.exhaustive)
-        for name in CASES
-    ],
-)
+@pytest.mark.parametrize("name", marked(CASES, IN_CI, pytest.mark.simulated_gpu))
 def test_it_gives_the_cpus_losses_in_bf16_without_host_syncs_and_resumes(tmp_path, name):
     model_type, settings = CASES[name]
     manifest = write_case(model_type, tmp_path)

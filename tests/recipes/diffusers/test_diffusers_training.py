@@ -1,5 +1,6 @@
 """Whole runs of the diffusers recipe: every family, the strategies, and the mistakes that users make."""
 
+import itertools
 import json
 import shutil
 import textwrap
@@ -21,26 +22,18 @@ from helpers import (
     train,
 )
 from pipelines import tiny_pipeline
-from rotation import commit_number, rotate
+from rotation import commit_number, marked, rotate
 
 from runner.errors import Exit, UserError
 from runner.runs.store import Store
 
 LORA = ("lora.rank=2", "lora.convolutions=false")
 EVALUATED = ("data.held_out=0.25", "eval.every=4")
+EVERYDAY = ("flux", "wan22_i2v")
+IN_CI = rotate([name for name in CASES if name not in EVERYDAY], 3, commit_number())
 
 
-def marked(cases, everyday, in_ci):
-    """Mark all but the `everyday` cases: `in_ci` of them, which rotate by commit, `full`, and the rest `exhaustive`."""
-    chosen = rotate([case for case in cases if case not in everyday], in_ci, commit_number())
-    marks = {
-        case: () if case in everyday else pytest.mark.full if case in chosen else pytest.mark.exhaustive
-        for case in cases
-    }
-    return [pytest.param(case, marks=marks[case], id=str(case)) for case in cases]
-
-
-@pytest.mark.parametrize("name", marked(CASES, ("flux", "wan22_i2v"), 3))
+@pytest.mark.parametrize("name", marked(CASES, IN_CI, everyday=EVERYDAY))
 def test_a_lora_trains_evaluates_samples_and_resumes_exactly(store, tmp_path, name):
     manifest, settings = write_case(name, tmp_path)
     is_ddpm = CASES[name].pipeline == "ddpm"
@@ -74,14 +67,15 @@ _FAMILIES = (
     "sdxl",
     "ddpm",
 )
-STRATEGY_CASES = [f"{name}-{layout}-{what}" for name in _FAMILIES for layout in LAYOUTS for what in ("lora", "full")]
+STRATEGY_CASES = list(itertools.product(_FAMILIES, LAYOUTS, ("lora", "full")))
 
 
-@pytest.mark.parametrize("case", marked(STRATEGY_CASES, (), 1))
-def test_several_ranks_match_one_process_and_resume_exactly(tmp_path, case):
-    name, layout, what = case.split("-")
+@pytest.mark.parametrize(
+    ("name", "layout", "trained"), marked(STRATEGY_CASES, rotate(STRATEGY_CASES, 1, commit_number()))
+)
+def test_several_ranks_match_one_process_and_resume_exactly(tmp_path, name, layout, trained):
     manifest, settings = write_case(name, tmp_path)
-    settings += [*(LORA if what == "lora" else ()), *EVALUATED, "train.global_batch=3", "train.micro_batch=1"]
+    settings += [*(LORA if trained == "lora" else ()), *EVALUATED, "train.global_batch=3", "train.micro_batch=1"]
     store = Store(tmp_path / "runs")
     with small_references():
         alone = train(store, manifest, *settings)

@@ -3,11 +3,10 @@
 import pytest
 import torch
 from diffusers import UNet2DModel
-from helpers import cli_with_workers, pixels_of, train, unavailable
+from helpers import cli_with_workers, hub_required, pixels_of, train
 from safetensors.torch import load_file
 
 from benchmarks.ddpm_lora import MANIFEST, load_adapter
-from runner.errors import UserError
 from runner.hub.revisions import fetch
 
 REPOSITORY = "google/ddpm-cifar10-32"
@@ -15,10 +14,8 @@ REPOSITORY = "google/ddpm-cifar10-32"
 
 @pytest.fixture
 def photographs(real_data):
-    try:
+    with hub_required():
         fetch(REPOSITORY, None, "model_index.json")
-    except UserError as error:
-        unavailable(str(error))
     return real_data / "subjects/duck_toy"
 
 

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 from helpers import column, replays_exactly, train
-from rotation import commit_number, rotate
+from rotation import commit_number, marked, rotate
 from transformers_runs import write_case
 
 LAYOUTS = {
@@ -28,10 +28,7 @@ CASES = list(itertools.product(MODELS, LAYOUTS))
 IN_CI = rotate([case for case in CASES if "compiled" not in case[0]], 2, commit_number())
 
 
-@pytest.mark.parametrize(
-    ("model", "layout"),
-    [pytest.param(*case, marks=pytest.mark.full if case in IN_CI else pytest.mark.exhaustive) for case in CASES],
-)
+@pytest.mark.parametrize(("model", "layout"), marked(CASES, IN_CI))
 def test_it_matches_one_process_and_resumes_exactly(store, tmp_path, model, layout):
     model_type, own = MODELS[model]
     manifest = write_case(model_type, tmp_path)

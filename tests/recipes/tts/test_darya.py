@@ -8,14 +8,24 @@ import pyarrow as pa
 import pytest
 import torch
 import transformers
-from helpers import SHORT, STAGE1, cli_with_workers, few_clips, log_of, options, tensors, train, unavailable
+from helpers import (
+    SHORT,
+    STAGE1,
+    cli_with_workers,
+    few_clips,
+    hub_required,
+    log_of,
+    options,
+    tensors,
+    train,
+)
 from pyarrow import parquet
 from recorded import checkpoint_in_layout
 from safetensors.torch import save_file
 
 from benchmarks.word_tokenizer import VOCABULARY, tokenizer
 from runner.checkpoint.init_weights import of_network
-from runner.errors import Exit, UserError
+from runner.errors import Exit
 from runner.hub.revisions import PinnedRevisions
 from runner.hub.weights import read_tensors
 from runner.manifest.resolve import resolve
@@ -178,10 +188,8 @@ def test_a_text_encoder_starts_from_its_pretrained_weights_and_trains(store, tmp
 def test_the_published_modernbert_gives_the_same_hidden_states_as_in_transformers():
     name, sizes = "answerdotai/ModernBERT-base", {"width": 768, "heads": 12, "mlp_width": 1152, "layers": 22}
     spec = TextEncoderSpec.of("modernbert", pretrained=name, **sizes, vocabulary=50368, pad_id=50283)
-    try:
+    with hub_required():
         weights = pretrained_text(spec, PinnedRevisions({}))
-    except UserError as error:
-        unavailable(str(error))
     ours = spec.build().eval()
     ours.load_state_dict(
         {key.removeprefix("text_encoder."): v for key, v in read_tensors(weights, weights.meta_tensors).items()}
