@@ -6,47 +6,19 @@ from pathlib import Path
 
 import gallery
 import pytest
-import torch
+from gallery_runs import events, new_weights, write_gallery
 from helpers import cli, column, log_of, results, resume, train
-from layouts import read_samples, write
 from PIL import Image
-from safetensors.torch import save_file
 
 from runner.data.cache import features
 from runner.errors import UserError
 from runner.manifest.resolve import resolve
 from runner.train import tasks
 
-MANIFEST = """
-model = { type = "gallery", vae = "vae.safetensors", text = "text.safetensors" }
-objective.type = "gallery"
-data = { uri = "images", buckets.sizes = [[32, 32], [48, 16]] }
-train = { steps = 6, global_batch = 4, micro_batch = 2 }
-optimizer.lr = 0.1
-log.every = 1
-"""
-
-
-def new_weights(file, seed):
-    shape = (4, 3, 8, 8) if file.stem == "vae" else (256, 4)
-    save_file({"weight": torch.randn(shape, generator=torch.Generator().manual_seed(seed)) / 10}, file)
-
 
 @pytest.fixture
 def manifest(tmp_path, real_data):
-    write("folder", read_samples(real_data / "images", every=4), tmp_path / "images")
-    for name in ("cat_0", "brick_0", "grass_0"):
-        Image.open(file := tmp_path / f"images/{name}.jpg").crop((0, 0, 120, 40)).save(file)
-    for name in ("vae", "text"):
-        new_weights(tmp_path / f"{name}.safetensors", 0)
-    (tmp_path / "gallery.toml").write_text(MANIFEST)
-    return tmp_path / "gallery.toml"
-
-
-def events(work):
-    gallery.EVENTS.clear()
-    work()
-    return sorted(gallery.EVENTS)
+    return write_gallery(tmp_path, real_data)
 
 
 def test_exactly_what_changed_is_encoded_again(store, manifest, tmp_path):

@@ -5,6 +5,7 @@ import re
 import published
 import pytest
 import torch
+from gallery_runs import events, write_gallery
 from helpers import (
     HUNYUAN_BASE,
     MULTIVIEW,
@@ -26,7 +27,6 @@ from helpers import (
 from layouts import files, indexed, saved
 from PIL import Image
 from short_runs import LAST_STAGE, RECIPES
-from test_cache import events, manifest  # noqa: F401
 
 from runner.data import encoding
 from runner.errors import Unreadable
@@ -37,11 +37,16 @@ from runner.storage import Location
 CPU = torch.device("cpu")
 
 
+@pytest.fixture
+def manifest(tmp_path, real_data):
+    return write_gallery(tmp_path, real_data)
+
+
 def encoded(role, work):
     return [name for event_role, name in events(work) if event_role == role and name not in ("", "weights")]
 
 
-def test_take_and_filters_apply_before_encoding(store, manifest):  # noqa: F811
+def test_take_and_filters_apply_before_encoding(store, manifest):
     for settings in (("data.take=0.25",), ('data.filters.cat={column="text", matches="cat"}',)):
         store.cache.remove()
         with rows_read() as rows:
@@ -139,7 +144,7 @@ def test_without_the_cache_a_recipe_trains_the_same_and_resumes_exactly(store, t
     replays_exactly(uncached, 2)
 
 
-def test_row_by_row_encoders_run_uncached_and_each_can_be_chosen(store, manifest):  # noqa: F811
+def test_row_by_row_encoders_run_uncached_and_each_can_be_chosen(store, manifest):
     cached = train(store, manifest)
     store.cache.remove()
     runs = []

@@ -5,8 +5,8 @@ import socket
 from types import SimpleNamespace
 
 import pytest
+from dry_runs import GPUS, dry_run, kubernetes_with_a_volume, rendered
 from helpers import ROOT, STAGE1
-from test_rendering import GPUS, KUBERNETES, VOLUME, dry_run, rendered
 
 from runner.agent.environment import worker_environment
 from runner.agent.network import resolve_host
@@ -18,7 +18,7 @@ TOKENIZER = "model.text.tokenizer=some/tokenizer"
 
 @pytest.fixture
 def on_a_volume(store):
-    return (*KUBERNETES, f"launch.kubernetes.volumes=[{VOLUME.format(store.folder.parent)}]", "unset=init")
+    return (*kubernetes_with_a_volume(store), "unset=init")
 
 
 def pod_of(*settings):

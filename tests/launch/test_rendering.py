@@ -7,6 +7,7 @@ import tarfile
 
 import pytest
 import yaml
+from dry_runs import GPUS, KUBERNETES, dry_run, kubernetes_with_a_volume, rendered
 from helpers import ROOT, STAGE2, cli, options, resume, train
 
 from runner.errors import UserError
@@ -17,24 +18,10 @@ from runner.launch.submit import plan_resume
 from runner.manifest.resolve import amend, resolve_launch
 from runner.plugin import Image
 
-KUBERNETES = ("launch.on=kubernetes", "launch.registry=example.org/team")
-VOLUME = '{{path="{}", source={{persistentVolumeClaim={{claimName="work"}}}}}}'
-GPUS = ("parallel.device=cuda", "parallel.processes_per_node=4", "parallel.nodes=2")
-
-
-def dry_run(*settings):
-    return cli("launch", STAGE2, "--dry-run", *options("--set", settings))
-
-
-def rendered(*settings):
-    result = dry_run(*settings)
-    assert result.code == 0, result.err
-    return list(yaml.safe_load_all(result.out))
-
 
 @pytest.fixture
 def on_a_volume(store):
-    return (*KUBERNETES, f"launch.kubernetes.volumes=[{VOLUME.format(store.folder.parent)}]")
+    return kubernetes_with_a_volume(store)
 
 
 def test_compose_gives_each_node_its_own_gpus_and_mounts_what_the_run_needs(store, tmp_path):

@@ -8,7 +8,8 @@ from helpers import few_clips, hub_required
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from benchmarks.architectures import tiny_config
-from runner.plugin import PinnedRevisions
+from runner.plugin import PinnedRevisions, read_audio
+from runner.storage import Location
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<|user|>", "<|assistant|>", "<|end|>"]
 TEMPLATE = (
@@ -118,3 +119,24 @@ def _whisper(folder):
 
 
 _WHISPER_SIZES = {"layers": 1, "attention_heads": 1, "ffn_dim": 16}
+
+
+def labelled(model_type, folder):
+    """Return each row as a user of the Trainer would prepare it, without any code of the recipe's."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    if model_type == "t5":
+        return [dict(tokenizer(pair["prompt"], text_target=pair["completion"])) for pair in PAIRS]
+    if model_type == "whisper":
+        processor, rows = transformers.WhisperProcessor.from_pretrained(folder, language="en", task="transcribe"), []
+        for line in (folder.parent / "data/metadata.csv").read_text().splitlines()[1:]:
+            name, text, _ = line.split(",")
+            wave = read_audio(Location.of(folder.parent / "data" / name), 30, "").at(16000).numpy()
+            features = processor(wave, sampling_rate=16000, return_tensors="pt").input_features[0]
+            rows.append({"input_features": features, "labels": processor.tokenizer(text).input_ids[1:]})
+        return rows
+    rows = []
+    for chat in CHATS:
+        prompt = tokenizer.apply_chat_template(chat["messages"][:1], add_generation_prompt=True)["input_ids"]
+        ids = tokenizer.apply_chat_template(chat["messages"])["input_ids"]
+        rows.append({"input_ids": ids, "labels": [-100] * len(prompt) + ids[len(prompt) : -1] + [-100]})
+    return rows

@@ -24,7 +24,15 @@ from helpers import (
     train,
 )
 from safetensors.torch import load_file
-from short_runs import LAST_STAGE, RECIPES
+from short_runs import (
+    HUNYUAN_BRIEF,
+    HUNYUAN_LORA,
+    LAST_STAGE,
+    MOTION_ONLY,
+    MULTIVIEW_BRIEF,
+    RECIPES,
+    few_multiview_clips,
+)
 from simulated import on_gpu, simulated_workers
 
 from runner.runs.store import Store
@@ -126,10 +134,7 @@ def without_room_for_encoders():
 
 
 def test_hunyuan_with_its_published_encoders_offloaded_drops_padding_and_keeps_flash_attention(tmp_path):
-    from test_hunyuan_training import BRIEF as SHORT_RUN
-    from test_hunyuan_training import LORA
-
-    settings = (*SHORT_RUN, *published.hunyuan(tmp_path / "in")[1], *LORA, *BRIEF[:2])
+    settings = (*HUNYUAN_BRIEF, *published.hunyuan(tmp_path / "in")[1], *HUNYUAN_LORA, "train.steps=3")
     settings += few_rows(ROOT / "runner/demo/video/moving", tmp_path / "data", 4)
     settings += ("precision.compute=bf16", "precision.frozen=bf16", "train.activation_checkpointing=true")
     settings += ("train.attention=flash", "objective.drop_text=0.5", "train.global_batch=4", "train.micro_batch=4")
@@ -144,10 +149,7 @@ def test_hunyuan_with_its_published_encoders_offloaded_drops_padding_and_keeps_f
 
 
 def test_multiview_with_its_published_encoders_trains_in_fp16_on_cudnn_attention(tmp_path):
-    from test_multiview_training import BRIEF as SHORT_RUN
-    from test_multiview_training import MOTION_ONLY, entries_in
-
-    settings = (*SHORT_RUN, *published.multiview(tmp_path)[1], MOTION_ONLY, entries_in(tmp_path)[1])
+    settings = (*MULTIVIEW_BRIEF, *published.multiview(tmp_path)[1], MOTION_ONLY, few_multiview_clips(tmp_path)[1])
     settings += ("precision.compute=fp16", "train.activation_checkpointing=true")
     with simulated_workers() as observed:
         run = train(Store(tmp_path / "gpu"), MULTIVIEW, *settings)

@@ -27,6 +27,8 @@ from helpers import (
 )
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from short_runs import HUNYUAN_BRIEF as BRIEF
+from short_runs import HUNYUAN_LORA as LORA
 
 from benchmarks.word_tokenizer import WORDS
 from runner.checkpoint.init_weights import all_weights
@@ -54,9 +56,6 @@ from runner.train.precision import PrecisionPolicy
 
 CPU = torch.device("cpu")
 IMAGE = ROOT / "runner/demo/video/red_square.png"
-BRIEF = ("train.steps=4", "train.global_batch=2", "train.micro_batch=2", "log.every=1", "checkpoint.every=2")
-BRIEF += ("schedule.warmup_steps=0", "sample.count=1", "sample.steps=2", "data.take=0.04", "optimizer.lr=0.02")
-LORA = ("lora.rank=2", "lora.alpha=6.0", "lora.init=gaussian")
 
 
 @pytest.fixture(scope="module")

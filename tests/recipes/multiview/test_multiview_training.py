@@ -14,6 +14,7 @@ import transformers
 from helpers import MULTIVIEW, ROOT, cli, log_of, options, replays_exactly, train
 from PIL import Image, ImageSequence
 from safetensors.torch import load_file, save_file
+from short_runs import MOTION_ONLY, MULTIVIEW_BRIEF, few_multiview_clips
 
 from runner.errors import Exit, UserError
 from runner.hub.revisions import PinnedRevisions, PretrainedFolder
@@ -27,25 +28,13 @@ from runner.storage import Location
 from runner.train import tasks
 
 DEMO = ROOT / "runner/demo/views"
-BRIEF = ("train.steps=3", "train.global_batch=1", "train.micro_batch=1", "log.every=1", "checkpoint.every=2")
-BRIEF += ("schedule.warmup_steps=0", "sample.count=1", "sample.steps=1", "model.frames=2")
-MOTION_ONLY = 'train.only=["*i2v.*", "*motion_modules.*"]'
-
-
-def entries_in(folder, count=2):
-    """Copy a few of the demo's clips. Return their table's entries, and the setting that points to it."""
-    entries = json.loads((DEMO / "clips.json").read_text())[:: 72 // count]
-    for name in (name for entry in entries for name in entry["data_path"]):
-        shutil.copy(DEMO / name, folder)
-    (folder / "clips.json").write_text(json.dumps(entries))
-    return entries, f"data.uri={folder}/clips.json"
 
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("multiview")
     merged, settings = published.multiview(folder)
-    settings, store = (*BRIEF, *settings, MOTION_ONLY, entries_in(folder)[1]), Store(folder / "runs")
+    settings, store = (*MULTIVIEW_BRIEF, *settings, MOTION_ONLY, few_multiview_clips(folder)[1]), Store(folder / "runs")
     return SimpleNamespace(
         folder=folder, merged=merged, settings=settings, store=store, run=train(store, MULTIVIEW, *settings)
     )
@@ -159,7 +148,7 @@ def test_a_gif_keeps_equal_frames_and_their_colors():
 
 
 def test_every_unusable_entry_is_named(tmp_path):
-    entries, uri = entries_in(tmp_path, 4)
+    entries, uri = few_multiview_clips(tmp_path, 4)
     entries[0]["data_path"].pop()
     entries[1]["angle"]["elv"], entries[2]["angle"]["azi_start"] = 90, "1,5"
     (tmp_path / "clips.json").write_text(json.dumps(entries))

@@ -8,8 +8,7 @@ import torch
 import transformers
 from helpers import cli_with_workers, column, log_of, replays_exactly, tensors, train
 from safetensors.torch import load_file, save_file
-from test_transformers_loss import labelled
-from transformers_runs import PAIRS, load, write_case
+from transformers_runs import PAIRS, labelled, load, write_case
 
 from runner.errors import Exit
 

@@ -7,14 +7,13 @@ from helpers import column, rows_read, train
 from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers_runs import CHATS, PAIRS, load, published, write_case
+from transformers_runs import labelled, load, published, write_case
 
 from benchmarks import architectures
 from runner.manifest.resolve import resolve
 from runner.models.random_init import RandomInit
-from runner.plugin import MAIN, Draws, MicroBatch, meta_tensor, read_audio, read_tensors
+from runner.plugin import MAIN, Draws, MicroBatch, meta_tensor, read_tensors
 from runner.recipes.transformers.samples import TokenSample
-from runner.storage import Location
 from runner.train.memory.trace import trace
 
 ARCHITECTURES = {
@@ -92,27 +91,6 @@ def test_a_long_batch_never_has_all_its_logits_and_gets_the_same_gradients(tmp_p
     (whole, expected), (chunked, gradients) = measure(0), measure(32)
     assert whole >= 2 * tokens and chunked <= tokens / 8
     torch.testing.assert_close(gradients, expected)
-
-
-def labelled(model_type, folder):
-    """Return each row as a user of the Trainer would prepare it, without any code of the recipe's."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    if model_type == "t5":
-        return [dict(tokenizer(pair["prompt"], text_target=pair["completion"])) for pair in PAIRS]
-    if model_type == "whisper":
-        processor, rows = transformers.WhisperProcessor.from_pretrained(folder, language="en", task="transcribe"), []
-        for line in (folder.parent / "data/metadata.csv").read_text().splitlines()[1:]:
-            name, text, _ = line.split(",")
-            wave = read_audio(Location.of(folder.parent / "data" / name), 30, "").at(16000).numpy()
-            features = processor(wave, sampling_rate=16000, return_tensors="pt").input_features[0]
-            rows.append({"input_features": features, "labels": processor.tokenizer(text).input_ids[1:]})
-        return rows
-    rows = []
-    for chat in CHATS:
-        prompt = tokenizer.apply_chat_template(chat["messages"][:1], add_generation_prompt=True)["input_ids"]
-        ids = tokenizer.apply_chat_template(chat["messages"])["input_ids"]
-        rows.append({"input_ids": ids, "labels": [-100] * len(prompt) + ids[len(prompt) : -1] + [-100]})
-    return rows
 
 
 def trainer_losses(network, rows, folder, lr):
