@@ -16,7 +16,7 @@ os.environ.pop("RUNNER_RUNS", None)
 
 pytest.register_assert_rewrite("adapter_files", "comfyui", "helpers", "ranks", "recorded")
 
-from helpers import ROOT, SPAWNED, TOY, unavailable  # noqa: E402
+from helpers import ROOT, SPAWNED, TOY, unavailable, write_numbers  # noqa: E402
 
 from benchmarks.s3_server import minio  # noqa: E402
 from runner.runs.store import Store  # noqa: E402
@@ -61,8 +61,7 @@ def cache(tmp_path_factory):
 @pytest.fixture
 def toy(tmp_path):
     """The manifest of a run of the toy recipe."""
-    (tmp_path / "numbers").mkdir()
-    (tmp_path / "numbers/metadata.csv").write_text("x\n" + "".join(f"{n / 10 - 2}\n" for n in range(41)))
+    write_numbers(tmp_path)
     (tmp_path / "toy.toml").write_text(TOY)
     return tmp_path / "toy.toml"
 

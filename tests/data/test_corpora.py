@@ -28,7 +28,7 @@ from helpers import (
     train,
 )
 from huggingface_hub import constants
-from layouts import files, indexed, read_samples, saved, shown, write
+from layouts import IMAGES, files, indexed, read_samples, saved, shown, write
 from PIL import Image
 
 from runner.errors import UserError
@@ -36,7 +36,6 @@ from runner.manifest.resolve import resolve
 from runner.plugin import Column
 
 CLIPS = read_samples(DEMO, every=30)
-IMAGES = {"image": Column("file_name", "image"), "text": Column("text")}
 
 
 def reencoded(data, rate, **kind):

@@ -23,7 +23,7 @@ from helpers import (
     pixels_of,
     train,
 )
-from layouts import files, indexed, saved, shown, write_tar
+from layouts import IMAGES, files, indexed, saved, shown, write_tar
 from PIL import Image
 
 from runner.errors import UserError
@@ -31,8 +31,6 @@ from runner.media.audio import read_audio
 from runner.plugin import Column
 
 SPEECH = {"audio": Column("file_name", "audio"), "text": Column("text")}
-IMAGES = {"image": Column("file_name", "image"), "text": Column("text")}
-VIDEOS = {"video": Column("file_name", "video"), "text": Column("text")}
 NOT_HELD_OUT = ("data.held_out=0", "unset=eval")
 
 

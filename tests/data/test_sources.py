@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import os
 import pickle
 import tempfile
 
@@ -11,15 +10,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from helpers import SHORT, STAGE1, STAGE2, cli, column, log_of, options, results, rows_read, train
-from layouts import LAYOUTS, files, indexed, read_samples, saved, shown, write, write_lmdb, write_tar
+from helpers import SHORT, STAGE1, STAGE2, check_error, column, log_of, results, rows_read, train
+from layouts import IMAGES, LAYOUTS, Payload, files, indexed, read_samples, saved, shown, write, write_lmdb, write_tar
 
 from runner.data.sources import members
 from runner.errors import UserError
 from runner.media.arrays import read_array, read_arrays
 from runner.plugin import Column
 
-IMAGES = {"image": Column("file_name", "image"), "text": Column("text")}
 SAMPLES = [(f"é {n} [x].jpg", f"image {n}".encode(), {"text": text}) for n, text in enumerate(("007", "NA", "../a, b"))]
 
 
@@ -158,17 +156,9 @@ def test_validation_rows_are_not_repeated(tmp_path, cache, version, held_out):
     assert [row["text"] for row in shown(found)] == ["a"] * 3 + ["b"] * held_out
 
 
-class Payload:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
-
-
 def test_star_lmdb_runs_no_code(tmp_path, cache):
     entries = [(pickle.dumps(key, protocol), pickle.dumps(key.encode())) for key, protocol in (("a", 4), ("b", 3))]
-    entries += [(b"__keys__", pickle.dumps(["a", "b"])), (b"c", pickle.dumps(Payload(str(tmp_path / "ran"))))]
+    entries += [(b"__keys__", pickle.dumps(["a", "b"])), (b"c", pickle.dumps(Payload(tmp_path / "ran")))]
     write_lmdb(tmp_path / "set-0", entries, subdir=False)
     info = {key: {"height": 9, "prompt": "one", "gpt_caption": "two"} for key in "ab"}
     files(tmp_path, {"set-0-info.json": json.dumps(info), "set-0-prompt.json": json.dumps({"b": {"prompt": "new"}})})
@@ -264,5 +254,4 @@ def test_a_mix_a_leading_part_and_a_validation_file_reach_training(store, toy):
     ],
 )
 def test_check_refuses_with_the_reason(settings, message):
-    result = cli("check", STAGE1, *options("--set", settings))
-    assert result.code == 2 and message in result.err
+    assert message in check_error(STAGE1, *settings)

@@ -29,7 +29,9 @@ from helpers import (
     options,
     reaches,
     results,
+    shell,
     spawn,
+    status_of,
     trains_after_resumes,
     unavailable,
     until,
@@ -41,16 +43,6 @@ from runner.runs.store import Store
 pytestmark = pytest.mark.containers
 
 STAGES = ("train.steps=6", "train.global_batch=4", "train.micro_batch=2", "log.every=1", "sample.count=2")
-
-
-def shell(*command, **keywords):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, **keywords)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout.strip()
-
-
-def status(run):
-    return json.loads(cli("status", run.folder, "--json").out)
 
 
 @pytest.fixture(scope="module")
@@ -133,9 +125,9 @@ def test_compose_trains_both_stages_on_two_nodes(image_settings, store, tmp_path
     output = finish(spawn("launch", STAGE2, "--on", "compose", "--run-id", "r", *settings))
     run = store.run("r")
     assert "Building" not in output and "processes 2" in output and (run.samples / "step-00000006/1.wav").exists()
-    assert status(run)["image"]["id"].startswith("sha256:")
+    assert status_of(run)["image"]["id"].startswith("sha256:")
     assert {file.stat().st_uid for file in Path(store.folder.uri).rglob("*")} == {os.getuid()}
-    label = f"label=com.docker.compose.project={status(run)['job']['id']}"
+    label = f"label=com.docker.compose.project={status_of(run)['job']['id']}"
     assert not shell("docker", "ps", "-aq", "--filter", label) and not shell(
         "docker", "network", "ls", "-q", "--filter", label
     )
@@ -159,8 +151,8 @@ def test_compose_says_why_a_run_died(image_settings, store):
     assert result.code == 1 and "ran out of memory" in result.err and "resources.memory" in result.err
 
     launch("killed", "train.steps=100000")
-    until(lambda: status(store.run("killed"))["state"] == "running")
-    shell("docker", "kill", f"{status(store.run('killed'))['job']['id']}-node0-1")
+    until(lambda: status_of(store.run("killed"))["state"] == "running")
+    shell("docker", "kill", f"{status_of(store.run('killed'))['job']['id']}-node0-1")
     result = cli("wait", "killed")
     assert result.code == 1 and "node0 ended with code 137" in result.err
 
@@ -196,8 +188,8 @@ def test_kubernetes_trains_both_stages_as_two_pods_and_stores_no_secret(cluster,
     assert "Starting the earlier stage" in output and "processes 2" in output and "0.wav" in output
     until(lambda: cluster.objects(run, "jobs")[0]["status"].get("succeeded") == 2)
     pods = cluster.objects(run, "pods")
-    assert {pod["spec"]["containers"][0]["image"] for pod in pods} == {status(run)["image"]["digest"]}
-    assert "@sha256:" in status(run)["image"]["digest"]
+    assert {pod["spec"]["containers"][0]["image"] for pod in pods} == {status_of(run)["image"]["digest"]}
+    assert "@sha256:" in status_of(run)["image"]["digest"]
 
     password, files = os.environ["AWS_SECRET_ACCESS_KEY"], cluster.store.folder.fs
     stored = [files.cat_file(path) for path in files.find(cluster.store.folder.uri) if "safetensors" not in path]
@@ -220,12 +212,12 @@ def test_deleting_either_pod_gracefully_or_by_force_changes_no_result(cluster, u
             cluster.kubectl("exec", pod, "--", "python", "-c", freeze)
         cluster.kubectl("delete", "pod", pod, *(["--force", "--grace-period=0"] if force else []))
         step = run.status()["step"]
-        assert step < 90 and status(run)["state"] in ("pending", "running")
+        assert step < 90 and status_of(run)["state"] in ("pending", "running")
         if not force:
-            assert run.checkpoint().step == step == column(run, "step")[-1] and status(run)["restarts"] == 0
+            assert run.checkpoint().step == step == column(run, "step")[-1] and status_of(run)["restarts"] == 0
             assert not cluster.objects(run, "jobs")[0]["status"].get("failed")
     assert cli("wait", run.folder).code == 0, log_of(run)
-    assert status(run)["restarts"] == 2 and results(run) == results(unbroken[0])
+    assert status_of(run)["restarts"] == 2 and results(run) == results(unbroken[0])
 
 
 def test_a_trainer_script_resumes_from_its_checkpoint_after_its_pod_is_deleted(cluster, tmp_path):
@@ -239,7 +231,7 @@ def test_a_trainer_script_resumes_from_its_checkpoint_after_its_pod_is_deleted(c
 
     reaches(run, step + 1, timeout=400)
     assert cli("stop", run.folder).code == 0 and f"Resuming from checkpoint-{step}." in log_of(run)
-    found = status(run)
+    found = status_of(run)
     assert (found["state"], found["attempt"], found["restarts"]) == ("stopped", 2, 0)
     assert column(run, "step") == list(range(1, found["step"] + 1))
     assert cli("download", run.folder, "--out", tmp_path).code == 0 and len(list(tmp_path.glob("checkpoint-*"))) == 2
@@ -274,15 +266,15 @@ def test_an_unchanged_launch_reuses_its_image_and_says_why_it_waits(cluster, unb
     assert "Building" not in output and "Pushing" not in output
 
     run = cluster.store.run("waiting")
-    until(lambda: re.search("Node 0 is unschedulable.*nvidia.com/gpu", status(run)["message"]))
-    assert status(run)["state"] == "pending" and cli("rm", run.folder).code == 2
-    assert cli("stop", run.folder).code == 0 and status(run)["state"] == "stopped"
+    until(lambda: re.search("Node 0 is unschedulable.*nvidia.com/gpu", status_of(run)["message"]))
+    assert status_of(run)["state"] == "pending" and cli("rm", run.folder).code == 2
+    assert cli("stop", run.folder).code == 0 and status_of(run)["state"] == "stopped"
     until(lambda: not cluster.objects(run, "jobs,pods,services,secrets"))
 
 
 def test_kubernetes_says_why_a_run_is_pending_or_dead(cluster, unbroken):
     def says(run, state, words):
-        until(lambda: (found := status(run))["state"] == state and words in found["message"])
+        until(lambda: (found := status_of(run))["state"] == state and words in found["message"])
 
     registry = os.environ["TEST_CLUSTER_REGISTRY"]
     no_image = cluster.detach("no-image", f"launch.image={registry}/nothing:1")
@@ -290,7 +282,7 @@ def test_kubernetes_says_why_a_run_is_pending_or_dead(cluster, unbroken):
     says(no_image, "pending", "cannot pull its image")
     says(privileged, "pending", "violates PodSecurity")
     assert cli("stop", no_image.folder).code == 0
-    cluster.kubectl("delete", "job", status(privileged)["job"]["id"])
+    cluster.kubectl("delete", "job", status_of(privileged)["job"]["id"])
 
     # Each pod requests 60% of this machine's memory, so the second cannot be scheduled.
     memory = f"resources.memory={os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE') * 6 // 10 >> 20}Mi"
@@ -302,7 +294,7 @@ def test_kubernetes_says_why_a_run_is_pending_or_dead(cluster, unbroken):
     assert cli("wait", wrong.folder).code == 2
     until(lambda: "PodFailurePolicy" in json.dumps(cluster.objects(wrong, "jobs")[0]["status"]))
     assert len(cluster.objects(wrong, "pods")) == 1
-    name = status(wrong)["job"]["id"]
+    name = status_of(wrong)["job"]["id"]
     assert cli("rm", wrong.folder).code == 0
     until(lambda: name not in cluster.kubectl("get", "jobs,pods,services,secrets", "-o", "name"))
     says(privileged, "lost", "Its Job was deleted")
@@ -327,9 +319,9 @@ def test_the_example_runs_under_plain_kubectl(cluster, unbroken):
         "create", "secret", "generic", "runner-store", *(f"--from-literal={n}={os.environ[n]}" for n in names)
     )
     example = (ROOT / "k8s/example.yaml").read_text().replace("BUCKET", cluster.namespace)
-    cluster.kubectl("apply", "-f", "-", input=example.replace("IMAGE", status(unbroken[0])["image"]["digest"]))
+    cluster.kubectl("apply", "-f", "-", input=example.replace("IMAGE", status_of(unbroken[0])["image"]["digest"]))
     cluster.kubectl("wait", "job/runner-example", "--for=condition=Complete", "--timeout=300s")
-    found = status(cluster.store.run("example"))
+    found = status_of(cluster.store.run("example"))
     assert (found["state"], found["step"], found["choices"]["processes"]) == ("finished", 100, 2)
 
 

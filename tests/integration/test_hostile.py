@@ -15,22 +15,12 @@ import pytest
 import torch
 import yaml
 from helpers import RUNNER, STAGE1, TOY, cli, options, resume, train
-from layouts import indexed, write_lmdb
+from layouts import Payload, indexed, write_lmdb
 
 from runner.errors import Exit
 from runner.plugin import Column
 
 SECONDS, BYTES = 20, 1 << 30
-
-
-class Payload:
-    """Creates the folder `mark` if it is ever unpickled."""
-
-    def __init__(self, mark):
-        self.mark = str(mark)
-
-    def __reduce__(self):
-        return os.mkdir, (self.mark,)
 
 
 def capped(*command, more_bytes=0):

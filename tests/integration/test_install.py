@@ -3,10 +3,11 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
+import helpers
 import pytest
 from helpers import ROOT, SHORT, cli, options
 
@@ -22,10 +23,7 @@ def test_from_an_empty_environment(tmp_path, source):
         k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "VIRTUAL_ENV")
     }
 
-    def shell(*command):
-        done = subprocess.run(list(map(str, command)), cwd=tmp_path, env=variables, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout.strip()
+    shell = partial(helpers.shell, cwd=tmp_path, env=variables)
 
     def runner(*arguments):
         return shell(tmp_path / "env/bin/runner", *arguments)

@@ -1,11 +1,10 @@
 """Tests against a real Slurm cluster. Start it with: eval "$(.ci/test-slurm up)"."""
 
-import json
 import os
 import subprocess
 
 import pytest
-from helpers import cli, log_of, options, reaches, results, train, unavailable, until
+from helpers import cli, log_of, options, reaches, results, status_of, train, unavailable, until
 from script_jobs import AWKWARD, seen, write_probe
 
 
@@ -23,19 +22,15 @@ def submit(store, toy):
     subprocess.run(["scancel", f"--user={os.getuid()}"], check=True)
 
 
-def status(run):
-    return json.loads(cli("status", run.folder, "--json").out)
-
-
 @pytest.mark.slurm
 def test_two_nodes_that_reach_their_time_limit_are_requeued_and_end_as_an_unbroken_run(submit, store, toy):
     unbroken = train(store, toy, "train.steps=130", "parallel.processes_per_node=2", "parallel.threads=1")
     limit = ("launch.slurm.minutes=2", "launch.grace_seconds=20", "launch.max_restarts=0", "parallel.threads=1")
     # The signal comes within 70 seconds, and these steps take longer.
     run = submit("long", "train.steps=130", "objective.pause=0.27", "parallel.nodes=2", *limit)
-    until(lambda: status(run)["state"] not in ("pending", "running"), timeout=900)
-    assert status(run)["state"] == "finished" and len(run.attempts()) > 1, log_of(run)
-    assert "Resuming from step" in log_of(run) and status(run)["restarts"] == 0 and results(run) == results(unbroken)
+    until(lambda: status_of(run)["state"] not in ("pending", "running"), timeout=900)
+    assert status_of(run)["state"] == "finished" and len(run.attempts()) > 1, log_of(run)
+    assert "Resuming from step" in log_of(run) and status_of(run)["restarts"] == 0 and results(run) == results(unbroken)
 
 
 @pytest.mark.slurm
@@ -45,20 +40,20 @@ def test_stop_resume_and_rm_work_and_status_gives_the_reason(submit, store, toy,
 
     monkeypatch.setenv("RUNNER_RUNS", str(tmp_path / "100%j $(x) 'runs'"))
     run = type(store)().run(submit("queued", "launch.slurm.partition=closed", "train.steps=100000").id)
-    until(lambda: "is queued (PartitionDown)" in status(run)["message"])
+    until(lambda: "is queued (PartitionDown)" in status_of(run)["message"])
     assert cli("rm", "queued").code == cli("resume", "queued").code == 2
-    assert cli("stop", "queued").code == 0 and status(run)["state"] == "stopped"
+    assert cli("stop", "queued").code == 0 and status_of(run)["state"] == "stopped"
 
     assert cli("resume", "queued", "--detach", "--set", "launch.slurm.partition=main").code == 0
     reaches(run, 2)
-    subprocess.run(["scancel", "--name", status(run)["job"]["id"]], check=True)
-    until(lambda: status(run)["state"] == "stopped")
-    assert "cancelled" in status(run)["message"] and run.checkpoint().step == status(run)["step"]
+    subprocess.run(["scancel", "--name", status_of(run)["job"]["id"]], check=True)
+    until(lambda: status_of(run)["state"] == "stopped")
+    assert "cancelled" in status_of(run)["message"] and run.checkpoint().step == status_of(run)["step"]
     assert (run.latest().folder / "slurm.log").exists()
 
     assert cli("resume", "queued", "--detach").code == 0
     reaches(run, run.checkpoint().step + 2)
-    assert cli("stop", "queued").code == 0 and run.checkpoint().step == status(run)["step"]
+    assert cli("stop", "queued").code == 0 and run.checkpoint().step == status_of(run)["step"]
     until(lambda: not subprocess.check_output(["squeue", "--noheader"]))
     assert cli("rm", "queued").code == 0
 
@@ -67,7 +62,7 @@ def test_stop_resume_and_rm_work_and_status_gives_the_reason(submit, store, toy,
 def test_a_script_on_two_nodes_gets_its_arguments_and_saves_on_a_stop(submit, tmp_path):
     run = submit("script", "parallel.nodes=2", manifest=write_probe(tmp_path / "code", "wait/wait"))
     until(lambda: seen(run, 1, 0) and seen(run, 1, 1))
-    assert cli("stop", "script").code == 0 and status(run)["state"] == "stopped", log_of(run)
+    assert cli("stop", "script").code == 0 and status_of(run)["state"] == "stopped", log_of(run)
     assert seen(run, 1, 1)["args"] == AWKWARD and {"saved-1-0", "saved-1-1"} <= set(run.output.names())
 
 

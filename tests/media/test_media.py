@@ -19,7 +19,7 @@ import soundfile
 import soxr
 import torch
 from helpers import DEMO, INPUTS
-from layouts import saved
+from layouts import file_of, saved
 from PIL import Image
 
 from runner.errors import Unreadable
@@ -27,10 +27,6 @@ from runner.media.arrays import read_array
 from runner.media.audio import read_audio
 from runner.media.images import read_image
 from runner.media.video import read_video, write_video
-
-
-def file_of(data):
-    return SimpleNamespace(name="file", read=lambda: data)
 
 
 def test_audio_at_any_rate_and_channel_count():

@@ -1,12 +1,12 @@
 """A file that is shorter than its header states is reported, in every format that states a length."""
 
 import io
-from types import SimpleNamespace
 
 import av
 import numpy as np
 import pytest
 import soundfile
+from layouts import file_of
 from PIL import Image
 
 from runner.errors import Unreadable
@@ -16,10 +16,6 @@ from runner.media.video import read_video
 RATE = 16000
 WAVE = np.random.default_rng(0).uniform(-0.5, 0.5, 2 * RATE).astype(np.float32)
 FRAMES = np.random.default_rng(0).integers(0, 255, (50, 48, 64, 3), np.uint8)
-
-
-def file_of(data):
-    return SimpleNamespace(name="file", read=lambda: data)
 
 
 class Pipe(io.BytesIO):

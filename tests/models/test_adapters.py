@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from adapters import PROMPT, Layered, last_sample, outputs
-from helpers import cli, cli_with_workers, column, log_of, options, replays_exactly, resume, tensors
+from helpers import check_error, cli, cli_with_workers, column, log_of, replays_exactly, resume, tensors
 
 from runner.errors import Exit
 from runner.hub.lora import adapters_by_layer
@@ -158,5 +158,4 @@ def test_dora_refuses_a_weight_whose_norm_is_zero(layered):
     ],
 )
 def test_check_refuses_with_the_reason(layered, settings, message):
-    result = cli("check", layered.manifest, *options("--set", settings))
-    assert result.code == 2 and message in result.err
+    assert message in check_error(layered.manifest, *settings)

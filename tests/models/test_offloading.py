@@ -8,9 +8,9 @@ from unittest import mock
 import pytest
 import torch
 from experts import Network
-from helpers import cli, log_of, options, results, train
+from helpers import check_error, log_of, results, train
 
-from runner.errors import Exit, UserError
+from runner.errors import UserError
 from runner.manifest.resolve import resolve
 from runner.models import activation_checkpointing
 from runner.models.meta_device import BlockParameters
@@ -34,8 +34,7 @@ OFFLOAD = "train.offload_blocks=1"
     ],
 )
 def test_it_is_refused_where_it_cannot_work(toy, settings, message):
-    result = cli("check", toy, *options("--set", [*settings, OFFLOAD]))
-    assert result.code == Exit.BAD_INPUT and message in result.err
+    assert message in check_error(toy, *settings, OFFLOAD)
 
 
 def test_on_a_cpu_it_says_that_it_does_nothing(store, toy):

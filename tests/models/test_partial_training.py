@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import SHORT, STAGE1, cli, column, few_clips, log_of, options, results, resume, tensors, train
+from helpers import SHORT, STAGE1, check_error, column, few_clips, log_of, results, resume, tensors, train
 from safetensors.torch import load_file
 from torch import nn
 
@@ -196,5 +196,4 @@ def test_a_setting_that_would_do_nothing_is_refused(store, toy, settings, messag
     ],
 )
 def test_check_refuses_with_the_reason(settings, message):
-    result = cli("check", STAGE1, *options("--set", settings))
-    assert result.code == 2 and message in result.err
+    assert message in check_error(STAGE1, *settings)

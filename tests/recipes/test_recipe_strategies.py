@@ -7,7 +7,7 @@ import itertools
 
 import pytest
 import torch
-from helpers import column, pixels_of, replays_exactly, train
+from helpers import assert_equal_up_to_rounding, pixels_of, replays_exactly, train
 from rotation import commit_number, marked, rotate
 from short_runs import LAST_STAGE, RECIPES
 
@@ -48,9 +48,7 @@ def test_it_matches_one_process_and_resumes_exactly(plain, recipe, layout):
     alone = run_of(recipe)
     own = (*LAST_STAGE.get(recipe, ()), *(f"parallel.{setting}" for setting in LAYOUTS[layout]))
     run = train(store, manifest, *own, set_all=settings)
-    assert column(run, "loss") == pytest.approx(column(alone, "loss"), abs=1e-4)
-    assert column(run, "grad_norm") == pytest.approx(column(alone, "grad_norm"), rel=1e-3)
-    assert run.metrics()[-1]["eval/loss"] == pytest.approx(alone.metrics()[-1]["eval/loss"], abs=1e-4)
+    assert_equal_up_to_rounding(run, alone)
     name = "1.png" if recipe in ("tokenizer", "next_scale") else "1.mp4"
     ours, theirs = (pixels_of(each.samples / "step-00000006" / name) for each in (run, alone))
     assert torch.dist(ours, theirs) < 0.1 * theirs.std() * theirs.numel() ** 0.5

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from helpers import TOY, train
+from helpers import TOY, train, write_numbers
 from layered import Network
 from safetensors.torch import load_file, save_file
 
@@ -22,8 +22,7 @@ class Layered:
     folder: Path
 
     def __post_init__(self):
-        (self.folder / "numbers").mkdir()
-        (self.folder / "numbers/metadata.csv").write_text("x\n" + "".join(f"{n / 10 - 2}\n" for n in range(41)))
+        write_numbers(self.folder)
         torch.manual_seed(0)
         self.base, self.store = Network().state_dict(), Store(self.folder / "runs")
         pretrained = self.file("base", self.base)

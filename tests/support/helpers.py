@@ -5,6 +5,7 @@ import contextlib
 import csv
 import gc
 import io
+import json
 import os
 import re
 import shlex
@@ -143,6 +144,30 @@ def cli_with_workers(*arguments):
         return cli(*arguments)
 
 
+def output_of(*arguments):
+    """Run a command with `cli_with_workers`, assert that it succeeds, and return its standard output."""
+    result = cli_with_workers(*arguments)
+    assert result.code == 0, result.err
+    return result.out
+
+
+def scored(run, *arguments):
+    """Return the scores that `runner eval` gives a run."""
+    return json.loads(output_of("eval", run.folder, *arguments, "--json"))
+
+
+def status_of(run):
+    """Return what `runner status` says. Unlike `run.status()`, that asks the run's launcher too."""
+    return json.loads(cli("status", run.folder, "--json").out)
+
+
+def check_error(manifest, *settings):
+    """Assert that `runner check` rejects the manifest with these settings, and return its message."""
+    result = cli("check", manifest, *options("--set", settings))
+    assert result.code == Exit.BAD_INPUT, result.out + result.err
+    return result.err
+
+
 def check_data(manifest, uri, *settings):
     """Run `runner check --data` with the last stage's model on other data."""
     return cli_with_workers(
@@ -159,6 +184,13 @@ def files_in(folder):
     """Return the contents of all files under a folder, by relative path."""
     folder = Path(str(folder))
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def shell(*command, **keywords):
+    """Run a program, assert that it succeeds, and return its standard output."""
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **keywords)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.strip()
 
 
 def spawn(*arguments, **keywords):
@@ -319,6 +351,13 @@ def replays_exactly(run, step, around=nullcontext):
     assert f"Resuming from step {step}." in log_of(resume(run, around=around)) and results(run) == uninterrupted
 
 
+def assert_equal_up_to_rounding(run, reference):
+    """Compare the losses, gradient norms and last held-out loss of two float32 runs."""
+    assert column(run, "loss") == pytest.approx(column(reference, "loss"), abs=1e-4)
+    assert column(run, "grad_norm") == pytest.approx(column(reference, "grad_norm"), rel=1e-3)
+    assert run.metrics()[-1]["eval/loss"] == pytest.approx(reference.metrics()[-1]["eval/loss"], abs=1e-4)
+
+
 @contextlib.contextmanager
 def rows_read():
     """Collect the numbers of the rows that training in this process reads, in order."""
@@ -332,6 +371,12 @@ def rows_read():
 def column(run, key):
     """Return one metric's value in every logged record."""
     return [record[key] for record in run.metrics()]
+
+
+def write_numbers(folder):
+    """Write the 41 rows that `TOY` reads."""
+    (folder / "numbers").mkdir()
+    (folder / "numbers/metadata.csv").write_text("x\n" + "".join(f"{n / 10 - 2}\n" for n in range(41)))
 
 
 def few_clips(folder, count=12):

@@ -3,9 +3,11 @@
 import csv
 import io
 import json
+import os
 import pickle
 import tarfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import lmdb
 import pyarrow as pa
@@ -13,15 +15,22 @@ import pyarrow.parquet as pq
 
 from runner.data.index import Index
 from runner.data.indexing import INDEX_FOLDER, build_index
-from runner.plugin import DataSource
+from runner.plugin import Column, DataSource
 
 LAYOUTS = ("folder", "csv", "jsonl", "json", "captions", "parquet", "tar", "lmdb")
+IMAGES = {"image": Column("file_name", "image"), "text": Column("text")}
+"""The columns of a model that reads captioned images."""
 
 
 def saved(save, *arguments, **keywords):
     """Return the bytes that `save(file, ...)` writes."""
     save(file := io.BytesIO(), *arguments, **keywords)
     return file.getvalue()
+
+
+def file_of(data):
+    """Return these bytes as a file that the media readers accept."""
+    return SimpleNamespace(name="file", read=lambda: data)
 
 
 def files(folder, tree):
@@ -108,3 +117,13 @@ def _write_standalone(layout, samples, folder):
         else:
             file.write(json.dumps(rows) if layout == "json" else "\n".join(map(json.dumps, rows)))
     return "" if name.startswith("metadata") else name
+
+
+class Payload:
+    """Creates the folder `mark` if it is ever unpickled."""
+
+    def __init__(self, mark):
+        self.mark = str(mark)
+
+    def __reduce__(self):
+        return os.mkdir, (self.mark,)

@@ -49,7 +49,7 @@ CHAT_TEMPLATE = (
 
 
 def tiny_pipeline(name):
-    """Return the folder of one of `PIPELINES`. All test processes share it, so copy it before changing it."""
+    """Return the folder of a pipeline in `_BUILDERS`. All test processes share it, so copy it before changing it."""
     folder = _cache() / name
     if not folder.is_dir():
         with FileLock(f"{folder}.lock"):
@@ -64,7 +64,7 @@ def tiny_pipeline(name):
 
 
 def load_pipeline(name, **options):
-    """Load one of `PIPELINES` with diffusers alone."""
+    """Load one of the pipelines in `_BUILDERS` with diffusers alone."""
     folder = tiny_pipeline(name)
     if (folder / "processor").is_dir():
         options = {"processor": StillImageProcessor.from_pretrained(folder / "processor"), **options}
@@ -422,4 +422,3 @@ _BUILDERS = {
     "sdxl": _sdxl,
     "ddpm": _ddpm,
 }
-PIPELINES = tuple(_BUILDERS)

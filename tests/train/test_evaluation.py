@@ -4,15 +4,9 @@ import json
 from unittest import mock
 
 import pytest
-from helpers import cli, cli_with_workers, files_in, train
+from helpers import cli, cli_with_workers, files_in, scored, train
 
 HELD_OUT = ("data.held_out=0.25", "eval.every=4", "model.dropout=0.2")
-
-
-def scored(*arguments):
-    result = cli_with_workers("eval", *arguments, "--json")
-    assert result.code == 0, result.err
-    return json.loads(result.out)
 
 
 def during_training(run):
@@ -22,8 +16,8 @@ def during_training(run):
 def test_eval_gives_the_score_of_training_and_stores_it_for_ls_and_report(store, toy, tmp_path):
     run = train(store, toy, *HELD_OUT, "objective.teacher=true")
     checkpoints, metrics, expected = files_in(run.checkpoints.folder), run.metrics(), during_training(run)
-    assert [scored(run.id, "--step", 4)["loss"], scored(run.id)["loss"]] == [expected[4], expected[10]]
-    live = scored(run.id, "--weights", "live")
+    assert [scored(run, "--step", 4)["loss"], scored(run)["loss"]] == [expected[4], expected[10]]
+    live = scored(run, "--weights", "live")
     assert live["loss"] != expected[10] and live["weights"] == "live"
     assert files_in(run.checkpoints.folder) == checkpoints and run.metrics() == metrics
     assert f"{live['loss']:.4f} (step 10, live)" in cli("ls").out
@@ -34,7 +28,7 @@ def test_eval_gives_the_score_of_training_and_stores_it_for_ls_and_report(store,
 def test_eval_scores_all_rows_of_other_data_under_another_name(store, toy, tmp_path):
     run = train(store, toy, *HELD_OUT)
     (tmp_path / "far.csv").write_text("x\n" + "".join(f"{n}\n" for n in range(10, 17)))
-    far = scored(run.id, "--data", tmp_path / "far.csv")
+    far = scored(run, "--data", tmp_path / "far.csv")
     assert far["rows"] == 7 and far["loss"] != during_training(run)[10]
     assert json.loads(cli("ls", "--json", "--metric", "eval/loss").out)[0]["value"] == during_training(run)[10]
     assert json.loads(cli("ls", "--json", "--metric", f"eval/loss@{tmp_path}/far.csv").out)[0]["value"] == far["loss"]
@@ -51,7 +45,7 @@ def test_eval_says_what_it_lacks(store, toy, tmp_path):
     }.items():
         result = cli_with_workers("eval", run.id, *arguments)
         assert result.code == 2 and remedy in result.err
-    assert scored(run.id, "--data", tmp_path / "numbers")["rows"] == 41
+    assert scored(run, "--data", tmp_path / "numbers")["rows"] == 41
 
 
 def test_two_phases_with_one_term_name_do_not_halve_the_loss(store, toy):

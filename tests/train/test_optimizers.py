@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import cli, column, options, results, resume, rows_read, tensors, train
+from helpers import check_error, column, results, resume, rows_read, tensors, train
 from prodigyopt import Prodigy
 from simulated import simulated_workers
 
@@ -114,8 +114,7 @@ def test_prodigy_holds_a_group_whose_learning_rate_is_zero(store, toy):
     ],
 )
 def test_a_setting_that_cannot_work_is_refused_with_the_reason(toy, settings, message):
-    result = cli("check", toy, *options("--set", settings))
-    assert result.code == Exit.BAD_INPUT and message in result.err
+    assert message in check_error(toy, *settings)
 
 
 def test_muon_needs_a_matrix_and_its_patterns_must_match_and_stay(store, toy):

@@ -13,13 +13,13 @@ from helpers import (
     STAGE1,
     STAGE2,
     cli,
-    cli_with_workers,
     few_clips,
     hub_required,
     log_of,
     options,
     results,
     resume,
+    scored,
     train,
 )
 from hypothesis import given
@@ -37,12 +37,6 @@ SIZE, TINY = "eval.metrics.mine.type=size", "openai/whisper-tiny"
 
 def evaluations(run):
     return [{k: v for k, v in r.items() if k.startswith("eval/")} for r in run.metrics() if "eval/loss" in r]
-
-
-def scored(run, *arguments):
-    result = cli_with_workers("eval", run.folder, *arguments, "--json")
-    assert result.code == 0, result.err
-    return json.loads(result.out)
 
 
 @pytest.fixture

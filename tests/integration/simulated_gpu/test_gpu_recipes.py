@@ -15,6 +15,7 @@ from helpers import (
     ROOT,
     SHORT,
     STAGE2,
+    assert_equal_up_to_rounding,
     cli,
     column,
     few_clips,
@@ -88,9 +89,7 @@ def test_a_recipe_gives_the_cpus_losses_resumes_samples_and_exports(tmp_path, na
         assert "device simulated h100" in log_of(run)
         assert cli("gc", "--runs", tmp_path / "gpu").out == "Freed 0 B.\n"
         replays_exactly(run, 2)
-    assert column(run, "loss") == pytest.approx(column(on_cpu, "loss"), abs=1e-4)
-    assert column(run, "grad_norm") == pytest.approx(column(on_cpu, "grad_norm"), rel=1e-3)
-    assert run.metrics()[-1]["eval/loss"] == pytest.approx(on_cpu.metrics()[-1]["eval/loss"], abs=1e-4)
+    assert_equal_up_to_rounding(run, on_cpu)
     assert observed.steps and "_safe_softmax" not in observed.operators
     # The tokenizer uses a plugin's optimizer, which cannot skip on the device, so each step has one host sync.
     assert observed.waits.total() == (observed.steps if name == "tokenizer" else 0)

@@ -4,18 +4,16 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import HUNYUAN_BASE, ROOT
+from helpers import HUNYUAN_BASE, ROOT, meta_model
 from recorded import TIMESTEP_TOLERANCE, Recorded, close, fill_weights, filled, settings, tensor
 from safetensors.torch import load_file
 
 from runner.diffusion.attention import Prompt, Prompts
 from runner.diffusion.encoders.vae import Posterior
 from runner.diffusion.flow_matching import sigma_schedule
-from runner.distributed.sequence import SequenceGroup
 from runner.hub.lora import is_adapter
 from runner.hub.weights import ChainedWeights, InMemoryWeights, MergedLora, read_tensors
 from runner.manifest.resolve import resolve
-from runner.models.meta_model import MetaModel
 from runner.plugin import Buckets, Draws, Lora, MicroBatch, ObjectiveSpec, SamplerSpec, ScheduleSpec
 from runner.recipes.hunyuan.adapter_names import all_adapters
 from runner.recipes.hunyuan.convert import KOHYA_FILE, write_kohya
@@ -24,7 +22,6 @@ from runner.recipes.hunyuan.encoders.text import kept_positions
 from runner.recipes.hunyuan.objective import ImageToVideoObjective
 from runner.recipes.hunyuan.sampler import HunyuanConditioning, denoise
 from runner.storage import Location
-from runner.train.precision import PrecisionPolicy
 
 RECORDED = Recorded("hunyuan_i2v_lora")
 PROMPT = Prompt(torch.zeros(1, 1), torch.zeros(1))
@@ -201,8 +198,7 @@ def test_network_and_kohya_file(tmp_path):
 
 def test_the_full_manifests_have_the_published_counts():
     manifest = resolve(ROOT / "manifests/full/hunyuan_i2v_lora.toml").manifest
-    with torch.device("meta"):
-        plan = MetaModel(manifest, "model", PrecisionPolicy("bf16", False, torch.device("cpu")), SequenceGroup())
+    plan = meta_model(manifest)
     assert sum(meta.numel() for meta in plan.frozen.values()) == 12_821_012_544
     assert sum(meta.numel() for meta in plan.changing.values()) == 326_569_984
     assert all(map(is_adapter, plan.changing)) and sum(".lora_A" in key for key in plan.changing) == 325

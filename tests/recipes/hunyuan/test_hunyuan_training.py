@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from types import SimpleNamespace
 from unittest import mock
 
 import diffusers
@@ -15,6 +16,7 @@ from helpers import (
     HUNYUAN_BASE,
     INPUTS,
     ROOT,
+    check_error,
     cli,
     cli_with_workers,
     column,
@@ -63,7 +65,7 @@ def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hunyuan")
     pipeline, settings = published.hunyuan(folder / "published")
     assert len(list(folder.glob("published/transformer/*.safetensors"))) > 1
-    return mock.Mock(folder=folder, pipeline=pipeline, settings=(*BRIEF, *settings), store=Store(folder / "runs"))
+    return SimpleNamespace(folder=folder, pipeline=pipeline, settings=(*BRIEF, *settings), store=Store(folder / "runs"))
 
 
 @pytest.fixture(scope="module")
@@ -315,8 +317,7 @@ def test_the_demo_trains_on_real_video_and_samples_from_an_image(store, real_dat
     ],
 )
 def test_check_names_the_mistake(settings, message):
-    result = cli("check", HUNYUAN, *options("--set", settings))
-    assert result.code == 2 and message in result.err
+    assert message in check_error(HUNYUAN, *settings)
 
 
 def test_each_prompt_has_its_own_image_and_samples_come_at_listed_steps(tiny, tmp_path):

@@ -11,7 +11,7 @@ import published
 import pytest
 import torch
 import transformers
-from helpers import MULTIVIEW, ROOT, cli, log_of, options, replays_exactly, train
+from helpers import MULTIVIEW, ROOT, check_error, log_of, replays_exactly, train
 from PIL import Image, ImageSequence
 from safetensors.torch import load_file, save_file
 from short_runs import MOTION_ONLY, MULTIVIEW_BRIEF, few_multiview_clips
@@ -169,5 +169,4 @@ def test_every_unusable_entry_is_named(tmp_path):
     ],
 )
 def test_check_names_the_mistake(settings, message):
-    result = cli("check", MULTIVIEW, *options("--set", settings))
-    assert result.code == 2 and message in result.err
+    assert message in check_error(MULTIVIEW, *settings)

@@ -14,6 +14,7 @@ from helpers import (
     ROOT,
     STAGE1,
     TOKENIZER,
+    check_error,
     cli,
     cli_with_workers,
     column,
@@ -254,5 +255,4 @@ def test_the_data_of_both_stages_is_checked_before_there_is_a_tokenizer(real_dat
     ],
 )
 def test_check_names_the_mistake(settings, message):
-    result = cli("check", NEXT_SCALE, *options("--set", settings))
-    assert result.code == 2 and message in result.err
+    assert message in check_error(NEXT_SCALE, *settings)

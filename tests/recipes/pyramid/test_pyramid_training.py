@@ -8,7 +8,7 @@ import published
 import pytest
 import torch
 import transformers
-from helpers import PYRAMID, ROOT, cli, cli_with_workers, column, log_of, options, replays_exactly, train
+from helpers import PYRAMID, ROOT, check_error, cli, cli_with_workers, column, log_of, options, replays_exactly, train
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -190,5 +190,4 @@ def test_a_row_may_choose_its_frames(store, tmp_path):
     ],
 )
 def test_check_names_the_mistake(settings, message):
-    result = cli("check", PYRAMID, *options("--set", settings))
-    assert result.code == 2 and message in result.err
+    assert message in check_error(PYRAMID, *settings)

@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
-from helpers import cli_with_workers, column, log_of, replays_exactly, tensors, train
+from helpers import cli_with_workers, column, log_of, output_of, replays_exactly, tensors, train
 from safetensors.torch import load_file, save_file
 from transformers_runs import PAIRS, labelled, load, write_case
 
@@ -24,12 +24,6 @@ CASES = {
     "whisper": ("whisper", {}, LORA),
 }
 EVERYDAY = ("adapted tied head", "conv1d")
-
-
-def command(*arguments):
-    result = cli_with_workers(*arguments)
-    assert result.code == 0, result.err
-    return result.out
 
 
 @torch.no_grad()
@@ -51,16 +45,16 @@ def test_an_export_has_the_runs_loss_and_samples(store, tmp_path, case):
         store, write_case(model_type, tmp_path, **config), *settings, "sample.max_new_tokens=5", "sample.count=1"
     )
     arguments = ("eval", run.id, "--data", tmp_path / "data", "--json", "--set", "eval.samples=1")
-    scores = json.loads(command(*arguments))
+    scores = json.loads(output_of(*arguments))
     assert scores["perplexity"] == pytest.approx(torch.tensor(scores["loss"]).exp().item(), rel=1e-5)
     assert ("wer" in scores) == (model_type == "whisper")
 
-    command("export", run.id, "--format", "transformers", "--out", tmp_path / "whole")
+    output_of("export", run.id, "--format", "transformers", "--out", tmp_path / "whole")
     networks = [load(tmp_path / "whole")]
     names = [set(load_file(tmp_path / folder / "model.safetensors")) for folder in ("model", "whole")]
     assert names[0] <= names[1] and (names[0] == names[1] or case in ("adapted tied head", "computed positions"))
     if settings:
-        command("export", run.id, "--format", "peft", "--out", tmp_path / "adapter")
+        output_of("export", run.id, "--format", "peft", "--out", tmp_path / "adapter")
         kind = {"t5": "ForSeq2SeqLM", "marian": "ForSeq2SeqLM", "whisper": ""}.get(model_type, "ForCausalLM")
         networks.append(getattr(peft, f"AutoPeftModel{kind}").from_pretrained(tmp_path / "adapter"))
         assert len(transformers.AutoTokenizer.from_pretrained(tmp_path / "adapter")) > 256
@@ -70,7 +64,7 @@ def test_an_export_has_the_runs_loss_and_samples(store, tmp_path, case):
         assert mean_loss(network, rows) == pytest.approx(scores["loss"], abs=2e-5)
 
     clip = tmp_path / "data/clips/zero_bass_0.flac"
-    command("sample", run.id, "--prompt", clip if model_type == "whisper" else PAIRS[0]["prompt"], "--out", tmp_path)
+    output_of("sample", run.id, "--prompt", clip if model_type == "whisper" else PAIRS[0]["prompt"], "--out", tmp_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "whole")
     source, start = torch.as_tensor(rows[0].get("input_features", rows[0].get("input_ids")))[None], 0
     if not networks[0].config.is_encoder_decoder:
@@ -95,7 +89,7 @@ def test_each_export_continues_a_run_through_init_from(store, tmp_path):
     files = {"safetensors": "", "transformers": "/model.safetensors", "peft": "/adapter_model.safetensors"}
     for layout, name in files.items():
         out = tmp_path / f"{layout}{'' if name else '.safetensors'}"
-        command("export", run.id, "--format", layout, "--out", out)
+        output_of("export", run.id, "--format", layout, "--out", out)
         losses += column(train(store, manifest, *LORA, f"init.from={out}{name}", "train.steps=1"), "loss")
     assert losses == pytest.approx([losses[0]] * 3, abs=1e-5) and losses[0] < column(run, "loss")[0] - 0.01
     result = cli_with_workers("export", run.id, "--format", "transformers", "--out", tmp_path / "peft")

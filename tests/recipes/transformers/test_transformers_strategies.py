@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from helpers import column, replays_exactly, train
+from helpers import assert_equal_up_to_rounding, replays_exactly, train
 from rotation import commit_number, marked, rotate
 from transformers_runs import write_case
 
@@ -39,8 +39,6 @@ def test_it_matches_one_process_and_resumes_exactly(store, tmp_path, model, layo
     run = train(
         store, manifest, *settings, "parallel.processes_per_node=2", *(f"parallel.{s}" for s in LAYOUTS[layout])
     )
-    assert column(run, "loss") == pytest.approx(column(alone, "loss"), abs=1e-4)
-    assert column(run, "grad_norm") == pytest.approx(column(alone, "grad_norm"), rel=1e-3)
-    assert run.metrics()[-1]["eval/loss"] == pytest.approx(alone.metrics()[-1]["eval/loss"], abs=1e-4)
+    assert_equal_up_to_rounding(run, alone)
     assert len({(each.samples / "step-00000004/1.txt").read() for each in (run, alone)}) == 1
     replays_exactly(run, 2)

@@ -6,12 +6,25 @@ import shutil
 import pytest
 import soundfile
 import torch
-from helpers import DEMO, SHORT, STAGE1, STAGE2, cli, column, few_clips, log_of, results, resume, tensors, train
+from helpers import (
+    DEMO,
+    SHORT,
+    STAGE1,
+    STAGE2,
+    cli,
+    cli_with_workers,
+    column,
+    few_clips,
+    log_of,
+    results,
+    resume,
+    tensors,
+    train,
+)
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from runner.checkpoint.init_weights import of_network
-from runner.cli import weights as weights_commands
 from runner.errors import Exit
 from runner.recipes.tts.model import Block
 from runner.runs.store import Store
@@ -32,10 +45,9 @@ def stage2(shared):
 
 
 @pytest.fixture
-def sample(shared, tmp_path, monkeypatch):
+def sample(shared, tmp_path):
     """`runner sample`, with its worker in this process."""
-    monkeypatch.setattr(weights_commands, "run_task", lambda task, **arguments: getattr(tasks, task)(**arguments))
-    return lambda *arguments: cli("sample", shared[1].folder, "--out", tmp_path, *arguments)
+    return lambda *arguments: cli_with_workers("sample", shared[1].folder, "--out", tmp_path, *arguments)
 
 
 def test_stage_2_takes_weights_and_normalization_from_stage_1(shared, stage2, tmp_path):
