@@ -21,6 +21,7 @@ from helpers import (
     SHORT,
     STAGE1,
     STAGE2,
+    THREE_STEPS,
     check_data,
     column,
     log_of,
@@ -91,7 +92,7 @@ def test_a_speech_corpus_trains_both_stages_with_only_its_uri(store, tmp_path, c
     rows = shown(indexed(folder, resolve(STAGE2).manifest.model.columns(), cache))
     found = [(row["audio"].rpartition("/")[2], row["text"], row.get("speaker")) for row in rows]
     assert sorted(found) == sorted(expected)
-    run = train(store, STAGE2, set_all=(*SHORT[:5], "sample.count=1", "sample.steps=2", f"data.uri={folder}"))
+    run = train(store, STAGE2, set_all=(*THREE_STEPS, "sample.count=1", "sample.steps=2", f"data.uri={folder}"))
     assert f"{len(expected) - 1} rows for training, 1 held out" in log_of(run) and len(column(run, "loss")) == 3
 
 

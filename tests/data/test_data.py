@@ -100,12 +100,13 @@ def test_bad_and_long_clips_are_reported_and_never_vanish(store, tmp_path):
     clips[0].write_bytes(b"not audio")
     clips[1].write_bytes(b"")
     soundfile.write(clips[2], np.zeros(8000 * 60), 8000)
-    settings = (*SHORT, f"data.uri={tmp_path / 'data'}")
+    data = f"data.uri={tmp_path / 'data'}"
+    settings = (*SHORT, data)
 
     message = train(store, STAGE1, *settings, expect=Exit.BAD_INPUT).status()["message"]
     assert clips[0].name in message and clips[1].name in message and "data.max_unreadable" in message
     clips[3].rename(tmp_path / "away")
-    result = cli("check", STAGE1, "--data", "--set", settings[-1], "--set", "data.buckets.lengths=[14]")
+    result = cli("check", STAGE1, "--data", "--set", data, "--set", "data.buckets.lengths=[14]")
     assert result.code == 2 and all(clips[number].name in result.err for number in (0, 1, 3))
     assert all(words in result.err for words in ("Durations: 0.", "in the files", "Bucket length over 14", "Skipped 1"))
     (tmp_path / "away").rename(clips[3])

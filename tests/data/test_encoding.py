@@ -14,6 +14,7 @@ from helpers import (
     SHORT,
     STAGE1,
     STAGE2,
+    THREE_STEPS,
     check_data,
     column,
     few_clips,
@@ -160,7 +161,7 @@ def images(tmp_path):
     """Settings for 40 captioned images, of which 07.png is corrupt."""
     tree = {f"{n:02}.png": saved(Image.new("RGB", (32, 32), (6 * n, 0, 0)).save, "PNG") for n in range(40)}
     tree |= {"07.png": b"no image", "metadata.csv": "file_name,text\n" + "".join(f"{name},red\n" for name in tree)}
-    settings = (*PYRAMID_ON_IMAGES[:2], 'unset=["objective.temporal", "sample"]', *SHORT[:5], "data.cache=false")
+    settings = (*PYRAMID_ON_IMAGES, *THREE_STEPS, "unset=sample", "data.cache=false")
     return (*settings, f"data.uri={files(tmp_path / 'images', tree)}")
 
 

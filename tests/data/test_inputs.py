@@ -12,8 +12,8 @@ from helpers import (
     PYRAMID,
     PYRAMID_ON_IMAGES,
     ROOT,
-    SHORT,
     STAGE1,
+    THREE_STEPS,
     check_data,
     cli,
     cli_with_workers,
@@ -99,7 +99,7 @@ def test_images_given_to_a_video_recipe_are_named_and_the_suggested_fix_works(st
     assert result.code == 2 and f"00.{ending}" in result.err and "image, but this model reads video" in result.err
     assert 'set model.reads = "image" and model.pixel_frames = 1' in result.err
     assert "48 rows for training" in log_of(
-        train(store, PYRAMID, *SHORT[:4], f"data.uri={folder}", "unset=sample", *PYRAMID_ON_IMAGES)
+        train(store, PYRAMID, *THREE_STEPS, f"data.uri={folder}", "unset=sample", *PYRAMID_ON_IMAGES)
     )
 
 

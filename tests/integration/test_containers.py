@@ -60,7 +60,8 @@ class Cluster:
 
     def __init__(self, image_settings, folder):
         self.admin, self.namespace = os.environ["KUBECONFIG"], f"test-{secrets.token_hex(3)}"
-        self.settings = [*image_settings, f"launch.registry={os.environ['TEST_CLUSTER_REGISTRY']}"]
+        self.image_settings, self.registry = image_settings, f"launch.registry={os.environ['TEST_CLUSTER_REGISTRY']}"
+        self.settings = [*image_settings, self.registry]
         self.kubectl("create", "namespace", self.namespace)
         self.kubectl("label", "namespace", self.namespace, "pod-security.kubernetes.io/enforce=restricted")
         self.kubectl("apply", "-f", ROOT / "k8s/rbac.yaml")
@@ -195,7 +196,7 @@ def test_kubernetes_trains_both_stages_as_two_pods_and_stores_no_secret(cluster,
     stored = [files.cat_file(path) for path in files.find(cluster.store.folder.uri) if "safetensors" not in path]
     dry_run = cli(*cluster.arguments("other"), "--dry-run").out
     history = shell(
-        "docker", "history", "--no-trunc", shell(*RUNNER, "image", *options("--set", cluster.settings[:-1]))
+        "docker", "history", "--no-trunc", shell(*RUNNER, "image", *options("--set", cluster.image_settings))
     )
     assert "AWS_SECRET_ACCESS_KEY" in dry_run and password not in dry_run + output + json.dumps(pods) + history
     assert stored and not any(password.encode() in data for data in stored)
@@ -334,7 +335,7 @@ def from_a_wheel(cluster, tmp_path):
     installed = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert shell(sys.executable, "-c", "import runner; print(runner.__file__)", **installed).startswith(str(site))
 
-    settings = options("--set", [*cluster.settings[:-1], f'launch.packages=["{example}"]'])
+    settings = options("--set", [*cluster.image_settings, f'launch.packages=["{example}"]'])
 
     def change_and_build():
         with (site / "runner/train/loop.py").open("a") as source:
@@ -353,7 +354,7 @@ def test_the_example_plugin_and_a_code_change_reach_the_cluster_from_a_wheel(clu
 
     (points := cluster.store.folder.parent / "points/points.csv").write((example / "points.csv").read_bytes())
     place = ["--on", "kubernetes", "--runs", cluster.store.folder, "--run-id", "spiral"]
-    settings += options("--set", [cluster.settings[-1], f"data.uri={points}"])
+    settings += options("--set", [cluster.registry, f"data.uri={points}"])
     output = shell(*RUNNER, "launch", example / "spiral.toml", *place, *settings, **installed)
     assert "changed" in output and "spiral finished at step 300" in output
     assert (cluster.store.run("spiral").folder / "tensorboard").names()

@@ -17,16 +17,17 @@ from runner.runs.scratch import Scratch
 from runner.storage import Location
 
 SHORT_CAMPAIGN = {
-    "a second SIGTERM in a save": "one rank",
-    "SIGKILL to the group in pruning": "one rank",
-    "out of memory in a step": "one rank",
-    "a hang in data loading": "one rank",
-    "a full disk in a save": "one rank",
-    "S3 gives errors in a save": "one rank",
-    "divergence at a learning rate of 30": "one rank",
-    "a rollback is killed as it removes checkpoints": "one rank",
-    "gc beside a save": "one rank",
+    "a second SIGTERM in a save": "stopped",
+    "SIGKILL to the group in pruning": "lost",
+    "out of memory in a step": "failed",
+    "a hang in data loading": "finished",
+    "a full disk in a save": "failed",
+    "S3 gives errors in a save": "finished",
+    "divergence at a learning rate of 30": "finished",
+    "a rollback is killed as it removes checkpoints": "lost",
+    "gc beside a save": "finished",
 }
+"""Each fault, and the state in which it leaves the run."""
 
 
 @pytest.mark.long
@@ -35,11 +36,10 @@ def test_a_short_campaign_loses_nothing():
     if os.geteuid() or not shutil.which("minio"):
         unavailable("the campaign needs minio, and root to mount a small disk")
     by_name = {fault.name: fault for fault in FAULTS}
-    faults = [by_name[name]._replace(layouts=(layout,)) for name, layout in SHORT_CAMPAIGN.items()]
+    faults = [by_name[name]._replace(layouts=("one rank",)) for name in SHORT_CAMPAIGN]
     results = campaign(faults, seed=0, lanes=1)
     assert [result.problem for result in results if result.problem] == []
-    states = ["stopped", "lost", "failed", "finished", "failed", "finished", "finished", "lost", "finished"]
-    assert [result.state for result in results[:9]] == states
+    assert {result.fault.name: result.state for result in results[: len(faults)]} == SHORT_CAMPAIGN
 
 
 def test_only_a_busy_rank_without_progress_counts_as_hanging(tmp_path):

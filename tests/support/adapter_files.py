@@ -34,10 +34,9 @@ class Adapted:
     """One of the demos or of `diffusers_runs.CASES`, by default with an adapter on every layer."""
 
     def __init__(self, name, folder, *settings):
-        self.folder, settings = folder, (*EVERY_LAYER, *settings)
-        if name in _WITH_CONVOLUTIONS and not any("targets" in s or "lokr" in s for s in settings[3:]):
+        if name in _WITH_CONVOLUTIONS and not any("targets" in s or "lokr" in s for s in settings):
             settings += ("lora.convolutions=true",)
-        settings += ("lora.init=uniform",)
+        self.folder, settings = folder, (*EVERY_LAYER, *settings, "lora.init=uniform")
         torch.manual_seed(0)
         if name in DEMOS:
             self.manifest = resolve(ROOT / f"manifests/{DEMOS[name]}.toml", settings).manifest

@@ -69,8 +69,9 @@ every = 1
 """
 
 PYRAMID_ON_IMAGES = ("model.reads=image", "model.pixel_frames=1", "unset=objective.temporal")
-SHORT = ("train.steps=3", "train.global_batch=4", "train.micro_batch=4", "schedule.warmup_steps=0", "log.every=1")
-SHORT += ("sample.count=1", "sample.steps=2", "data.held_out=0.02")
+THREE_STEPS = ("train.steps=3", "train.global_batch=4", "train.micro_batch=4", "schedule.warmup_steps=0")
+THREE_STEPS += ("log.every=1",)
+SHORT = (*THREE_STEPS, "sample.count=1", "sample.steps=2", "data.held_out=0.02")
 
 
 def unavailable(reason):

@@ -51,7 +51,7 @@ def test_a_metric_is_logged_chooses_the_best_step_and_changes_no_result(store, s
     assert first["eval/checksum"] != last["eval/checksum"] and last["eval/never"] is None
     assert run.best().value == min(first["eval/checksum"], last["eval/checksum"]) and ", bytes " in log_of(run)
     assert last["eval/bytes"] < 2 * 8000 * 2, "the rows decide the duration, not [sample]"
-    assert results(run)[0] == results(train(store, STAGE1, *speech[:-1]))[0]
+    assert results(run)[0] == results(train(store, STAGE1, *(setting for setting in speech if setting != SIZE)))[0]
     assert evaluations(resume(train(store, STAGE1, *settings, stop_after=2)))[-1] == last
 
     found = scored(run, "--out", tmp_path / "out")

@@ -15,6 +15,7 @@ from helpers import (
     ROOT,
     SHORT,
     STAGE2,
+    THREE_STEPS,
     assert_equal_up_to_rounding,
     cli,
     column,
@@ -115,7 +116,8 @@ def test_a_recipe_gives_the_cpus_losses_resumes_samples_and_exports(tmp_path, na
 @pytest.mark.parametrize("name", ["next_scale", "sd3"])
 def test_encoders_run_on_the_gpu_during_training_with_loader_processes(tmp_path, name):
     if name == "sd3":
-        manifest, last, settings = PYRAMID, published.pyramid(tmp_path, name), (*SHORT[:5], *BRIEF[:2], BRIEF[-1])
+        manifest, last = PYRAMID, published.pyramid(tmp_path, name)
+        settings = (*THREE_STEPS, "checkpoint.every=2", "precision.compute=fp32")
         last += ["data.buckets={sizes=[[64, 64]], frames=[1]}", 'unset=["sample", "objective.temporal"]']
     else:
         manifest, last, settings, _ = recipe(name, tmp_path)
