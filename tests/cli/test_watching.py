@@ -4,7 +4,6 @@ import gzip
 import io
 import json
 import threading
-import time
 from html.parser import HTMLParser
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,31 +11,34 @@ from unittest import mock
 
 import pytest
 import soundfile
-from helpers import ROOT, SHORT, STAGE1, cli, column, few_clips, log_of, results, resume, train
+from helpers import ROOT, SHORT, STAGE1, cli, column, few_clips, log_of, results, resume, train, until
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from toy import Regression
 
-from runner.errors import Exit
+from runner.errors import Exit, RunnerError
 from runner.report import charts, curves, page
 from runner.trackers import relay
 from runner.trackers.tensorboard import TensorBoard
-from runner.train import callbacks, meter
+from runner.train import meter
 from runner.train.callbacks import Callbacks
 
 
 def crashed_and_resumed(store, toy, *settings, **keywords):
     """Crash a run at step 7 and resume it from step 4, so that steps 5 and 6 are logged twice."""
-    run = train(store, toy, "objective.crash_step=7", *settings, expect=Exit.FAILED, **keywords)
+    # In this process only a RunnerError fails the run. Any other exception would fail the test.
+    with mock.patch("toy.ZeroDivisionError", RunnerError, create=True):
+        run = train(store, toy, "objective.crash_step=7", *settings, expect=Exit.FAILED, **keywords)
     return resume(run, "unset=objective.crash_step")
 
 
-@pytest.fixture(autouse=True)
-def crashes_are_failures(monkeypatch):
-    import toy as recipe
-
-    from runner.errors import RunnerError
-
-    monkeypatch.setattr(recipe, "ZeroDivisionError", RunnerError, raising=False)
+@pytest.fixture
+def local_trackers(tmp_path, monkeypatch):
+    """Make Weights & Biases and MLflow write to `tmp_path`."""
+    for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
 
 
 def test_tensorboard_has_each_step_once_after_a_crash(store, toy):
@@ -47,9 +49,7 @@ def test_tensorboard_has_each_step_once_after_a_crash(store, toy):
     assert [event.value for event in events.Scalars("loss")] == pytest.approx(column(run, "loss"))
 
 
-def test_mlflow_gets_one_run_for_all_attempts(store, toy, tmp_path, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+def test_mlflow_gets_one_run_for_all_attempts(store, toy, local_trackers):
     run = resume(train(store, toy, 'log.trackers=["mlflow"]', "log.project=my voices", stop_after=4))
     from mlflow import MlflowClient
 
@@ -65,9 +65,7 @@ def test_mlflow_gets_one_run_for_all_attempts(store, toy, tmp_path, monkeypatch)
     assert history == list(enumerate(column(run, "loss"), 1))
 
 
-def test_wandb_gets_one_id_for_all_attempts(store, toy, tmp_path, monkeypatch):
-    for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
-        monkeypatch.setenv(name, str(tmp_path))
+def test_wandb_gets_one_id_for_all_attempts(store, toy, tmp_path, local_trackers):
     run = resume(train(store, toy, 'log.trackers=["wandb"]', stop_after=4))
     import wandb
 
@@ -105,12 +103,8 @@ def one_sample_of_each_kind():
 
 
 def test_every_tracker_gets_the_samples_and_a_report_shows_text(
-    store, toy, tmp_path, monkeypatch, one_sample_of_each_kind
+    store, toy, tmp_path, local_trackers, one_sample_of_each_kind
 ):
-    for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
-        monkeypatch.setenv(name, str(tmp_path))
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     run = resume(train(store, toy, 'log.trackers=["tensorboard", "wandb", "mlflow"]', stop_after=7))
     import wandb
 
@@ -130,24 +124,33 @@ def test_every_tracker_gets_the_samples_and_a_report_shows_text(
     assert Page(tmp_path / "r.html").texts.count(TEXT) == 2
 
 
-def test_a_failing_tracker_catches_up_and_a_hanging_one_is_abandoned(store, toy, monkeypatch):
-    monkeypatch.setattr(relay, "POLL_SECONDS", 0.05)
-    failures, log = iter([ConnectionError("away")] * 2), TensorBoard.log
+def test_a_failing_tracker_catches_up(store, toy, monkeypatch):
+    failures, log, close = [ConnectionError("away")] * 2, TensorBoard.log, relay.Relay.close
 
     def flaky(*arguments):
-        if error := next(failures, None):
-            raise error
+        if failures:
+            raise failures.pop()
         log(*arguments)
 
-    with mock.patch.object(TensorBoard, "log", flaky):
-        run = train(store, toy, "objective.pause=0.05")
+    def close_after_the_outage(*arguments):
+        until(lambda: not failures)
+        close(*arguments)
+
+    monkeypatch.setattr(relay, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(TensorBoard, "log", flaky)
+    monkeypatch.setattr(relay.Relay, "close", close_after_the_outage)
+    run = train(store, toy)
     assert "The tracker tensorboard failed" in log_of(run)
     assert len(EventAccumulator(f"{run.folder}/tensorboard").Reload().Scalars("loss")) == 10
 
-    monkeypatch.setattr(relay, "CLOSING_SECONDS", 0.2)
+
+def test_a_hanging_tracker_is_abandoned(store, toy, monkeypatch):
     released = threading.Event()
-    with mock.patch.object(TensorBoard, "log", lambda *_: released.wait()):
+    monkeypatch.setattr(relay, "CLOSING_SECONDS", 0.2)
+    monkeypatch.setattr(TensorBoard, "log", lambda *_: released.wait())
+    try:
         assert "is not responding" in log_of(train(store, toy))
+    finally:
         released.set()
 
 
@@ -157,34 +160,37 @@ def test_a_tracker_that_is_unknown_or_not_in_the_image_is_refused(store, toy):
     assert result.code == 2 and 'Add "mlflow-skinny" to launch.packages' in result.err
 
 
-def test_throughput_mfu_and_the_profiler_are_correct_and_do_not_change_results(store, toy):
+@pytest.fixture
+def fake_clock(monkeypatch):
+    """Give the meter a clock on which each of a step's 4 micro-batches takes 3 s to load and 1 s to compute."""
+    elapsed = []
+
+    def taking(seconds, method):
+        return lambda *arguments: elapsed.append(seconds) or method(*arguments)
+
+    monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=lambda: sum(elapsed)))
+    monkeypatch.setattr(Regression, "prepare", taking(3, Regression.prepare))
+    monkeypatch.setattr(Regression, "loss", taking(1, Regression.loss))
+
+
+def test_throughput_mfu_and_the_profiler_are_correct_and_do_not_change_results(store, toy, fake_clock):
     plain = train(store, toy, "model.dropout=0.5")
-    settings = ("model.dropout=0.5", "resources.peak_tflops=1e-9", "log.profile=[6, 7]", "objective.pause=0.02")
+    settings = ("model.dropout=0.5", "resources.peak_tflops=1e-9", "log.profile=[6, 7]")
     run = resume(train(store, toy, *settings, stop_after=5))
     assert results(run) == results(plain) and "mfu" not in plain.metrics()[0]
     last = run.metrics()[-1]
-    assert (last["samples"], last["tokens"]) == (120, 240) and 0 < last["steps_per_second"] < 12.5
-    assert last["tokens_per_second"] == pytest.approx(24 * last["steps_per_second"]) and last["data_wait"] < 0.5
+    assert (last["samples"], last["tokens"]) == (120, 240) and last["steps_per_second"] == 1 / 16
+    assert last["tokens_per_second"] == pytest.approx(24 * last["steps_per_second"]) and last["data_wait"] == 3 / 4
     # Two matmuls of 8 multiply-adds each, times 3 for forward and backward, against a peak of 1,000 FLOP/s.
     assert last["mfu"] == pytest.approx(3 * 32 * last["samples_per_second"] / 1000)
     trace = json.loads(gzip.decompress((run.folder / "profiles/steps-6-7.json.gz").read()))
     assert sum(event["name"] == "aten::tanh" for event in trace["traceEvents"]) == 2 * 4
 
 
-def test_waiting_for_data_is_measured(store, toy):
-    import toy as recipe
-
-    prepare = recipe.Regression.prepare
-    with mock.patch.object(recipe.Regression, "prepare", lambda *a: time.sleep(0.05) or prepare(*a)):
-        assert train(store, toy, "train.steps=4").metrics()[2]["data_wait"] > 0.5
-
-
-def test_evaluation_time_does_not_count_against_throughput(store, toy, monkeypatch):
-    hours, evaluate = [], callbacks.evaluate
-    monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 3600 * len(hours)))
-    monkeypatch.setattr(callbacks, "evaluate", lambda *a, **k: hours.append(1) or evaluate(*a, **k))
+def test_evaluation_time_does_not_count_against_throughput(store, toy, fake_clock):
     run = train(store, toy, "data.held_out=0.2", "eval.every=2")
-    assert len(hours) == 5 and min(column(run, "steps_per_second")) > 1 / 1000
+    assert sum("eval/loss" in record for record in run.metrics()) == 5
+    assert column(run, "steps_per_second") == [1 / 16] * 10 and column(run, "data_wait") == [3 / 4] * 10
 
 
 class Page(HTMLParser):
