@@ -45,7 +45,8 @@ def test_a_run_survives_the_eviction_and_the_loss_of_each_node(node, store, toy)
     for process in nodes:
         finish(process)
     assert (run.status()["state"], run.status()["restarts"]) == ("finished", 2)
-    assert column(run, "loss") == pytest.approx(column(train(store, toy, *SETTINGS), "loss"), rel=1e-4)
+    uninterrupted = train(store, toy, *SETTINGS, "objective.pause=0")
+    assert column(run, "loss") == pytest.approx(column(uninterrupted, "loss"), rel=1e-4)
 
 
 @pytest.mark.full

@@ -29,7 +29,8 @@ from helpers import (
 
 from runner.runs.store import Store
 
-SLOW_TOY = ("train.steps=40", "objective.pause=0.02", "model.dropout=0.2")
+SLOW_TOY = ("train.steps=5000", "objective.pause=0.02", "model.dropout=0.2")
+"""A run that cannot finish before its test stops it."""
 
 
 def descendants(process):
@@ -132,19 +133,23 @@ def test_a_lost_worker_restarts_all_and_a_signal_to_one_rank_stops_all(store, to
     assert "Rank 1 was killed by signal 9" in output and "restart 1 of 1" in output
     step = run.status()["step"]
     assert run.checkpoint().step == step
-    assert column(run, "loss") == pytest.approx(column(train(store, toy, *SLOW_TOY), "loss")[:step], rel=1e-4)
+    uninterrupted = train(store, toy, *SLOW_TOY, "objective.pause=0", stop_after=step)
+    assert column(run, "loss") == pytest.approx(column(uninterrupted, "loss"), rel=1e-4)
 
 
 def test_a_detached_run_is_stopped_and_resumed(store, toy):
     command = [*RUNNER, "launch", toy, "--detach", *options("--set", SLOW_TOY)]
     run = store.find(subprocess.run(command, capture_output=True, text=True, check=True).stdout.removesuffix("\n"))
-    assert cli("resume", run.id).code == 2
-    # The first stop comes during start-up.
-    assert cli("stop", run.id).code == 0 and (run.status()["state"], run.status()["step"]) == ("stopped", 0)
-    assert cli("resume", run.id, "--detach").out == f"{run.id}\n"
-    reaches(run, 2)
-    assert cli("stop", run.id).code == 0 and cli("wait", run.id).code == 75
-    assert 2 <= run.checkpoint().step == run.status()["step"] < 40
+    try:
+        assert cli("resume", run.id).code == 2
+        # The first stop comes during start-up.
+        assert cli("stop", run.id).code == 0 and (run.status()["state"], run.status()["step"]) == ("stopped", 0)
+        assert cli("resume", run.id, "--detach").out == f"{run.id}\n"
+        reaches(run, 2)
+        assert cli("stop", run.id).code == 0 and cli("wait", run.id).code == 75
+        assert 2 <= run.checkpoint().step == run.status()["step"]
+    finally:
+        cli("stop", run.id)
 
 
 def test_a_terminal_gets_a_progress_bar_and_ctrl_c_saves(store, toy):
@@ -163,8 +168,8 @@ def test_a_terminal_gets_a_progress_bar_and_ctrl_c_saves(store, toy):
     os.close(terminal)
     assert process.wait(60) == 75
     text = re.sub(r"\x1b\[[0-9;?]*\w", "", shown.decode())
-    assert re.search(r"\[red\]x ━\S+ +\d+/40 loss [\d.]+  lr 1.00e-02  [\d.]+ steps/s  0:00:\d\d left", text), text
-    assert "step 1/40" not in text
+    assert re.search(r"\[red\]x ━\S+ +\d+/5000 loss [\d.]+  lr 1.00e-02  [\d.]+ steps/s  \d:\d\d:\d\d left", text), text
+    assert "step 1/5000" not in text
     status = json.loads(cli("status", "r", "--json").out)
     assert status["checkpoints"][-1] == status["step"] > 0
 

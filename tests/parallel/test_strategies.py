@@ -119,8 +119,7 @@ def test_a_strategy_shards_matches_one_process_and_resumes_exactly(
 @pytest.mark.long
 @pytest.mark.full
 def test_one_run_moves_from_fsdp_to_zero_3_to_one_process(stages):
-    store, settings = stages[0], (*TWENTY, "train.steps=24")
-    unbroken = train(store, STAGE2, *settings, set_all=stages[1])
+    store, settings = stages[0], (*TWENTY, "train.steps=1000")
     place, run = ("--runs", store.folder), store.run("mover")
 
     def stop_after(steps, process):
@@ -133,8 +132,9 @@ def test_one_run_moves_from_fsdp_to_zero_3_to_one_process(stages):
     first = stop_after(2, spawn("launch", STAGE2, "--run-id", "mover", *place, *arguments))
     zero = options("--set", layout("deepspeed", 3, "zero_stage=3"))
     second = stop_after(first + 2, spawn("resume", "mover", *place, *zero))
-    assert second < 24
-    resume(run, *layout("ddp", 1))
+    last = max(24, second + 2)
+    resume(run, *layout("ddp", 1), stop_after=last)
+    unbroken = train(store, STAGE2, *settings, set_all=stages[1], stop_after=last)
     assert [attempt.read("choices")["choices"]["strategy"] for attempt in run.attempts()] == [
         "fsdp",
         "deepspeed",

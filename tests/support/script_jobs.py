@@ -38,10 +38,12 @@ if plan == "fail":
 if plan == "litter":
     pathlib.Path("result.txt").write_text("beside the code")
 if plan == "exit":
-    time.sleep(0.2)
+    # Keep the handler until runner has seen it. Then remove it, as Python does on exit, and outlast rank 0's SIGTERM.
+    time.sleep(1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     (out / "exiting").touch()
-    time.sleep(1.5)
+    while not (out / f"saved-{attempt}-0").exists():
+        time.sleep(0.02)
     (out / "exited").touch()
 if plan == "slow":
     time.sleep(2)
