@@ -8,7 +8,7 @@ import sys
 import jsonschema
 import pytest
 import tomli
-from helpers import ROOT, RUNNER, cli, column, few_clips, options, reaches
+from helpers import ROOT, RUNNER, cli, column, few_clips, options, output_of, reaches
 from simulated import require_simulator
 
 from benchmarks.simulated_gpu.__main__ import environment
@@ -49,7 +49,7 @@ def test_new_offers_every_full_and_pretrained_manifest(tmp_path, file):
 
 def test_a_lora_on_random_weights_gets_a_warning():
     def warns(manifest, *settings):
-        return "random weights" in cli("check", ROOT / "manifests" / manifest, *options("--set", settings)).out
+        return "random weights" in output_of("check", ROOT / "manifests" / manifest, *options("--set", settings))
 
     assert warns("hunyuan_i2v_base.toml", "lora.rank=4") and warns("tts_stage1.toml", "lora.rank=4")
     assert not any(map(warns, ("hunyuan_i2v_base.toml", "hunyuan_i2v_lora.toml", "full/hunyuan_i2v_lora.toml")))

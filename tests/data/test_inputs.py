@@ -153,7 +153,8 @@ def test_truncated_text_is_counted_with_a_cold_or_warm_cache_or_none(store, tmp_
     long = cli_with_workers(*arguments, "a red disc " * (10 if name == "tts" else 100))
     # Speech is split into segments, so none of it is cut.
     assert "(10 segments)" in long.out if name == "tts" else "model.text.max_tokens" in long.err
-    assert "max_tokens" not in cli_with_workers(*arguments, "a red disc").err
+    short = cli_with_workers(*arguments, "a red disc")
+    assert short.code == long.code == 0 and "max_tokens" not in short.err
 
 
 def center_color(file):
@@ -240,4 +241,5 @@ def test_validation_rows_that_are_training_rows_get_a_warning(tmp_path):
         and "copy.flac" in output
     )
     files(folder, {"b.csv": "\n".join([header, *rows[10:]])})
-    assert "Warning" not in check_data(STAGE1, folder / "a.csv", *settings).out
+    disjoint = check_data(STAGE1, folder / "a.csv", *settings)
+    assert disjoint.code == 0 and "Warning" not in disjoint.out

@@ -8,7 +8,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from helpers import cli, cli_with_workers, files_in, log_of, results, resume, train
+from helpers import cli, cli_with_workers, files_in, log_of, output_of, results, resume, train
 
 SECRET = "s3cr3tV4lue"
 
@@ -102,7 +102,7 @@ def test_a_report_shows_no_value_of_launch_env(store, toy, tmp_path):
     runs = [train(store, toy, "train.steps=1", f"launch.env.HARMLESS={SECRET}{n}").id for n in range(2)]
     cli("report", *runs, "--out", tmp_path / "r.html")
     page = (tmp_path / "r.html").read_text()
-    assert "HARMLESS" in page and SECRET not in page + cli("ls", "--metric", "loss").out
+    assert "HARMLESS" in page and SECRET not in page + output_of("ls", "--metric", "loss")
 
 
 def test_a_run_whose_secrets_an_earlier_release_stored_resumes_and_reports_without_them(store, toy, server, tmp_path):
@@ -111,7 +111,7 @@ def test_a_run_whose_secrets_an_earlier_release_stored_resumes_and_reports_witho
     record["spec"]["manifest"]["launch"]["env"] = {"PGPASSWORD": SECRET}
     record["spec"]["manifest"]["data"]["uri"] = f"http://{SECRET}@{server}/numbers/metadata.csv"
     file.write_json(record)
-    cli("report", run.id, "--out", tmp_path / "shared/r.html")
+    assert cli("report", run.id, "--out", tmp_path / "shared/r.html").code == 0
     for step in (6, 10):
         resume(run, "objective.say=PGPASSWORD", stop_after=step if step < 10 else None)
         forget_credentials()

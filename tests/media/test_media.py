@@ -158,7 +158,9 @@ def test_reader_version_1_takes_the_frames_that_a_truncated_video_has(tmp_path):
 
 
 def test_real_video_equals_plain_decoding(real_data):
-    for file in (real_data / "video").glob("*.mp4"):
+    videos = sorted((real_data / "video").glob("*.mp4"))
+    assert videos
+    for file in videos:
         plain = np.stack([frame.to_ndarray(format="rgb24") for frame in av.open(file).decode(video=0)])
         assert np.array_equal(read_video(file_of(file.read_bytes()), 999).frames.permute(0, 2, 3, 1), plain)
 

@@ -108,7 +108,8 @@ def test_a_strategy_shards_matches_one_process_and_resumes_exactly(
         }
 
     whole = sum(tensor.nbytes for tensor in tensors(plain, "ema").values())
-    for sizes in map(torch.load, tmp_path.glob("*.pt")):
+    for rank in range(run.latest().spec.manifest.parallel.world_size):
+        sizes = torch.load(tmp_path / f"{rank}.pt")
         expected = {"model": whole / weights, "model.ema": whole / weights, "optimizer": whole / optimizer}
         assert sizes == pytest.approx(expected, rel=0.05)
     shards = [shard for entry in run.checkpoint().index["optimizer"].values() for shard in entry["pieces"]]

@@ -1,12 +1,24 @@
 """Rollback, forks, and which checkpoint of a parent a run starts from."""
 
-import json
 import shutil
 import time
 
 import pytest
 import torch
-from helpers import ROOT, advised, cli, cli_with_workers, column, files_in, results, resume, tensors, train
+from helpers import (
+    ROOT,
+    advised,
+    cli,
+    cli_with_workers,
+    column,
+    files_in,
+    results,
+    resume,
+    scored,
+    status_of,
+    tensors,
+    train,
+)
 
 from runner.errors import Exit
 from runner.launch.submit import plan_fork
@@ -25,10 +37,11 @@ def test_a_rollback_repeats_the_run_bit_for_bit(store, toy):
 def test_a_rollback_supersedes_later_steps_and_its_advice_gets_them_back(store, toy):
     run = train(store, toy, *ALL, "data.held_out=0.2")
     before = results(run)
-    cli_with_workers("eval", run.id)
+    scored(run)
+    assert status_of(run)["evaluations"]
     result = cli_with_workers("resume", run.id, "--step=4", "--set=train.steps=7", "--allow-change")
     assert result.code == 0 and run.status()["checkpoints"] == [2, 4, 6, 7] and column(run, "step") == [*range(1, 8)]
-    assert json.loads(cli("status", run.id, "--json").out)["evaluations"] == []
+    assert status_of(run)["evaluations"] == []
     assert cli_with_workers(*advised(result.out, "fork"), "--run-id", "back").code == 0
     assert results(store.find("back")) == before
 

@@ -300,7 +300,9 @@ def _expect(run, code, stop_after):
 
 
 def log_of(run):
-    return cli("logs", run.folder.uri).out
+    result = cli("logs", run.folder.uri)
+    assert result.code == 0, result.err
+    return result.out
 
 
 def tensors(run, part="weights", step=None):

@@ -8,7 +8,19 @@ from functools import partial
 from unittest import mock
 
 import pytest
-from helpers import advised, cli, cli_with_workers, column, log_of, results, resume, rows_read, tensors, train
+from helpers import (
+    advised,
+    cli,
+    cli_with_workers,
+    column,
+    log_of,
+    output_of,
+    results,
+    resume,
+    rows_read,
+    tensors,
+    train,
+)
 
 from runner.errors import Exit, UserError
 
@@ -44,7 +56,7 @@ def test_with_keep_1_the_last_good_checkpoint_outlives_the_first_bad_one(store, 
 
 def test_a_transient_spike_protects_no_checkpoint(store, toy):
     run = train(store, toy, *OFTEN, "objective.spike_steps=[15]")
-    assert run.status()["checkpoints"] == [58, 60] and "blew up" not in cli("status", run.id).out
+    assert run.status()["checkpoints"] == [58, 60] and "blew up" not in output_of("status", run.id)
 
 
 @pytest.mark.parametrize(

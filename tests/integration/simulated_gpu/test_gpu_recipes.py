@@ -110,7 +110,9 @@ def test_a_recipe_gives_the_cpus_losses_resumes_samples_and_exports(tmp_path, na
     on_gpu(tasks.export, run.folder.uri, 3, "safetensors", "live", str(tmp_path / "weights"))
     exported, saved = load_file(tmp_path / "weights"), tensors(run)
     shared = [key for key in exported if f"model/{key}" in saved]
-    assert exported and all(torch.equal(exported[key], saved[f"model/{key}"]) for key in shared)
+    # A LoRA run saves only its adapters, and exports only merged weights.
+    assert exported and (shared or run.latest().spec.manifest.lora)
+    assert all(torch.equal(exported[key], saved[f"model/{key}"]) for key in shared)
 
 
 @pytest.mark.parametrize("name", ["next_scale", "sd3"])

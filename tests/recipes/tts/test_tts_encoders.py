@@ -114,8 +114,9 @@ def test_a_wrong_size_or_changed_weights_are_refused(tmp_path, store, data):
     codec = ["model.codec.type=transformers", f"model.codec.pretrained={tmp_path / 'dac'}"]
     assert "Set it to 16" in log_of(train(store, STAGE1, *data, *codec, "model.codec.dim=8", expect=Exit.BAD_INPUT))
     run = train(store, STAGE1, *data, *codec, "model.codec.dim=16", stop_after=1)
+    # Stage 2 may state the size that stage 1 left to the codec.
+    assert resolve(STAGE2, ["model.codec.dim=16"], codec).manifest.model.codec.dim == 16
     save_codec("encodec", tmp_path / "dac")
-    resolve(STAGE2, ["model.codec.dim=16"], codec)
     assert "has changed since" in log_of(resume(run, expect=Exit.BAD_INPUT))
 
 

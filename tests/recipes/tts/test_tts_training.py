@@ -214,7 +214,8 @@ def test_sample_refuses_before_it_writes(sample, tmp_path, arguments, message):
 
 
 def test_a_wrong_speaker_for_the_samples_is_found_before_training(stage2):
-    assert stage2("sample.speaker=nobody", expect=Exit.BAD_INPUT).status()["step"] == 0
+    status = stage2("sample.speaker=nobody", expect=Exit.BAD_INPUT).status()
+    assert status["step"] == 0 and 'no speaker "nobody"' in status["message"]
 
 
 def test_samples_during_training_are_listed_with_their_prompts(stage2):
