@@ -1,4 +1,4 @@
-"""Multi-node jobs as several `runner job` processes on this machine. The test plays the scheduler."""
+"""Multi-node jobs as several `runner job` processes on this machine. The test acts as the scheduler."""
 
 import json
 import os

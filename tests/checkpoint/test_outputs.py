@@ -65,7 +65,7 @@ def test_an_export_goes_to_standard_output_whole(store, toy):
     assert torch.equal(piped["head.weight"], tensors(run)["model/head.weight"])
 
 
-def test_samples_spare_the_clips_in_their_folder_and_say_which_weights_made_them(store, tmp_path):
+def test_samples_back_up_the_files_that_they_replace_and_say_which_weights_made_them(store, tmp_path):
     data = few_clips(tmp_path / "data")
     run = train(store, STAGE1, *SHORT, f"data.uri={data}", "data.held_out=0.2")
     (data / "clips/0.wav").write_bytes(b"a recording")

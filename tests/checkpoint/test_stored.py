@@ -1,4 +1,4 @@
-"""A run of each stored format must keep opening. Never write these again: add a folder for a new format."""
+"""A run of each stored format must keep opening. Never regenerate these: add a folder for a new format."""
 
 import runpy
 import shutil
@@ -12,7 +12,7 @@ from runner.storage import Location
 from runner.train import tasks
 
 
-def test_format_1_opens_exports_and_goes_on_as_it_would_have(store, tmp_path):
+def test_format_1_opens_exports_and_resumes_with_its_releases_losses(store, tmp_path):
     """Stopped at step 2 of 4, with FSDP on 2 ranks, a LoRA, frozen weights, 8-bit moments and an EMA."""
     run = store.run("format-1")
     shutil.copytree(ROOT / "tests/stored/format-1", run.folder.uri)
@@ -42,7 +42,7 @@ def misread_video(folder):
 
 
 @pytest.mark.parametrize(("name", "write_data"), [("speech", misread_speech), ("video", misread_video)])
-def test_a_run_of_reader_version_1_goes_on_with_the_rows_and_pixels_that_it_had(store, tmp_path, name, write_data):
+def test_a_run_of_reader_version_1_resumes_with_the_rows_and_pixels_that_it_had(store, tmp_path, name, write_data):
     """Stopped at step 2 of 4. The losses are those of the same release's unbroken run."""
     run = store.run(f"format-1-{name}")
     shutil.copytree(ROOT / "tests/stored" / run.id, run.folder.uri)

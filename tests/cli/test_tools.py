@@ -30,7 +30,7 @@ RECIPES = {
 
 @pytest.mark.parametrize("full", [[], ["--full"]])
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_new_manifests_are_ours_with_the_data_in_every_stage(tmp_path, recipe, full):
+def test_new_copies_the_shipped_manifests_and_sets_the_data_in_every_stage(tmp_path, recipe, full):
     (data := tmp_path / 'my "clips" #1 é').mkdir()
     assert cli("new", recipe, tmp_path / "mine", "--data", data, *full).code == 0
     ours = resolve(ROOT / "manifests" / ("full" if full else "") / RECIPES[recipe], set_all=[f"data.uri={data}"])
@@ -122,13 +122,13 @@ def test_the_training_checks_pass_on_two_gpus(tmp_path):
 
 
 @pytest.mark.parametrize("code", [0, 1])
-def test_doctor_train_ends_as_its_checks_do(tmp_path, monkeypatch, code):
+def test_doctor_train_exits_with_the_code_of_its_checks(tmp_path, monkeypatch, code):
     monkeypatch.setattr("runner.launch.doctor.examine", lambda store: [Finding("devices", True, "", "")])
     monkeypatch.setattr("runner.launch.doctor.module_command", lambda module: ["sh", "-c", f"exit {code}"])
     assert (cli("doctor", "--train").code, cli("doctor").code) == (code, 0)
 
 
-def test_a_check_that_crashes_is_wrong_and_the_others_still_run(monkeypatch):
+def test_a_check_that_crashes_is_reported_as_failed_and_the_others_still_run(monkeypatch):
     from runner.diagnostics import checks
 
     monkeypatch.setitem(checks.CHECKS, "formats", lambda *arguments, tiny: 1 / 0)

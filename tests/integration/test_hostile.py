@@ -36,6 +36,7 @@ def capped(*command, more_bytes=0):
 
 
 def doubling(depth):
+    """Return a "billion laughs" dict: small as a pickle, with 2 ** depth leaves when walked."""
     table = {"x": "1"}
     for _ in range(depth):
         table = {"a": table, "b": table}
@@ -129,7 +130,7 @@ def test_a_pickle_in_a_checkpoint_or_in_weights_runs_nothing(store, toy, tmp_pat
     assert "more than tensors" in refused.status()["message"] and not (tmp_path / "ran").exists()
 
 
-def test_tables_as_pandas_saves_them_pipes_and_long_cells_do_no_harm(tmp_path, cache):
+def test_an_unnamed_index_column_a_huge_unused_cell_and_a_named_pipe_are_ignored(tmp_path, cache):
     (tmp_path / "metadata.csv").write_text(f",x,score,notes\n0,a,5,{'n' * 200_000}\n1,b,1,\n2,c,6,\n")
     os.mkfifo(tmp_path / "pipe.csv")
     summary, index = indexed(tmp_path, {"x": Column("x")}, cache, filters={"good": {"column": "score", "min": 4.0}})

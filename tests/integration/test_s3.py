@@ -171,6 +171,7 @@ def test_remote_shards_are_fetched_once_and_evicted_when_the_local_cache_is_full
     for files in (Files(), Files(tmp_path, room=250)):
         for name in "ababcab":
             assert files.read_range((bucket / name).uri, 97, 2) == name.encode() * 2
+            # Eviction goes by file times, whose clock is coarse.
             time.sleep(0.01)
     assert "".join(fetched) == "abcab" and len([*tmp_path.glob("*.shard")]) == 2
 

@@ -187,6 +187,8 @@ def huge_npz():
 
 
 class Payload:
+    """Aborts the process if it is ever unpickled."""
+
     def __reduce__(self):
         return os.abort, ()
 

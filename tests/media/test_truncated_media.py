@@ -56,7 +56,7 @@ def audio_seconds(file):
         *("SVX", "MAT4", "MAT5", "AVR", "MPC2K", "SDS", "HTK"),
     ],
 )
-def test_what_libsndfile_reads(kind):
+def test_truncated_libsndfile_audio_is_reported(kind):
     soundfile.write(file := io.BytesIO(), WAVE, RATE, format=kind)
     assert audio_seconds(file_of(file.getvalue())) == pytest.approx(2, abs=0.01)
     assert_truncation_is_reported(audio_seconds, file.getvalue())
@@ -69,7 +69,7 @@ def test_what_libsndfile_reads(kind):
         *(("asf", "wmav2"), ("wv", "wavpack"), ("tta", "tta"), ("mp3", "libmp3lame"), ("flv", "aac")),
     ],
 )
-def test_audio_that_ffmpeg_writes(tmp_path, container, codec):
+def test_truncated_ffmpeg_audio_is_reported(tmp_path, container, codec):
     data = encoded(tmp_path / "file", container, audio=codec)
     assert audio_seconds(file_of(data)) == pytest.approx(2, abs=0.15)
     assert_truncation_is_reported(audio_seconds, data)
@@ -101,7 +101,7 @@ def video_frames(file):
         *(("webm", "libvpx", "libopus"), ("avi", "mpeg4", None), ("flv", "flv", "aac"), ("asf", "wmv2", "wmav2")),
     ],
 )
-def test_video(tmp_path, container, video, audio):
+def test_truncated_video_is_reported(tmp_path, container, video, audio):
     data = encoded(tmp_path / "file", container, audio, video)
     assert video_frames(file_of(data)) == 50
     assert_truncation_is_reported(video_frames, data)
@@ -116,7 +116,7 @@ def test_video_that_was_written_to_a_pipe_loads(container):
 
 
 @pytest.mark.parametrize("kind", ["WEBP", "PNG", "AVIF"])
-def test_animations(kind):
+def test_a_truncated_animation_is_reported(kind):
     first, *others = map(Image.fromarray, FRAMES[:8])
     first.save(file := io.BytesIO(), kind, save_all=True, append_images=others, duration=40)
     assert video_frames(file_of(file.getvalue())) == 8

@@ -79,7 +79,7 @@ def test_other_methods_are_allowed(monkeypatch):
     assert len(reports) == 1
 
 
-def test_no_import_cycle_remains_but_through_a_config():
+def test_the_only_import_cycles_go_through_a_config():
     """Type-only imports count. lint-imports checks between the packages, and this also checks within them."""
     graph = grimp.build_graph("runner", cache_dir=None)
     modules = {module for module in graph.modules if "config" not in module.split(".")}

@@ -94,7 +94,7 @@ def test_a_trainers_name_reaches_its_layers_with_its_scale(runs, name, stem, suf
     assert_changes(run, imported(run, tensors), layers, change)
 
 
-def test_shift_and_scale_change_places(runs):
+def test_the_final_adalns_shift_and_scale_are_swapped(runs):
     tensors, change = factors(run := runs("flux"), "lora_unet_final_layer_adaLN_modulation_1", ["norm_out.linear"])
     shift, scale = change.chunk(2)
     assert_changes(run, imported(run, tensors), ["norm_out.linear"], torch.cat([scale, shift]))
@@ -197,7 +197,7 @@ def test_what_is_not_the_denoisers_adapter_keeps_its_name(runs):
 
 
 @pytest.mark.parametrize("name", ["hunyuan", "pyramid", "flux"])
-def test_whole_weights_are_no_adapter(runs, name):
+def test_full_weights_are_not_taken_for_an_adapter(runs, name):
     assert imported(runs(name), runs(name).base | {"snake.alpha": torch.ones(3)}) is None
 
 

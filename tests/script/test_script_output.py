@@ -1,4 +1,4 @@
-"""A script's output folder in MinIO. The tests play the script and its clock."""
+"""A script's output folder in MinIO. The tests write the files themselves, on a fake clock."""
 
 import itertools
 import os
@@ -122,7 +122,7 @@ def test_of_checkpoints_that_never_settle_a_complete_one_is_uploaded_or_there_is
     assert job.stored().keys() == stored and ("script.quiet_seconds" in node.said[0]) == (not stored)
 
 
-def test_files_that_always_change_hold_nothing_back(job):
+def test_files_that_always_change_do_not_block_a_snapshot(job):
     (node,) = job.start()
     node.write("model")
     for second in range(2 * QUIET):

@@ -100,7 +100,7 @@ def test_commands_that_need_a_checkpoint_refuse_a_script_run(history, command):
     assert result.code == 2 and "is a script run" in result.err and "runner download" in result.err
 
 
-def test_a_script_is_no_parent_and_has_no_model_or_data(history, store, tmp_path):
+def test_a_script_cannot_be_a_parent_and_has_no_model_or_data(history, store, tmp_path):
     manifest = write_probe(tmp_path / "code")
     for command, words in (
         (("launch", STAGE1, "--set", f"init.from={history[0].folder}"), "is a script run"),

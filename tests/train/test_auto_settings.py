@@ -74,7 +74,7 @@ def test_fsdp_defers_its_reduction_only_where_that_saves_traffic_and_fits():
     assert not defers(1 << 30, "train.micro_batch=2", "parallel.offload=true")
 
 
-def test_deferring_changes_no_result(store, toy):
+def test_reducing_once_per_step_changes_no_result(store, toy):
     runs = [train(store, toy, *FSDP, f"parallel.reduce_every={every}") for every in ("step", "micro_batch")]
     assert "reduce_every step" in log_of(runs[0])
     for key in ("loss", "grad_norm"):

@@ -23,7 +23,7 @@ LAYOUTS = {
     "fsdp": ["parallel.type=fsdp"],
     "fsdp, gradients": ["parallel.type=fsdp", "parallel.sharding=gradients"],
     **{f"zero {stage}": ["parallel.type=deepspeed", f"parallel.zero_stage={stage}"] for stage in (1, 2, 3)},
-    "fsdp, recomputed, 8-bit": [
+    "fsdp, activation checkpointing, 8-bit": [
         "parallel.type=fsdp",
         "train.activation_checkpointing=true",
         "optimizer.type=adamw8bit",
@@ -38,6 +38,8 @@ SIZES = {
 
 
 class _Malloc(ctypes.Structure):
+    """glibc's `struct mallinfo2`, of which only hblkhd (`mapped`) and uordblks (`used`) are read."""
+
     _fields_ = tuple((name, ctypes.c_size_t) for name in ("a", "b", "c", "d", "mapped", "e", "f", "used", "g", "h"))
 
 

@@ -64,7 +64,7 @@ def test_prodigy_equals_its_library_and_logs_the_learning_rate_that_it_uses(stor
     torch.testing.assert_close(of_network("model", tensors(run)), network.state_dict(), atol=0, rtol=0)
 
 
-def test_muon_equals_its_library_with_adamw_for_what_is_no_hidden_matrix(store, toy):
+def test_muon_equals_its_library_with_adamw_for_all_but_the_hidden_matrices(store, toy):
     with rows_read() as rows:
         run = train(store, toy, *RUN, *MUON)
     network = build_network(resolve(toy, RUN).manifest, "model")
@@ -95,7 +95,7 @@ def test_a_lora_with_convolutions_resumes_exactly_and_its_state_is_estimated(sto
     assert stored <= estimate < (1.1 if name == "prodigy" else 1.01) * stored
 
 
-def test_prodigy_holds_a_group_whose_learning_rate_is_zero(store, toy):
+def test_prodigy_freezes_a_group_whose_learning_rate_is_zero(store, toy):
     run = train(store, toy, *RUN, *PRODIGY, 'optimizer.groups.held={match=["head.*"], lr=0}', "train.steps=4")
     before = build_network(resolve(toy, RUN).manifest, "model").state_dict()
     unchanged = {name for name, value in of_network("model", tensors(run)).items() if value.equal(before[name])}
@@ -117,7 +117,7 @@ def test_a_setting_that_cannot_work_is_refused_with_the_reason(toy, settings, me
     assert message in check_error(toy, *settings)
 
 
-def test_muon_needs_a_matrix_and_its_patterns_must_match_and_stay(store, toy):
+def test_muon_needs_a_matrix_and_its_patterns_must_match_and_cannot_change_on_resume(store, toy):
     for patterns, message in (('["*"]', "no trained parameter is left"), ('["tail.*"]', "matches no trained")):
         run = train(store, toy, *RUN, *MUON, f"optimizer.adamw={patterns}", expect=Exit.BAD_INPUT)
         assert message in run.status()["message"]

@@ -119,7 +119,7 @@ def whisper():
     return lambda language="en": Whisper(folder, language, torch.device("cpu"))
 
 
-def test_spellings_of_the_same_words_are_no_errors(whisper):
+def test_spellings_of_the_same_words_are_normalized_alike(whisper):
     english = whisper().words
     for written in ("One, two, three.", "123", "1-2-3", "1, 2, 3", "1.23", "1 two (three)"):
         assert english(written) == ["1", "2", "3"]
@@ -164,7 +164,7 @@ def test_whisper_understands_the_recording_and_its_round_trip_but_not_an_untrain
 
 
 @pytest.mark.full
-def test_speech_past_whisper_s_window_is_transcribed_to_its_end(sentences, whisper):
+def test_speech_past_whispers_window_is_transcribed_to_its_end(sentences, whisper):
     first, last = (read_audio(Location.of(sentences / f"{number}.ogg"), 30, "") for number in (2, 4))
     repeats = [last.samples, *[first.samples] * (1 + int(30 / first.seconds)), last.samples]
     recognizer = whisper()

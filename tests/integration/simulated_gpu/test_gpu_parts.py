@@ -21,35 +21,35 @@ def brief(tmp_path):
 
 
 @contextlib.contextmanager
-def planting(mistake):
+def injecting(bug):
     import torch
 
     from runner.recipes.tts import losses
 
     squared_error = losses.squared_error
 
-    def planted(prediction, *rest):
-        if mistake == "host tensor":
+    def faulty(prediction, *rest):
+        if bug == "host tensor":
             prediction = prediction + torch.zeros(prediction.shape[-1])
         else:
             prediction.sum().item()
         return squared_error(prediction, *rest)
 
-    with mock.patch.object(losses, "squared_error", planted):
+    with mock.patch.object(losses, "squared_error", faulty):
         yield
 
 
-def test_a_planted_host_tensor_fails_on_the_simulator_alone(store, brief):
-    around = partial(planting, "host tensor")
+def test_an_injected_host_tensor_fails_only_on_the_simulator(store, brief):
+    around = partial(injecting, "host tensor")
     train(store, STAGE1, *brief, around=around)
     with simulated_workers():
         run = train(store, STAGE1, *brief, around=around, expect=Exit.FAILED)
     assert "Expected all tensors to be on the same device" in run.status()["message"]
 
 
-def test_a_planted_host_sync_is_counted_at_its_line(store, brief):
+def test_an_injected_host_sync_is_counted_at_its_line(store, brief):
     with simulated_workers() as observed:
-        train(store, STAGE1, *brief, around=partial(planting, "wait"))
+        train(store, STAGE1, *brief, around=partial(injecting, "host sync"))
     ((place, count),) = observed.waits.items()
     assert place.startswith("tests/integration/simulated_gpu/test_gpu_parts.py:") and count == observed.steps == 2
 

@@ -1,4 +1,4 @@
-"""Proves each family's adapter against its real pipeline, from prompt strings to latents, on tiny random networks.
+"""Checks each family's adapter against its real pipeline, from prompt strings to latents, on tiny random networks.
 
 The pipeline runs a first-order deterministic sampler. The same sampler is built here from nothing but what training
 uses: the cached features, the forward process and `predict`. Both must hand the VAE's decoder the same latents.
@@ -25,11 +25,13 @@ from runner.recipes.diffusers.model import denoisers_of
 
 CPU = torch.device("cpu")
 PROMPT, OTHER_PROMPT = "a photo of a dog", "cat"
-STEPS, TOLERANCE, CAUGHT = 3, 1e-4, 1e-3
+STEPS, TOLERANCE = 3, 1e-4
+MIN_BUG_ERROR = 1e-3
+"""The relative error that each injected bug must cause, which shows that the comparison would catch it."""
 
 
-class Decoding(Exception):
-    pass
+class ReachedDecoder(Exception):
+    """Stops a pipeline at its VAE, and carries the latents."""
 
 
 def as_file(image):
@@ -37,7 +39,7 @@ def as_file(image):
     return LoadedFile("a.png", data.getvalue(), 2)
 
 
-class Proof:
+class Comparison:
     """One family's training code, and the real pipeline beside it."""
 
     def __init__(self, name, folder):
@@ -100,7 +102,7 @@ class Proof:
             return steps[-1]
 
         def decode(latents, **_):
-            raise Decoding(latents)
+            raise ReachedDecoder(latents)
 
         vae = getattr(pipeline, "vae", SimpleNamespace(decode=None))
         with (
@@ -111,8 +113,8 @@ class Proof:
             try:
                 pipeline(**self.arguments(), **self.case.unguided, generator=torch.Generator().manual_seed(1))
                 latents = steps[-1][0]
-            except Decoding as decoding:
-                (latents,) = decoding.args
+            except ReachedDecoder as stopped:
+                (latents,) = stopped.args
         levels = (scheduler.timesteps + 0.5) / 1000 if is_ddpm else scheduler.sigmas[:-1]
         return latents, levels.tolist()
 
@@ -139,116 +141,123 @@ class Proof:
             x = clean if next_level is None else process(clean, noise, next_level * one).x
         return x
 
-    def gap(self, ours, theirs):
+    def relative_error(self, ours, theirs):
         return float(self.family.scored((ours - theirs).abs()).max() / theirs.abs().max())
 
 
 @pytest.fixture(scope="module", params=CASES)
-def proof(request, tmp_path_factory):
+def comparison(request, tmp_path_factory):
     with small_references(), torch.no_grad():
-        yield Proof(request.param, tmp_path_factory.mktemp("manifest"))
+        yield Comparison(request.param, tmp_path_factory.mktemp("manifest"))
 
 
-def test_training_calls_the_denoiser_as_the_pipeline_does_and_planted_mistakes_show(proof):
-    raw, levels = proof.run_pipeline()
-    expected, sample, predict = proof.normalized(raw), proof.sample(PROMPT), proof.family.predict
-    assert sample.views[0][0]["latents"].shape == proof.family.latent_shape(
-        *proof.size, FRAMES if proof.family.frames > 1 else 1
+def test_training_calls_the_denoiser_as_the_pipeline_does_and_injected_bugs_are_caught(comparison):
+    raw, levels = comparison.run_pipeline()
+    expected, sample, predict = comparison.normalized(raw), comparison.sample(PROMPT), comparison.family.predict
+    assert sample.views[0][0]["latents"].shape == comparison.family.latent_shape(
+        *comparison.size, FRAMES if comparison.family.frames > 1 else 1
     )
-    assert proof.gap(proof.denoise(sample, levels), expected) < TOLERANCE
+    assert comparison.relative_error(comparison.denoise(sample, levels), expected) < TOLERANCE
 
-    is_flow = proof.family.density == "logit_normal"
-    mistakes = {
-        "sign": proof.denoise(sample, levels, lambda *arguments: -predict(*arguments)),
-        "time scale": proof.denoise(sample, levels, lambda net, x, t, given: predict(net, x, t / 1000, given)),
-        "reversed time": proof.denoise(
+    is_flow = comparison.family.density == "logit_normal"
+    bugs = {
+        "sign": comparison.denoise(sample, levels, lambda *arguments: -predict(*arguments)),
+        "time scale": comparison.denoise(sample, levels, lambda net, x, t, given: predict(net, x, t / 1000, given)),
+        "reversed time": comparison.denoise(
             sample, levels, lambda net, x, t, given: predict(net, x, (1 if is_flow else 999) - t, given)
         ),
     }
-    if proof.family.vae:
-        mistakes["not normalized"] = torch.nn.functional.pixel_unshuffle(raw, 2) if raw.shape != expected.shape else raw
-    if proof.family.takes_text:
-        mistakes["another prompt"] = proof.denoise(proof.sample(OTHER_PROMPT), levels)
-    if proof.images:
-        mistakes["another image"] = proof.denoise(proof.sample(PROMPT, seed=7), levels)
-    if proof.case.pipeline.startswith("wan"):
+    if comparison.family.vae:
+        bugs["not normalized"] = torch.nn.functional.pixel_unshuffle(raw, 2) if raw.shape != expected.shape else raw
+    if comparison.family.takes_text:
+        bugs["another prompt"] = comparison.denoise(comparison.sample(OTHER_PROMPT), levels)
+    if comparison.images:
+        bugs["another image"] = comparison.denoise(comparison.sample(PROMPT, seed=7), levels)
+    if comparison.case.pipeline.startswith("wan"):
         short = {"prompt_embeds": sample.prompts[0]["prompt_embeds"][:226]}
-        mistakes["encode_prompt's own length"] = proof.denoise(sample._replace(prompts=[short]), levels)
-    gaps = {name: proof.gap(latents, expected) for name, latents in mistakes.items()}
-    assert min(gaps.values()) > CAUGHT, gaps
+        bugs["encode_prompt's own length"] = comparison.denoise(sample._replace(prompts=[short]), levels)
+    errors = {name: comparison.relative_error(latents, expected) for name, latents in bugs.items()}
+    assert min(errors.values()) > MIN_BUG_ERROR, errors
 
 
-def test_the_vae_is_given_the_pixels_that_the_pipeline_would_give_it(proof):
-    if not proof.family.vae or proof.family.frames > 1:
-        pytest.skip("The proof above compares a video's first frame, and a DDPM has no VAE.")
-    vae = proof.module.components.vision.vae
+def test_the_vae_is_given_the_pixels_that_the_pipeline_would_give_it(comparison):
+    if not comparison.family.vae or comparison.family.frames > 1:
+        pytest.skip("The test above compares a video's first frame, and a DDPM has no VAE.")
+    vae = comparison.module.components.vision.vae
     with mock.patch.object(vae, "encode", wraps=vae.encode) as encode:
-        proof.module.encoders["latents"].encode({"media": proof.media})
-    expected = proof.pipeline.image_processor.preprocess(photo(0, WIDTH, HEIGHT))
+        comparison.module.encoders["latents"].encode({"media": comparison.media})
+    expected = comparison.pipeline.image_processor.preprocess(photo(0, WIDTH, HEIGHT))
     torch.testing.assert_close(encode.call_args.args[0].reshape(expected.shape), expected)
 
 
-def test_a_batch_of_unlike_captions_and_noise_levels_equals_its_rows(proof):
-    samples = [proof.sample(PROMPT), proof.sample(OTHER_PROMPT, seed=3)]
-    inputs, denoiser = proof.prepare(*samples), next(iter(denoisers_of(proof.network, proof.family.layout).values()))
+def test_a_batch_of_different_captions_and_noise_levels_equals_its_rows(comparison):
+    samples = [comparison.sample(PROMPT), comparison.sample(OTHER_PROMPT, seed=3)]
+    inputs, denoiser = (
+        comparison.prepare(*samples),
+        next(iter(denoisers_of(comparison.network, comparison.family.layout).values())),
+    )
     x, time, target = inputs.noised
     assert time[0] != time[1]
     rows = [
-        proof.family.predict(denoiser, x[n : n + 1], time[n : n + 1], proof.prepare(sample).conditioning[0])
+        comparison.family.predict(denoiser, x[n : n + 1], time[n : n + 1], comparison.prepare(sample).conditioning[0])
         for n, sample in enumerate(samples)
     ]
-    expected = proof.family.scored((torch.cat(rows) - target).square()).flatten(1).mean(1).sum()
-    loss = proof.objective.loss("main", {"model": proof.network}, inputs._replace(expert=0), {})["denoising"].sum
+    expected = comparison.family.scored((torch.cat(rows) - target).square()).flatten(1).mean(1).sum()
+    loss = comparison.objective.loss("main", {"model": comparison.network}, inputs._replace(expert=0), {})[
+        "denoising"
+    ].sum
     torch.testing.assert_close(loss, expected, rtol=2e-6, atol=0)
 
 
-def test_the_estimate_has_the_names_and_no_smaller_shapes_than_real_features(proof):
-    real, largest = proof.sample(PROMPT), proof.manifest.model.largest_sample(proof.manifest.data)
+def test_the_estimate_has_the_names_and_no_smaller_shapes_than_real_features(comparison):
+    real, largest = comparison.sample(PROMPT), comparison.manifest.model.largest_sample(comparison.manifest.data)
     for ours, bound in ((real.views[0][0], largest.views[0][0]), (real.prompts[0], largest.prompts[0])):
         assert ours.keys() == bound.keys()
         assert all(ours[key].shape[1:] == bound[key].shape[1:] and len(ours[key]) <= len(bound[key]) for key in ours)
 
 
-def test_a_sample_is_what_the_pipeline_makes_of_the_prompt_string(proof, tmp_path):
-    files = [tmp_path / f"{n}.png" for n in range(len(proof.images))]
-    for image, file in zip(proof.images, files, strict=True):
+def test_a_sample_is_what_the_pipeline_makes_of_the_prompt_string(comparison, tmp_path):
+    files = [tmp_path / f"{n}.png" for n in range(len(comparison.images))]
+    for image, file in zip(comparison.images, files, strict=True):
         image.save(file)
     inputs = {"image": str(files[0]), "more_references": [*map(str, files[1:])]} if files else {}
-    if proof.family.takes_text:
+    if comparison.family.takes_text:
         inputs |= {"width": WIDTH, "height": HEIGHT}
-    sampler = proof.manifest.sample.model_copy(update=inputs | {"steps": STEPS}).build(proof.manifest, {}, CPU)
+    sampler = comparison.manifest.sample.model_copy(update=inputs | {"steps": STEPS}).build(
+        comparison.manifest, {}, CPU
+    )
     sampler.check(PROMPT)
     torch.manual_seed(5)
     with mock.patch("runner.recipes.diffusers.sampler.as_output", lambda pixels, fps: pixels):
-        ours = sampler.generate(proof.network, PROMPT, (0, 0))
+        ours = sampler.generate(comparison.network, PROMPT, (0, 0))
     torch.manual_seed(5)
     generator = torch.Generator().manual_seed(int(torch.randint(2**31, ())))
-    negative = {"negative_prompt": ""} if proof.case.pipeline.startswith("qwen") else {}
-    theirs = np.asarray(proof.pipeline(**proof.arguments(), **negative, generator=generator)[0][0])
+    negative = {"negative_prompt": ""} if comparison.case.pipeline.startswith("qwen") else {}
+    theirs = np.asarray(comparison.pipeline(**comparison.arguments(), **negative, generator=generator)[0][0])
     torch.testing.assert_close(
         ours.permute(1, 2, 3, 0).reshape(theirs.shape), 2 * torch.from_numpy(theirs) - 1, atol=1e-3, rtol=0
     )
 
 
-def test_the_default_shift_is_the_one_that_the_pipeline_samples_with(proof):
-    if proof.case.pipeline == "flux2_klein":
+def test_the_default_shift_is_the_one_that_the_pipeline_samples_with(comparison):
+    if comparison.case.pipeline == "flux2_klein":
         pytest.skip("Its pipeline's shift depends on the number of steps, so training uses the scheduler's constants.")
-    shift = proof.family.shift(WIDTH * HEIGHT / proof.family.size_multiple**2)
-    scheduler = proof.pipeline.scheduler
+    shift = comparison.family.shift(WIDTH * HEIGHT / comparison.family.size_multiple**2)
+    scheduler = comparison.pipeline.scheduler
     if "shift" not in scheduler.config:
         assert shift == (scheduler.config.get("flow_shift") if scheduler.config.get("use_flow_sigmas") else 1)
         return
     with mock.patch.object(scheduler, "set_timesteps", wraps=scheduler.set_timesteps) as set_timesteps:
         set_timesteps.__signature__ = inspect.signature(type(scheduler).set_timesteps)
-        proof.run_pipeline()
+        comparison.run_pipeline()
     mu = set_timesteps.call_args.kwargs.get("mu")
     assert shift == pytest.approx(np.exp(mu) if scheduler.config.use_dynamic_shifting else scheduler.config.shift)
 
 
-def test_a_caption_that_does_not_count_as_truncated_keeps_its_last_word(proof):
-    if not (proof.family.takes_text and proof.family.token_limits):
+def test_a_caption_that_does_not_count_as_truncated_keeps_its_last_word(comparison):
+    if not (comparison.family.takes_text and comparison.family.token_limits):
         pytest.skip("This pipeline truncates nothing.")
-    encoder, limit = proof.module.captions, next(iter(proof.family.token_limits.values()))
+    encoder, limit = comparison.module.captions, next(iter(comparison.family.token_limits.values()))
     words = next(count for count in range(limit - 30, limit + 2) if encoder.exceeded_limit("a " * count + "dog") == 1)
 
     def last_word_matters(count):

@@ -68,6 +68,7 @@ def test_every_recorded_case_is_checked():
 def test_cameras(name):
     case, expected, atol = RECORDED.case(name)
     close(diffusion.cameras(case.num_views, case.elevation, case.azimuth_start), expected["cameras"], atol)
+    # Stepping through the azimuths in floats would give a fifth camera here.
     assert len(diffusion.cameras(4, 15, 152.2)) == 4
 
 
@@ -185,7 +186,7 @@ def test_guided_sampling_with_free_init_and_the_target_are_those_of_diffusers(pr
     torch.testing.assert_close(diffusion.target(*noises, diffusion.ALPHA_BAR[300], "v"), velocity)
 
 
-def test_a_clip_takes_evenly_spaced_frames_from_one_start_with_that_start_s_image_embeddings():
+def test_a_clip_takes_evenly_spaced_frames_from_one_start_with_that_starts_image_embeddings():
     manifest = manifest_with("source_frames=14")
     clip, micro_batch = dummy_clip(manifest.model), MicroBatch(0, 1, 0, range(60))
     numbered = clip._replace(

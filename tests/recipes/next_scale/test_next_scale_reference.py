@@ -200,7 +200,7 @@ def test_the_schedules():
     close([optimizer.scheduled_decay(step, case.total_iters) for step in case.iters], expected["wd"], atol)
 
 
-def test_the_curriculum_s_weights():
+def test_the_curriculum_weights():
     case, expected, atol = RECORDED.case("curriculum_weights")
     stream = Curricular(BucketRows(np.arange(case.rows), range(case.rows), [0], 0, 0), case.rows, case.total_epochs)
     bins = np.repeat(np.arange(CURRICULUM_BINS), np.diff(stream._bounds))

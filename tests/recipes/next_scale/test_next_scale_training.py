@@ -73,7 +73,7 @@ def test_the_tokenizer_logs_its_quality_and_shows_images_next_to_their_reconstru
     assert Image.open(f"{chain.tokenizer.samples}/step-00000004/1.png").size == (64, 32)
 
 
-def test_the_first_stage_s_tokenizer_encodes_as_its_published_form_does(chain, var):
+def test_the_first_stages_tokenizer_encodes_as_its_published_form_does(chain, var):
     assert "The tokenizer comes from next-scale-tokenizer" in log_of(chain.run)
     assert column(train(chain.store, *var), "loss") == column(chain.run, "loss")
     last = chain.run.metrics()[-1]
@@ -125,7 +125,7 @@ def test_it_resumes_exactly_within_a_curriculum_epoch_and_a_progressive_stage(ch
     torch.testing.assert_close(tensors(resumed), tensors(run), atol=0, rtol=0)
 
 
-def test_star_s_checkpoint_loads_and_one_without_cross_attention_starts_unchanged(chain, var, tmp_path):
+def test_a_star_checkpoint_loads_and_one_without_cross_attention_starts_unchanged(chain, var, tmp_path):
     weights = of_network("model", tensors(chain.run))
     unused = {"class_emb.weight": torch.ones(9, 96), "blocks.0.attn.zero_k_bias": torch.zeros(96)}
     checkpoint = {
@@ -146,7 +146,7 @@ def test_star_s_checkpoint_loads_and_one_without_cross_attention_starts_unchange
     assert tensors(with_text)["model/blocks.0.cross_attn.mat_q.weight"].any()
 
 
-def test_star_s_two_files_are_exported_complete_and_sample_as_the_run_does(chain, var, tmp_path):
+def test_the_two_star_files_are_exported_complete_and_sample_as_the_run_does(chain, var, tmp_path):
     for run in (chain.run, chain.tokenizer):
         tasks.export(run.folder.uri, 4, "original", "auto", str(tmp_path / "out"))
     star = torch.load(tmp_path / "out/STAR.pth")["trainer"]["var_wo_ddp"]
@@ -169,7 +169,7 @@ def test_star_s_two_files_are_exported_complete_and_sample_as_the_run_does(chain
     assert "this is a run" in sample(chain.run.folder, "no", *files).err and not (tmp_path / "no").exists()
 
 
-def test_the_fork_s_table_and_cached_features_train_as_its_images_do(chain, var, tmp_path):
+def test_the_star_forks_table_and_cached_features_train_as_its_images_do(chain, var, tmp_path):
     published.stable_diffusion_text(tmp_path / "sd")
     text = ("type=clip", f"pretrained={tmp_path}/sd", "width=16", "pooled_width=16", "max_tokens=77")
     shared = (
