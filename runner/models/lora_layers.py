@@ -15,10 +15,13 @@ class _ScaledAtLowRank:
     def forward(self: Any, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
         if arguments or options or self.disable_adapters or self.merged or self.active_adapters != ["default"]:
             return super().forward(x, *arguments, **options)  # type: ignore[misc]
-        result, down = self.base_layer(x), self.lora_A["default"]
-        if not torch.is_autocast_enabled(x.device.type):
-            x = x.to(down.weight.dtype)
-        update = self.lora_B["default"](down(self.lora_dropout["default"](x)) * self.scaling["default"])
+        down, scale = self.lora_A["default"], self.scaling["default"]
+        cast = x if torch.is_autocast_enabled(x.device.type) else x.to(down.weight.dtype)
+        low_rank = down(self.lora_dropout["default"](cast))
+        update = self.lora_B["default"](low_rank if scale == 1 else low_rank * scale)
+        # Activation checkpointing recomputes only until the last tensor is saved, and a matmul saves its inputs before
+        # it runs. So where this layer ends a block, its large matmul is not repeated if it comes last.
+        result = self.base_layer(x)
         return (result + update).to(result.dtype)
 
 
