@@ -84,6 +84,9 @@ def simulate_without_values() -> None:
     runtime.variable("without_values").value = True
     # With ample capacity, a step that would not fit reports its peak instead of running out of memory.
     runtime.variable("capacity").value = 1 << 40
+    from runner.train.hub_kernels import block_download
+
+    block_download()
 
 
 @contextlib.contextmanager

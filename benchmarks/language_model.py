@@ -56,13 +56,15 @@ def _printed_tokens(program: racing.Program, step: int) -> float:
 def against_trainers(folder: Path) -> Iterator[str]:
     write_chats(chats := folder / "chats.jsonl")
     settings = [*racing.ENDLESS, f"data.uri={chats}", "data.held_out=0", "unset=eval", "unset=sample", "log.every=1"]
-    for size in (8, 2):
-        place = folder / str(size)
-        command = racing.launch(_MANIFEST, place, *settings, "parallel.threads=2", f"train.micro_batch={size}")
+    for size, checkpointing in ((8, False), (2, False), (2, True)):
+        place = folder / f"{size}-{checkpointing}"
+        own = [f"train.micro_batch={size}", f"train.activation_checkpointing={str(checkpointing).lower()}"]
+        command = racing.launch(_MANIFEST, place, *settings, "parallel.threads=2", *own)
         found = _measure(command, partial(_logged_tokens, place / "runs"))
-        yield f"SmolLM2 LoRA, runner, {size} chats at a time: {found}"
+        yield f"SmolLM2 LoRA, runner, {size} chats at a time{', checkpointed' * checkpointing}: {found}"
     baseline = [sys.executable, "-m", "benchmarks.baselines.trainers", chats]
     yield f"SmolLM2 LoRA, Trainer, 8 chats at a time: {_measure(baseline, _printed_tokens)}"
-    for rows in (3, 1):
-        found = _measure([*baseline, rows], _printed_tokens) if importlib.util.find_spec("trl") else "not installed"
-        yield f"SmolLM2 LoRA, TRL, {rows} packed rows at a time: {found}"
+    for rows, checkpointing in ((3, False), (1, False), (1, True)):
+        command = [*baseline, rows, *["checkpointed"] * checkpointing]
+        found = _measure(command, _printed_tokens) if importlib.util.find_spec("trl") else "not installed"
+        yield f"SmolLM2 LoRA, TRL, {rows} packed rows at a time{', checkpointed' * checkpointing}: {found}"

@@ -1,4 +1,6 @@
-"""The LoRA of smollm2_lora.toml under other trainers: python -m benchmarks.baselines.trainers CHATS [ROWS]
+"""The LoRA of smollm2_lora.toml under other trainers.
+
+    python -m benchmarks.baselines.trainers CHATS [ROWS [checkpointed]]
 
 Without ROWS this is `transformers.Trainer` with its defaults, which pads each batch of 8 chats to the longest. With
 ROWS it is TRL's `SFTTrainer`, which packs a step into three rows of 512 tokens and takes ROWS of them at a time.
@@ -48,7 +50,7 @@ def printing_tokens(base: Any, padding: int) -> Any:
     return Printing
 
 
-def main(chats: str, rows: str = "") -> None:
+def main(chats: str, rows: str = "", checkpointed: str = "") -> None:
     torch.set_num_threads(2)
     # The model's own padding token also ends turns, so it could not be told from them.
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(_MODEL, pad_token="<|endoftext|>")
@@ -63,7 +65,7 @@ def main(chats: str, rows: str = "") -> None:
             import trl
 
             # Without a GPU, TRL's defaults of bf16 and activation checkpointing only slow it down.
-            common |= {"bf16": False, "gradient_checkpointing": False, "packing": True, "max_length": 512}
+            common |= {"bf16": False, "gradient_checkpointing": bool(checkpointed), "packing": True, "max_length": 512}
             common |= {"per_device_train_batch_size": int(rows), "gradient_accumulation_steps": 3 // int(rows)}
             trainer = printing_tokens(trl.SFTTrainer, tokenizer.pad_token_id)(
                 network,
