@@ -7,7 +7,9 @@ networks predict the velocity of that last clip.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +40,12 @@ class Transformer(nn.Module):
     def __init__(self, transformer: nn.Module, *, causal: bool) -> None:
         super().__init__()
         self.attention, self.causal = JointAttention().adopt(self, transformer), causal
+        for block in self.blocks():
+            block.forward = partial(_call_on_each, block.forward)
+
+    def blocks(self: Any) -> list[nn.Module]:
+        """Return the transformer blocks. Each takes the arguments of several batches, as `_call_on_each` describes."""
+        return [*self.transformer_blocks, *getattr(self, "single_transformer_blocks", ())]
 
     def forward(
         self, clips: Sequence[Tensor], timestep: Tensor, prompts: Prompts, lengths: list[int] | None = None
@@ -46,14 +54,15 @@ class Transformer(nn.Module):
         return self.forward_together([Inputs(clips, timestep, prompts, lengths)])[0]
 
     def forward_together(self: Any, batches: Sequence[Inputs], *, keep_mask: bool = False) -> list[Tensor]:
-        """Run `forward` on batches of different shapes, with one call of each block, so that FSDP gathers it once.
+        """Run `forward` on batches of different shapes, with one call of each block.
 
+        So FSDP gathers a block once, and a compiled block is entered once and casts its weights once.
         With `keep_mask` even a single frame has a causal mask, so that it needs no graphs of its own when compiled.
         """
         embeddings = [self.time_text_embed(batch.timestep, batch.prompts.pooled) for batch in batches]
         states = [self._tokens(batch, keep_mask=keep_mask) for batch in batches]
-        for block in (*self.transformer_blocks, *getattr(self, "single_transformer_blocks", ())):
-            outputs = _call_on_each(block, list(map(self.block_arguments, states, embeddings)))
+        for block in self.blocks():
+            outputs = block(len(batches), *chain.from_iterable(map(self.block_arguments, states, embeddings)))
             states = [old._replace(text=text, video=video) for old, (text, video) in zip(states, outputs, strict=True)]
         return list(map(self._velocity, batches, states, embeddings))
 
@@ -71,14 +80,13 @@ class Transformer(nn.Module):
         return unpatchify(predicted[:, end - math.prod(last) : end], last)
 
 
-def _call_on_each(block: nn.Module, arguments: list[tuple[Any, ...]]) -> list[Any]:
-    """Run the block's `forward` on each tuple of arguments, inside a single call of its hooks."""
-    forward = block.forward
-    block.forward = lambda calls: [forward(*each) for each in calls]
-    try:
-        return block(arguments)
-    finally:
-        block.forward = forward
+def _call_on_each(forward: Callable[..., Any], batches: int, *arguments: Any) -> list[Any]:
+    """Call `forward` for each batch, on its equal share of `arguments`.
+
+    They are not nested, because activation checkpointing and offloading see only tensors that are arguments themselves.
+    """
+    share = len(arguments) // batches
+    return [forward(*arguments[start : start + share]) for start in range(0, len(arguments), share)]
 
 
 class Flux(Transformer):
