@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -83,15 +84,23 @@ def _packages(packages: list[str]) -> dict[str, bytes]:
     return {**files, "packages/names.txt": _lines(names)}
 
 
+def linked_folders(launch: Launch) -> list[Path]:
+    """Return the links to folders inside `launch.packages`. The image leaves them out, since they may lead to data."""
+    roots = (Path(package) for package in launch.packages if package.startswith("/"))
+    return [path for root in roots for path in _entries(root, _NOT_SOURCE) if path.is_symlink() and path.is_dir()]
+
+
 def _tree(root: Path, excluded_at_root: tuple[str, ...]) -> dict[str, Path]:
-    """Return the files under `root` by relative path. Hidden files are excluded, which keeps .env and .git out."""
-    files = {}
+    """Return the files under `root` by relative path."""
+    return {path.relative_to(root).as_posix(): path for path in _entries(root, excluded_at_root) if not path.is_dir()}
+
+
+def _entries(root: Path, excluded_at_root: tuple[str, ...]) -> Iterator[Path]:
+    """Yield the files and folders under `root`. Hidden ones are excluded, which keeps .env and .git out."""
     for folder, folders, names in os.walk(root):
         excluded = ("__pycache__", *(excluded_at_root if folder == str(root) else ()))
         folders[:] = [f for f in folders if f not in excluded and not f.startswith(".") and not f.endswith(".egg-info")]
-        for file in (Path(folder, name) for name in names if not name.startswith(".")):
-            files[file.relative_to(root).as_posix()] = file
-    return files
+        yield from (Path(folder, name) for name in (*folders, *names) if not name.startswith("."))
 
 
 def _read(path: str, key: str) -> bytes:

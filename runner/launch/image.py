@@ -6,7 +6,7 @@ import sys
 from dataclasses import replace
 
 from runner.errors import UserError
-from runner.launch.context import BuildContext
+from runner.launch.context import BuildContext, linked_folders
 from runner.launch.docker import DockerError, Unreachable, docker, local_image, registry_digest, repository_of
 from runner.plugin import Image
 from runner.plugin.config.launch import Launch
@@ -92,6 +92,8 @@ def _build(launch: Launch, name: str) -> None:
     options = [f"--build-arg={key}={value}" for key, value in context.arguments.items()]
     options += [f"--tag={tag}" for tag in dict.fromkeys((name, f"runner:{context.tag()}"))]
     options += [f"--{key}={value}" for key in ("network", "platform") if (value := getattr(launch.build, key))]
+    for link in linked_folders(launch):
+        _print_progress(f"Note: {link} is a link to a folder, so the image leaves it out. Copy it if it is needed.")
     _print_progress(f"Building {name} on {launch.base_image}. Its dependencies take minutes, but only the first time.")
     try:
         docker("build", "--force-rm", *options, "-", stdin=context.tar(), show=True)

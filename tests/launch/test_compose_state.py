@@ -5,7 +5,7 @@ import json
 import pytest
 
 from runner.errors import UserError
-from runner.launch import compose
+from runner.launch import compose, image
 from runner.launch.config import Compose
 from runner.launch.context import BuildContext
 from runner.launch.docker import DockerError, Unreachable
@@ -43,3 +43,13 @@ def test_a_broken_link_in_a_package_is_named(tmp_path):
     (tmp_path / "data").symlink_to("gone")
     with pytest.raises(UserError, match="data is a broken link"):
         BuildContext.of(Launch(packages=[str(tmp_path)]))
+
+
+def test_a_build_names_the_linked_folder_that_it_leaves_out(tmp_path, monkeypatch, capsys):
+    (package := tmp_path / "package").mkdir()
+    (package / "pyproject.toml").touch()
+    (package / "data").symlink_to(tmp_path)
+    monkeypatch.setattr(image, "docker", lambda *_, **__: "")
+    image._build(launch := Launch(packages=[str(package)]), "runner:test")
+    assert f"{package / 'data'} is a link to a folder" in capsys.readouterr().err
+    assert [name for name in BuildContext.of(launch).files if "packages/0/" in name] == ["packages/0/pyproject.toml"]
