@@ -1,4 +1,4 @@
-"""Compiles blocks so that each gets one graph for all shapes of its inputs."""
+"""Compiles blocks so that each gets one graph for all the shapes that its inputs have in training."""
 
 from __future__ import annotations
 
@@ -11,25 +11,26 @@ _LOGSUMEXP = 5
 """Its position among the arguments of FlashAttention's backward operator."""
 
 
-def compile_blocks(blocks: Iterable[torch.nn.Module]) -> None:
+def compile_blocks(blocks: Iterable[torch.nn.Module], *, dynamic: bool = True) -> None:
     """Compile each block's `forward`, so that a strategy's hooks stay outside the graph.
 
     This also configures the compiler for the whole process.
     """
-    _configure()
+    _configure(dynamic=dynamic)
     for block in blocks:
-        # Shapes are dynamic from the start, or else the first step after a resume would run different kernels.
-        block.forward = torch.compile(block.forward, dynamic=True)
+        # By default torch turns dynamic once it has seen two shapes, so a resume would start with other kernels.
+        block.forward = torch.compile(block.forward, dynamic=dynamic)
 
 
-def _configure() -> None:
+def _configure(*, dynamic: bool) -> None:
     from torch._dynamo import config as dynamo
     from torch._inductor import config as inductor
     from torch._inductor.lowering import add_layout_constraint
     from torch.fx.experimental import _config as shapes
 
-    # A block is recompiled for each way that it is called: trained, frozen, under no_grad.
-    dynamo.recompile_limit = 64
+    # A block is recompiled for each way that it is called: trained, frozen, under no_grad. With static shapes, a
+    # UNet also has graphs for each resolution level.
+    dynamo.recompile_limit = 64 if dynamic else 256
     # Otherwise every epsilon and LoRA scale is an input of the graph, which costs host time at each call.
     dynamo.specialize_float = True
     # transformers' attention sets a context variable, for which a checkpointed block would not be compiled at all.

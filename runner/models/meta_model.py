@@ -107,9 +107,9 @@ class MetaModel:
             # partial binds this block's forward now. A lambda would look it up late, and call the last block.
             block.forward = functools.partial(checkpointed, block.forward)
 
-    def compile(self) -> None:
+    def compile(self, *, dynamic: bool) -> None:
         """Compile each block, or the whole network if it has no blocks."""
-        compile_blocks(self.blocks or [self.network])
+        compile_blocks(self.blocks or [self.network], dynamic=dynamic)
 
 
 def build_meta_models(manifest: Manifest, precision: PrecisionPolicy, sequence: SequenceGroup) -> dict[str, MetaModel]:

@@ -59,7 +59,7 @@ class ModelSet:
             for note in meta_model.notes:
                 world.say(note)
             if manifest.train.compile and meta_model.origin == MAIN:
-                meta_model.compile()
+                meta_model.compile(dynamic=not manifest.model.static_shapes)
             engine = manifest.parallel.build(name, meta_model.network, world)
             share_with = self.materialized[MAIN] if name == EMA_NETWORK and not engine.splits_weights else None
             self.materialized[name] = MaterializedModel(

@@ -92,6 +92,8 @@ class ModelSpec(Component):
     """The export formats that hold a whole network. A LoRA is merged for these, whatever `exports_adapters` says."""
     default_attention: ClassVar[Literal["flash", "cudnn"]] = "flash"
     """The backend for `train.attention = "auto"`. cuDNN is faster, but builds a new plan for every input shape."""
+    static_shapes: ClassVar[bool] = False
+    """Whether all training micro-batches have the same shapes. `train.compile` then specializes the blocks on them."""
     blocks_use_autocast: ClassVar[bool] = False
     """Whether the linear layers and convolutions in repeated blocks always run under autocast.
 

@@ -137,6 +137,7 @@ class MultiViewModel(OptionalPretrained, ModelSpec):
 
     default_sampler = "multiview_ddim"
     default_attention = "cudnn"
+    static_shapes = True
     blocks_use_autocast = True
     export_formats = ("original",)
 
