@@ -6,6 +6,7 @@ texts, so the per-row data has its full size while encoding stays short. Each fi
 
 from __future__ import annotations
 
+import argparse
 import math
 import os
 import resource
@@ -108,8 +109,10 @@ def report_starts(folder: Path, summary: Summary) -> None:
         )
 
 
-def main(*sizes: str) -> None:
-    for rows in map(int, sizes or ("1000000", "10000000")):
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", type=int, default=[10**6, 10**7])
+    for rows in parser.parse_args().rows:
         with tempfile.TemporaryDirectory() as name:
             write_data(folder := Path(name), rows)
             (summary, seconds), _, memory = measured(index, folder)
@@ -118,4 +121,4 @@ def main(*sizes: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -55,7 +55,10 @@ def _cut(sample: Any, crop: tuple[int, int], generator: random.Random) -> Any:
             return sample._replace(latents=cropped(sample.latents), first_frame=first_frame, prompts=prompts)
         case "PyramidClip":
             latents = Posterior(*map(cropped, sample.latents))
-            return sample._replace(latents=latents, size=latents.mean.shape[2:], prompt=caption(sample.prompt))
+            # T5 encodes the empty caption as one token, and torch.compile treats a size of 1 specially.
+            empty = sample.prompt._replace(context=sample.prompt.context[:1])
+            prompt = generator.choice([caption(sample.prompt), empty])
+            return sample._replace(latents=latents, size=latents.mean.shape[2:], prompt=prompt, empty_prompt=empty)
         case "TrainingSample":
             view = {name: cropped(values) for name, values in sample.views[0][0].items()}
             prompt = {name: shortened(x) if name == "prompt_embeds" else x for name, x in sample.prompts[0].items()}

@@ -1,6 +1,5 @@
 """The `ls` command, and the formatting of status fields that other commands share."""
 
-import itertools
 import json
 import math
 import sys
@@ -97,7 +96,9 @@ def _setting_columns(found: list[Overview]) -> dict[str, list[str]]:
         except UserError as error:
             print(f"{overview.status['id']}: {error}", file=sys.stderr)
     columns = {}
-    for key, values in itertools.islice(differing(list(manifests.values())).items(), _MAX_SETTING_COLUMNS):
+    # Scripts and recipes have different keys. Those that take several values say more than those that are only absent.
+    settings = sorted(differing(list(manifests.values())).items(), key=lambda item: len(set(item[1]) - {""}) < 2)
+    for key, values in settings[:_MAX_SETTING_COLUMNS]:
         by_row = dict(zip(manifests, values, strict=True))
         columns[key] = [by_row.get(row, "") for row in range(len(found))]
     return columns

@@ -42,15 +42,15 @@ class Prompts(NamedTuple):
     pooled: Tensor
 
     @classmethod
-    def of(cls, prompts: Sequence[Prompt], *, compiled: bool = False) -> Prompts:
+    def of(cls, prompts: Sequence[Prompt], *, compiled: bool = False, mask_single: bool = False) -> Prompts:
         """Pad and stack prompts into a float32 batch.
 
         `compiled` blocks have a graph for each kind of mask. For them, several prompts always get a mask, and are
-        padded to a length that the attention kernels find aligned.
+        padded to a length that the attention kernels find aligned. With `mask_single`, so is a single prompt.
         """
         lengths = torch.tensor([len(prompt.context) for prompt in prompts])
         context = pad_sequence([prompt.context for prompt in prompts], batch_first=True).float()
-        if always_masked := compiled and len(prompts) > 1:
+        if always_masked := compiled and (mask_single or len(prompts) > 1):
             context = F.pad(context, (0, 0, 0, -context.shape[1] % _MASK_ALIGNMENT))
         mask = torch.arange(context.shape[1]) < lengths[:, None]
         is_needed = always_masked or not mask.all()

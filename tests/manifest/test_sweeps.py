@@ -1,10 +1,12 @@
 """Expanding, validating, launching and comparing the runs of a `[sweep]`."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from helpers import TOY, cli, finish, spawn
 
+from runner.cli.listing import _setting_columns
 from runner.errors import UserError
 from runner.manifest.resolve import resolve, resolve_sweep
 
@@ -64,3 +66,11 @@ def test_a_sweep_shares_its_earlier_stage_skips_existing_runs_and_can_be_compare
     highest, _ = json.loads(cli("ls", "s-", "--metric", "loss", "--highest", "--json").out)
     assert (highest["id"], highest["value"]) == ("s-1", store.run("s-1").metrics()[-1]["loss"])
     assert 'Did you mean "grad_norm"' in cli("ls", "--metric", "gradnorm").err
+
+
+def test_ls_shows_settings_with_several_values_before_those_that_a_script_lacks(toy, tmp_path):
+    (tmp_path / "script.toml").write_text('[script]\npath = "train.py"')
+    (tmp_path / "train.py").touch()
+    specs = [resolve(tmp_path / "script.toml"), *(resolve(toy, [f"optimizer.lr={lr}"]) for lr in (0.1, 0.2))]
+    columns = _setting_columns([SimpleNamespace(attempt=SimpleNamespace(spec=spec)) for spec in specs])
+    assert next(iter(columns.items())) == ("optimizer.lr", ["", "0.1", "0.2"])

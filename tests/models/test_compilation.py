@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from helpers import ROOT
 from torch._dynamo.utils import counters
 from transformers_runs import write_case
 
@@ -27,6 +28,24 @@ def test_checkpointed_language_model_blocks_share_one_graph_for_all_packed_batch
     manifest = resolve(write_case("llama", tmp_path), settings).manifest
     found = count_compilations(synthetic_loop(manifest, World(torch.device("cpu"))))
     assert (found.graphs, found.breaks, found.recompiles) == (1, {}, 0)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "settings", "dynamic"),
+    [("multiview_video", [], False), ("pyramid_flow", ["data.buckets.sizes=[[128, 128]]"], True)],
+)
+def test_blocks_have_symbolic_shapes_only_where_shapes_vary_and_never_recompile(name, settings, dynamic, tracing_only):
+    symbolic = []
+
+    def backend(graph, inputs):
+        symbolic.append(any(isinstance(value, torch.SymInt) for value in inputs))
+        return graph
+
+    manifest = resolve(ROOT / f"manifests/{name}.toml", ["train.compile=true", *settings]).manifest
+    with torch.compiler.set_stance(force_backend=backend):
+        found = count_compilations(synthetic_loop(manifest, World(torch.device("cpu"))))
+    assert set(symbolic) == {dynamic} and (found.breaks, found.recompiles) == ({}, 0)
 
 
 @pytest.mark.parametrize(("lengths", "padded"), [((5, 5), 16), ((16, 16), 16), ((3, 17), 32)])

@@ -113,7 +113,8 @@ class PyramidFlowObjective(Objective[list[StageBatch]]):
             # As with sigma, the less noisy endpoint lies at time 0.
             clips.append(interpolate(end, start, local_sigma(time_index[rows])))
             chosen = [batch[row].empty_prompt if drop_text[row] else batch[row].prompt for row in rows]
-            prompts = Prompts.of(chosen, compiled=self._compiled)
+            # The stages share a graph, which would be compiled again for each set of stages with a one-token caption.
+            prompts = Prompts.of(chosen, compiled=self._compiled, mask_single=True)
             timestep, target = stage.timestep(time_index[rows]), velocity_target(end, start)
             stage_batches.append(StageBatch(clips, timestep, prompts, target, weight, prompts.lengths()))
         positions = sum(clip[:, 0].numel() for stage_batch in stage_batches for clip in stage_batch.clips)
