@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 aten = torch.ops.aten
 
@@ -41,14 +42,22 @@ def _empty_like(x: Any, device: torch.device) -> Any:
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device) if isinstance(x, Tensor) else x
 
 
+def _in_cudnn_layout(output: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """Return the output as channels-last if either operand is, which torch's meta kernel leaves out."""
+    layouts = {suggest_memory_format(x), suggest_memory_format(weight)} - {torch.contiguous_format}
+    return torch.empty_like(output, memory_format=layouts.pop()) if layouts else output
+
+
 def _convolution(x: Tensor, weight: Tensor, padding: Any, stride: Any, dilation: Any, groups: int, *_: bool) -> Tensor:
-    return aten.convolution(x, weight, None, stride, padding, dilation, False, [0] * len(stride), groups)
+    output = aten.convolution(x, weight, None, stride, padding, dilation, False, [0] * len(stride), groups)
+    return _in_cudnn_layout(output, x, weight)
 
 
 def _transposed_convolution(
     x: Tensor, weight: Tensor, padding: Any, output_padding: Any, stride: Any, dilation: Any, groups: int, *_: bool
 ) -> Tensor:
-    return aten.convolution(x, weight, None, stride, padding, dilation, True, output_padding, groups)
+    output = aten.convolution(x, weight, None, stride, padding, dilation, True, output_padding, groups)
+    return _in_cudnn_layout(output, x, weight)
 
 
 @cache

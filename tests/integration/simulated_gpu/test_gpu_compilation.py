@@ -36,3 +36,24 @@ def test_flash_attention_has_one_graph_for_aligned_and_unaligned_lengths(monkeyp
     graphs, launches = full_size.in_new_process(graphs_and_launches, (301, 304, 64))
     # Attention and one fused kernel, in each direction.
     assert graphs == 1 and launches >= 4
+
+
+def layouts_of_convolutions():
+    """Return whether the output is channels-last with no such operand, with such an input, and with such a weight."""
+    full_size.simulate_without_values()
+    import torch
+
+    from benchmarks.simulated_gpu import cudnn
+
+    cudnn.replace_operators()
+    x, weight = torch.empty(2, 8, 6, 6, device="cuda"), torch.empty(8, 8, 3, 3, device="cuda")
+    last = {"memory_format": torch.channels_last}
+    pairs = ((x, weight), (x.to(**last), weight), (x, weight.to(**last)))
+    return [
+        [convolve(*pair).is_contiguous(**last) for pair in pairs] for convolve in (torch.conv2d, torch.conv_transpose2d)
+    ]
+
+
+def test_convolutions_keep_the_channels_last_layout_that_inductor_expects_of_cudnn():
+    require_simulator()
+    assert full_size.in_new_process(layouts_of_convolutions) == [[False, True, True]] * 2
