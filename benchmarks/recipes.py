@@ -31,7 +31,10 @@ def _speed(name: str, folder: Path) -> Iterator[str]:
     settings += [*racing.ENDLESS, "log.every=1", "unset=sample"]
     original = [sys.executable, "-m", "benchmarks.baselines.originals", name, path, *settings]
     launches = [racing.launch(path, folder, *settings, *extra) for extra in _MODES.values()]
-    *our_times, theirs = racing.seconds_per_step([*launches, original], warm_up=20, seconds=25)
+    # Only the TTS script compiles its network. The other four have their eager loop as the baseline of both modes.
+    baselines = [original, [*original, *_MODES["compiled"]]] if name == "tts" else [original]
+    times = racing.seconds_per_step([*launches, *baselines], warm_up=20, seconds=25)
+    our_times, their_times = times[: len(launches)], (times[len(launches)], times[-1])
 
     attempt = Store(folder / "runs").runs()[0].latest()
     manifest, summary = attempt.spec.manifest, Summary.load(attempt.read("index"))
@@ -39,7 +42,7 @@ def _speed(name: str, folder: Path) -> Iterator[str]:
     order = Order(manifest.data, summary, samples.training, samples.groups, manifest.train, manifest.seed)
     # Samples that are repeated only to fill a bucket's last batch do not count as useful.
     useful = batch - order.padding / order.steps_per_epoch
-    for (mode, ratios), ours in zip(_ratios.items(), our_times, strict=True):
+    for (mode, ratios), ours, theirs in zip(_ratios.items(), our_times, their_times, strict=True):
         ratios.append(ratio := (useful / ours) / (batch / theirs))
         rates = f"{useful / ours:.2f} against {batch / theirs:.2f}"
         yield f"Useful samples per second, {name}, {mode}: {ratio:.2f} ({rates})"

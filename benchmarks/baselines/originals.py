@@ -162,6 +162,8 @@ def main(recipe: str, path: str, *settings: str) -> None:
     meta_models = build_meta_models(
         manifest.model_copy(update={"ema": None}), PrecisionPolicy("fp32", False, CPU), SequenceGroup()
     )
+    if manifest.train.compile:
+        meta_models[MAIN].compile(dynamic=not model.static_shapes)
     networks = {name: meta_model.network for name, meta_model in meta_models.items()}
     for parameter in (parameter for network in networks.values() for parameter in network.parameters()):
         swap_data(parameter, 0.02 * torch.randn(parameter.shape))
